@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
+
+option(LOCKSTEP_BUILD_TESTS "Build the tests and benchmarks" ON)
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+set(LOCKSTEP_SANITIZE "" CACHE STRING "Value for -fsanitize=, or empty")
+
+include(GNUInstallDirs)
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+
+foreach(folder base proto config data kernels comm worker server cli)
+  add_subdirectory(${folder})
+endforeach()
+
+if(LOCKSTEP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()
+
+# `lockstep` looks for its worker in its own folder.
+#TMP install(TARGETS lockstep lockstep-worker)
+install(DIRECTORY proto/lockstep/v1
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto/lockstep)
+install(DIRECTORY config/examples DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep)
+install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/lockstep)
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/lockstep)

@@ -1,0 +1,26 @@
+// XXH3-64 checksums: they catch damage and change, not forgery.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct XXH3_state_s;
+
+namespace lockstep {
+
+class Checksum {
+ public:
+  Checksum();
+
+  Checksum& Add(std::string_view bytes);
+  uint64_t Value() const;
+  // Sixteen hexadecimal digits.
+  std::string Hex() const;
+
+ private:
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+// Element types, and conversion between them on the host.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace lockstep {
+
+enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32 };
+
+constexpr int64_t SizeOf(DType dtype) {
+  if (dtype == DType::kF64) return 8;
+  return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
+}
+
+// As safetensors spells it: "F32", "BF16" and so on.
+std::string_view NameOf(DType dtype);
+
+// Element `index` of an array, which need not be aligned.
+double LoadElement(const void* data, DType dtype, int64_t index);
+
+// Rounds to nearest, ties to even.
+void StoreElement(void* data, DType dtype, int64_t index, double value);
+
+void ConvertElements(const void* from, DType from_dtype, void* to,
+                     DType to_dtype, int64_t count);
+
+}  // namespace lockstep

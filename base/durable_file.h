@@ -1,0 +1,49 @@
+// Writes that survive a crash: a reader sees the old content or the new.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/status.h"
+
+namespace lockstep {
+
+// A file that appears at its path only on Commit. Until then it is written
+// under the suffix ".partial", and is removed if it is abandoned.
+class DurableFile {
+ public:
+  static absl::StatusOr<DurableFile> Create(const std::string& path);
+  DurableFile(DurableFile&&) = default;
+  ~DurableFile();
+
+  absl::Status Append(std::string_view bytes);
+  // Syncs the file, renames it into place and syncs its folder.
+  absl::Status Commit();
+
+  int64_t size() const { return size_; }
+  std::string checksum() const { return checksum_.Hex(); }
+
+ private:
+  DurableFile(std::string path, UniqueFd fd)
+      : path_(std::move(path)), fd_(std::move(fd)) {}
+
+  std::string path_;
+  UniqueFd fd_;
+  int64_t size_ = 0;
+  Checksum checksum_;
+};
+
+absl::Status WriteFileDurably(const std::string& path, std::string_view bytes);
+
+// Makes the folder's entries durable.
+absl::Status SyncFolder(const std::string& path);
+
+// Renames a file or folder, then syncs the folder that holds `to`.
+absl::Status RenameDurably(const std::string& from, const std::string& to);
+
+// Points the link at `target` in one step, whether or not it existed.
+absl::Status ReplaceSymlink(const std::string& link, const std::string& target);
+
+}  // namespace lockstep

@@ -1,0 +1,139 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+
+#include "base/units.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status ToStatus(std::error_code error, std::string_view action,
+                      std::string_view path) {
+  if (!error) return absl::OkStatus();
+  errno = error.value();
+  return SystemError(action, path);
+}
+
+}  // namespace
+
+UniqueFd::~UniqueFd() {
+  if (valid()) close(fd_);
+}
+
+absl::StatusOr<UniqueFd> OpenFile(const std::string& path, int flags) {
+  UniqueFd fd(open(path.c_str(), flags | O_CLOEXEC, 0666));
+  if (!fd.valid()) return SystemError("open", path);
+  return fd;
+}
+
+absl::Status WriteAll(int fd, std::string_view bytes, std::string_view path) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) return SystemError("write", path);
+    bytes.remove_prefix(written);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadUpTo(int fd, int64_t max_bytes,
+                                     std::string_view path) {
+  constexpr int64_t kChunkBytes = 1 << 16;
+  std::string bytes;
+  int64_t filled = 0;
+  while (filled < max_bytes) {
+    bytes.resize(std::min(max_bytes, filled + kChunkBytes));
+    const ssize_t count = read(fd, &bytes[filled], bytes.size() - filled);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return SystemError("read", path);
+    if (count == 0) break;
+    filled += count;
+  }
+  bytes.resize(filled);
+  return bytes;
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path,
+                                     int64_t max_bytes) {
+  ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(path, O_RDONLY));
+  ASSIGN_OR_RETURN(std::string bytes, ReadUpTo(fd.get(), max_bytes + 1, path));
+  if (std::ssize(bytes) > max_bytes) {
+    return InvalidArgument(
+        "{} is over the limit of {} for such a file. Check that it is the "
+        "file you meant.",
+        path, FormatBytes(max_bytes));
+  }
+  return bytes;
+}
+
+std::string JoinPath(const std::string& folder, std::string_view name) {
+  return fs::path(folder) / name;
+}
+
+std::string AbsolutePath(const std::string& path) {
+  std::error_code error;
+  fs::path clean;
+  for (const fs::path& part : fs::absolute(path, error)) {
+    // After a symbolic link, ".." is the parent of the link's target.
+    if (part == ".." && clean.filename() != ".." &&
+        !fs::is_symlink(clean, error)) {
+      clean = clean.parent_path();
+    } else if (part != "." && !part.empty()) {
+      clean /= part;
+    }
+  }
+  return clean;
+}
+
+std::string ParentFolder(const std::string& path) {
+  return fs::path(AbsolutePath(path)).parent_path();
+}
+
+std::string FileName(const std::string& path) {
+  return fs::path(path).filename();
+}
+
+bool PathExists(const std::string& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+bool IsFolder(const std::string& path) {
+  std::error_code error;
+  return fs::is_directory(path, error);
+}
+
+absl::Status CreateFolders(const std::string& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  return ToStatus(error, "create the folder", path);
+}
+
+absl::Status RemoveRecursively(const std::string& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  return ToStatus(error, "remove", path);
+}
+
+absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error != std::errc::no_such_file_or_directory) {
+    RETURN_IF_ERROR(ToStatus(error, "list", folder));
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "base/file.h"
+#include "base/status.h"
+
+namespace lockstep {
+
+// Makes this process the only user of `folder`, creating it if need be, until
+// the descriptor closes or the process dies. `holder` names the kind of process
+// in the error that a second one gets.
+absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
+                                    std::string_view holder);
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+#include "base/machine.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+
+#include "base/arithmetic.h"
+
+namespace lockstep {
+
+int UsableCores() {
+  cpu_set_t mask;
+  int64_t cores = sched_getaffinity(0, sizeof(mask), &mask) == 0
+                      ? CPU_COUNT(&mask)
+                      : sysconf(_SC_NPROCESSORS_ONLN);
+  // "QUOTA PERIOD" in a limited container; otherwise "max PERIOD", or absent.
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (limit >> quota >> period && period > 0) {
+    cores = std::min(cores, CeilDiv(quota, period));
+  }
+  return std::max(1, static_cast<int>(cores));
+}
+
+int64_t PhysicalMemoryBytes() {
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+}
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data()
+                                                        : "localhost";
+}
+
+std::string ExecutableFolder() {
+  std::error_code error;
+  return std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+#include "base/signals.h"
+
+#include <pthread.h>
+
+namespace lockstep {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  return signals;
+}
+
+void BlockStopSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+bool StopSignalPending() {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGINT) == 1 ||
+         sigismember(&pending, SIGTERM) == 1;
+}
+
+StopSignalListener::StopSignalListener(std::function<void(int)> on_signal)
+    : thread_([notify = std::move(on_signal)](const std::stop_token& stop) {
+        const sigset_t signals = StopSignals();
+        int number = 0;
+        for (int count = 1;
+             sigwait(&signals, &number) == 0 && !stop.stop_requested();
+             ++count) {
+          notify(count);
+        }
+      }) {}
+
+StopSignalListener::~StopSignalListener() {
+  thread_.request_stop();
+  pthread_kill(thread_.native_handle(), SIGINT);
+}
+
+}  // namespace lockstep

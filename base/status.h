@@ -1,0 +1,71 @@
+// Building, annotating and propagating absl::Status.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+#define RETURN_IF_ERROR(expression)                                     \
+  do {                                                                  \
+    if (absl::Status macro_status = (expression); !macro_status.ok()) { \
+      return macro_status;                                              \
+    }                                                                   \
+  } while (false)
+
+#define LOCKSTEP_PASTE_TOKENS(a, b) a##b
+#define LOCKSTEP_PASTE(a, b) LOCKSTEP_PASTE_TOKENS(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` is a declaration.
+#define LOCKSTEP_ASSIGN_OR_RETURN(result, target, expression) \
+  auto result = (expression);                                 \
+  if (!result.ok()) return result.status();                   \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+#define ASSIGN_OR_RETURN(target, expression)                           \
+  LOCKSTEP_ASSIGN_OR_RETURN(LOCKSTEP_PASTE(result_, __LINE__), target, \
+                            expression)
+
+namespace lockstep {
+
+template <typename... Args>
+absl::Status Error(absl::StatusCode code, fmt::format_string<Args...> format,
+                   Args&&... args) {
+  return {code, fmt::format(format, std::forward<Args>(args)...)};
+}
+
+// What the user gave us is wrong.
+template <typename... Args>
+absl::Status InvalidArgument(fmt::format_string<Args...> format,
+                             Args&&... args) {
+  return Error(absl::StatusCode::kInvalidArgument, format,
+               std::forward<Args>(args)...);
+}
+
+// The request is well formed, but the world is not in a state to serve it.
+template <typename... Args>
+absl::Status FailedPrecondition(fmt::format_string<Args...> format,
+                                Args&&... args) {
+  return Error(absl::StatusCode::kFailedPrecondition, format,
+               std::forward<Args>(args)...);
+}
+
+// Stored bytes are truncated or damaged.
+template <typename... Args>
+absl::Status DataLoss(fmt::format_string<Args...> format, Args&&... args) {
+  return Error(absl::StatusCode::kDataLoss, format,
+               std::forward<Args>(args)...);
+}
+
+// "Cannot <action> <path>: <errno's text>.", from the current errno.
+absl::Status SystemError(std::string_view action, std::string_view path);
+
+std::string MessageOf(const absl::Status& status);
+
+// "<context>: <message>" under the same code. OK stays OK.
+absl::Status WithContext(std::string_view context, const absl::Status& status);
+
+}  // namespace lockstep

@@ -1,0 +1,85 @@
+#include "base/subprocess.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "base/signals.h"
+
+namespace lockstep {
+
+std::string ExitStatus::Describe() const {
+  if (signal == 0) return fmt::format("exited with status {}", code);
+  const char* name = sigdescr_np(signal);
+  return fmt::format("was killed by signal {} ({})", signal,
+                     name != nullptr ? name : "unknown");
+}
+
+absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(Options options) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const auto& [theirs, ours] : options.descriptors) {
+    posix_spawn_file_actions_adddup2(&actions, ours, theirs);
+  }
+  sigset_t blocked = StopSignals();
+  if (!options.supervised) sigemptyset(&blocked);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &blocked);
+  posix_spawnattr_setflags(
+      &attributes, POSIX_SPAWN_SETSIGMASK |
+                       (options.supervised ? POSIX_SPAWN_SETPGROUP : 0));
+
+  std::vector<char*> argv;
+  for (std::string& argument : options.arguments)
+    argv.push_back(argument.data());
+  argv.push_back(nullptr);
+  pid_t pid = 0;
+  const int error =
+      posix_spawn(&pid, argv[0], &actions, &attributes, argv.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) {
+    errno = error;
+    return SystemError("start", options.arguments[0]);
+  }
+  return std::unique_ptr<Subprocess>(new Subprocess(pid));
+}
+
+Subprocess::~Subprocess() {
+  Signal(SIGKILL);
+  Wait();
+}
+
+void Subprocess::Signal(int number) {
+  const std::lock_guard lock(mutex_);
+  if (!exit_) kill(pid_, number);
+}
+
+ExitStatus Subprocess::Wait() {
+  if (const std::lock_guard lock(mutex_); exit_) return *exit_;
+  // WNOWAIT keeps the id ours until the lock shuts Signal out.
+  siginfo_t info{};
+  while (waitid(P_PID, pid_, &info, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
+  }
+  const std::lock_guard lock(mutex_);
+  waitpid(pid_, nullptr, 0);
+  exit_ = info.si_code == CLD_EXITED ? ExitStatus{.code = info.si_status}
+                                     : ExitStatus{.signal = info.si_status};
+  return *exit_;
+}
+
+absl::StatusOr<SocketPair> SocketPair::Create() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return SystemError("create", "a socket pair");
+  }
+  return SocketPair{UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,234 @@
+#include "config/job_file.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <cstdlib>
+#include <set>
+
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "config/spec_fields.h"
+
+namespace lockstep {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+constexpr int64_t kMaxJobFileBytes = 1 << 20;
+
+std::string Join(const std::string& parent, const std::string& name) {
+  return parent.empty() ? name : parent + "." + name;
+}
+
+// The dotted key of a field called `name` anywhere under `type`, or "".
+std::string FindKey(const Descriptor& type, const std::string& name) {
+  if (type.FindFieldByName(name) != nullptr) return name;
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor& field = *type.field(i);
+    if (field.message_type() == nullptr || field.is_repeated()) continue;
+    const std::string key = FindKey(*field.message_type(), name);
+    if (!key.empty()) return Join(field.name(), key);
+  }
+  return "";
+}
+
+std::string SuggestKey(const Descriptor& type, const std::string& parent,
+                       const std::string& name) {
+  std::string elsewhere = FindKey(*v1::JobSpec::descriptor(), name);
+  if (!elsewhere.empty()) return elsewhere;
+  std::vector<std::string> names;
+  names.reserve(type.field_count());
+  for (int i = 0; i < type.field_count(); ++i)
+    names.push_back(type.field(i)->name());
+  return Join(parent, NearestWord(name.substr(0, 100), names));
+}
+
+bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
+  return field.name() == "path" || field.name() == "output_dir" ||
+         (field.name() == "tokenizer" && value != "bytes");
+}
+
+// Copies YAML from one source, a file or an override, into a message.
+class YamlReader {
+ public:
+  struct Source {
+    std::string name;
+    bool has_lines = false;
+    std::string folder;  // Relative paths start here.
+  };
+
+  YamlReader(Source source, std::map<std::string, std::string>& places)
+      : source_(std::move(source)), places_(places) {}
+
+  absl::StatusOr<YAML::Node> Parse(const std::string& text) const {
+    try {
+      std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      std::erase_if(documents,
+                    [](const YAML::Node& node) { return node.IsNull(); });
+      if (documents.size() > 1) {
+        return InvalidArgument(
+            "{}: a second YAML document starts here. Keep one job in a file.",
+            Place(documents[1].Mark()));
+      }
+      return documents.empty() ? YAML::Node() : documents[0];
+    } catch (const YAML::Exception& error) {
+      return InvalidArgument(
+          "{}: this is not valid YAML ({}). Check the indentation (spaces, not "
+          "tabs), quotes and brackets.",
+          Place(error.mark), error.msg);
+    }
+  }
+
+  absl::Status ReadMessage(const YAML::Node& node, const std::string& key,
+                           Message& message) {
+    const Descriptor& type = *message.GetDescriptor();
+    if (node.IsScalar() && &type == v1::DataSource::descriptor()) {
+      return ReadField(node, Place(node.Mark()), key,
+                       *type.FindFieldByName("path"), message);
+    }
+    if (!node.IsMap()) {
+      return InvalidArgument(
+          "{}: {} must be a mapping, with keys such as `{}:`.",
+          Place(node.Mark()), key.empty() ? "a job" : key,
+          type.field(0)->name());
+    }
+    std::set<std::string> seen;
+    for (const auto& entry : node) {
+      const std::string name = entry.first.Scalar();
+      const std::string place = Place(entry.first.Mark());
+      const FieldDescriptor* field = type.FindFieldByName(name);
+      if (field == nullptr) {
+        return InvalidArgument(
+            "{}: {:.100} is not a job key. The nearest is {}.", place,
+            Join(key, name), SuggestKey(type, key, name));
+      }
+      if (!seen.insert(name).second) {
+        return InvalidArgument("{}: {} is given twice, first at {}. Keep one.",
+                               place, Join(key, name),
+                               places_[Join(key, name)]);
+      }
+      RETURN_IF_ERROR(
+          ReadField(entry.second, place, Join(key, name), *field, message));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string Place(const YAML::Mark& mark) const {
+    return source_.has_lines ? fmt::format("{}:{}", source_.name, mark.line + 1)
+                             : source_.name;
+  }
+
+  absl::Status ReadField(const YAML::Node& node, const std::string& place,
+                         const std::string& key, const FieldDescriptor& field,
+                         Message& message) {
+    const auto& reflection = *message.GetReflection();
+    const bool section =
+        field.message_type() != nullptr && !field.is_repeated();
+    // An override passes through its section without becoming the section's
+    // place.
+    if (!section || source_.has_lines) places_[key] = place;
+    if (node.IsNull() || !section) reflection.ClearField(&message, &field);
+    if (node.IsNull()) return absl::OkStatus();
+    if (section)
+      return ReadMessage(node, key,
+                         *reflection.MutableMessage(&message, &field));
+    if (field.is_repeated()) return ReadList(node, key, field, message);
+    if (!node.IsScalar()) {
+      return InvalidArgument(
+          "{}: {} must be one value, not a list or a mapping.", place, key);
+    }
+    const std::string& text = node.Scalar();
+    const absl::Status set = SetScalar(
+        message, field, HoldsPath(field, text) ? Absolute(text) : text);
+    return set.ok() ? set
+                    : InvalidArgument("{}: {} {}", place, key, MessageOf(set));
+  }
+
+  // A single item stands for a list of one.
+  absl::Status ReadList(const YAML::Node& node, const std::string& key,
+                        const FieldDescriptor& field, Message& message) {
+    const std::vector<YAML::Node> items =
+        node.IsSequence() ? std::vector<YAML::Node>(node.begin(), node.end())
+                          : std::vector{node};
+    for (size_t i = 0; i < items.size(); ++i) {
+      const std::string item_key = fmt::format("{}[{}]", key, i);
+      std::erase_if(places_, [&](const auto& entry) {
+        return entry.first.starts_with(item_key);
+      });
+      places_[item_key] = Place(items[i].Mark());
+      RETURN_IF_ERROR(
+          ReadMessage(items[i], item_key,
+                      *message.GetReflection()->AddMessage(&message, &field)));
+    }
+    return absl::OkStatus();
+  }
+
+  std::string Absolute(const std::string& path) const {
+    if (path.empty()) return path;
+    const char* home = std::getenv("HOME");
+    if (path.starts_with("~/") && home != nullptr)
+      return AbsolutePath(JoinPath(home, path.substr(2)));
+    return AbsolutePath(JoinPath(source_.folder, path));
+  }
+
+  Source source_;
+  std::map<std::string, std::string>& places_;
+};
+
+absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
+                           std::map<std::string, std::string>& places) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos) {
+    return InvalidArgument(
+        "--set {} has no value. Write it as in --set training.steps=100.",
+        assignment);
+  }
+  YamlReader reader(
+      {.name = "--set " + assignment, .folder = AbsolutePath(".")}, places);
+  ASSIGN_OR_RETURN(YAML::Node node,
+                   reader.Parse(assignment.substr(equals + 1)));
+  const std::vector<std::string> names =
+      absl::StrSplit(assignment.substr(0, equals), '.');
+  for (auto name = names.rbegin(); name != names.rend(); ++name) {
+    YAML::Node parent(YAML::NodeType::Map);
+    parent[*name] = node;
+    node.reset(parent);
+  }
+  return reader.ReadMessage(node, "", spec);
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> JobFile::Read(
+    const std::string& path, const std::vector<std::string>& overrides) {
+  const auto text = ReadTextFile(path, kMaxJobFileBytes);
+  if (!text.ok()) return InvalidArgument("{}", MessageOf(text.status()));
+  JobFile file;
+  file.path_ = path;
+  YamlReader reader(
+      {.name = path, .has_lines = true, .folder = ParentFolder(path)},
+      file.places_);
+  ASSIGN_OR_RETURN(const YAML::Node root, reader.Parse(*text));
+  if (!root.IsNull()) RETURN_IF_ERROR(reader.ReadMessage(root, "", file.spec_));
+  for (const std::string& assignment : overrides) {
+    RETURN_IF_ERROR(ApplyOverride(assignment, file.spec_, file.places_));
+  }
+  return file;
+}
+
+absl::Status JobFile::Locate(const absl::Status& error) const {
+  const std::string message = MessageOf(error);
+  std::string key = message.substr(0, message.find_first_of(" :"));
+  // A key that was left to its default is reported at its section.
+  while (!key.empty() && !places_.contains(key)) {
+    const size_t cut = key.find_last_of(".[");
+    key.resize(cut == std::string::npos ? 0 : cut);
+  }
+  return WithContext(key.empty() ? path_ : places_.at(key), error);
+}
+
+}  // namespace lockstep

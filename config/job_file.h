@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+// A YAML job file as a JobSpec, remembering where each key was written.
+class JobFile {
+ public:
+  // Each override is "a.b=value", with the value in YAML. Paths become
+  // absolute: the file's against its folder, and an override's against the
+  // current one. Only keys and types are checked here; ResolveJob does the
+  // rest.
+  static absl::StatusOr<JobFile> Read(
+      const std::string& path, const std::vector<std::string>& overrides);
+
+  const v1::JobSpec& spec() const { return spec_; }
+
+  // Puts the file and line before an error whose message starts with a key.
+  absl::Status Locate(const absl::Status& error) const;
+
+ private:
+  std::string path_;
+  v1::JobSpec spec_;
+  std::map<std::string, std::string>
+      places_;  // "data.train[0]" -> "job.yaml:7"
+};
+
+}  // namespace lockstep

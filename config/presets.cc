@@ -1,0 +1,47 @@
+#include "config/presets.h"
+
+#include <array>
+
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+struct Preset {
+  std::string_view name;
+  std::string_view config;
+};
+
+constexpr std::array kPresets = {
+    Preset{"tiny", R"({
+      "model_type": "llama", "vocab_size": 256, "max_position_embeddings": 1024,
+      "num_hidden_layers": 3, "hidden_size": 96, "intermediate_size": 256,
+      "num_attention_heads": 3, "tie_word_embeddings": true,
+      "bos_token_id": 0, "eos_token_id": 0})"},
+    Preset{"gpt2-124m", R"({
+      "model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024,
+      "n_layer": 12, "n_embd": 768, "n_head": 12,
+      "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0})"},
+    Preset{"smollm2-135m", R"({
+      "model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192,
+      "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
+      "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5,
+      "rope_theta": 100000, "tie_word_embeddings": true,
+      "initializer_range": 0.041666666666666664,
+      "bos_token_id": 0, "eos_token_id": 0})"},
+};
+
+}  // namespace
+
+absl::StatusOr<ModelConfig> PresetConfig(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Preset& preset : kPresets) {
+    if (names.emplace_back(preset.name) == name) {
+      return ParseModelConfig(std::string(preset.config), name);
+    }
+  }
+  return InvalidArgument("there is no preset \"{}\". Use {}.", name,
+                         ListAlternatives(names));
+}
+
+}  // namespace lockstep

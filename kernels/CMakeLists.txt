@@ -1,0 +1,27 @@
+lockstep_library(kernels SOURCES op_check.cc DEPS lockstep_base)
+
+lockstep_library(reference
+  SOURCES reference/reference_attention.cc reference/reference_device.cc
+          reference/reference_layers.cc reference/reference_optimizer.cc
+  DEPS lockstep_kernels)
+
+lockstep_library(cpu
+  SOURCES cpu/activation.cc cpu/attention.cc cpu/bf16_tile_kernel.cc
+          cpu/cpu_device.cc cpu/cpu_stream.cc cpu/cross_entropy.cc
+          cpu/elementwise.cc cpu/embedding.cc cpu/float_tile_kernel.cc
+          cpu/instruction_set.cc cpu/matmul.cc cpu/norm.cc cpu/optimizer.cc
+          cpu/pack.cc cpu/rope.cc cpu/thread_pool.cc
+  DEPS lockstep_kernels PkgConfig::highway)
+# Rounding happens where the source says, so every instruction set with FMA
+# applies the same update to the weights.
+target_compile_options(lockstep_cpu PRIVATE -ffp-contract=off)
+if(NOT LOCKSTEP_SANITIZE)
+  target_compile_options(lockstep_cpu PRIVATE -O3)
+endif()
+# Highway builds each op for AVX-512, AVX2 and a 128-bit baseline (SSSE3 or
+# NEON). Registers are kept in arrays, which SVE's sizeless types cannot be.
+target_compile_definitions(lockstep_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(lockstep_cpu PRIVATE -mssse3)
+endif()

@@ -1,0 +1,119 @@
+#include "kernels/cpu/cpu_ops.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/activation.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+namespace {
+
+// Each activation is x · gate(x), for a gate that rises from 0 to 1.
+struct Gate {
+  Floats value;
+  Floats slope;
+};
+
+HWY_INLINE Floats Sigmoid(Floats x) {
+  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(hn::Neg(x))));
+}
+
+// The standard normal's distribution function and density. The former is
+// Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8.
+HWY_INLINE Gate NormalGate(Floats x) {
+  const Floats density =
+      hn::Mul(Splat(0.39894228F), Exp(hn::Mul(hn::Mul(x, x), Splat(-0.5F))));
+  const Floats t =
+      hn::Div(Splat(1), hn::MulAdd(hn::Abs(x), Splat(0.2316419F), Splat(1)));
+  Floats series = Splat(1.330274429F);
+  for (const float term :
+       {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
+    series = hn::MulAdd(series, t, Splat(term));
+  }
+  const Floats tail = hn::Mul(density, hn::Mul(series, t));
+  return {hn::IfThenElse(hn::Lt(x, Splat(0)), tail, hn::Sub(Splat(1), tail)),
+          density};
+}
+
+HWY_INLINE Gate GateOf(Activation kind, Floats x) {
+  if (kind == Activation::kGeluErf) return NormalGate(x);
+  Floats inner = x;
+  Floats inner_slope = Splat(1);
+  if (kind == Activation::kGeluTanh) {
+    // (1 + tanh u) / 2 is sigmoid(2u), for u = sqrt(2/π) · (x + 0.044715 x³).
+    constexpr float kLinear = 1.5957691216F;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const Floats square = hn::Mul(x, x);
+    inner = hn::Mul(x, hn::MulAdd(square, Splat(kCubic), Splat(kLinear)));
+    inner_slope = hn::MulAdd(square, Splat(3 * kCubic), Splat(kLinear));
+  }
+  const Floats sigmoid = Sigmoid(inner);
+  return {sigmoid,
+          hn::Mul(hn::NegMulAdd(sigmoid, sigmoid, sigmoid), inner_slope)};
+}
+
+}  // namespace
+
+void Activate(const ActivationForward& op, Range rows) {
+  const Activation kind = op.kind;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const Row in(op.in, r);
+    const Row up(op.in, r, op.in.cols - op.out.cols);
+    const Row out(op.out, r);
+    ForEachVector(op.out.cols, [&](Lanes at) SIMD_LAMBDA {
+      const Floats x = in.Load(at);
+      const Floats y = hn::Mul(x, GateOf(kind, x).value);
+      out.Store(at, kind == Activation::kSwiGlu ? hn::Mul(y, up.Load(at)) : y);
+    });
+  }
+}
+
+void Differentiate(const ActivationBackward& op, Range rows) {
+  const Activation kind = op.kind;
+  const int64_t up_col = op.in.cols - op.d_out.cols;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    const Row in(op.in, r);
+    const Row up(op.in, r, up_col);
+    const Row d_out(op.d_out, r);
+    const Row d_in(op.d_in, r);
+    const Row d_up(op.d_in, r, up_col);
+    ForEachVector(op.d_out.cols, [&](Lanes at) SIMD_LAMBDA {
+      const Floats x = in.Load(at);
+      const Floats d = d_out.Load(at);
+      const Gate gate = GateOf(kind, x);
+      Floats d_x = hn::Mul(d, hn::MulAdd(x, gate.slope, gate.value));
+      if (kind == Activation::kSwiGlu) {
+        d_x = hn::Mul(d_x, up.Load(at));
+        d_up.Store(at, hn::Mul(d, hn::Mul(x, gate.value)));
+      }
+      d_in.Store(at, d_x);
+    });
+  }
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(Activate);
+HWY_EXPORT(Differentiate);
+
+void Run(const ActivationForward& op, Context& context) {
+  context.ForEachRange(op.in.rows, op.in.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(Activate)(op, rows);
+  });
+}
+
+void Run(const ActivationBackward& op, Context& context) {
+  context.ForEachRange(op.in.rows, op.in.cols, [&](Range rows) {
+    HWY_DYNAMIC_DISPATCH(Differentiate)(op, rows);
+  });
+}
+
+}  // namespace lockstep::cpu
+#endif

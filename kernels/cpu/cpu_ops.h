@@ -1,0 +1,39 @@
+// The CPU back end's ops. kernels/ops.h says what each one means.
+#pragma once
+
+#include "kernels/cpu/context.h"
+#include "kernels/ops.h"
+
+namespace lockstep::cpu {
+
+void Run(const Zero& op, Context& context);
+void Run(const Convert& op, Context& context);
+void Run(const MatMul& op, Context& context);
+void Run(const AddRows& op, Context& context);
+void Run(const EmbeddingForward& op, Context& context);
+void Run(const EmbeddingBackward& op, Context& context);
+void Run(const NormForward& op, Context& context);
+void Run(const NormBackward& op, Context& context);
+void Run(const ActivationForward& op, Context& context);
+void Run(const ActivationBackward& op, Context& context);
+void Run(const Rope& op, Context& context);
+void Run(const AttentionForward& op, Context& context);
+void Run(const AttentionBackward& op, Context& context);
+void Run(const CrossEntropy& op, Context& context);
+void Run(const Sum& op, Context& context);
+void Run(const PlanUpdate& op, Context& context);
+void Run(const AdamW& op, Context& context);
+
+// Parts that other ops are built from. They run on the calling thread.
+
+// The operands may differ in type: both are rounded to the kernel's.
+void MultiplyOnThisThread(const MatMul& op, const TileKernel& kernel,
+                          ThreadScratch& scratch);
+
+// out = in + bias, converted. `bias` is optional, and `out` may be `in`.
+void ConvertOnThisThread(const Tensor& in, const Tensor& bias,
+                         const Tensor& out);
+
+void ZeroOnThisThread(const Tensor& out);
+
+}  // namespace lockstep::cpu

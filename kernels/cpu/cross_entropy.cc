@@ -1,0 +1,85 @@
+#include <cmath>
+#include <limits>
+
+#include "kernels/cpu/cpu_ops.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/cross_entropy.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+// `exponentials` is [V] scratch, which saves computing them twice.
+void ScoreToken(const CrossEntropy& op, int64_t token, float* exponentials) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  const int32_t target = op.targets.As<int32_t>()[token];
+  const Row logits(op.logits, token);
+  const Row kept(exponentials);
+
+  Floats maxima = Splat(kLowest);
+  ForEachVector(op.vocab_size, [&](Lanes at) SIMD_LAMBDA {
+    maxima = hn::Max(maxima, at.Keep(logits.Load(at), kLowest));
+  });
+  const float largest = MaxOf(maxima);
+
+  // Compensated, or a confident token's long tail would be rounded away.
+  Floats sums = Splat(0);
+  Floats lost = Splat(0);
+  ForEachVector(op.vocab_size, [&](Lanes at) SIMD_LAMBDA {
+    const Floats value =
+        at.Keep(Exp(hn::Sub(logits.Load(at), Splat(largest))), 0);
+    kept.Store(at, value);
+    const Floats next = hn::Add(sums, value);
+    lost = hn::Add(lost, hn::Sub(value, hn::Sub(next, sums)));
+    sums = next;
+  });
+  const float sum = SumOf(hn::Add(sums, lost));
+  const auto target_logit = static_cast<float>(
+      LoadElement(op.logits.At(token), op.logits.dtype, target));
+  op.losses.As<float>()[token] = std::log(sum) + (largest - target_logit);
+  if (op.inputs == nullptr) return;
+
+  exponentials[target] -= sum;
+  const Floats scale = Splat(static_cast<float>(
+      op.state->loss_scale / op.inputs->trained_tokens / sum));
+  ForEachVector(op.vocab_size, [&](Lanes at) SIMD_LAMBDA {
+    logits.Store(at, hn::Mul(kept.Load(at), scale));
+  });
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(ScoreToken);
+
+void Run(const CrossEntropy& op, Context& context) {
+  const int64_t tokens_per_task = CeilDiv(1 << 14, op.vocab_size);
+  const int64_t tokens = op.logits.rows;
+  context.ForEachTask(
+      CeilDiv(tokens, tokens_per_task),
+      [&](int64_t task, ThreadScratch& scratch) {
+        const Range range = Block(tokens, tokens_per_task, task);
+        for (int64_t i = range.begin; i < range.end; ++i) {
+          const bool trained = op.targets.As<int32_t>()[i] != kIgnoredTarget;
+          if (trained) {
+            HWY_DYNAMIC_DISPATCH(ScoreToken)
+            (op, i, scratch.op.Get<float>(op.vocab_size));
+          } else {
+            op.losses.As<float>()[i] = 0;
+          }
+          if (op.inputs == nullptr) continue;
+          ZeroOnThisThread(
+              op.logits.Rows({i, i + 1})
+                  .Cols({trained ? op.vocab_size : 0, op.logits.cols}));
+        }
+      });
+}
+
+}  // namespace lockstep::cpu
+#endif

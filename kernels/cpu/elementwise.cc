@@ -1,0 +1,94 @@
+#include <cstring>
+
+#include "kernels/cpu/cpu_ops.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/elementwise.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+void ConvertRows(const Tensor& in, const Tensor& bias, const Tensor& out) {
+  const Row addend(bias, 0);
+  for (int64_t r = 0; r < in.rows; ++r) {
+    const Row from(in, r);
+    const Row to(out, r);
+    ForEachVector(in.cols, [&](Lanes at) SIMD_LAMBDA {
+      const Floats value = from.Load(at);
+      to.Store(at, addend.present() ? hn::Add(value, addend.Load(at)) : value);
+    });
+  }
+}
+
+void AddRowsTo(const Tensor& in, const Tensor& out) {
+  const Row sum(out.As<float>());
+  for (int64_t r = 0; r < in.rows; ++r) {
+    const Row row(in, r);
+    ForEachVector(in.cols,
+                  [&](Lanes at) SIMD_LAMBDA { sum.Add(at, row.Load(at)); });
+  }
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(ConvertRows);
+HWY_EXPORT(AddRowsTo);
+
+namespace {
+
+// Shares out a matrix by rows and a vector by columns. `function` gets what
+// cuts the same part from any tensor of that shape.
+template <typename Function>
+void ForEachPart(const Tensor& shape, Context& context,
+                 const Function& function) {
+  const bool by_rows = shape.rows > 1;
+  context.ForEachRange(by_rows ? shape.rows : shape.cols,
+                       by_rows ? shape.cols : 1, [&](Range range) {
+                         function([&](const Tensor& t) {
+                           return by_rows ? t.Rows(range) : t.Cols(range);
+                         });
+                       });
+}
+
+}  // namespace
+
+void ConvertOnThisThread(const Tensor& in, const Tensor& bias,
+                         const Tensor& out) {
+  HWY_DYNAMIC_DISPATCH(ConvertRows)(in, bias, out);
+}
+
+void ZeroOnThisThread(const Tensor& out) {
+  for (int64_t r = 0; r < out.rows; ++r) {
+    std::memset(out.At(r), 0, out.cols * SizeOf(out.dtype));
+  }
+}
+
+void Run(const Zero& op, Context& context) {
+  ForEachPart(op.out, context,
+              [&](const auto& part) { ZeroOnThisThread(part(op.out)); });
+}
+
+void Run(const Convert& op, Context& context) {
+  ForEachPart(op.out, context, [&](const auto& part) {
+    ConvertOnThisThread(part(op.in), {}, part(op.out));
+  });
+}
+
+void Run(const AddRows& op, Context& context) {
+  const int64_t strip = RoundUp(CeilDiv(op.in.cols, context.threads()), 64);
+  context.ForEachTask(
+      CeilDiv(op.in.cols, strip), [&](int64_t task, ThreadScratch&) {
+        const Range cols = Block(op.in.cols, strip, task);
+        HWY_DYNAMIC_DISPATCH(AddRowsTo)(op.in.Cols(cols), op.out.Cols(cols));
+      });
+}
+
+}  // namespace lockstep::cpu
+#endif

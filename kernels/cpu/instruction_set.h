@@ -1,0 +1,25 @@
+// Which vector instructions the CPU back end uses.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/status.h"
+
+namespace lockstep::cpu {
+
+// Each includes those before it. The baseline is SSSE3 on x86 and NEON on Arm.
+enum class InstructionSet : uint8_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
+
+// "baseline", "avx2", "avx512" or "avx512-bf16".
+std::string_view NameOf(InstructionSet set);
+
+InstructionSet BestInstructionSet();
+
+// The one that LOCKSTEP_CPU_ISA names, or else the best.
+absl::StatusOr<InstructionSet> InstructionSetFromEnvironment();
+
+// Holds for the whole process, so call it while no op runs.
+void UseInstructionSet(InstructionSet set);
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,121 @@
+#include <cmath>
+#include <numeric>
+
+#include "kernels/cpu/cpu_ops.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+double SumRange(const Sum& op, Range range) {
+  // FP32 lanes sum only short runs; the runs are summed in FP64.
+  constexpr int64_t kRun = 256;
+  const bool squares = op.squares;
+  double total = 0;
+  for (int64_t first = range.begin; first < range.end; first += kRun) {
+    const Row in(op.in.As<float>() + first);
+    Floats sums = Splat(0);
+    ForEachVector(std::min(kRun, range.end - first), [&](Lanes at) SIMD_LAMBDA {
+      const Floats value = in.Load(at);
+      sums = hn::MulAdd(value, squares ? value : Splat(1), sums);
+    });
+    total += SumOf(sums);
+  }
+  return total;
+}
+
+// Reads 16 bytes a parameter and writes 18, so memory sets its speed.
+void UpdateRange(const AdamW& op, Range range) {
+  const auto splat = [](double value) SIMD_LAMBDA {
+    return Splat(static_cast<float>(value));
+  };
+  const double rate = op.inputs->learning_rate;
+  const Floats factor = splat(op.state->gradient_factor);
+  const Floats decay = splat(1 - rate * op.weight_decay);
+  const Floats step = splat(rate / op.state->moment1_correction);
+  const Floats root_correction =
+      splat(1 / std::sqrt(op.state->moment2_correction));
+  const Floats blend1 = splat(1 - op.beta1);
+  const Floats blend2 = splat(1 - op.beta2);
+  const Floats beta2 = splat(op.beta2);
+  const Floats epsilon = splat(op.epsilon);
+  const Row gradients(op.gradients.As<float>() + range.begin);
+  const Row master(op.master.As<float>() + range.begin);
+  const Row moment1(op.moment1.As<float>() + range.begin);
+  const Row moment2(op.moment2.As<float>() + range.begin);
+  const Row weights(op.weights, 0, range.begin);
+  ForEachVector(range.size(), [&](Lanes at) SIMD_LAMBDA {
+    const Floats g = hn::Mul(gradients.Load(at), factor);
+    const Floats old_m = moment1.Load(at);
+    const Floats m = hn::MulAdd(hn::Sub(g, old_m), blend1, old_m);
+    const Floats v =
+        hn::MulAdd(hn::Mul(g, blend2), g, hn::Mul(moment2.Load(at), beta2));
+    const Floats direction =
+        hn::Div(m, hn::MulAdd(hn::Sqrt(v), root_correction, epsilon));
+    const Floats w =
+        hn::NegMulAdd(step, direction, hn::Mul(master.Load(at), decay));
+    gradients.Store(at, Splat(0));
+    moment1.Store(at, m);
+    moment2.Store(at, v);
+    master.Store(at, w);
+    weights.Store(at, w);
+  });
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(SumRange);
+HWY_EXPORT(UpdateRange);
+
+void Run(const Sum& op, Context& context) {
+  constexpr int64_t kBlock = 1 << 16;
+  const int64_t blocks = CeilDiv(op.in.cols, kBlock);
+  auto* partials = context.shared().Get<double>(blocks);
+  context.ForEachTask(blocks, [&](int64_t block, ThreadScratch&) {
+    partials[block] =
+        HWY_DYNAMIC_DISPATCH(SumRange)(op, Block(op.in.cols, kBlock, block));
+  });
+  *op.total = std::accumulate(partials, partials + blocks, *op.total);
+}
+
+void Run(const PlanUpdate& op, Context& /*context*/) {
+  UpdateState& state = *op.state;
+  const double scale = state.loss_scale;
+  const bool dynamic = op.scale_growth_steps > 0;
+  state.grad_norm = std::sqrt(*op.gradient_squares) / scale;
+  state.skipped = std::isfinite(state.grad_norm) ? 0 : 1;
+  if (state.skipped != 0) {
+    state.steps_since_overflow = 0;
+    state.loss_scale = dynamic ? scale / 2 : scale;
+    return;
+  }
+  // The 1e-6 is PyTorch's.
+  const double clip = op.max_grad_norm / (state.grad_norm + 1e-6);
+  state.gradient_factor = (op.max_grad_norm > 0 && clip < 1 ? clip : 1) / scale;
+  ++state.updates;
+  state.moment1_correction = 1 - std::pow(op.beta1, state.updates);
+  state.moment2_correction = 1 - std::pow(op.beta2, state.updates);
+  if (++state.steps_since_overflow >= op.scale_growth_steps && dynamic) {
+    state.steps_since_overflow = 0;
+    state.loss_scale = scale * 2;
+  }
+}
+
+void Run(const AdamW& op, Context& context) {
+  if (op.state->skipped != 0) return Run(Zero{op.gradients}, context);
+  context.ForEachRange(op.master.cols, 1, [&](Range range) {
+    HWY_DYNAMIC_DISPATCH(UpdateRange)(op, range);
+  });
+}
+
+}  // namespace lockstep::cpu
+#endif

@@ -1,0 +1,217 @@
+// Every operation that a Device runs, as plain data.
+//
+// N is tokens, C the model's width, V the vocabulary. "Compute" tensors are
+// BF16, FP16 or FP32, as the job's precision says. "Wide" ones are FP32, as is
+// all arithmetic. On the reference back end both may be FP64. `d_x` is the
+// gradient of the loss with respect to `x`. Operands overlap only where a
+// comment allows it. No result depends on timing or on the number of threads.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "kernels/tensor.h"
+
+namespace lockstep {
+
+struct Zero {
+  Tensor out;
+};
+
+// Between any two floating-point types, rounding to nearest even.
+struct Convert {
+  Tensor in;
+  Tensor out;
+};
+
+// out = a·b + bias, or out += a·b. Sums are wide whatever the operands are.
+struct MatMul {
+  Tensor a;  // [M, K] compute, or [K, M] if transposed
+  Tensor b;  // [K, N] compute, or [N, K] if transposed
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Tensor bias;              // [N] compute; optional
+  Tensor out;               // [M, N] compute or wide
+  bool accumulate = false;  // Needs a wide `out` and no bias.
+};
+
+// out += the sum of the rows of `in`.
+struct AddRows {
+  Tensor in;   // [N, C] compute
+  Tensor out;  // [C] wide
+};
+
+struct EmbeddingForward {
+  Tensor tokens;          // [N] I32
+  Tensor positions;       // [N] I32
+  Tensor token_table;     // [V, C] compute
+  Tensor position_table;  // [P, C] compute; optional
+  Tensor out;             // [N, C] wide
+};
+
+// Adds to the tables' gradients.
+struct EmbeddingBackward {
+  Tensor tokens;
+  Tensor positions;
+  Tensor d_out;                // [N, C] wide
+  Tensor d_token_table;        // [V, C] wide
+  Tensor d_position_table;     // [P, C] wide; optional
+  int32_t padding_token = -1;  // Its row gets no gradient.
+};
+
+enum class NormKind : uint8_t { kLayerNorm, kRmsNorm };
+
+// sum = x + addend;  out = normalize(sum) * weight + bias.
+// A row is G groups as wide as `weight`, each normalized alone: one group for
+// the residual stream, one a head for queries and keys.
+struct NormForward {
+  NormKind kind = NormKind::kRmsNorm;
+  double epsilon = 0;
+  Tensor x;       // [N, G·W] wide or compute
+  Tensor addend;  // [N, G·W] compute; optional
+  Tensor sum;     // [N, G·W] wide; present with `addend`; may be `x`
+  Tensor weight;  // [W] compute
+  Tensor bias;    // [W] compute; optional
+  Tensor out;     // [N, G·W] compute
+  Tensor stats;   // [N, 2G] wide: each group's mean and inverse deviation
+};
+
+// d_x = d_residual + the gradient through the norm;  d_residual = d_x,
+// unrounded.
+struct NormBackward {
+  NormKind kind = NormKind::kRmsNorm;
+  Tensor x;  // What was normalized: the forward op's `sum`, or else its `x`.
+  Tensor weight;
+  Tensor stats;
+  Tensor d_out;       // [N, G·W] compute
+  Tensor d_residual;  // [N, G·W] wide; optional
+  Tensor d_x;         // [N, G·W] compute; may be `d_out`
+  Tensor d_weight;    // [W] wide, added to
+  Tensor d_bias;      // [W] wide, added to; optional
+};
+
+enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSwiGlu };
+
+struct ActivationForward {
+  Activation kind = Activation::kSwiGlu;
+  Tensor in;   // [N, F] compute; for SwiGLU [N, 2F], the gate first
+  Tensor out;  // [N, F] compute
+};
+
+struct ActivationBackward {
+  Activation kind = Activation::kSwiGlu;
+  Tensor in;
+  Tensor d_out;
+  Tensor d_in;  // May be `in`.
+};
+
+// Rotates element j of each head with element j + d/2, in place. The inverse
+// rotation is the backward pass.
+struct Rope {
+  Tensor x;          // [N, heads·d] compute
+  Tensor positions;  // [N] I32
+  Tensor table;      // [P, d] wide: d/2 cosines, then d/2 sines
+  bool inverse = false;
+};
+
+// Causal attention with scores scaled by 1/sqrt(d). Query head h uses key and
+// value head h / (H/K). The N tokens are whole sequences, and a document starts
+// wherever the position is 0, as it is at the start of each sequence. Token i
+// sees the tokens of its document in (i - window, i].
+struct AttentionForward {
+  Tensor q;          // [N, H·d] compute
+  Tensor k;          // [N, K·d] compute
+  Tensor v;          // [N, K·d] compute
+  Tensor positions;  // [N] I32
+  int64_t sequence_length = 0;
+  int64_t head_size = 0;
+  int64_t window = 0;  // 0 for no limit.
+  Tensor out;          // [N, H·d] compute
+  Tensor log_sum_exp;  // [N, H] wide
+};
+
+struct AttentionBackward {
+  AttentionForward forward;  // As it ran; all of it is only read.
+  Tensor d_out;
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+  Tensor workspace;  // [N, 2·H·d] wide
+};
+
+// What the host tells the device for each step.
+struct StepInputs {
+  double learning_rate = 0;
+  double trained_tokens = 1;  // In the global batch.
+};
+
+// The optimizer's scalars. They live on the device, so that a step needs no
+// round trip to the host.
+struct UpdateState {
+  // Carried from step to step, and saved in checkpoints.
+  double loss_scale = 1;
+  int64_t steps_since_overflow = 0;
+  int64_t updates = 0;  // Adam's t: skipped steps do not count.
+  // Set by PlanUpdate for this step.
+  int64_t skipped = 0;
+  double grad_norm = 0;           // Unscaled, before clipping.
+  double gradient_factor = 0;     // Unscales and clips.
+  double moment1_correction = 0;  // 1 - beta1^t
+  double moment2_correction = 0;  // 1 - beta2^t
+};
+
+inline constexpr int32_t kIgnoredTarget = -1;
+
+// losses = each token's cross-entropy, 0 where the target is ignored. With
+// `inputs` and `state`, the logits are then replaced by the gradient of
+// sum(losses) * loss_scale / trained_tokens.
+struct CrossEntropy {
+  Tensor logits;  // [N, >= V] compute; spare columns get a zero gradient
+  int64_t vocab_size = 0;
+  Tensor targets;  // [N] I32
+  Tensor losses;   // [N] wide
+  const StepInputs* inputs = nullptr;
+  const UpdateState* state = nullptr;
+};
+
+// total += the sum of the elements, or of their squares.
+struct Sum {
+  Tensor in;  // [n] wide
+  bool squares = false;
+  double* total = nullptr;
+};
+
+// Decides from the gradient's norm whether to skip the step and how much to
+// clip, and moves the loss scale.
+struct PlanUpdate {
+  const double* gradient_squares = nullptr;  // Their sum, still scaled.
+  double max_grad_norm = 0;                  // 0 for no clipping.
+  double beta1 = 0;
+  double beta2 = 0;
+  int64_t scale_growth_steps = 0;  // 0 for a fixed loss scale.
+  UpdateState* state = nullptr;
+};
+
+// PyTorch's AdamW, unless the step is skipped. Either way the gradients are
+// left zero for the next step.
+struct AdamW {
+  Tensor gradients;  // [n] wide, as are the next three
+  Tensor master;
+  Tensor moment1;
+  Tensor moment2;
+  Tensor weights;  // [n] compute: the master weights, rounded; may be `master`
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  const StepInputs* inputs = nullptr;
+  const UpdateState* state = nullptr;
+};
+
+using Op =
+    std::variant<Zero, Convert, MatMul, AddRows, EmbeddingForward,
+                 EmbeddingBackward, NormForward, NormBackward,
+                 ActivationForward, ActivationBackward, Rope, AttentionForward,
+                 AttentionBackward, CrossEntropy, Sum, PlanUpdate, AdamW>;
+
+}  // namespace lockstep

@@ -1,0 +1,201 @@
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "kernels/reference/reference_ops.h"
+
+namespace lockstep::reference {
+namespace {
+
+struct ValueAndSlope {
+  double value;
+  double slope;
+};
+
+// For SwiGLU, the function that is applied to the gate.
+ValueAndSlope Activate(Activation kind, double x) {
+  using std::numbers::pi;
+  if (kind == Activation::kSwiGlu) {
+    const double sigmoid = 1 / (1 + std::exp(-x));
+    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+  }
+  if (kind == Activation::kGeluErf) {
+    const double cdf = (1 + std::erf(x / std::sqrt(2))) / 2;
+    return {x * cdf, cdf + x * std::exp(-x * x / 2) / std::sqrt(2 * pi)};
+  }
+  const double t = std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x));
+  const double inner_slope = std::sqrt(2 / pi) * (1 + 3 * 0.044715 * x * x);
+  return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) * inner_slope / 2};
+}
+
+// Calls function(row, first column, column of the statistics) for each group.
+template <typename Function>
+void ForEachGroup(const Tensor& x, int64_t width, const Function& function) {
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t group = 0; group < x.cols / width; ++group) {
+      function(row, group * width, 2 * group);
+    }
+  }
+}
+
+}  // namespace
+
+void Run(const Zero& op) {
+  ForEachElement(op.out, [&](int64_t r, int64_t c) { Set(op.out, r, c, 0); });
+}
+
+void Run(const Convert& op) {
+  ForEachElement(op.out, [&](int64_t r, int64_t c) {
+    Set(op.out, r, c, Get(op.in, r, c));
+  });
+}
+
+void Run(const MatMul& op) {
+  const int64_t depth = op.transpose_a ? op.a.rows : op.a.cols;
+  ForEachElement(op.out, [&](int64_t m, int64_t n) {
+    double sum = op.accumulate ? Get(op.out, m, n) : GetOrZero(op.bias, 0, n);
+    for (int64_t k = 0; k < depth; ++k) {
+      sum += (op.transpose_a ? Get(op.a, k, m) : Get(op.a, m, k)) *
+             (op.transpose_b ? Get(op.b, n, k) : Get(op.b, k, n));
+    }
+    Set(op.out, m, n, sum);
+  });
+}
+
+void Run(const AddRows& op) {
+  for (int64_t c = 0; c < op.in.cols; ++c) {
+    double sum = 0;
+    for (int64_t r = 0; r < op.in.rows; ++r) sum += Get(op.in, r, c);
+    Add(op.out, 0, c, sum);
+  }
+}
+
+void Run(const EmbeddingForward& op) {
+  ForEachElement(op.out, [&](int64_t i, int64_t c) {
+    Set(op.out, i, c,
+        Get(op.token_table, Index(op.tokens, i), c) +
+            GetOrZero(op.position_table, Index(op.positions, i), c));
+  });
+}
+
+void Run(const EmbeddingBackward& op) {
+  ForEachElement(op.d_out, [&](int64_t i, int64_t c) {
+    if (Index(op.tokens, i) != op.padding_token) {
+      Add(op.d_token_table, Index(op.tokens, i), c, Get(op.d_out, i, c));
+    }
+    Add(op.d_position_table, Index(op.positions, i), c, Get(op.d_out, i, c));
+  });
+}
+
+void Run(const NormForward& op) {
+  const int64_t width = op.weight.cols;
+  const auto count = static_cast<double>(width);
+  std::vector<double> x(width);
+  ForEachGroup(op.x, width, [&](int64_t row, int64_t first, int64_t stat) {
+    double mean = 0;
+    for (int64_t j = 0; j < width; ++j) {
+      x[j] = Get(op.x, row, first + j) + GetOrZero(op.addend, row, first + j);
+      Set(op.sum, row, first + j, x[j]);
+      if (op.kind == NormKind::kLayerNorm) mean += x[j] / count;
+    }
+    double variance = 0;
+    for (const double value : x)
+      variance += (value - mean) * (value - mean) / count;
+    const double scale = 1 / std::sqrt(variance + op.epsilon);
+    for (int64_t j = 0; j < width; ++j) {
+      Set(op.out, row, first + j,
+          (x[j] - mean) * scale * Get(op.weight, 0, j) +
+              GetOrZero(op.bias, 0, j));
+    }
+    Set(op.stats, row, stat, mean);
+    Set(op.stats, row, stat + 1, scale);
+  });
+}
+
+void Run(const NormBackward& op) {
+  const int64_t width = op.weight.cols;
+  const auto count = static_cast<double>(width);
+  std::vector<double> normal(width);
+  std::vector<double> d_normal(width);
+  ForEachGroup(op.x, width, [&](int64_t row, int64_t first, int64_t stat) {
+    const double scale = Get(op.stats, row, stat + 1);
+    double mean = 0;
+    double projection = 0;
+    for (int64_t j = 0; j < width; ++j) {
+      const double d_out = Get(op.d_out, row, first + j);
+      normal[j] =
+          (Get(op.x, row, first + j) - Get(op.stats, row, stat)) * scale;
+      d_normal[j] = d_out * Get(op.weight, 0, j);
+      if (op.kind == NormKind::kLayerNorm) mean += d_normal[j] / count;
+      projection += d_normal[j] * normal[j] / count;
+      Add(op.d_weight, 0, j, d_out * normal[j]);
+      Add(op.d_bias, 0, j, d_out);
+    }
+    for (int64_t j = 0; j < width; ++j) {
+      const double d_x = GetOrZero(op.d_residual, row, first + j) +
+                         scale * (d_normal[j] - mean - normal[j] * projection);
+      Set(op.d_residual, row, first + j, d_x);
+      Set(op.d_x, row, first + j, d_x);
+    }
+  });
+}
+
+void Run(const ActivationForward& op) {
+  const bool gated = op.kind == Activation::kSwiGlu;
+  ForEachElement(op.out, [&](int64_t r, int64_t c) {
+    const double up = gated ? Get(op.in, r, op.out.cols + c) : 1;
+    Set(op.out, r, c, Activate(op.kind, Get(op.in, r, c)).value * up);
+  });
+}
+
+void Run(const ActivationBackward& op) {
+  const bool gated = op.kind == Activation::kSwiGlu;
+  ForEachElement(op.d_out, [&](int64_t r, int64_t c) {
+    const double up = gated ? Get(op.in, r, op.d_out.cols + c) : 1;
+    const auto [value, slope] = Activate(op.kind, Get(op.in, r, c));
+    Set(op.d_in, r, c, Get(op.d_out, r, c) * up * slope);
+    if (gated) Set(op.d_in, r, op.d_out.cols + c, Get(op.d_out, r, c) * value);
+  });
+}
+
+void Run(const Rope& op) {
+  const int64_t half = op.table.cols / 2;
+  ForEachGroup(
+      op.x, 2 * half, [&](int64_t row, int64_t first, int64_t /*stat*/) {
+        const int64_t position = Index(op.positions, row);
+        for (int64_t j = 0; j < half; ++j) {
+          const double cos = Get(op.table, position, j);
+          const double sin =
+              Get(op.table, position, half + j) * (op.inverse ? -1 : 1);
+          const double low = Get(op.x, row, first + j);
+          const double high = Get(op.x, row, first + half + j);
+          Set(op.x, row, first + j, low * cos - high * sin);
+          Set(op.x, row, first + half + j, high * cos + low * sin);
+        }
+      });
+}
+
+void Run(const CrossEntropy& op) {
+  for (int64_t i = 0; i < op.logits.rows; ++i) {
+    const int64_t target = Index(op.targets, i);
+    double largest = Get(op.logits, i, 0);
+    for (int64_t v = 0; v < op.vocab_size; ++v)
+      largest = std::max(largest, Get(op.logits, i, v));
+    double sum = 0;
+    for (int64_t v = 0; v < op.vocab_size; ++v)
+      sum += std::exp(Get(op.logits, i, v) - largest);
+    const double log_sum = largest + std::log(sum);
+    const bool trained = target != kIgnoredTarget;
+    Set(op.losses, 0, i, trained ? log_sum - Get(op.logits, i, target) : 0);
+    if (op.inputs == nullptr) continue;
+    const double scale = op.state->loss_scale / op.inputs->trained_tokens;
+    for (int64_t v = 0; v < op.logits.cols; ++v) {
+      const double error =
+          std::exp(Get(op.logits, i, v) - log_sum) - (v == target ? 1 : 0);
+      Set(op.logits, i, v, trained && v < op.vocab_size ? error * scale : 0);
+    }
+  }
+}
+
+}  // namespace lockstep::reference

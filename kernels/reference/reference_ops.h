@@ -1,0 +1,51 @@
+// The reference back end's ops. kernels/ops.h says what each one means.
+#pragma once
+
+#include "kernels/ops.h"
+
+namespace lockstep::reference {
+
+inline double Get(const Tensor& t, int64_t row, int64_t col) {
+  return LoadElement(t.data, t.dtype, row * t.stride + col);
+}
+
+inline double GetOrZero(const Tensor& t, int64_t row, int64_t col) {
+  return t.present() ? Get(t, row, col) : 0;
+}
+
+inline int64_t Index(const Tensor& t, int64_t i) { return t.As<int32_t>()[i]; }
+
+// These two do nothing to an absent tensor.
+inline void Set(const Tensor& t, int64_t row, int64_t col, double value) {
+  if (t.present()) StoreElement(t.data, t.dtype, row * t.stride + col, value);
+}
+inline void Add(const Tensor& t, int64_t row, int64_t col, double value) {
+  Set(t, row, col, GetOrZero(t, row, col) + value);
+}
+
+template <typename Function>
+void ForEachElement(const Tensor& t, const Function& function) {
+  for (int64_t row = 0; row < t.rows; ++row) {
+    for (int64_t col = 0; col < t.cols; ++col) function(row, col);
+  }
+}
+
+void Run(const Zero& op);
+void Run(const Convert& op);
+void Run(const MatMul& op);
+void Run(const AddRows& op);
+void Run(const EmbeddingForward& op);
+void Run(const EmbeddingBackward& op);
+void Run(const NormForward& op);
+void Run(const NormBackward& op);
+void Run(const ActivationForward& op);
+void Run(const ActivationBackward& op);
+void Run(const Rope& op);
+void Run(const AttentionForward& op);
+void Run(const AttentionBackward& op);
+void Run(const CrossEntropy& op);
+void Run(const Sum& op);
+void Run(const PlanUpdate& op);
+void Run(const AdamW& op);
+
+}  // namespace lockstep::reference

@@ -1,0 +1,41 @@
+#include "proto/rpc.h"
+
+#include <grpc/support/time.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+namespace lockstep {
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  // A machine's http_proxy is for the internet, not for its own cluster.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepAliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 200);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  arguments.SetMaxReceiveMessageSize(64 << 20);
+  // Without the scheme, a host named "unix" would be taken for one.
+  return grpc::CreateCustomChannel(
+      "dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+void SetTimeout(grpc::ClientContext& context, std::chrono::seconds timeout) {
+  context.set_deadline(
+      gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                   gpr_time_from_seconds(timeout.count(), GPR_TIMESPAN)));
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()),
+          status.error_message()};
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // The message travels in a header, and gRPC drops headers over 8 KiB.
+  constexpr size_t kMaxMessageBytes = 2000;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          MessageOf(status).substr(0, kMaxMessageBytes)};
+}
+
+}  // namespace lockstep

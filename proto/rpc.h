@@ -1,0 +1,28 @@
+// What every gRPC client and server here shares.
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/support/status.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+// Both ends ping at this interval, so that a vanished peer is noticed.
+inline constexpr int kKeepAliveMilliseconds = 20'000;
+
+// Connects on first use. `address` is HOST:PORT.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+
+// On the monotonic clock, which a change of the time of day does not move.
+void SetTimeout(grpc::ClientContext& context, std::chrono::seconds timeout);
+
+absl::Status FromGrpc(const grpc::Status& status);
+grpc::Status ToGrpc(const absl::Status& status);
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# Tests check behaviour, so their own code is built for a quick compile.
+if(NOT LOCKSTEP_SANITIZE)
+  add_compile_options(-O0)
+endif()
+
+lockstep_library(test_support SOURCES support/files.cc
+                 DEPS lockstep_base GTest::gmock GTest::gtest)
+set_source_files_properties(support/files.cc PROPERTIES COMPILE_DEFINITIONS
+  "LOCKSTEP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+
+# lockstep_test(NAME SOURCES ... [DEPS ...]) declares the program NAME_test.
+function(lockstep_test name)
+  cmake_parse_arguments(arg "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${arg_DEPS} lockstep_test_support
+                                             GTest::gtest_main)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${name}_test)
+endfunction()
+
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite ${suites})
+  cmake_path(GET suite PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
