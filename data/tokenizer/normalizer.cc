@@ -91,8 +91,12 @@ TextSpan Rewriter::ComposeNfc(const TextSpan& input, bool track) {
     const std::string_view cluster = text.substr(start, end - start);
     const std::string_view composed = ComposeCluster(cluster);
     if (composed == cluster) return;
-    Copy(input, copied, start);
-    Insert(composed, input.OriginalEnd(end));
+    // The first character keeps its own offsets if nothing joined it.
+    const size_t first = CharacterAt(cluster, 0).size;
+    const size_t kept =
+        composed.starts_with(cluster.substr(0, first)) ? first : 0;
+    Copy(input, copied, start + kept);
+    Insert(composed.substr(kept), input.OriginalEnd(end));
     copied = end;
   };
   for (size_t offset = 0; offset < text.size();) {
