@@ -9,7 +9,7 @@ include(GNUInstallDirs)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 
-foreach(folder base proto config data kernels comm worker server cli)
+foreach(folder base proto config data hub kernels comm worker server cli)
   add_subdirectory(${folder})
 endforeach()
 

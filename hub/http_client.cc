@@ -1,0 +1,176 @@
+#include "hub/http_client.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+constexpr long kConnectSeconds = 10;
+
+// What libcurl's callbacks share during one request.
+struct Transfer {
+  const HttpRequest& request;
+  const std::function<bool()>& cancelled;
+  HttpResponse response;
+  absl::Status status;
+};
+
+size_t OnHeader(char* data, size_t /*one*/, size_t size, void* context) {
+  HttpResponse& response = static_cast<Transfer*>(context)->response;
+  std::string line(data, size);
+  line.erase(line.find_last_not_of(" \t\r\n") + 1);
+  if (line.starts_with("HTTP/")) {  // An interim response may have come first.
+    const size_t space = std::min(line.find(' '), line.size());
+    response = {.code = std::atoi(line.c_str() + space)};
+  } else if (const size_t colon = line.find(':'); colon != std::string::npos) {
+    std::string name = line.substr(0, colon);
+    for (char& c : name) c = std::tolower(static_cast<unsigned char>(c));
+    response.headers[name] =
+        line.erase(0, line.find_first_not_of(" \t", colon + 1));
+  }
+  return size;
+}
+
+size_t OnBody(char* data, size_t /*one*/, size_t size, void* context) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  if (!transfer.response.succeeded()) return size;
+  transfer.status = transfer.request.on_body(transfer.response, {data, size});
+  return transfer.status.ok() ? size : 0;
+}
+
+int OnTick(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  if (!transfer.cancelled || !transfer.cancelled()) return 0;
+  transfer.status = absl::CancelledError("The download was cancelled.");
+  return 1;
+}
+
+CURL* NewHandle() {
+  static const CURLcode kStarted = curl_global_init(CURL_GLOBAL_DEFAULT);
+  return kStarted == CURLE_OK ? curl_easy_init() : nullptr;
+}
+
+std::string_view AdviceFor(CURLcode code) {
+  if (code == CURLE_PEER_FAILED_VERIFICATION ||
+      code == CURLE_SSL_CACERT_BADFILE) {
+    return "Set CURL_CA_BUNDLE to a file of the certificates to trust";
+  }
+  return "Check the network, any proxy and HF_ENDPOINT, then try again";
+}
+
+}  // namespace
+
+std::string HttpResponse::Header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+std::string OriginOf(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(),
+                                                        curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) {
+    return "";
+  }
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+    std::string copy = text == nullptr ? "" : text;
+    curl_free(text);
+    return copy;
+  };
+  const std::string scheme = part(CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https") return "";
+  return scheme + "://" + part(CURLUPART_HOST) + ":" + part(CURLUPART_PORT);
+}
+
+HttpClient::HttpClient(HttpSettings settings, std::function<bool()> cancelled)
+    : settings_(std::move(settings)),
+      origin_(OriginOf(settings_.endpoint)),
+      cancelled_(std::move(cancelled)),
+      curl_(NewHandle(), curl_easy_cleanup) {}
+
+absl::StatusOr<HttpResponse> HttpClient::SendOnce(const std::string& url,
+                                                  const HttpRequest& request) {
+  CURL* curl = curl_.get();
+  Transfer transfer = {request, cancelled_};
+  curl_easy_reset(curl);
+  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.on_body ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "lockstep");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(
+      curl, CURLOPT_LOW_SPEED_TIME,
+      static_cast<long>(absl::ToInt64Seconds(settings_.stall_timeout)));
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, OnHeader);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, OnBody);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, OnTick);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  if (!settings_.ca_file.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_file.c_str());
+  }
+  if (!settings_.ca_folder.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, settings_.ca_folder.c_str());
+  }
+  if (request.first_byte > 0) {
+    curl_easy_setopt(curl, CURLOPT_RANGE,
+                     fmt::format("{}-", request.first_byte).c_str());
+  }
+  // Sizes and ranges must count the file's own bytes.
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
+      curl_slist_append(nullptr, "Accept-Encoding: identity"),
+      curl_slist_free_all);
+  if (has_token() && OriginOf(url) == origin_) {
+    curl_slist_append(headers.get(),
+                      ("Authorization: Bearer " + settings_.token).c_str());
+  }
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+
+  const CURLcode code = curl_easy_perform(curl);
+  RETURN_IF_ERROR(transfer.status);
+  if (code != CURLE_OK) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "The request to {} failed: {}. {}.", OriginOf(url),
+                 curl_easy_strerror(code), AdviceFor(code));
+  }
+  return std::move(transfer.response);
+}
+
+// Redirects are followed here and not by libcurl, so that one rule decides who
+// sees the token, whatever the library's version.
+absl::StatusOr<HttpResponse> HttpClient::Send(const HttpRequest& request) {
+  if (curl_ == nullptr) return absl::InternalError("Cannot start libcurl.");
+  std::string url = settings_.endpoint + request.path;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    ASSIGN_OR_RETURN(HttpResponse response, SendOnce(url, request));
+    const char* next = nullptr;
+    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
+    if (next == nullptr || !response.Header(request.final_header).empty()) {
+      return response;
+    }
+    const std::string from = OriginOf(url);
+    url = next;
+    const std::string to = OriginOf(url);
+    if (to.empty() || (from.starts_with("https") && !to.starts_with("https"))) {
+      return FailedPrecondition(
+          "{} redirects to an insecure kind of address. Check HF_ENDPOINT and "
+          "any proxy.",
+          from);
+    }
+  }
+  return FailedPrecondition(
+      "{} redirects more than {} times. Check HF_ENDPOINT and any proxy.",
+      origin_, kMaxRedirects);
+}
+
+}  // namespace lockstep

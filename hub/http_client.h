@@ -1,0 +1,68 @@
+// HTTP requests to one endpoint, on libcurl.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "base/status.h"
+
+namespace lockstep {
+
+struct HttpSettings {
+  std::string endpoint;  // With no slash at the end.
+  std::string token;     // Goes only to the endpoint's own origin.
+  std::string ca_file;   // Empty for the system's, as is the folder.
+  std::string ca_folder;
+  absl::Duration stall_timeout = absl::Seconds(30);
+};
+
+struct HttpResponse {
+  // `name` is in lower case. "" if there is no such header.
+  std::string Header(const std::string& name) const;
+  bool succeeded() const { return code >= 200 && code < 300; }
+
+  int code = 0;
+  std::map<std::string, std::string> headers;
+};
+
+struct HttpRequest {
+  std::string path;  // After the endpoint, from its slash on.
+  int64_t first_byte = 0;
+  // A redirect with this header is the answer, and is not followed.
+  std::string final_header;
+  // Takes the body of a successful response, piece by piece. An error ends the
+  // request. Without it the request is a HEAD.
+  std::function<absl::Status(const HttpResponse&, std::string_view)> on_body;
+};
+
+// "scheme://host:port", or "" unless `url` is an http or https one.
+std::string OriginOf(const std::string& url);
+
+// Follows redirects, and keeps connections open between requests.
+// Threading: one thread at a time.
+// Errors: UNAVAILABLE if there is no complete answer, and CANCELLED. Any HTTP
+// code is an answer. Messages name origins only, as URLs can hold secrets.
+class HttpClient {
+ public:
+  HttpClient(HttpSettings settings, std::function<bool()> cancelled);
+
+  absl::StatusOr<HttpResponse> Send(const HttpRequest& request);
+
+  const std::string& origin() const { return origin_; }
+  bool has_token() const { return !settings_.token.empty(); }
+
+ private:
+  absl::StatusOr<HttpResponse> SendOnce(const std::string& url,
+                                        const HttpRequest& request);
+
+  HttpSettings settings_;
+  std::string origin_;
+  std::function<bool()> cancelled_;
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
+
+}  // namespace lockstep

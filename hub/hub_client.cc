@@ -1,0 +1,177 @@
+#include "hub/hub_client.h"
+
+#include <charconv>
+
+#include "base/json.h"
+
+namespace lockstep {
+namespace {
+
+using Code = absl::StatusCode;
+
+constexpr size_t kMaxListingBytes = 64 << 20;
+
+// The number that `text` starts with, or -1.
+int64_t LeadingNumber(std::string_view text) {
+  int64_t number = -1;
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
+// A plain path as one segment of a URL.
+std::string Escape(std::string_view path) {
+  std::string escaped;
+  for (const char c : path) {
+    escaped += c == '/' ? "%2F" : c == '+' ? "%2B" : std::string(1, c);
+  }
+  return escaped;
+}
+
+std::string StringOf(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+// Where the body starts in the file, or -1 if that is not clear.
+int64_t BodyOffset(const HttpResponse& response) {
+  constexpr std::string_view kUnit = "bytes ";
+  if (response.code != 206) return 0;
+  const std::string range = response.Header("content-range");
+  return range.starts_with(kUnit) ? LeadingNumber(range.substr(kUnit.size()))
+                                  : -1;
+}
+
+}  // namespace
+
+// Nothing that the server says is repeated, since it might echo the token.
+absl::Status HubClient::Refusal(const HttpResponse& response) const {
+  const std::string reason = response.Header("x-error-code");
+  const int code = response.code;
+  if (reason == "GatedRepo") {
+    return Error(Code::kPermissionDenied,
+                 "The model is gated. Accept its terms at "
+                 "https://huggingface.co/{}, and set HF_TOKEN to an access "
+                 "token of that account.",
+                 repo_.id());
+  }
+  if (reason == "RevisionNotFound") {
+    return Error(Code::kNotFound,
+                 "There is no revision \"{}\". Name a branch, tag or commit "
+                 "that the model has.",
+                 repo_.revision);
+  }
+  if (reason == "EntryNotFound") {
+    return Error(Code::kNotFound,
+                 "{} lists the file but does not have it. Check HF_ENDPOINT, "
+                 "or try another revision.",
+                 http_.origin());
+  }
+  // The Hub does not tell a stranger whether a model is private or missing.
+  if (reason == "RepoNotFound" || code == 404 ||
+      (code == 401 && !http_.has_token())) {
+    return Error(Code::kNotFound,
+                 "It was not found at {}. Check the spelling, or for a private "
+                 "model set HF_TOKEN to a token that can read it.",
+                 http_.origin());
+  }
+  if (code == 401 || code == 403) {
+    return Error(Code::kPermissionDenied,
+                 "{} refused access (HTTP {}). Check the name, and that "
+                 "HF_TOKEN or the saved token is valid and can read the model.",
+                 http_.origin(), code);
+  }
+  const bool transient = code == 408 || code == 429 || code >= 500;
+  return Error(transient ? Code::kUnavailable : Code::kFailedPrecondition,
+               "{} answered HTTP {}. Try again later, or check HF_ENDPOINT.",
+               http_.origin(), code);
+}
+
+absl::StatusOr<RepoListing> HubClient::List() {
+  const absl::Status not_a_hub =
+      Error(Code::kUnavailable,
+            "{} did not answer with a list of the model's files. Check "
+            "HF_ENDPOINT and any proxy.",
+            http_.origin());
+  std::string body;
+  const HttpRequest request = {
+      .path = fmt::format("/api/models/{}/revision/{}", repo_.id(),
+                          Escape(repo_.revision)),
+      .on_body = [&](const HttpResponse&, std::string_view bytes) {
+        body += bytes;
+        return body.size() > kMaxListingBytes ? not_a_hub : absl::OkStatus();
+      }};
+  ASSIGN_OR_RETURN(const HttpResponse response, http_.Send(request));
+  if (!response.succeeded()) return Refusal(response);
+  const absl::StatusOr<Json> json = ParseJsonObject(body, "The listing");
+  if (!json.ok()) return not_a_hub;
+  RepoListing listing = {.commit = StringOf(Member(*json, "sha"))};
+  const Json& files = Member(*json, "siblings");
+  if (!IsCommitHash(listing.commit) || !files.is_array()) return not_a_hub;
+  for (const Json& file : files) {
+    listing.files.insert(StringOf(Member(file, "rfilename")));
+  }
+  return listing;
+}
+
+std::string HubClient::FilePath(const std::string& commit,
+                                const std::string& name) const {
+  return fmt::format("/{}/resolve/{}/{}", repo_.id(), commit, name);
+}
+
+absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& commit,
+                                               const std::string& name) {
+  // A large file redirects to storage, and the redirect itself describes it.
+  ASSIGN_OR_RETURN(const HttpResponse response,
+                   http_.Send({.path = FilePath(commit, name),
+                               .final_header = "x-linked-size"}));
+  const std::string linked_size = response.Header("x-linked-size");
+  if (response.code >= 400 || (!response.succeeded() && linked_size.empty())) {
+    return Refusal(response);
+  }
+  std::string etag = response.Header("x-linked-etag");
+  if (etag.empty()) etag = response.Header("etag");
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  const int64_t size = LeadingNumber(
+      linked_size.empty() ? response.Header("content-length") : linked_size);
+  if (!IsPlainName(etag) || size < 0) {
+    return FailedPrecondition(
+        "{} gave no usable ETag and size for it. Check HF_ENDPOINT and any "
+        "proxy.",
+        http_.origin());
+  }
+  return RemoteFile{commit, name, etag, size};
+}
+
+absl::Status HubClient::Read(const RemoteFile& file, int64_t first_byte,
+                             const Sink& sink) {
+  int64_t offset = -1;
+  const auto on_body = [&](const HttpResponse& response,
+                           std::string_view bytes) {
+    if (offset < 0) {
+      offset = BodyOffset(response);
+      if (offset != 0 && offset != first_byte) {
+        return DataLoss(
+            "The server sent the wrong part of it. Check any proxy, then try "
+            "again.");
+      }
+    }
+    if (std::ssize(bytes) > file.size - offset) {
+      return DataLoss(
+          "The server sent more than the {} bytes it announced. Check any "
+          "proxy, then try again.",
+          file.size);
+    }
+    return sink(std::exchange(offset, offset + std::ssize(bytes)), bytes);
+  };
+  ASSIGN_OR_RETURN(const HttpResponse response,
+                   http_.Send({.path = FilePath(file.commit, file.name),
+                               .first_byte = first_byte,
+                               .on_body = on_body}));
+  if (!response.succeeded()) return Refusal(response);
+  if (offset == file.size) return absl::OkStatus();
+  return Error(Code::kUnavailable,
+               "Only {} of its {} bytes arrived. Try again to resume.",
+               offset < 0 ? first_byte : offset, file.size);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,57 @@
+// The Hub's protocol, for one repository.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+#include "hub/http_client.h"
+#include "hub/repo_name.h"
+
+namespace lockstep {
+
+struct RepoListing {
+  std::string commit;  // IsCommitHash holds.
+  std::set<std::string> files;
+};
+
+struct RemoteFile {
+  std::string commit;
+  std::string name;
+  std::string etag;  // IsPlainName holds.
+  int64_t size = 0;
+};
+
+// Each call makes one attempt.
+// Threading: one thread at a time.
+// Errors: only UNAVAILABLE is worth another attempt.
+class HubClient {
+ public:
+  // `offset` is where `bytes` belong in the file.
+  using Sink =
+      std::function<absl::Status(int64_t offset, std::string_view bytes)>;
+
+  HubClient(RepoName repo, HttpClient http)
+      : repo_(std::move(repo)), http_(std::move(http)) {}
+
+  absl::StatusOr<RepoListing> List();
+  // `name` must be a plain path.
+  absl::StatusOr<RemoteFile> Describe(const std::string& commit,
+                                      const std::string& name);
+  // Gives `sink` the file up to exactly its size, in order, from `first_byte`
+  // or, if the server cannot resume, from 0.
+  absl::Status Read(const RemoteFile& file, int64_t first_byte,
+                    const Sink& sink);
+
+ private:
+  std::string FilePath(const std::string& commit,
+                       const std::string& name) const;
+  absl::Status Refusal(const HttpResponse& response) const;
+
+  RepoName repo_;
+  HttpClient http_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,271 @@
+#include "hub/hub_download.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "base/durable_file.h"
+#include "base/json.h"
+#include "base/logging.h"
+#include "hub/hub_cache.h"
+#include "hub/hub_client.h"
+#include "hub/hub_settings.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kRetries = 3;
+constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+// The two that make a cached snapshot usable come last, so that an interrupted
+// download does not pass for a whole one.
+constexpr const char* kSmallFiles[] = {"added_tokens.json",
+                                       "chat_template.jinja",
+                                       "chat_template.json",
+                                       "generation_config.json",
+                                       "merges.txt",
+                                       "special_tokens_map.json",
+                                       "tokenizer.model",
+                                       "tokenizer_config.json",
+                                       "vocab.json",
+                                       kTokenizer,
+                                       kConfig};
+
+absl::StatusOr<std::set<std::string>> ShardsOf(const std::string& snapshot) {
+  const std::string path = JoinPath(snapshot, kIndex);
+  ASSIGN_OR_RETURN(const Json index, ReadJsonObject(path));
+  const Json& map = Member(index, "weight_map");
+  const auto is_shard = [](const Json& value) {
+    const auto* name = value.get_ptr<const std::string*>();
+    return name != nullptr && IsPlainPath(*name) &&
+           name->ends_with(".safetensors");
+  };
+  if (!map.is_object() || map.empty() ||
+      !std::all_of(map.begin(), map.end(), is_shard)) {
+    return InvalidArgument(
+        "{}: weight_map must name .safetensors files inside the model's own "
+        "folder. Use another revision or model.",
+        path);
+  }
+  std::set<std::string> shards;
+  for (const Json& name : map) shards.insert(name.get<std::string>());
+  return shards;
+}
+
+// The cached snapshot, if it has enough to be of use.
+std::optional<std::string> FindSnapshot(const HubCache& cache, bool weights) {
+  const std::optional<std::string> commit = cache.Commit();
+  if (!commit) return std::nullopt;
+  const std::string folder = cache.SnapshotFolder(*commit);
+  const auto has = [&](const std::string& name) {
+    return PathExists(JoinPath(folder, name));
+  };
+  const auto has_shards = [&] {
+    const auto shards = ShardsOf(folder);
+    return shards.ok() && std::all_of(shards->begin(), shards->end(), has);
+  };
+  const bool usable = weights ? has(kConfig) && (has(kWeights) || has_shards())
+                              : has(kConfig) || has(kTokenizer);
+  return usable ? std::optional(folder) : std::nullopt;
+}
+
+absl::Status CheckContents(const std::set<std::string>& files, bool weights) {
+  if (!files.contains(kConfig) && (weights || !files.contains(kTokenizer))) {
+    return FailedPrecondition(
+        "It has no config.json. Name a whole model in transformers' format, "
+        "not an adapter or a GGUF file.");
+  }
+  if (!weights || files.contains(kWeights) || files.contains(kIndex)) {
+    return absl::OkStatus();
+  }
+  for (const std::string& file : files) {
+    if (file.starts_with("pytorch_model") && file.ends_with(".bin")) {
+      return FailedPrecondition(
+          "Its weights are only pickles (pytorch_model.bin), which are not "
+          "read because they can run code. Use a revision with safetensors, "
+          "or convert it with transformers' save_pretrained.");
+    }
+  }
+  return FailedPrecondition(
+      "It has neither {} nor {}. Name a model with safetensors weights.",
+      kWeights, kIndex);
+}
+
+class Download {
+ public:
+  Download(const RepoName& repo, const HubCache& cache, HttpSettings http,
+           const HubOptions& options)
+      : repo_(repo),
+        cache_(cache),
+        options_(options),
+        client_(repo, HttpClient(std::move(http), options.cancelled)) {}
+
+  absl::StatusOr<std::string> Run() {
+    std::optional<std::string> cached;
+    RETURN_IF_ERROR(Retry([&]() -> absl::Status {
+      absl::StatusOr<RepoListing> listing = client_.List();
+      if (listing.ok()) listing_ = *listing;
+      if (!absl::IsUnavailable(listing.status())) return listing.status();
+      cached = FindSnapshot(cache_, options_.weights);
+      if (!cached) return listing.status();
+      LogWarning("Using the cached copy of {}. {}", repo_.id(),
+                 MessageOf(listing.status()));
+      return absl::OkStatus();
+    }));
+    if (cached) return *cached;
+
+    RETURN_IF_ERROR(CheckContents(listing_.files, options_.weights));
+    RETURN_IF_ERROR(FetchSmallFiles());
+    if (options_.weights) RETURN_IF_ERROR(FetchWeights());
+    // Last, so that until now the revision still names the previous snapshot.
+    if (cache_.Commit() != listing_.commit) {
+      ASSIGN_OR_RETURN(const UniqueFd lock, Lock(HubCache::kRefsLock));
+      RETURN_IF_ERROR(cache_.SetCommit(listing_.commit));
+    }
+    return snapshot();
+  }
+
+ private:
+  std::string snapshot() const {
+    return cache_.SnapshotFolder(listing_.commit);
+  }
+
+  absl::Status Pause(absl::Duration duration) const {
+    for (; duration > absl::ZeroDuration(); duration -= kPollInterval) {
+      if (options_.cancelled && options_.cancelled()) {
+        return absl::CancelledError("The download was cancelled.");
+      }
+      absl::SleepFor(std::min(duration, kPollInterval));
+    }
+    return absl::OkStatus();
+  }
+
+  // An attempt that got further into a file than any before does not count.
+  absl::Status Retry(const std::function<absl::Status()>& attempt) {
+    for (int failures = 0;; ++failures) {
+      const int64_t before = furthest_byte_;
+      absl::Status status = attempt();
+      if (furthest_byte_ > before) failures = 0;
+      if (!absl::IsUnavailable(status) || failures == kRetries) return status;
+      RETURN_IF_ERROR(Pause(options_.retry_pause * (1 << failures)));
+    }
+  }
+
+  absl::StatusOr<UniqueFd> Lock(const std::string& name) const {
+    for (int polls = 0;; ++polls) {
+      ASSIGN_OR_RETURN(UniqueFd lock, cache_.TryLock(name));
+      if (lock.valid()) return lock;
+      if (polls == absl::Seconds(2) / kPollInterval) {
+        LogInfo("Waiting for another download of {}.", repo_.id());
+      }
+      RETURN_IF_ERROR(Pause(kPollInterval));
+    }
+  }
+
+  absl::Status FetchSmallFiles() {
+    for (const std::string& name : listing_.files) {
+      if (name.starts_with("additional_chat_templates/") &&
+          name.ends_with(".jinja") && IsPlainPath(name)) {
+        RETURN_IF_ERROR(Fetch(name));
+      }
+    }
+    for (const char* name : kSmallFiles) {
+      if (listing_.files.contains(name)) RETURN_IF_ERROR(Fetch(name));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status FetchWeights() {
+    if (listing_.files.contains(kWeights)) return Fetch(kWeights);
+    RETURN_IF_ERROR(Fetch(kIndex));
+    ASSIGN_OR_RETURN(const auto shards, ShardsOf(snapshot()));
+    for (const std::string& shard : shards) {
+      if (!listing_.files.contains(shard)) {
+        return FailedPrecondition(
+            "{} names {}, which the model lacks. Use another revision.", kIndex,
+            shard);
+      }
+    }
+    for (const std::string& shard : shards) RETURN_IF_ERROR(Fetch(shard));
+    return absl::OkStatus();
+  }
+
+  absl::Status Fetch(const std::string& name) {
+    if (PathExists(JoinPath(snapshot(), name))) return absl::OkStatus();
+    furthest_byte_ = 0;
+    return WithContext(name, Retry([&] { return TryToFetch(name); }));
+  }
+
+  absl::Status TryToFetch(const std::string& name) {
+    ASSIGN_OR_RETURN(const RemoteFile file,
+                     client_.Describe(listing_.commit, name));
+    ASSIGN_OR_RETURN(const UniqueFd lock, Lock(file.etag));
+    const std::string blob = cache_.BlobPath(file.etag);
+    if (!PathExists(blob)) {
+      const std::string partial = blob + ".incomplete";
+      const absl::Status status = Complete(file, partial);
+      // What a server like that sent earlier is not worth resuming.
+      if (absl::IsDataLoss(status)) unlink(partial.c_str());
+      RETURN_IF_ERROR(status);
+      RETURN_IF_ERROR(RenameDurably(partial, blob));
+    }
+    return cache_.Link(listing_.commit, name, file.etag);
+  }
+
+  // Adds to the file at `path` what it lacks of `file`.
+  absl::Status Complete(const RemoteFile& file, const std::string& path) {
+    RETURN_IF_ERROR(CreateFolders(ParentFolder(path)));
+    ASSIGN_OR_RETURN(const UniqueFd fd,
+                     OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
+    int64_t size = lseek(fd.get(), 0, SEEK_END);
+    if (size < 0) return SystemError("measure", path);
+    const auto write = [&](int64_t offset, std::string_view bytes) {
+      if (offset != size && ftruncate(fd.get(), offset) != 0) {
+        return SystemError("truncate", path);
+      }
+      RETURN_IF_ERROR(WriteAll(fd.get(), bytes, path));
+      size = offset + std::ssize(bytes);
+      furthest_byte_ = std::max(furthest_byte_, size);
+      if (options_.progress) options_.progress(file.name, size, file.size);
+      return absl::OkStatus();
+    };
+    if (size > file.size) RETURN_IF_ERROR(write(0, ""));
+    if (size < file.size) RETURN_IF_ERROR(client_.Read(file, size, write));
+    return fsync(fd.get()) == 0 ? absl::OkStatus() : SystemError("sync", path);
+  }
+
+  const RepoName& repo_;
+  const HubCache& cache_;
+  const HubOptions& options_;
+  HubClient client_;
+  RepoListing listing_;
+  int64_t furthest_byte_ = 0;  // Of the file being fetched.
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> DownloadModel(const std::string& repo,
+                                          const HubOptions& options) {
+  ASSIGN_OR_RETURN(const RepoName name, RepoName::Parse(repo));
+  ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
+  const HubCache cache(settings.cache_folder, name);
+  if (settings.offline) {
+    if (auto folder = FindSnapshot(cache, options.weights)) return *folder;
+    return FailedPrecondition(
+        "{} is not complete in {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE "
+        "is set. Unset it to download the model.",
+        repo, settings.cache_folder);
+  }
+  absl::StatusOr<std::string> folder =
+      Download(name, cache, settings.http, options).Run();
+  RETURN_IF_ERROR(WithContext("Cannot download " + repo, folder.status()));
+  return folder;
+}
+
+}  // namespace lockstep

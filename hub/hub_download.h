@@ -1,0 +1,39 @@
+// Models from the Hugging Face Hub, kept in the cache that transformers uses.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "base/status.h"
+
+namespace lockstep {
+
+// Both callbacks may be empty, and run on the calling thread.
+struct HubOptions {
+  // Without them, only the config, tokenizer and chat-template files come.
+  bool weights = true;
+  // Called often while a file arrives, and never for one that is cached.
+  std::function<void(std::string_view file, int64_t done_bytes,
+                     int64_t total_bytes)>
+      progress;
+  // Asked at least once a second while waiting.
+  std::function<bool()> cancelled;
+  // A failed request is tried three more times, the pause doubling each time.
+  absl::Duration retry_pause = absl::Seconds(1);
+};
+
+// Returns the snapshot folder of `repo`, which is ORG/NAME or
+// ORG/NAME@REVISION, after fetching what the cache lacks. If the Hub cannot be
+// reached, a cached snapshot will do. docs/tokenizers.md lists the environment
+// variables that are read.
+// Threading: any number of threads and processes may ask for the same model.
+// Errors: INVALID_ARGUMENT for a bad name, NOT_FOUND, PERMISSION_DENIED for a
+// gated model or a bad token, FAILED_PRECONDITION without safetensors weights,
+// UNAVAILABLE, DATA_LOSS, CANCELLED. A later call resumes where this one ended.
+absl::StatusOr<std::string> DownloadModel(const std::string& repo,
+                                          const HubOptions& options);
+
+}  // namespace lockstep
