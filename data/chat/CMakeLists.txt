@@ -1,0 +1,5 @@
+lockstep_library(chat
+  SOURCES builtins.cc chat_template.cc interpreter.cc lexer.cc
+          named_templates.cc operators.cc parser.cc python_string.cc
+          turn_layout.cc value.cc value_parser.cc value_printer.cc
+  DEPS lockstep_base)

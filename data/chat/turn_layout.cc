@@ -1,0 +1,133 @@
+#include "data/chat/turn_layout.h"
+
+#include <algorithm>
+
+#include "data/chat/python_string.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kNowhere = std::string_view::npos;
+
+size_t CommonPrefixSize(std::string_view a, std::string_view b) {
+  return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first -
+         a.begin();
+}
+
+// The header is what a turn's `opening` shares with the generation prompt. The
+// model is never given the rest, such as an empty <think> block, so must learn
+// to write it.
+std::string HeaderOf(std::string_view opening, std::string_view prompt) {
+  std::string_view shared =
+      opening.substr(0, CommonPrefixSize(opening, prompt));
+  if (shared.size() < std::min(opening.size(), prompt.size())) {
+    // "<think>" and "</think>" have no part of a token in common.
+    const size_t bracket = shared.find_last_of("<>[]");
+    if (bracket != kNowhere &&
+        (shared[bracket] == '<' || shared[bracket] == '[')) {
+      shared = shared.substr(0, bracket);
+    }
+  }
+  // A space belongs to the token of the word after it.
+  return std::string(shared.empty() ? StripRight(opening, " ") : shared);
+}
+
+// A probe's assistant turn, cut around its words.
+struct ProbedTurn {
+  std::string_view opening;
+  std::string_view closing;
+  std::string_view after;  // The rest of the conversation.
+};
+
+std::optional<ProbedTurn> CutTurn(const jinja::Rendering& rendering,
+                                  size_t message, std::string_view words) {
+  const std::string_view text = rendering.text;
+  std::vector<Range> candidates = rendering.generated;
+  candidates.insert(candidates.begin(), rendering.turns[message]);
+  for (const Range& range : candidates) {
+    const std::string_view turn = text.substr(range.begin, range.size());
+    if (const size_t at = turn.find(words); at != kNowhere) {
+      return ProbedTurn{turn.substr(0, at), turn.substr(at + words.size()),
+                        text.substr(range.end)};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<TurnLayout> TurnLayout::Probe(const Renderer& render,
+                                             std::string_view name) {
+  const Conversation chat = {{{"user", "ProbeQuestionOne"},
+                              {"assistant", "ProbeAnswerOne"},
+                              {"user", "ProbeQuestionTwo"},
+                              {"assistant", "ProbeAnswerTwo"}}};
+  const Conversation question = {{chat.messages[0]}};
+  ASSIGN_OR_RETURN(const jinja::Rendering whole, render(chat, false));
+  ASSIGN_OR_RETURN(const jinja::Rendering bare, render(question, false));
+  ASSIGN_OR_RETURN(const jinja::Rendering prompted, render(question, true));
+  const auto middle = CutTurn(whole, 1, *chat.messages[1].content);
+  const auto last = CutTurn(whole, 3, *chat.messages[3].content);
+  if (!middle || !last) {
+    return InvalidArgument(
+        "{} does not print each assistant message in a loop over `messages`, "
+        "so what to train on is unclear. Put {{% generation %}} and {{% "
+        "endgeneration %}} around the assistant's content and terminator.",
+        name);
+  }
+
+  TurnLayout layout;
+  // What ends a bare conversation, such as EOS, may begin as the prompt does.
+  const size_t shared = CommonPrefixSize(bare.text, prompted.text);
+  const size_t question_end = prompted.turns[0].end;
+  const std::string prompt = prompted.text.substr(
+      shared < bare.text.size() ? std::min(shared, question_end) : shared);
+  layout.headers_ = {HeaderOf(middle->opening, prompt),
+                     HeaderOf(last->opening, prompt)};
+  if (layout.headers_[0].size() < layout.headers_[1].size()) {
+    std::swap(layout.headers_[0], layout.headers_[1]);
+  }
+  for (const std::string_view ending :
+       {Strip(middle->closing), Strip(last->closing), Strip(last->after),
+        middle->closing}) {
+    if (ending.empty()) continue;
+    layout.end_of_turn_ = ending;
+    return layout;
+  }
+  return InvalidArgument(
+      "{} prints nothing after an assistant message, so a model could not "
+      "learn to stop. End the turn with a token such as eos_token, and check "
+      "that the tokenizer has one.",
+      name);
+}
+
+std::optional<Range> TurnLayout::Reply(std::string_view text,
+                                       Range turn) const {
+  if (turn.size() == 0) return std::nullopt;
+  std::string_view reply = text.substr(turn.begin, turn.size());
+  // The first turn's pass may print BOS or a system turn before its header.
+  size_t header_at = kNowhere;
+  size_t header_size = 0;
+  for (const std::string& header : headers_) {
+    if (const size_t at = FindText(reply, header); at < header_at) {
+      header_at = at;
+      header_size = header.size();
+    }
+  }
+  if (header_at == kNowhere) return std::nullopt;
+  reply.remove_prefix(header_at + header_size);
+
+  const int64_t begin = turn.end - std::ssize(reply);
+  const int64_t terminator = std::ssize(end_of_turn_);
+  if (text.substr(turn.end).starts_with(end_of_turn_) &&
+      !StripRight(reply).ends_with(end_of_turn_)) {
+    return Range{begin, turn.end + terminator};  // Printed after the pass.
+  }
+  // The last one, since the content may hold the terminator's text too.
+  const size_t at = reply.rfind(end_of_turn_);
+  if (at == kNowhere)
+    return Range{begin, begin + std::ssize(StripRight(reply))};
+  return Range{begin, begin + static_cast<int64_t>(at) + terminator};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// Finding, in a rendered conversation, the part of a turn that the model
+// writes.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/status.h"
+#include "data/chat/conversation.h"
+#include "data/chat/interpreter.h"
+
+namespace lockstep {
+
+// What a template prints around an assistant's words. The interpreter reports
+// where each turn lies, so only its two ends have to be recognised, and nothing
+// that a message says can be mistaken for them.
+class TurnLayout {
+ public:
+  using Renderer = std::function<absl::StatusOr<jinja::Rendering>(
+      const Conversation&, bool add_generation_prompt)>;
+
+  // Learns the layout from made-up conversations. `name` is for errors.
+  static absl::StatusOr<TurnLayout> Probe(const Renderer& render,
+                                          std::string_view name);
+
+  const std::string& end_of_turn() const { return end_of_turn_; }
+
+  // The part of an assistant's `turn` of `text` from after its header through
+  // its terminator, or nullopt if it is not laid out as the probes were.
+  std::optional<Range> Reply(std::string_view text, Range turn) const;
+
+ private:
+  // Longest first. The last turn's may differ from the others'.
+  std::vector<std::string> headers_;
+  std::string end_of_turn_;
+};
+
+}  // namespace lockstep

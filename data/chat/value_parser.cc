@@ -1,0 +1,108 @@
+#include "data/chat/value_parser.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/json.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+// Builds a Value from the events of nlohmann's parser.
+class ValueBuilder final : public Json::json_sax_t {
+ public:
+  bool null() override { return Add(Value::None()); }
+  bool boolean(bool truth) override { return Add(Value::Bool(truth)); }
+  bool number_integer(int64_t number) override {
+    return Add(Value::Integer(number));
+  }
+  bool number_unsigned(uint64_t number) override {
+    return Add(number > std::numeric_limits<int64_t>::max()
+                   ? Value::Float(static_cast<double>(number))
+                   : Value::Integer(static_cast<int64_t>(number)));
+  }
+  bool number_float(double number, const std::string& /*text*/) override {
+    return Add(Value::Float(number));
+  }
+  bool string(std::string& text) override { return Add(Value::String(text)); }
+  bool binary(Json::binary_t& /*bytes*/) override { return false; }
+  bool key(std::string& text) override {
+    open_.back().keys.push_back(Value::String(text));
+    return true;
+  }
+  bool start_object(size_t /*size*/) override { return Open(); }
+  bool start_array(size_t /*size*/) override { return Open(); }
+  bool end_object() override {
+    Level level = Close();
+    return Add(Value::Dict(std::move(level.keys), std::move(level.items)));
+  }
+  bool end_array() override { return Add(Value::List(Close().items)); }
+
+  bool parse_error(size_t position, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    // The library's message is "[its id] where - what; last read: '...'".
+    std::string_view cause = error.what();
+    cause = cause.substr(0, cause.find("; last read")).substr(0, 300);
+    const size_t dash = cause.find(" - ");
+    cause.remove_prefix(dash == cause.npos ? cause.find("] ") + 2 : dash + 3);
+    problem_ = fmt::format(
+        "this is not valid JSON ({}). Repair it: JSON has double quotes, and "
+        "no comments, trailing commas or NaN",
+        RepairUtf8(cause));
+    problem_offset_ = position - 1;
+    return false;
+  }
+
+  const Value& result() const { return open_.front().items.front(); }
+  const std::string& problem() const { return problem_; }
+  size_t problem_offset() const { return problem_offset_; }
+
+ private:
+  struct Level {
+    std::vector<Value> keys;
+    std::vector<Value> items;
+  };
+
+  bool Add(Value value) {
+    open_.back().items.push_back(std::move(value));
+    if (++count_ <= kMaxValueCount) return true;
+    problem_ = fmt::format("the JSON holds more than {} values. Split it up",
+                           kMaxValueCount);
+    return false;
+  }
+
+  bool Open() {
+    open_.emplace_back();
+    if (std::ssize(open_) <= kMaxValueDepth + 1) return true;
+    problem_ = fmt::format(
+        "the JSON nests more than {} levels deep. Flatten it", kMaxValueDepth);
+    return false;
+  }
+
+  Level Close() {
+    Level level = std::move(open_.back());
+    open_.pop_back();
+    return level;
+  }
+
+  std::vector<Level> open_ = std::vector<Level>(1);
+  int64_t count_ = 0;
+  std::string problem_;
+  size_t problem_offset_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<Value> ParseValue(std::string_view json, std::string_view path,
+                                 int64_t first_line) {
+  ValueBuilder builder;
+  if (Json::sax_parse(json, &builder)) return builder.result();
+  const std::string_view before = json.substr(0, builder.problem_offset());
+  return InvalidArgument(
+      "{}:{}: {}.", path,
+      first_line + std::count(before.begin(), before.end(), '\n'),
+      builder.problem());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/status.h"
+#include "data/chat/value.h"
+
+namespace lockstep {
+
+inline constexpr int kMaxValueDepth = 64;
+inline constexpr int64_t kMaxValueCount = 4'000'000;
+
+// One JSON value, whose strings are valid UTF-8. Errors name `path` and a line,
+// counting the first line of `json` as `first_line`.
+absl::StatusOr<Value> ParseValue(std::string_view json, std::string_view path,
+                                 int64_t first_line = 1);
+
+}  // namespace lockstep
