@@ -1,0 +1,57 @@
+// How a job says that a data file is to be read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+enum class RecordFormat {
+  kAuto,
+  kText,  // Plain text: the file is one document.
+  kJsonText,
+  kMessages,
+  kShareGpt,
+  kAlpaca,
+  kPromptCompletion,
+};
+
+// As a job file spells it: "json_text".
+std::string_view NameOf(RecordFormat format);
+
+// Where a record keeps each part, as a dotted path in which numbers index
+// arrays: "instances.0.input". A part left out is looked for by its own name.
+struct FieldMap {
+  std::optional<std::string> text;
+  std::optional<std::string> messages;
+  std::optional<std::string> prompt;
+  std::optional<std::string> completion;
+  std::optional<std::string> instruction;
+  std::optional<std::string> input;
+  std::optional<std::string> output;
+  std::optional<std::string> system;
+
+  bool operator==(const FieldMap&) const = default;
+};
+
+struct RecordOptions {
+  RecordFormat format = RecordFormat::kAuto;
+  FieldMap fields;
+};
+
+// The format that is given or that the mapped fields imply, or else kAuto.
+// Refuses fields that do not go with it or with each other.
+absl::StatusOr<RecordFormat> ImpliedFormat(const RecordOptions& options);
+
+// One JSON record, or one piece of a plain-text file's document.
+struct RawRecord {
+  std::string bytes;
+  int64_t line = 1;  // Where it starts.
+  bool is_plain_text = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+// What a record holds to train on.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "base/status.h"
+#include "data/chat/conversation.h"
+#include "data/records/record_options.h"
+
+namespace lockstep {
+
+struct Document {
+  std::string text;
+
+  bool operator==(const Document&) const = default;
+};
+
+// Only the completion is trained. Neither has any special token added.
+struct Completion {
+  std::string prompt;
+  std::string completion;
+
+  bool operator==(const Completion&) const = default;
+};
+
+// All text is valid UTF-8, and may be empty.
+using Example = std::variant<Document, Completion, Conversation>;
+
+// A piece of plain text becomes a Document as it is. Safe to call from many
+// threads. Errors name `path`, the line, the cause and the fix.
+absl::StatusOr<Example> ParseRecord(const RawRecord& record,
+                                    const RecordOptions& options,
+                                    std::string_view path);
+
+}  // namespace lockstep

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+#include "data/chat/conversation.h"
+#include "data/chat/value.h"
+
+namespace lockstep {
+
+// The messages of a list of {role, content} or of ShareGPT's {from, value}.
+// Roles get their usual names, and lists of text parts are joined. `name` is
+// the list's path in errors, which do not name the file or line.
+absl::StatusOr<std::vector<Message>> ParseTurns(const Value& turns,
+                                                std::string_view name);
+
+}  // namespace lockstep
