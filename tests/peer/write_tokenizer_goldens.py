@@ -24,7 +24,17 @@ LLAMA3_REGEX = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-FIXED_TEXTS = ["", " ", "in 2023", "a  1", "x\n\n1", "I'M don't", "a\x04b", "e\u0301 Ā", " lockstep"]
+FIXED_TEXTS = [
+    "",
+    " ",
+    "in 2023",
+    "a  1",
+    "x\n\n1",
+    "I'M don't",
+    "a\x04b",
+    "e\u0301 Ā",
+    " lockstep",
+]
 
 Merges = list[tuple[str, str]]
 
