@@ -199,6 +199,8 @@ Value AsString(const Call& call) {
   return Stringify(call.subject, call.budget);
 }
 
+Value Safe(const Call& call) { return AsString(call).AsMarkup(); }
+
 Value AsList(const Call& call) {
   return ListOf(Elements(call.subject, call.budget).items(), call.budget);
 }
@@ -411,6 +413,7 @@ constexpr Builtin kBuiltins[] = {
     {kFilter, "rejectattr", 3, "", Select<false, true>},
     {kFilter, "replace", 3, " count ", OnText<Replace>},
     {kFilter, "reverse", 0, "", Reverse},
+    {kFilter, "safe", 0, "", Safe},
     {kFilter, "select", 2, "", Select<true, false>},
     {kFilter, "selectattr", 3, "", Select<true, true>},
     {kFilter, "string", 0, "", AsString},

@@ -52,7 +52,7 @@ class ChatTemplate {
 
   // Trains each assistant turn from after its header through its terminator,
   // or else the {% generation %} blocks if the template has any. Refuses tool
-  // calls that the template would drop.
+  // calls if the template never reads them.
   absl::StatusOr<TrainingText> RenderForTraining(
       const Conversation& conversation) const;
 

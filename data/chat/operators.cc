@@ -1,7 +1,7 @@
 #include "data/chat/operators.h"
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <compare>
 #include <limits>
 
@@ -28,6 +28,28 @@ Value Concatenate(const Value& left, const Value& right, Budget& budget) {
   std::vector<Value> items(left.items().begin(), left.items().end());
   items.insert(items.end(), right.items().begin(), right.items().end());
   return budget.Admit(Value::List(std::move(items), left.kind()));
+}
+
+Value EscapeHtml(const Value& value) {
+  constexpr std::string_view kSpecial = "&<>'\"";
+  constexpr std::array kEntities = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
+  if (value.is_markup()) return value;
+  std::string text;
+  for (const char byte : value.text()) {
+    if (const size_t at = kSpecial.find(byte); at != std::string_view::npos) {
+      text += kEntities[at];
+    } else {
+      text += byte;
+    }
+  }
+  return Value::String(std::move(text));
+}
+
+Value Add(const Value& left, const Value& right, Budget& budget) {
+  if (!left.is_markup() && !right.is_markup()) {
+    return Concatenate(left, right, budget);
+  }
+  return Concatenate(EscapeHtml(left), EscapeHtml(right), budget).AsMarkup();
 }
 
 Value Repeat(std::string_view text, int64_t count, Budget& budget) {
@@ -132,7 +154,7 @@ Value Apply(Operator op, const Value& left, const Value& right,
   switch (op) {
     case Operator::kAdd:
       if (left.kind() == right.kind() && (left.is_string() || left.is_list())) {
-        return Concatenate(left, right, budget);
+        return Add(left, right, budget);
       }
       return Arithmetic(op, left, right);
     case Operator::kMultiply:

@@ -92,6 +92,9 @@ absl::StatusOr<TurnLayout> TurnLayout::Probe(const Renderer& render,
         middle->closing}) {
     if (ending.empty()) continue;
     layout.end_of_turn_ = ending;
+    if (last->closing.find(ending) == kNowhere) {
+      layout.end_of_chat_ = Strip(last->closing);
+    }
     return layout;
   }
   return InvalidArgument(
@@ -118,15 +121,19 @@ std::optional<Range> TurnLayout::Reply(std::string_view text,
   reply.remove_prefix(header_at + header_size);
 
   const int64_t begin = turn.end - std::ssize(reply);
+  const std::string_view trimmed = StripRight(reply);
+  const Range whole = {begin, begin + std::ssize(trimmed)};
+  if (trimmed.ends_with(end_of_turn_) ||
+      (!end_of_chat_.empty() && trimmed.ends_with(end_of_chat_))) {
+    return whole;
+  }
   const int64_t terminator = std::ssize(end_of_turn_);
-  if (text.substr(turn.end).starts_with(end_of_turn_) &&
-      !StripRight(reply).ends_with(end_of_turn_)) {
+  if (text.substr(turn.end).starts_with(end_of_turn_)) {
     return Range{begin, turn.end + terminator};  // Printed after the pass.
   }
   // The last one, since the content may hold the terminator's text too.
   const size_t at = reply.rfind(end_of_turn_);
-  if (at == kNowhere)
-    return Range{begin, begin + std::ssize(StripRight(reply))};
+  if (at == kNowhere) return whole;
   return Range{begin, begin + static_cast<int64_t>(at) + terminator};
 }
 

@@ -37,6 +37,8 @@ class TurnLayout {
   // Longest first. The last turn's may differ from the others'.
   std::vector<std::string> headers_;
   std::string end_of_turn_;
+  // What ends the last turn instead, if that lacks end_of_turn_.
+  std::string end_of_chat_;
 };
 
 }  // namespace lockstep

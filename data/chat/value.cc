@@ -107,7 +107,15 @@ const Value& Value::operator[](std::string_view key) const {
 }
 
 Value Value::Substring(std::string_view part) const {
-  return {Kind::kString, std::ssize(part), {data_, part.data()}};
+  Value substring(Kind::kString, std::ssize(part), {data_, part.data()});
+  substring.is_markup_ = is_markup_;
+  return substring;
+}
+
+Value Value::AsMarkup() const {
+  Value marked = *this;
+  marked.is_markup_ = is_string();
+  return marked;
 }
 
 int64_t Value::weight() const {

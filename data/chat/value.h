@@ -81,6 +81,11 @@ class Value {
   // `part`, which lies within text(), as a string that shares its storage.
   Value Substring(std::string_view part) const;
 
+  // Jinja's `safe` marks a string, after which `+` escapes what it is joined
+  // to.
+  bool is_markup() const { return is_markup_; }
+  Value AsMarkup() const;
+
   // Roughly the bytes it would take with nothing shared, and how many
   // containers deep it goes. They bound the cost of visiting it.
   int64_t weight() const;
@@ -101,6 +106,7 @@ class Value {
   const Container* container() const;
 
   Kind kind_ = Kind::kUndefined;
+  bool is_markup_ = false;
   int64_t number_ = 0;  // For text, its size.
   std::shared_ptr<const void> data_;
 };

@@ -33,6 +33,7 @@ std::string DescribeKeys(const Value& record) {
   for (size_t i = 0; i < std::min(kMostKeys, record.keys().size()); ++i) {
     list += fmt::format("{}\"{}\"", i == 0 ? "" : ", ",
                         RepairUtf8(record.keys()[i].text().substr(0, 40)));
+    if (!record.items()[i].has_value()) list += " (null)";
   }
   if (record.keys().size() > kMostKeys) list += " and more";
   return list.empty() ? "it is empty" : "it has " + list;
@@ -55,9 +56,9 @@ absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
   if (fits.size() == 1) return fits[0];
   if (fits.empty()) {
     return InvalidArgument(
-        "the record has no known shape: {}. It needs a value other than null "
-        "for text, messages, conversations, instruction and output, or prompt "
-        "and completion. Map other names under the source's `fields`.",
+        "the record has no known shape: {}. It needs text, messages, "
+        "conversations, instruction and output, or prompt and completion. Map "
+        "other names under the source's `fields`.",
         DescribeKeys(record));
   }
   std::vector<std::string> names(fits.size());

@@ -171,6 +171,14 @@ TEST(ChatTemplateTest, IncludesATerminatorPrintedAfterTheLoop) {
   EXPECT_THAT(Trained(chat, TwoExchanges()), ElementsAre("Hi", "Bye</s>"));
 }
 
+TEST(ChatTemplateTest, IncludesALastTerminatorThatDiffers) {
+  const ChatTemplate chat =
+      ValueOf(Parse("{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+                    "{{ eos_token if loop.last and m.role != 'user' else 'y' }}"
+                    "{% endfor %}"));
+  EXPECT_THAT(Trained(chat, TwoExchanges()), ElementsAre("Hiy", "Bye</s>"));
+}
+
 TEST(ChatTemplateTest, GenerationTagsWinOverTheLayout) {
   const ChatTemplate chat =
       ValueOf(Parse("{% for m in messages %}{% generation %}{{ m.content }}"

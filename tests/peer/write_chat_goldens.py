@@ -61,6 +61,7 @@ SNIPPETS = {
     "tojson": r"{% set d = {'z': ['é😀<\x01\x7f\"\n', 1.0, none, false], 'a': {}, 'e': []} %}"
     "{{ d | tojson }} {{ d | tojson(indent=2) }} {{ d | tojson(ensure_ascii=true) }} "
     "{{ d | tojson(separators=(',', ':'), sort_keys=true) }} {{ [1] | tojson(indent=0) }}",
+    "safe": "{% set s = '<a> ' | safe %}{{ s }}{{ '&' + s | trim + '\"' }}{{ s ~ '<' + '>' }}",
     "date": "{{ strftime_now('%d %b %Y, %A %B %-d %j %H:%M') }}",
 }
 

@@ -124,6 +124,7 @@ TEST(RecordParserTest, RefusesFieldsOfDifferentShapes) {
 TEST(RecordParserTest, NamesTheLineAndCauseOfABadRecord) {
   const std::pair<std::string, std::string> cases[] = {
       {R"({"body": "a"})", "no known shape: it has \"body\""},
+      {R"({"text": null})", "it has \"text\" (null)"},
       {R"({"text": ["a"]})", "\"text\" is a list"},
       {R"({"text": "a",})", "not valid JSON"},
       {R"({"text": "\ud83d"})", "surrogate"},
