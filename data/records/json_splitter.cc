@@ -46,7 +46,7 @@ absl::StatusOr<size_t> JsonSplitter::SkipToRecord(std::string_view text) {
         IsSpace(next.code) || next.code == ',' || next.code == 0xFEFF;
     if (next.code == '\n') {
       ++line_;
-    } else if (next.code == (in_array_ ? ']' : '[')) {
+    } else if (next.bytes == (in_array_ ? "]" : "[")) {
       in_array_ = !in_array_;
     } else if (!is_filler) {
       return InvalidArgument(
