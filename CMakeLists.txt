@@ -20,7 +20,7 @@ if(LOCKSTEP_BUILD_TESTS)
 endif()
 
 # `lockstep` looks for its worker in its own folder.
-#TMP install(TARGETS lockstep lockstep-worker)
+install(TARGETS lockstep lockstep-worker)
 install(DIRECTORY proto/lockstep/v1
         DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto/lockstep)
 install(DIRECTORY config/examples DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep)

@@ -20,6 +20,7 @@ struct Range {
   int64_t end = 0;
 
   constexpr int64_t size() const { return end - begin; }
+  constexpr Range Shifted(int64_t by) const { return {begin + by, end + by}; }
   bool operator==(const Range&) const = default;
 };
 
@@ -29,6 +30,12 @@ constexpr Range EvenPart(int64_t total, int64_t parts, int64_t index) {
     return i * (total / parts) + std::min(i, total % parts);
   };
   return {start(index), start(index + 1)};
+}
+
+// Empty, but never negative, if they do not meet.
+constexpr Range Intersection(Range a, Range b) {
+  const int64_t begin = std::max(a.begin, b.begin);
+  return {begin, std::max(begin, std::min(a.end, b.end))};
 }
 
 // Block `index` of [0, total) cut into blocks of `size`; the last may be short.

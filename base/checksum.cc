@@ -20,4 +20,14 @@ uint64_t Checksum::Value() const { return XXH3_64bits_digest(state_.get()); }
 
 std::string Checksum::Hex() const { return fmt::format("{:016x}", Value()); }
 
+std::string ChecksumOf(const MappedFile& file, std::string_view part) {
+  constexpr size_t kPieceBytes = 8 << 20;
+  Checksum checksum;
+  for (size_t at = 0; at < part.size(); at += kPieceBytes) {
+    checksum.Add(part.substr(at, kPieceBytes));
+    file.Release(part.substr(at, kPieceBytes));
+  }
+  return checksum.Hex();
+}
+
 }  // namespace lockstep

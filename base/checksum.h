@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/mapped_file.h"
+
 struct XXH3_state_s;
 
 namespace lockstep {
@@ -22,5 +24,8 @@ class Checksum {
  private:
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
+
+// Of `part` of the file's bytes, read in constant memory.
+std::string ChecksumOf(const MappedFile& file, std::string_view part);
 
 }  // namespace lockstep

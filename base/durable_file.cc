@@ -23,8 +23,12 @@ DurableFile::~DurableFile() {
 }
 
 absl::Status DurableFile::Append(std::string_view bytes) {
-  size_ += std::ssize(bytes);
   checksum_.Add(bytes);
+  return WriteAll(fd_.get(), bytes, path_);
+}
+
+absl::Status DurableFile::ReplaceStart(std::string_view bytes) {
+  if (lseek(fd_.get(), 0, SEEK_SET) != 0) return SystemError("seek in", path_);
   return WriteAll(fd_.get(), bytes, path_);
 }
 

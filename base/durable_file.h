@@ -19,10 +19,12 @@ class DurableFile {
   ~DurableFile();
 
   absl::Status Append(std::string_view bytes);
+  // For a header that is known only at the end. Append nothing after this, and
+  // do not use checksum().
+  absl::Status ReplaceStart(std::string_view bytes);
   // Syncs the file, renames it into place and syncs its folder.
   absl::Status Commit();
 
-  int64_t size() const { return size_; }
   std::string checksum() const { return checksum_.Hex(); }
 
  private:
@@ -31,7 +33,7 @@ class DurableFile {
 
   std::string path_;
   UniqueFd fd_;
-  int64_t size_ = 0;
+
   Checksum checksum_;
 };
 

@@ -20,4 +20,10 @@ absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
       folder, holder);
 }
 
+absl::StatusOr<UniqueFd> WaitForLock(const std::string& path) {
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDWR | O_CREAT));
+  if (flock(fd.get(), LOCK_EX) != 0) return SystemError("lock", path);
+  return fd;
+}
+
 }  // namespace lockstep

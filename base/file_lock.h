@@ -13,4 +13,7 @@ namespace lockstep {
 absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
                                     std::string_view holder);
 
+// Waits until this process alone holds the lock file at `path`.
+absl::StatusOr<UniqueFd> WaitForLock(const std::string& path);
+
 }  // namespace lockstep

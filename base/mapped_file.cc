@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "base/arithmetic.h"
 #include "base/file.h"
 
 namespace lockstep {
@@ -26,6 +27,17 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::string& path) {
                    [data, size](const char*) { munmap(data, size); });
   file.size_ = size;
   return file;
+}
+
+void MappedFile::Release(std::string_view part) const {
+  // The kernel maps pages round each fault, up to a huge page's worth.
+  constexpr int64_t kMargin = 2 << 20;
+  if (part.empty()) return;
+  const int64_t offset = part.data() - data_.get();
+  const int64_t begin = offset / kMargin * kMargin;
+  const int64_t end =
+      std::min<int64_t>(size_, RoundUp(offset + std::ssize(part), kMargin));
+  madvise(const_cast<char*>(data_.get()) + begin, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace lockstep

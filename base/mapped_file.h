@@ -17,6 +17,10 @@ class MappedFile {
 
   std::string_view bytes() const { return {data_.get(), size_}; }
 
+  // Hands the pages round `part` of bytes() back to the system's cache, so that
+  // reading a large file does not grow this process. They can be read again.
+  void Release(std::string_view part) const;
+
  private:
   std::shared_ptr<const char> data_;
   size_t size_ = 0;

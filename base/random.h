@@ -5,8 +5,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <optional>
-#include <utility>
 
 namespace lockstep {
 
@@ -38,7 +36,8 @@ class Random {
 
   // Standard normal, by the polar method.
   double Normal() {
-    if (spare_) return *std::exchange(spare_, std::nullopt);
+    has_spare_ = !has_spare_;
+    if (!has_spare_) return spare_;
     while (true) {
       const double x = 2 * Uniform() - 1;
       const double y = 2 * Uniform() - 1;
@@ -52,7 +51,8 @@ class Random {
 
  private:
   uint64_t state_;
-  std::optional<double> spare_;
+  double spare_ = 0;
+  bool has_spare_ = false;
 };
 
 }  // namespace lockstep

@@ -25,13 +25,17 @@ bool StopSignalPending() {
          sigismember(&pending, SIGTERM) == 1;
 }
 
+void WaitForStopSignal() {
+  const sigset_t signals = StopSignals();
+  int number = 0;
+  sigwait(&signals, &number);
+}
+
 StopSignalListener::StopSignalListener(std::function<void(int)> on_signal)
     : thread_([notify = std::move(on_signal)](const std::stop_token& stop) {
-        const sigset_t signals = StopSignals();
-        int number = 0;
-        for (int count = 1;
-             sigwait(&signals, &number) == 0 && !stop.stop_requested();
-             ++count) {
+        for (int count = 1;; ++count) {
+          WaitForStopSignal();
+          if (stop.stop_requested()) return;
           notify(count);
         }
       }) {}

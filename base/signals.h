@@ -17,6 +17,8 @@ void BlockStopSignals();
 // Whether a stop signal has arrived that no listener took.
 bool StopSignalPending();
 
+void WaitForStopSignal();
+
 // Calls `on_signal` on its own thread with 1 for the first stop signal, 2 for
 // the second and so on, until it is destroyed.
 class StopSignalListener {

@@ -10,23 +10,24 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#define RETURN_IF_ERROR(expression)                                     \
-  do {                                                                  \
-    if (absl::Status macro_status = (expression); !macro_status.ok()) { \
-      return macro_status;                                              \
-    }                                                                   \
-  } while (false)
-
 #define LOCKSTEP_PASTE_TOKENS(a, b) a##b
 #define LOCKSTEP_PASTE(a, b) LOCKSTEP_PASTE_TOKENS(a, b)
-// NOLINTBEGIN(bugprone-macro-parentheses): `target` is a declaration.
+
+// NOLINTBEGIN(bugprone-macro-parentheses): these arguments are declared.
+#define LOCKSTEP_RETURN_IF_ERROR(status, expression)                     \
+  do {                                                                   \
+    if (absl::Status status = (expression); !status.ok()) return status; \
+  } while (false)
 #define LOCKSTEP_ASSIGN_OR_RETURN(result, target, expression) \
   auto result = (expression);                                 \
   if (!result.ok()) return result.status();                   \
   target = *std::move(result)
 // NOLINTEND(bugprone-macro-parentheses)
-#define ASSIGN_OR_RETURN(target, expression)                           \
-  LOCKSTEP_ASSIGN_OR_RETURN(LOCKSTEP_PASTE(result_, __LINE__), target, \
+
+#define RETURN_IF_ERROR(expression) \
+  LOCKSTEP_RETURN_IF_ERROR(LOCKSTEP_PASTE(status_, __COUNTER__), expression)
+#define ASSIGN_OR_RETURN(target, expression)                              \
+  LOCKSTEP_ASSIGN_OR_RETURN(LOCKSTEP_PASTE(result_, __COUNTER__), target, \
                             expression)
 
 namespace lockstep {

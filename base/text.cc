@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 
@@ -13,22 +14,6 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
-
-// The length of the longest prefix that is UTF-8 with no NUL.
-size_t ValidPrefix(std::string_view bytes) {
-  const auto* data = reinterpret_cast<const utf8proc_uint8_t*>(bytes.data());
-  utf8proc_ssize_t at = 0;
-  while (at < std::ssize(bytes) && data[at] != 0) {
-    utf8proc_int32_t code_point = 0;
-    const utf8proc_ssize_t length =
-        data[at] < 0x80
-            ? 1
-            : utf8proc_iterate(data + at, std::ssize(bytes) - at, &code_point);
-    if (length < 0) break;
-    at += length;
-  }
-  return at;
-}
 
 absl::StatusOr<std::string> FromUtf16(std::string input,
                                       std::string_view path) {
@@ -78,9 +63,34 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-bool IsNormalText(std::string_view bytes) {
-  return ValidPrefix(bytes) == bytes.size() && !bytes.starts_with(kUtf8Mark) &&
-         bytes.find('\r') == std::string_view::npos;
+size_t TextBytes(std::string_view bytes) {
+  const auto* data = reinterpret_cast<const utf8proc_uint8_t*>(bytes.data());
+  utf8proc_ssize_t at = 0;
+  while (at < std::ssize(bytes) && data[at] != 0) {
+    utf8proc_int32_t code_point = 0;
+    const utf8proc_ssize_t length =
+        data[at] < 0x80
+            ? 1
+            : utf8proc_iterate(data + at, std::ssize(bytes) - at, &code_point);
+    if (length < 0) break;
+    at += length;
+  }
+  return at;
+}
+
+absl::Status NotText(std::string_view path, int64_t line, char byte) {
+  return InvalidArgument(
+      "{}:{}: byte 0x{:02X} is not UTF-8 text. Save the file as UTF-8, for "
+      "example with `iconv -f {} -t UTF-8`.",
+      path, line, static_cast<uint8_t>(byte),
+      byte == '\0' ? "UTF-16LE" : "WINDOWS-1252");
+}
+
+void AppendCharacter(char32_t code, std::string& text) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const auto size =
+      utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
+  text.append(reinterpret_cast<const char*>(bytes.data()), size);
 }
 
 absl::StatusOr<std::string> NormalizeText(std::string_view bytes,
@@ -91,12 +101,10 @@ absl::StatusOr<std::string> NormalizeText(std::string_view bytes,
     bytes = converted;
   }
   if (bytes.starts_with(kUtf8Mark)) bytes.remove_prefix(kUtf8Mark.size());
-  if (const size_t valid = ValidPrefix(bytes); valid < bytes.size()) {
-    return InvalidArgument(
-        "{}:{}: byte 0x{:02X} is not UTF-8 text. Save the file as UTF-8, for "
-        "example with `iconv -f WINDOWS-1252 -t UTF-8`.",
-        path, 1 + std::count(bytes.begin(), bytes.begin() + valid, '\n'),
-        static_cast<uint8_t>(bytes[valid]));
+  if (const size_t valid = TextBytes(bytes); valid < bytes.size()) {
+    return NotText(path,
+                   1 + std::count(bytes.begin(), bytes.begin() + valid, '\n'),
+                   bytes[valid]);
   }
   return WithUnixLineEnds(bytes);
 }
@@ -110,7 +118,7 @@ absl::StatusOr<std::string> ReadTextFile(const std::string& path,
 std::string RepairUtf8(std::string_view bytes) {
   std::string result;
   while (true) {
-    const size_t valid = ValidPrefix(bytes);
+    const size_t valid = TextBytes(bytes);
     result += bytes.substr(0, valid);
     if (valid == bytes.size()) return result;
     result += "\uFFFD";

@@ -1,7 +1,7 @@
 // Text as people save it.
 #pragma once
 
-#include <optional>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,8 +10,13 @@
 
 namespace lockstep {
 
-// Whether NormalizeText would succeed and change nothing.
-bool IsNormalText(std::string_view bytes);
+// The length of the longest prefix that is UTF-8 with no NUL.
+size_t TextBytes(std::string_view bytes);
+
+// The error for the byte at which TextBytes stopped.
+absl::Status NotText(std::string_view path, int64_t line, char byte);
+
+void AppendCharacter(char32_t code, std::string& text);
 
 // UTF-8 with "\n" line ends and no byte-order mark, from UTF-8 or from UTF-16
 // with a mark. Anything else is refused, naming `path` and the line.

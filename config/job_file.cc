@@ -47,8 +47,10 @@ std::string SuggestKey(const Descriptor& type, const std::string& parent,
 }
 
 bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
-  return field.name() == "path" || field.name() == "output_dir" ||
-         (field.name() == "tokenizer" && value != "bytes");
+  const std::string& name = field.name();
+  return (name == "path" || name == "output_dir" || name == "tokenizer" ||
+          name == "chat_template") &&
+         !IsBuiltInName(name, value);
 }
 
 // Copies YAML from one source, a file or an override, into a message.

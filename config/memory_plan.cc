@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/bucket_plan.h"
 #include "config/parameter_layout.h"
 
 namespace lockstep {
@@ -28,14 +29,17 @@ class Planner {
     // Room for the loss totals, the step's inputs and the optimizer's scalars.
     for (const char* name : {"totals", "step_inputs", "update_state"})
       Add(name, DType::kF64, 1, 16);
+    // A row for each rank, through which they tell one another small things.
+    Add("exchange", DType::kF64, work_.workers, 8);
     // Tokens, targets and positions.
     Add("batch", DType::kI32, 3, work_.batch_size * work_.sequence_length);
     return std::move(buffers_);
   }
 
  private:
-  void Add(std::string name, DType dtype, int64_t rows, int64_t cols) {
-    buffers_.push_back({std::move(name), dtype, rows, cols});
+  void Add(std::string name, DType dtype, int64_t rows, int64_t cols,
+           MemoryPart part = MemoryPart::kActivations) {
+    buffers_.push_back({std::move(name), part, dtype, rows, cols});
   }
   void AddCompute(std::string name, int64_t cols) {
     Add(std::move(name), work_.compute, tokens_, cols);
@@ -45,13 +49,36 @@ class Planner {
   }
 
   void AddParameters() {
-    const int64_t size = ParameterLayout(shape_).buffer_size();
-    Add("weights", work_.compute, 1, size);
+    const ParameterLayout layout(shape_, work_.workers);
+    const int64_t size = layout.buffer_size();
+    Add("weights", work_.compute, 1, size, MemoryPart::kWeights);
     if (!work_.training) return;
-    if (work_.compute != work_.wide()) Add("master", work_.wide(), 1, size);
-    for (const char* name : {"gradients", "moment1", "moment2"})
-      Add(name, work_.wide(), 1, size);
-    if (work_.narrow_gradients) Add("narrow_gradients", DType::kBF16, 1, size);
+    const int64_t owned = work_.shard_optimizer ? size / work_.workers : size;
+    if (work_.compute != work_.wide())
+      Add("master", work_.wide(), 1, owned, MemoryPart::kOptimizer);
+    for (const char* name : {"moment1", "moment2"})
+      Add(name, work_.wide(), 1, owned, MemoryPart::kOptimizer);
+
+    int64_t largest = 0;
+    int64_t largest_passing = 0;
+    int64_t resident = 0;
+    for (const Bucket& bucket : PlanBuckets(layout, work_.bucket_bytes)) {
+      largest = std::max(largest, bucket.extent.size());
+      if (work_.shard_gradients && bucket.brief) {
+        largest_passing = std::max(largest_passing, bucket.extent.size());
+      } else {
+        resident += bucket.extent.size();
+      }
+    }
+    Add("gradients", work_.wide(), 1, resident, MemoryPart::kGradients);
+    if (work_.shard_gradients) {
+      // Backward fills one row while the other is reduced.
+      Add("passing_gradients", work_.wide(), 2, largest_passing,
+          MemoryPart::kGradients);
+      Add("gradient_shards", work_.wide(), 1, owned, MemoryPart::kGradients);
+    }
+    if (work_.narrow_gradients)
+      Add("narrow_gradients", DType::kBF16, 1, largest, MemoryPart::kGradients);
   }
 
   void AddForward() {
@@ -66,7 +93,8 @@ class Planner {
     const int64_t vocab = PaddedVocabSize(shape_);
     const int64_t chunks =
         CeilDiv(tokens_, std::max<int64_t>(1, kLogitsPerChunk / vocab));
-    Add("logits", work_.compute, CeilDiv(tokens_, chunks), vocab);
+    Add("logits", work_.compute, CeilDiv(tokens_, chunks), vocab,
+        MemoryPart::kLogits);
     Add("losses", work_.wide(), 1, tokens_);
     if (shape_.has_rope())
       Add("rope_table", work_.wide(), work_.sequence_length,
@@ -117,6 +145,8 @@ DType ComputeType(v1::TrainingSpec::Precision precision) {
 
 Workload WorkloadOf(const v1::JobSpec& spec) {
   const int workers = spec.resources().workers();
+  const v1::TuningSpec::Sharding sharding =
+      workers > 1 ? spec.tuning().sharding() : v1::TuningSpec::SHARDING_NONE;
   return {
       .compute = ComputeType(spec.training().precision()),
       .sequence_length = spec.data().sequence_length(),
@@ -125,6 +155,11 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
       .training = true,
       .recompute =
           spec.tuning().recompute() == v1::TuningSpec::RECOMPUTE_BLOCKS,
+      .workers = workers,
+      .shard_optimizer = sharding != v1::TuningSpec::SHARDING_NONE,
+      .shard_gradients = sharding == v1::TuningSpec::SHARDING_GRADIENTS,
+      .bucket_bytes =
+          static_cast<int64_t>(spec.tuning().bucket_mib() * (1 << 20)),
       .narrow_gradients = workers > 1 && spec.tuning().reduce_dtype() ==
                                              v1::TuningSpec::REDUCE_DTYPE_BF16};
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "lockstep/v1/job_spec.pb.h"
 
@@ -20,6 +21,10 @@ struct Workload {
   // Without it there are no gradients, and blocks share their activations.
   bool training = false;
   bool recompute = false;
+  int workers = 1;
+  bool shard_optimizer = false;
+  bool shard_gradients = false;  // Only with `shard_optimizer`.
+  int64_t bucket_bytes = 0;
   // Whether gradients are narrowed to BF16 to travel.
   bool narrow_gradients = false;
 
@@ -33,14 +38,26 @@ struct Workload {
 
 DType ComputeType(v1::TrainingSpec::Precision precision);
 
-// `spec` must be resolved.
+// `spec` must be resolved and fitted.
 Workload WorkloadOf(const v1::JobSpec& spec);
+
+enum class MemoryPart : uint8_t {
+  kWeights,
+  kGradients,
+  kOptimizer,
+  kActivations,
+  kLogits
+};
 
 struct PlannedBuffer {
   std::string name;
+  MemoryPart part = MemoryPart::kActivations;
   DType dtype = DType::kF32;
   int64_t rows = 0;
   int64_t cols = 0;
+
+  // With the padding that aligns the next buffer.
+  int64_t bytes() const { return RoundUp(rows * cols * SizeOf(dtype), 256); }
 };
 
 // The worker's arena is built from this list, so the two cannot drift apart.

@@ -29,24 +29,23 @@ int64_t PaddedVocabSize(const v1::ModelShape& shape) {
   return RoundUp(shape.vocab_size(), 64);
 }
 
-ParameterLayout::ParameterLayout(const v1::ModelShape& shape) {
+ParameterLayout::ParameterLayout(const v1::ModelShape& shape, int shards)
+    : shards_(shards) {
   const int64_t width = shape.width();
   const QkvColumns qkv(shape);
-  if (!shape.tied_head())
-    Add("head.weight", shape.vocab_size(), width, PaddedVocabSize(shape));
+  if (!shape.tied_head()) AddTable("head", shape);
   for (int i = shape.layers() - 1; i >= 0; --i) {
     AddMatrix(BlockPrefix(i) + "mlp_out", width, shape.mlp_width());
     AddMatrix(BlockPrefix(i) + "mlp_in", MlpInputWidth(shape), width);
     AddMatrix(BlockPrefix(i) + "attention_out", width, qkv.q.size());
     AddMatrix(BlockPrefix(i) + "qkv", qkv.v.end, width);
   }
-  vectors_.begin = buffer_size();
   AddNorm("final_norm", shape);
   for (int i = shape.layers() - 1; i >= 0; --i)
     AddBlockVectors(BlockPrefix(i), shape);
-  vectors_.end = buffer_size();
+  PadForShards();
   if (!shape.has_rope()) AddMatrix("positions", shape.max_positions(), width);
-  Add("tokens.weight", shape.vocab_size(), width, PaddedVocabSize(shape));
+  AddTable("tokens", shape);
 }
 
 const Parameter* ParameterLayout::Find(const std::string& name) const {
@@ -60,28 +59,41 @@ int64_t ParameterLayout::parameter_count() const {
   return count;
 }
 
-void ParameterLayout::Add(std::string name, int64_t rows, int64_t cols,
-                          int64_t padded_rows) {
+void ParameterLayout::Add(Parameter parameter) {
   const int64_t begin = parameters_.empty() ? 0 : buffer_size();
-  index_by_name_[name] = parameters_.size();
-  parameters_.push_back(
-      {.name = std::move(name),
-       .rows = rows,
-       .cols = cols,
+  parameter.extent = {begin,
+                      begin + RoundUp(parameter.padded_rows * parameter.cols,
+                                      kAlignmentElements)};
+  index_by_name_[parameter.name] = parameters_.size();
+  parameters_.push_back(std::move(parameter));
+  if (parameters_.back().is_matrix) PadForShards();
+}
+
+void ParameterLayout::PadForShards() {
+  parameters_.back().extent.end =
+      RoundUp(buffer_size(), kAlignmentElements * shards_);
+}
+
+void ParameterLayout::AddTable(const std::string& layer,
+                               const v1::ModelShape& shape) {
+  Add({.name = layer + ".weight",
+       .rows = shape.vocab_size(),
+       .cols = shape.width(),
        .is_matrix = true,
-       .padded_rows = padded_rows,
-       .extent = {begin,
-                  begin + RoundUp(padded_rows * cols, kAlignmentElements)}});
+       .padded_rows = PaddedVocabSize(shape)});
 }
 
 void ParameterLayout::AddMatrix(const std::string& layer, int64_t rows,
                                 int64_t cols) {
-  Add(layer + ".weight", rows, cols, rows);
+  Add({.name = layer + ".weight",
+       .rows = rows,
+       .cols = cols,
+       .is_matrix = true,
+       .padded_rows = rows});
 }
 
 void ParameterLayout::AddVector(std::string name, int64_t size) {
-  Add(std::move(name), 1, size, 1);
-  parameters_.back().is_matrix = false;
+  Add({.name = std::move(name), .rows = 1, .cols = size, .padded_rows = 1});
 }
 
 void ParameterLayout::AddNorm(const std::string& layer,

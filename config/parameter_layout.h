@@ -29,11 +29,13 @@ struct Parameter {
 
 // Parameters in the order that backward finishes their gradients, so that a
 // bucket is a slice: the classifier, each block's matrices from the last block
-// to the first, every vector, then the embeddings. With the vectors together,
-// weight decay splits the buffer into only three ranges.
+// to the first, every vector, then the embeddings. The vectors are together
+// because they alone have no weight decay.
 class ParameterLayout {
  public:
-  explicit ParameterLayout(const v1::ModelShape& shape);
+  // Each matrix, and the vectors as a whole, can be cut into `shards` equal
+  // parts.
+  explicit ParameterLayout(const v1::ModelShape& shape, int shards = 1);
 
   const std::vector<Parameter>& parameters() const { return parameters_; }
   // Null if the model has none of that name.
@@ -44,10 +46,10 @@ class ParameterLayout {
   // Without.
   int64_t parameter_count() const;
 
-  Range vectors() const { return vectors_; }
-
  private:
-  void Add(std::string name, int64_t rows, int64_t cols, int64_t padded_rows);
+  void Add(Parameter parameter);
+  void PadForShards();
+  void AddTable(const std::string& layer, const v1::ModelShape& shape);
   void AddMatrix(const std::string& layer, int64_t rows, int64_t cols);
   void AddVector(std::string name, int64_t size);
   void AddNorm(const std::string& layer, const v1::ModelShape& shape);
@@ -55,7 +57,7 @@ class ParameterLayout {
 
   std::vector<Parameter> parameters_;
   std::map<std::string, size_t> index_by_name_;
-  Range vectors_;
+  int shards_;
 };
 
 // "blocks.3."

@@ -29,6 +29,28 @@ constexpr std::array kPresets = {
       "rope_theta": 100000, "tie_word_embeddings": true,
       "initializer_range": 0.041666666666666664,
       "bos_token_id": 0, "eos_token_id": 0})"},
+    Preset{"qwen2.5-1.5b", R"({
+      "model_type": "qwen2", "vocab_size": 151936,
+      "max_position_embeddings": 32768, "num_hidden_layers": 28,
+      "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12,
+      "num_key_value_heads": 2, "rope_theta": 1000000,
+      "tie_word_embeddings": true})"},
+    Preset{"llama-7b", R"({
+      "model_type": "llama", "vocab_size": 32000,
+      "max_position_embeddings": 4096, "num_hidden_layers": 32,
+      "hidden_size": 4096, "intermediate_size": 11008,
+      "num_attention_heads": 32, "rms_norm_eps": 1e-5})"},
+    Preset{"llama3-8b", R"({
+      "model_type": "llama", "vocab_size": 128256,
+      "max_position_embeddings": 8192, "num_hidden_layers": 32,
+      "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 500000,
+      "num_attention_heads": 32, "num_key_value_heads": 8,
+      "rms_norm_eps": 1e-5})"},
+    Preset{"llama-13b", R"({
+      "model_type": "llama", "vocab_size": 32000,
+      "max_position_embeddings": 4096, "num_hidden_layers": 40,
+      "hidden_size": 5120, "intermediate_size": 13824,
+      "num_attention_heads": 40, "rms_norm_eps": 1e-5})"},
 };
 
 }  // namespace

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/arithmetic.h"
 #include "base/file.h"
 #include "base/file_pattern.h"
 #include "config/hf_config.h"
 #include "config/presets.h"
 #include "config/spec_fields.h"
+#include "hub/hub_download.h"
 
 namespace lockstep {
 namespace {
@@ -17,13 +17,14 @@ using v1::JobSpec;
 
 constexpr std::string_view kApiVersion = "lockstep/v1";
 constexpr size_t kMaxNameBytes = 128;
-constexpr int kMaxFiles = 10'000;
+
 constexpr int64_t kMaxTokensPerStep = int64_t{1} << 28;
 constexpr double kNoLimit = std::numeric_limits<double>::max();
 
-absl::Status AtKey(std::string_view key, const absl::Status& status) {
-  return status.ok() ? status
-                     : InvalidArgument("{}: {}", key, MessageOf(status));
+template <typename T>
+absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return InvalidArgument("{}: {}", key, MessageOf(result.status()));
 }
 
 absl::Status CheckAbsolute(std::string_view key, const std::string& path) {
@@ -59,8 +60,7 @@ JobSpec FixedDefaults() {
   spec.mutable_resources()->set_workers(1);
   spec.mutable_resources()->set_priority(0);
   v1::TuningSpec& tuning = *spec.mutable_tuning();
-  tuning.set_sharding(v1::TuningSpec::SHARDING_NONE);
-  tuning.set_recompute(v1::TuningSpec::RECOMPUTE_NONE);
+
   tuning.set_overlap(true);
   tuning.set_bucket_mib(25);
   tuning.set_reduce_dtype(v1::TuningSpec::REDUCE_DTYPE_FP32);
@@ -81,6 +81,7 @@ struct Bounds {
 
 constexpr Bounds kBounds[] = {
     {"data.sequence_length", 1, kNoLimit},
+    {"data.validation_fraction", 0, 0.5},
     {"training.steps", 1, 1e9},
     {"training.epochs", 0, 1e6, true},
     {"training.global_batch_size", 1, kNoLimit},
@@ -162,6 +163,11 @@ absl::Status CheckConsistent(const JobSpec& spec) {
   if (spec.data().train().empty())
     return InvalidArgument(
         "data.train is missing. List the files to train on.");
+  if (spec.data().validation_fraction() > 0 &&
+      !spec.data().validation().empty()) {
+    return InvalidArgument(
+        "data.validation_fraction and data.validation are both set. Keep one.");
+  }
   RETURN_IF_ERROR(CheckAbsolute("output_dir", spec.output_dir()));
   if (PathExists(spec.output_dir()) && !IsFolder(spec.output_dir())) {
     return InvalidArgument("output_dir is {}, which is a file. Name a folder.",
@@ -170,23 +176,7 @@ absl::Status CheckConsistent(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSupported(const JobSpec& spec,
-                            std::vector<std::string>& notices) {
-  if (!spec.model().hub().empty()) {
-    return InvalidArgument(
-        "model.hub is not supported yet. Download the model, and set "
-        "model.path to its folder.");
-  }
-  if (spec.resources().device() == v1::ResourcesSpec::DEVICE_CUDA) {
-    return InvalidArgument(
-        "resources.device is cuda, but this release has only the CPU back end. "
-        "Use cpu or auto.");
-  }
-  if (spec.tuning().sharding() != v1::TuningSpec::SHARDING_NONE) {
-    return InvalidArgument(
-        "tuning.sharding is {}, which is not supported yet. Use none.",
-        SpellEnum(spec.tuning().sharding()));
-  }
+void NoteWhatIsIgnored(const JobSpec& spec, std::vector<std::string>& notices) {
   if (spec.resources().has_min_workers()) {
     notices.emplace_back(
         "resources.min_workers has no effect yet: the job waits for all its "
@@ -197,16 +187,26 @@ absl::Status CheckSupported(const JobSpec& spec,
         "resources.max_restarts has no effect yet: start a failed job again to "
         "resume it.");
   }
-  return absl::OkStatus();
 }
 
-absl::StatusOr<ModelConfig> ResolveModel(v1::ModelSpec& model) {
-  if (model.path().empty() == model.preset().empty()) {
-    return InvalidArgument(
-        "model needs one of `path` and `preset`, and has {}.",
-        model.path().empty() ? "neither" : "both");
-  }
+absl::StatusOr<ModelConfig> ReadHubConfig(const std::string& repo,
+                                          v1::ResolvedJob& job) {
+  ASSIGN_OR_RETURN(const std::string folder,
+                   DownloadModel(repo, {.weights = false}));
+  // A snapshot is named for its commit, which every node must then use.
+  job.set_hub_snapshot(repo.substr(0, repo.find('@')) + "@" + FileName(folder));
+  return ReadModelConfig(folder);
+}
+
+absl::StatusOr<ModelConfig> ResolveModel(v1::ResolvedJob& job) {
+  v1::ModelSpec& model = *job.mutable_spec()->mutable_model();
   const bool preset = !model.preset().empty();
+  const bool hub = !model.hub().empty();
+  const int given = int{preset} + int{hub} + int{!model.path().empty()};
+  if (given != 1) {
+    return InvalidArgument(
+        "model needs one of `path`, `hub` and `preset`, and has {}.", given);
+  }
   if (model.init() == v1::ModelSpec::INIT_UNSPECIFIED) {
     model.set_init(preset ? v1::ModelSpec::INIT_RANDOM
                           : v1::ModelSpec::INIT_PRETRAINED);
@@ -214,56 +214,44 @@ absl::StatusOr<ModelConfig> ResolveModel(v1::ModelSpec& model) {
   if (preset && model.init() == v1::ModelSpec::INIT_PRETRAINED) {
     return InvalidArgument(
         "model.init is pretrained, but a preset has no weights. Use random, or "
-        "set model.path.");
+        "set model.path or model.hub.");
   }
-  if (!preset) RETURN_IF_ERROR(CheckAbsolute("model.path", model.path()));
-  auto config =
-      preset ? PresetConfig(model.preset()) : ReadModelConfig(model.path());
-  RETURN_IF_ERROR(
-      AtKey(preset ? "model.preset" : "model.path", config.status()));
-  return config;
+  if (preset) return AtKey("model.preset", PresetConfig(model.preset()));
+  if (hub) return AtKey("model.hub", ReadHubConfig(model.hub(), job));
+  RETURN_IF_ERROR(CheckAbsolute("model.path", model.path()));
+  return AtKey("model.path", ReadModelConfig(model.path()));
 }
 
 absl::Status ExpandSources(
     std::string_view key,
-    google::protobuf::RepeatedPtrField<v1::DataSource>& sources) {
-  google::protobuf::RepeatedPtrField<v1::DataSource> files;
+    const google::protobuf::RepeatedPtrField<v1::DataSource>& sources,
+    google::protobuf::RepeatedPtrField<v1::ResolvedJob::Files>& files) {
+  int room = kMaxDataFiles;
   for (int i = 0; i < sources.size(); ++i) {
     const v1::DataSource& source = sources[i];
     const std::string item = fmt::format("{}[{}]", key, i);
     RETURN_IF_ERROR(CheckAbsolute(item + ".path", source.path()));
-    if (source.has_weight() && source.weight() != 1) {
+    if (source.has_weight() && key == "data.validation") {
       return InvalidArgument(
-          "{}.weight is {}, but mixtures are not supported yet. To repeat a "
-          "file, list it again.",
-          item, source.weight());
+          "{}.weight has no meaning: every validation token counts once. "
+          "Remove it.",
+          item);
     }
-    const auto paths =
-        ExpandFilePattern(source.path(), kMaxFiles - files.size());
-    RETURN_IF_ERROR(AtKey(item, paths.status()));
-    for (const std::string& path : *paths) {
-      v1::DataSource& file = *files.Add();
-      file.set_path(path);
-      file.set_format(source.format() == v1::DataSource::FORMAT_UNSPECIFIED
-                          ? v1::DataSource::FORMAT_AUTO
-                          : source.format());
+    if (source.has_weight() &&
+        !(source.weight() >= 1e-6 && source.weight() <= 1e9)) {
+      return InvalidArgument("{}.weight is {}, but must be from 1e-6 to 1e9.",
+                             item, source.weight());
     }
+    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
+                     AtKey(item, ExpandFilePattern(source.path(), room)));
+    room -= static_cast<int>(paths.size());
+    files.Add()->mutable_paths()->Add(paths.begin(), paths.end());
   }
-  sources.Swap(&files);
   return absl::OkStatus();
 }
 
-absl::Status ResolveData(const v1::ModelShape& shape, JobSpec& spec) {
-  v1::DataSpec& data = *spec.mutable_data();
-  if (!data.has_sequence_length())
-    data.set_sequence_length(DefaultSequenceLength(shape));
-  if (data.sequence_length() > shape.max_positions()) {
-    return InvalidArgument(
-        "data.sequence_length is {}, but {}{} has {} positions. Set it to {} "
-        "or less.",
-        data.sequence_length(), spec.model().path(), spec.model().preset(),
-        shape.max_positions(), shape.max_positions());
-  }
+absl::Status ResolveFiles(v1::ResolvedJob& job) {
+  const v1::DataSpec& data = job.spec().data();
   if (!data.tokenizer().empty() && data.tokenizer() != "bytes") {
     RETURN_IF_ERROR(CheckAbsolute("data.tokenizer", data.tokenizer()));
     if (!PathExists(JoinPath(data.tokenizer(), "tokenizer.json"))) {
@@ -273,28 +261,40 @@ absl::Status ResolveData(const v1::ModelShape& shape, JobSpec& spec) {
           data.tokenizer());
     }
   }
-  RETURN_IF_ERROR(ExpandSources("data.train", *data.mutable_train()));
-  return ExpandSources("data.validation", *data.mutable_validation());
+  const std::string& chat_template = data.chat_template();
+  if (!chat_template.empty() &&
+      !IsBuiltInName("chat_template", chat_template) &&
+      !(chat_template.starts_with('/') && PathExists(chat_template))) {
+    return InvalidArgument(
+        "data.chat_template is {}, which does not exist. Name a .jinja file, "
+        "`chatml` or `plain`.",
+        chat_template);
+  }
+  RETURN_IF_ERROR(
+      ExpandSources("data.train", data.train(), *job.mutable_train_files()));
+  return ExpandSources("data.validation", data.validation(),
+                       *job.mutable_validation_files());
 }
 
-absl::Status ResolveBatch(JobSpec& spec) {
-  v1::TrainingSpec& training = *spec.mutable_training();
-  const int length = spec.data().sequence_length();
-  if (int64_t{training.global_batch_size()} * length > kMaxTokensPerStep) {
+absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
+  v1::DataSpec& data = *spec.mutable_data();
+  if (!data.has_sequence_length())
+    data.set_sequence_length(DefaultSequenceLength(shape));
+  if (data.sequence_length() > shape.max_positions()) {
+    const v1::ModelSpec& model = spec.model();
+    return InvalidArgument(
+        "data.sequence_length is {}, but {} has {} positions. Set it to {} or "
+        "less.",
+        data.sequence_length(), model.path() + model.hub() + model.preset(),
+        shape.max_positions(), shape.max_positions());
+  }
+  const int batch = spec.training().global_batch_size();
+  if (int64_t{batch} * data.sequence_length() > kMaxTokensPerStep) {
     return InvalidArgument(
         "training.global_batch_size is {}, but a step may have {} tokens. Set "
         "it to {} or less.",
-        training.global_batch_size(), kMaxTokensPerStep,
-        kMaxTokensPerStep / length);
+        batch, kMaxTokensPerStep, kMaxTokensPerStep / data.sequence_length());
   }
-  const int64_t share =
-      CeilDiv(training.global_batch_size(), spec.resources().workers());
-  const int limit = training.has_micro_batch_size()
-                        ? training.micro_batch_size()
-                        : DefaultMicroBatchSize(length);
-  // As many micro-batches as the limit needs, evenly filled.
-  training.set_micro_batch_size(
-      static_cast<int>(CeilDiv(share, CeilDiv(share, limit))));
   return absl::OkStatus();
 }
 
@@ -304,22 +304,18 @@ int DefaultSequenceLength(const v1::ModelShape& shape) {
   return std::min(1024, shape.max_positions());
 }
 
-int DefaultMicroBatchSize(int sequence_length) {
-  return std::max(1, 2048 / sequence_length);
-}
-
-absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec) {
+absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose) {
   RETURN_IF_ERROR(CheckAllKnown(spec));
   Resolution resolution;
   JobSpec& resolved = *resolution.job.mutable_spec() = FixedDefaults();
   resolved.MergeFrom(spec);
   RETURN_IF_ERROR(CheckBounds(resolved));
-  RETURN_IF_ERROR(CheckSupported(resolved, resolution.notices));
-  ASSIGN_OR_RETURN(const ModelConfig config,
-                   ResolveModel(*resolved.mutable_model()));
+  NoteWhatIsIgnored(resolved, resolution.notices);
   RETURN_IF_ERROR(CheckConsistent(resolved));
-  RETURN_IF_ERROR(ResolveData(config.shape, resolved));
-  RETURN_IF_ERROR(ResolveBatch(resolved));
+  ASSIGN_OR_RETURN(const ModelConfig config, ResolveModel(resolution.job));
+  RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
+  if (purpose == ResolveFor::kTraining)
+    RETURN_IF_ERROR(ResolveFiles(resolution.job));
   if (resolved.name().empty())
     resolved.set_name(FileName(resolved.output_dir()));
   if (config.asks_for_dropout) {
@@ -329,6 +325,13 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec) {
   }
   *resolution.job.mutable_shape() = config.shape;
   resolution.job.set_model_config(config.json);
+  return resolution;
+}
+
+absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,
+                                          ResolveFor purpose) {
+  absl::StatusOr<Resolution> resolution = ResolveJob(file.spec(), purpose);
+  if (!resolution.ok()) return file.Locate(resolution.status());
   return resolution;
 }
 

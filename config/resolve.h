@@ -4,26 +4,31 @@
 #include <vector>
 
 #include "base/status.h"
-#include "lockstep/v1/job_spec.pb.h"
+#include "config/job_file.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxWorkers = 4096;
+inline constexpr int kMaxDataFiles = 100'000;
 
 struct Resolution {
   v1::ResolvedJob job;
   std::vector<std::string> notices;  // What the job asks for and will not get.
 };
 
-// Checks a job, fills in its defaults, reads its model's config.json, and turns
-// its folders and globs into files. Weights and data are not opened.
+enum class ResolveFor { kTraining, kPlanning };
+
+// Checks a job, fills in its defaults, and reads its model's config.json, from
+// the Hub if need be. For training it also turns folders and globs into files.
+// Weights and data are not opened. What depends on the hardware is FitJob's.
 // Errors: INVALID_ARGUMENT, with a message that starts with the key at fault.
-absl::StatusOr<Resolution> ResolveJob(const v1::JobSpec& spec);
+absl::StatusOr<Resolution> ResolveJob(const v1::JobSpec& spec,
+                                      ResolveFor purpose);
+
+// The same, with the file and the line before an error.
+absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,
+                                          ResolveFor purpose);
 
 int DefaultSequenceLength(const v1::ModelShape& shape);
-
-// Sequences at once for a job that does not say: enough tokens for the matrix
-// products to run at full speed, and no more.
-int DefaultMicroBatchSize(int sequence_length);
 
 }  // namespace lockstep

@@ -139,6 +139,11 @@ absl::Status SetScalar(Message& message, const FieldDescriptor& field,
   return absl::OkStatus();
 }
 
+bool IsBuiltInName(const std::string& field, const std::string& value) {
+  if (field == "tokenizer") return value == "bytes";
+  return field == "chat_template" && (value == "chatml" || value == "plain");
+}
+
 std::map<std::string, std::string> Flatten(const Message& message,
                                            const std::string& prefix) {
   std::map<std::string, std::string> values;

@@ -25,6 +25,9 @@ absl::Status SetScalar(google::protobuf::Message& message,
                        const google::protobuf::FieldDescriptor& field,
                        const std::string& text);
 
+// Whether a field that usually holds a path holds a name such as "bytes".
+bool IsBuiltInName(const std::string& field, const std::string& value);
+
 // Every scalar that is set, by its dotted key under `prefix`.
 std::map<std::string, std::string> Flatten(
     const google::protobuf::Message& message, const std::string& prefix);

@@ -1,0 +1,12 @@
+# The coordinator's logic, with no I/O, clock or gRPC.
+lockstep_library(cluster SOURCES coordinator/cluster.cc coordinator/placement.cc
+                 DEPS lockstep_messages)
+
+lockstep_library(server
+  SOURCES agent/agent.cc agent/worker_process.cc coordinator/cluster_service.cc
+          coordinator/coordinator.cc coordinator/job_service.cc
+          coordinator/server.cc
+  DEPS lockstep_cluster lockstep_config lockstep_services
+       gRPC::grpc++_reflection)
+set_source_files_properties(agent/agent.cc coordinator/cluster_service.cc
+  PROPERTIES COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")

@@ -1,0 +1,22 @@
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+# The step, with no files, data or RPCs: what the thread sanitizer watches.
+lockstep_library(engine
+  SOURCES arena.cc model/activations.cc model/parameter_source.cc
+          model/rope_table.cc model/transformer.cc optimizer/optimizer.cc
+          optimizer/parameter_shards.cc optimizer/schedule.cc trainer.cc
+  DEPS lockstep_batches lockstep_comm lockstep_config)
+
+lockstep_library(safetensors SOURCES checkpoint/safetensors.cc DEPS lockstep_base)
+
+lockstep_library(storage
+  SOURCES checkpoint/checkpoint.cc checkpoint/hf_export.cc
+          checkpoint/hf_tensors.cc checkpoint/hf_weights.cc
+          checkpoint/job_identity.cc checkpoint/metrics_file.cc
+          checkpoint/output_folder.cc loaded_model.cc
+  DEPS lockstep_data lockstep_engine lockstep_safetensors OpenSSL::Crypto)
+
+add_executable(lockstep-worker attempt.cc coordinator_link.cc inference.cc
+               job_inputs.cc main.cc)
+target_link_libraries(lockstep-worker PRIVATE lockstep_cpu lockstep_services
+                                              lockstep_storage)

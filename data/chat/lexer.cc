@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/text.h"
 #include "data/chat/failure.h"
 #include "data/chat/python_string.h"
 

@@ -5,17 +5,19 @@
 #include <array>
 #include <cstring>
 
+#include "base/text.h"
+
 namespace lockstep {
 namespace {
 
-bool IsIn(const Character& character, StripSet set) {
+bool IsIn(const TakenCharacter& character, StripSet set) {
   return set ? FindText(*set, character.bytes) != std::string_view::npos
              : IsSpace(character.code);
 }
 
 }  // namespace
 
-Character TakeCharacter(std::string_view& text) {
+TakenCharacter TakeCharacter(std::string_view& text) {
   utf8proc_int32_t code = static_cast<uint8_t>(text.front());
   utf8proc_ssize_t size = 1;
   if (code >= 0x80) {
@@ -26,16 +28,10 @@ Character TakeCharacter(std::string_view& text) {
       code = 0xFFFD;
     }
   }
-  const Character first = {static_cast<char32_t>(code), text.substr(0, size)};
+  const TakenCharacter first = {static_cast<char32_t>(code),
+                                text.substr(0, size)};
   text.remove_prefix(size);
   return first;
-}
-
-void AppendCharacter(char32_t code, std::string& out) {
-  std::array<uint8_t, 4> bytes = {};
-  const size_t size =
-      utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
-  out.append(reinterpret_cast<const char*>(bytes.data()), size);
 }
 
 size_t CountCharacters(std::string_view text) {

@@ -8,14 +8,14 @@
 
 namespace lockstep {
 
-struct Character {
+struct TakenCharacter {
   char32_t code = 0;
   std::string_view bytes;
 };
 
 // Removes the first character of `text`, which must not be empty.
-Character TakeCharacter(std::string_view& text);
-void AppendCharacter(char32_t code, std::string& out);
+TakenCharacter TakeCharacter(std::string_view& text);
+
 size_t CountCharacters(std::string_view text);
 
 bool IsSpace(char32_t code);

@@ -26,7 +26,7 @@ void AppendJsonString(std::string_view text, bool ascii, std::string& out) {
   constexpr std::string_view kLetters = "\"\\nrtbf";
   out += '"';
   while (!text.empty()) {
-    const Character next = TakeCharacter(text);
+    const TakenCharacter next = TakeCharacter(text);
     const char32_t code = next.code;
     if (code >= 0x20 && code != '"' && code != '\\' &&
         (!ascii || code < 0x7F)) {
@@ -101,7 +101,7 @@ void AppendQuoted(std::string_view text, std::string& out) {
   const char quote = prefer_double ? '"' : '\'';
   out += quote;
   while (!text.empty()) {
-    const Character next = TakeCharacter(text);
+    const TakenCharacter next = TakeCharacter(text);
     const uint32_t code = next.code;
     if (next.bytes[0] == quote || code == '\\') out += '\\';
     if (IsPrintable(code)) {

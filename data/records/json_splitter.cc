@@ -40,7 +40,7 @@ absl::Status JsonSplitter::Finish() const {
 absl::StatusOr<size_t> JsonSplitter::SkipToRecord(std::string_view text) {
   std::string_view rest = text;
   while (!rest.empty() && rest.front() != '{') {
-    const Character next = TakeCharacter(rest);
+    const TakenCharacter next = TakeCharacter(rest);
     // Joining files with `cat` leaves their byte-order marks between records.
     const bool is_filler =
         IsSpace(next.code) || next.code == ',' || next.code == 0xFEFF;

@@ -3,24 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "data/chat/python_string.h"
 #include "data/records/foreign_formats.h"
 
 namespace lockstep {
 namespace {
-
-// The offset of the first NUL or byte that is not UTF-8, or else the size.
-size_t FirstBadByte(std::string_view text) {
-  std::string_view rest = text;
-  while (!rest.empty()) {
-    if (static_cast<int8_t>(rest.front()) > 0) {
-      rest.remove_prefix(1);
-    } else if (TakeCharacter(rest).bytes.size() == 1) {
-      return text.size() - rest.size() - 1;
-    }
-  }
-  return text.size();
-}
 
 bool IsHighSurrogate(char32_t unit) { return (unit & 0xFC00) == 0xD800; }
 bool IsLowSurrogate(char32_t unit) { return (unit & 0xFC00) == 0xDC00; }
@@ -61,13 +47,9 @@ absl::StatusOr<std::string> TextStream::TakeUtf8() {
       pending_.size() - (at_end_ ? 0 : UnfinishedUtf8Bytes(pending_));
   std::string text = std::exchange(pending_, pending_.substr(size));
   text.resize(size);
-  const size_t bad = FirstBadByte(text);
+  const size_t bad = TextBytes(text);
   if (bad == size) return text;
-  return InvalidArgument(
-      "{}:{}: byte 0x{:02X} is not UTF-8 text. Save the file as UTF-8, for "
-      "example with `iconv -f {} -t UTF-8`.",
-      path_, LineAfter(text.substr(0, bad)), static_cast<uint8_t>(text[bad]),
-      text[bad] == '\0' ? "UTF-16LE" : "WINDOWS-1252");
+  return NotText(path_, LineAfter(text.substr(0, bad)), text[bad]);
 }
 
 absl::StatusOr<std::string> TextStream::TakeUtf16() {

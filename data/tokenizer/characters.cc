@@ -7,6 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "base/text.h"
+
 namespace lockstep {
 namespace {
 
@@ -74,13 +76,6 @@ size_t ValidUtf8Bytes(std::string_view text) {
     offset += size;
   }
   return offset;
-}
-
-void AppendCharacter(char32_t code, std::string& text) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size =
-      utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
 }
 
 std::string SpellBytes(std::string_view bytes) {

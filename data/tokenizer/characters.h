@@ -54,8 +54,6 @@ Character CharacterBefore(std::string_view text, size_t offset);
 // The length of the longest prefix that is valid UTF-8.
 size_t ValidUtf8Bytes(std::string_view text);
 
-void AppendCharacter(char32_t code, std::string& text);
-
 // Byte-level vocabularies spell each byte as one printable character.
 std::string SpellBytes(std::string_view bytes);
 // The inverse. A token that is not such a spelling stands for itself.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.h"
 #include "data/tokenizer/characters.h"
 
 namespace lockstep {

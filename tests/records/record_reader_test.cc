@@ -95,7 +95,7 @@ class RecordReaderTest : public ::testing::Test {
   std::string Text(std::string_view bytes) {
     std::string text;
     for (const RawRecord& piece : ValueOf(Read("a.txt", bytes))) {
-      EXPECT_TRUE(IsNormalText(piece.bytes));
+      EXPECT_EQ(TextBytes(piece.bytes), piece.bytes.size());
       EXPECT_LT(piece.bytes.size(), 2 * RecordReader::kPieceBytes);
       EXPECT_EQ(piece.line, 1 + std::count(text.begin(), text.end(), '\n'));
       text += piece.bytes;

@@ -1,0 +1,92 @@
+#include "base/network.h"
+
+#include <netdb.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <charconv>
+#include <memory>
+
+#include "base/file.h"
+
+namespace lockstep {
+namespace {
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+AddressList Resolve(const HostPort& address) {
+  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
+  addrinfo* list = nullptr;
+  if (getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(),
+                  &hints, &list) != 0)
+    list = nullptr;
+  return {list, &freeaddrinfo};
+}
+
+std::string NumericHost(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  getnameinfo(address, size, host.data(), host.size(), nullptr, 0,
+              NI_NUMERICHOST);
+  return host.data();
+}
+
+bool IsLoopbackNumber(const std::string& host) {
+  return host.starts_with("127.") || host == "::1";
+}
+
+}  // namespace
+
+absl::StatusOr<HostPort> HostPort::Parse(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  HostPort parsed{.host = address.substr(0, colon), .port = -1};
+  const char* end = address.data() + address.size();
+  const bool has_port =
+      colon != std::string::npos &&
+      std::from_chars(&address[colon + 1], end, parsed.port).ptr == end;
+  if (parsed.host.starts_with('[') && parsed.host.ends_with(']'))
+    parsed.host = parsed.host.substr(1, parsed.host.size() - 2);
+  if (has_port && parsed.port >= 0 && parsed.port < 65536 &&
+      !parsed.host.empty() && parsed.host.find('/') == std::string::npos) {
+    return parsed;
+  }
+  return InvalidArgument(
+      "The address \"{}\" must be HOST:PORT, such as 127.0.0.1:7420.", address);
+}
+
+std::string HostPort::ToString() const {
+  return fmt::format(
+      "{}:{}", host.find(':') == std::string::npos ? host : "[" + host + "]",
+      port);
+}
+
+bool HostPort::IsLoopback() const {
+  const AddressList list = Resolve(*this);
+  for (const addrinfo* entry = list.get(); entry != nullptr;
+       entry = entry->ai_next) {
+    if (!IsLoopbackNumber(NumericHost(entry->ai_addr, entry->ai_addrlen)))
+      return false;
+  }
+  return list != nullptr;
+}
+
+absl::StatusOr<std::string> HostPort::LocalAddressToward() const {
+  if (IsLoopback()) return "127.0.0.1";
+  const AddressList list = Resolve(*this);
+  for (const addrinfo* entry = list.get(); entry != nullptr;
+       entry = entry->ai_next) {
+    const UniqueFd probe(
+        socket(entry->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    sockaddr_storage storage{};
+    auto* local = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof(storage);
+    if (connect(probe.get(), entry->ai_addr, entry->ai_addrlen) == 0 &&
+        getsockname(probe.get(), local, &size) == 0) {
+      return NumericHost(local, size);
+    }
+  }
+  return FailedPrecondition(
+      "There is no route to {}. Check the name, or give --advertise-address.",
+      host);
+}
+
+}  // namespace lockstep

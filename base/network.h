@@ -1,0 +1,25 @@
+// Addresses written HOST:PORT, with an IPv6 host in brackets.
+#pragma once
+
+#include <string>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+struct HostPort {
+  static absl::StatusOr<HostPort> Parse(const std::string& address);
+  std::string ToString() const;
+
+  // Whether every address that the host resolves to is this machine's loopback.
+  bool IsLoopback() const;
+
+  // The address of ours that packets to the host would leave from. None is
+  // sent.
+  absl::StatusOr<std::string> LocalAddressToward() const;
+
+  std::string host;  // Without brackets.
+  int port = 0;
+};
+
+}  // namespace lockstep

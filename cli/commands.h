@@ -1,0 +1,95 @@
+// The subcommands, once their arguments are parsed. INVALID_ARGUMENT means that
+// the command line or the job file is wrong, and any other error that the job
+// or the request failed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+
+namespace lockstep::cli {
+
+inline constexpr const char* kDefaultCoordinator = "127.0.0.1:7420";
+
+struct JobArguments {
+  std::string file;
+  std::vector<std::string> overrides;
+};
+
+struct ClientArguments {
+  std::string coordinator = kDefaultCoordinator;
+  std::string id;
+  bool json = false;
+};
+
+struct CoordinatorArguments {
+  std::string state_dir;
+  std::string listen = kDefaultCoordinator;
+  bool insecure = false;
+};
+
+struct AgentArguments {
+  std::string name;
+  std::string advertise_address;
+  int cpu_slots = 0;  // 0 for one a core.
+  int stop_grace_seconds = 300;
+};
+
+struct ModelArguments {
+  std::string model_dir;
+  std::string tokenizer;
+  std::string chat_template;
+  std::string precision = "fp32";
+  int threads = 0;  // 0 for all cores.
+};
+
+struct SampleArguments {
+  std::string prompt;
+  int max_tokens = 200;
+  double temperature = 0.8;
+  int top_k = 40;
+  uint64_t seed = 1;
+  bool chat = false;
+};
+
+struct TokenizeArguments {
+  std::string tokenizer;
+  std::vector<std::string> files;
+  std::string output;
+  std::string text_field;
+};
+
+// For an error in what the user pointed at, as against how they asked.
+inline absl::Status AsFailure(const absl::Status& status) {
+  return absl::IsInvalidArgument(status)
+             ? absl::FailedPreconditionError(status.message())
+             : status;
+}
+
+absl::Status Run(const JobArguments& job, bool json);
+absl::Status ServeCoordinator(const CoordinatorArguments& arguments);
+absl::Status ServeAgent(const std::string& coordinator,
+                        const AgentArguments& arguments);
+
+absl::Status Submit(const ClientArguments& client, const JobArguments& job);
+absl::Status ListJobs(const ClientArguments& arguments);
+absl::Status ListNodes(const ClientArguments& arguments);
+absl::Status ShowStatus(const ClientArguments& arguments);
+absl::Status Watch(const ClientArguments& arguments);
+absl::Status Wait(const ClientArguments& arguments);
+absl::Status ShowLogs(const ClientArguments& arguments, bool follow);
+absl::Status Cancel(const ClientArguments& arguments);
+
+absl::Status Plan(const JobArguments& job, const std::string& gpu, bool json);
+absl::Status Preview(const JobArguments& job, int examples);
+absl::Status Tokenize(const TokenizeArguments& arguments);
+
+absl::Status Eval(const ModelArguments& model,
+                  const std::vector<std::string>& files, int sequence_length,
+                  bool json);
+absl::Status Sample(const ModelArguments& model,
+                    const SampleArguments& arguments);
+
+}  // namespace lockstep::cli

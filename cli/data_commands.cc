@@ -1,0 +1,213 @@
+// `preview` and `tokenize`: data as the model would get it, with no model.
+#include <filesystem>
+
+#include "base/file_pattern.h"
+#include "base/machine.h"
+#include "base/stopwatch.h"
+#include "base/units.h"
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "config/job_file.h"
+#include "config/resolve.h"
+#include "data/job_data.h"
+#include "data/shard_writer.h"
+#include "hub/hub_download.h"
+
+namespace lockstep::cli {
+namespace {
+
+class TokenizingProgress {
+ public:
+  TokenizingProgress() = default;
+  TokenizingProgress(const TokenizingProgress&) = delete;
+  ~TokenizingProgress() { ShowLiveLine(""); }
+
+  absl::Status Show(const std::string& name, double fraction) {
+    if (since_shown_.Seconds() < (HasLiveLine() ? 0.1 : 5))
+      return absl::OkStatus();
+    since_shown_.Lap();
+    (HasLiveLine() ? ShowLiveLine : PrintRemark)(
+        fmt::format("Tokenizing {:.0f}% of {}", 100 * fraction, name));
+    return absl::OkStatus();
+  }
+
+ private:
+  Stopwatch since_shown_;
+};
+
+// A document or example as text, or as ids if there is no tokenizer. Each run
+// of trained tokens is in double brackets.
+std::string Mark(std::span<const MarkedToken> tokens,
+                 const Tokenizer* tokenizer) {
+  std::string text;
+  std::vector<int32_t> ids;
+  size_t decoded = 0;
+  for (size_t i = 0; i < tokens.size();) {
+    const MarkedToken trained = tokens[i] & kTrained;
+    std::string run;
+    for (; i < tokens.size() && (tokens[i] & kTrained) == trained; ++i) {
+      ids.push_back(static_cast<int32_t>(tokens[i] & kIdMask));
+      run += fmt::format("{}{}", run.empty() ? "" : " ", ids.back());
+    }
+    // Decoded from the start, since a token's text can depend on its place.
+    if (tokenizer != nullptr) run = tokenizer->Decode(ids).substr(decoded);
+    decoded += run.size();
+    text += trained != 0 ? "[[" + run + "]]" : run;
+  }
+  return Printable(text);
+}
+
+void ShowExamples(const OpenSource& source, int64_t length, int wanted,
+                  const Tokenizer* tokenizer) {
+  constexpr size_t kMostTokensOfText = 200;
+  int shown = 0;
+  for (int64_t sequence = 0; sequence < source.sequences && shown < wanted;
+       ++sequence) {
+    std::vector<MarkedToken> window = source.stream->Window(sequence, length);
+    window[0] &= ~kTrained;
+    for (auto begin = window.begin();
+         begin != window.end() && shown < wanted;) {
+      const auto end = std::find_if(begin + 1, window.end(), [](MarkedToken t) {
+        return (t & kStartsDocument) != 0;
+      });
+      const std::span<const MarkedToken> tokens(std::exchange(begin, end), end);
+      const int64_t trained = std::ranges::count_if(
+          tokens, [](MarkedToken t) { return (t & kTrained) != 0; });
+      if (trained == 0) continue;
+      const bool shortened = tokens.size() > kMostTokensOfText &&
+                             !(source.counts && source.counts->examples > 0);
+      PrintResult(fmt::format(
+          "\n--- example {}, in sequence {}: {} tokens, {} trained\n{}{}\n",
+          ++shown, sequence, tokens.size(), trained,
+          Mark(shortened ? tokens.first(kMostTokensOfText) : tokens, tokenizer),
+          shortened ? " ..." : ""));
+    }
+  }
+}
+
+std::string DescribeCounts(const OpenSource& source, int64_t length) {
+  std::vector<std::vector<std::string>> rows;
+  const auto add = [&](const std::string& name, int64_t count) {
+    rows.push_back({"  " + name, std::to_string(count)});
+  };
+  const std::optional<CorpusCounts>& counts = source.counts;
+  if (counts)
+    add(counts->examples > 0 ? "examples" : "documents",
+        counts->examples + counts->documents);
+  add("tokens", counts ? counts->tokens : source.stream->size());
+  if (counts) add("trained tokens", counts->trained_tokens);
+  add(fmt::format("sequences of {}", length), source.sequences);
+  if (counts && counts->examples > 0) {
+    add("padding tokens", source.sequences * length - counts->tokens);
+    add("too long, and cut", counts->cut.count);
+  } else {
+    add("tokens after the last sequence",
+        std::max<int64_t>(
+            0, source.stream->size() - 1 - source.sequences * length));
+  }
+  if (counts) add("nothing to train, and left out", counts->untrained.count);
+  return FormatTable(rows);
+}
+
+absl::Status ShowData(const v1::ResolvedJob& job, int examples) {
+  std::string model_dir = job.spec().model().path();
+  if (!job.hub_snapshot().empty()) {
+    ASSIGN_OR_RETURN(model_dir,
+                     DownloadModel(job.hub_snapshot(), {.weights = false}));
+  }
+  DataOptions options{.text = TextSettingsOf(job.spec(), model_dir),
+                      .threads = UsableCores()};
+  const absl::StatusOr<JobData> data = [&] {
+    TokenizingProgress progress;
+    options.progress = std::bind_front(&TokenizingProgress::Show, &progress);
+    return OpenJobData(job, options);
+  }();
+  RETURN_IF_ERROR(data.status());
+  // Token shards need no tokenizer, but read better through one.
+  const bool named = !options.text.tokenizer.empty() ||
+                     !options.text.TokenizerFolder().empty();
+  std::optional<TextCodec> codec = data->codec;
+  if (!codec && named) {
+    ASSIGN_OR_RETURN(codec, TextCodec::Open(options.text));
+  }
+
+  const int64_t length = job.spec().data().sequence_length();
+  PrintResult("Trained tokens are [[in double brackets]].\n");
+  for (const auto* sources :
+       {&data->train_sources, &data->validation_sources}) {
+    for (const OpenSource& source : *sources) {
+      const bool train = sources == &data->train_sources;
+      PrintResult(fmt::format("\n{}: {}\n{}", train ? "train" : "validation",
+                              Printable(source.name),
+                              DescribeCounts(source, length)));
+      if (train)
+        ShowExamples(source, length, examples,
+                     codec ? codec->tokenizer.get() : nullptr);
+    }
+  }
+  for (const std::string& notice : data->notices)
+    PrintResult("\n" + Printable(notice) + "\n");
+  ASSIGN_OR_RETURN(const JobLength job_length,
+                   LengthOf(job.spec(), *data->train));
+  PrintResult(
+      fmt::format("\nThe job trains on {} and validates on {}. Its {} make "
+                  "{:.3g} epochs.\n",
+                  Plural(data->train->size(), "sequence"),
+                  data->validation ? data->validation->size() : 0,
+                  Plural(job_length.steps(), "step"),
+                  static_cast<double>(job_length.sequences) /
+                      static_cast<double>(data->train->size())));
+  return absl::OkStatus();
+}
+
+absl::Status WriteShard(const Corpus& corpus,
+                        const TokenizeArguments& arguments) {
+  const Stopwatch stopwatch;
+  ASSIGN_OR_RETURN(const TextCodec codec,
+                   TextCodec::Open({.tokenizer = arguments.tokenizer}));
+  TokenizingProgress progress;
+  ASSIGN_OR_RETURN(const ShardCounts counts,
+                   WriteTokenShard(corpus, codec, arguments.output,
+                                   UsableCores(), [&](double fraction) {
+                                     return progress.Show("the files",
+                                                          fraction);
+                                   }));
+  PrintRemark(fmt::format(
+      "Wrote {} from {} to {} in {}.", Plural(counts.tokens, "token"),
+      Plural(counts.documents, "document"), arguments.output,
+      FormatSeconds(stopwatch.Seconds())));
+  if (counts.empty_documents > 0)
+    PrintRemark(fmt::format("Left out {}.",
+                            Plural(counts.empty_documents, "empty document")));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Preview(const JobArguments& job, int examples) {
+  ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(job.file, job.overrides));
+  ASSIGN_OR_RETURN(const Resolution resolution,
+                   ResolveJobFile(file, ResolveFor::kTraining));
+  return AsFailure(ShowData(resolution.job, examples));
+}
+
+absl::Status Tokenize(const TokenizeArguments& arguments) {
+  Corpus corpus;
+  if (!arguments.text_field.empty())
+    corpus.options.fields.text = arguments.text_field;
+  for (const std::string& pattern : arguments.files) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
+                     ExpandFilePattern(pattern, kMaxDataFiles));
+    corpus.paths.insert(corpus.paths.end(), paths.begin(), paths.end());
+  }
+  for (const std::string& path : corpus.paths) {
+    std::error_code no_output_yet;
+    if (!std::filesystem::equivalent(path, arguments.output, no_output_yet))
+      continue;
+    return InvalidArgument("--output {} is also an input. Name another file.",
+                           arguments.output);
+  }
+  return AsFailure(WriteShard(corpus, arguments));
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,73 @@
+// `eval` and `sample` run in a worker, since only that executable has a device.
+#include "base/file_pattern.h"
+#include "base/machine.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "config/resolve.h"
+#include "config/spec_fields.h"
+#include "server/agent/worker_process.h"
+
+namespace lockstep::cli {
+namespace {
+
+absl::Status FillOptions(const ModelArguments& model,
+                         internal::InferenceOptions& options) {
+  options.set_threads(model.threads > 0 ? model.threads : UsableCores());
+  for (const auto& [name, value] : {std::pair{"model_dir", model.model_dir},
+                                    {"tokenizer", model.tokenizer},
+                                    {"chat_template", model.chat_template},
+                                    {"precision", model.precision}}) {
+    const absl::Status set = SetScalar(
+        options,
+        *internal::InferenceOptions::descriptor()->FindFieldByName(name),
+        value);
+    if (!set.ok()) return InvalidArgument("{} {}", name, MessageOf(set));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Perform(const internal::WorkerTask& task) {
+  ASSIGN_OR_RETURN(const auto worker, WorkerProcess::Start(task));
+  const internal::WorkerOutcome outcome = worker->Wait({});
+  if (outcome.kind() == internal::WorkerOutcome::COMPLETED)
+    return absl::OkStatus();
+  if (outcome.kind() == internal::WorkerOutcome::CRASHED)
+    return FailedPrecondition("The worker {}.", outcome.message());
+  return FailedPrecondition("{}", outcome.message());
+}
+
+}  // namespace
+
+absl::Status Eval(const ModelArguments& model,
+                  const std::vector<std::string>& files, int sequence_length,
+                  bool json) {
+  internal::WorkerTask task;
+  internal::EvalTask& eval = *task.mutable_eval();
+  RETURN_IF_ERROR(FillOptions(model, *eval.mutable_options()));
+  for (const std::string& pattern : files) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
+                     ExpandFilePattern(pattern, kMaxDataFiles));
+    eval.mutable_files()->Add(paths.begin(), paths.end());
+  }
+  eval.set_sequence_length(sequence_length);
+  eval.set_json(json);
+  return Perform(task);
+}
+
+absl::Status Sample(const ModelArguments& model,
+                    const SampleArguments& arguments) {
+  if (RepairUtf8(arguments.prompt) != arguments.prompt)
+    return InvalidArgument("--prompt must be UTF-8 text.");
+  internal::WorkerTask task;
+  internal::SampleTask& sample = *task.mutable_sample();
+  RETURN_IF_ERROR(FillOptions(model, *sample.mutable_options()));
+  sample.set_prompt(arguments.prompt);
+  sample.set_max_tokens(arguments.max_tokens);
+  sample.set_temperature(arguments.temperature);
+  sample.set_top_k(arguments.top_k);
+  sample.set_seed(arguments.seed);
+  sample.set_chat(arguments.chat);
+  return Perform(task);
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,284 @@
+// lockstep: the command line, the coordinator and the agent.
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <functional>
+
+#include "cli/commands.h"
+#include "cli/terminal.h"
+
+namespace lockstep::cli {
+namespace {
+
+// Declares the subcommands, holds their arguments, and runs the chosen one.
+class CommandLine {
+ public:
+  CommandLine() {
+    // Not CLI11's envname, which lets another subcommand's default win over a
+    // flag.
+    const char* coordinator = std::getenv("LOCKSTEP_COORDINATOR");
+    if (coordinator != nullptr && *coordinator != '\0')
+      client_.coordinator = coordinator;
+    app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.footer(
+        "Examples:\n"
+        "  lockstep run job.yaml\n"
+        "  lockstep sample runs/notes/model --prompt \"Once upon a time\"\n"
+        "  lockstep run --help\n\n"
+        "Exit status: 0 done, 1 the job or request failed, 2 the command line "
+        "or\njob file is wrong.");
+    AddLocalCommands();
+    AddModelCommands();
+    AddServerCommands();
+    AddClientCommands();
+  }
+
+  int Execute(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : 2;
+    }
+    if (app_.get_subcommands().empty()) {
+      PrintRemark(app_.help());
+      return 2;
+    }
+    const absl::Status status = actions_.at(app_.get_subcommands().front())();
+    if (status.ok()) return 0;
+    PrintRemark((absl::IsCancelled(status) ? "" : "error: ") +
+                MessageOf(status));
+    return absl::IsInvalidArgument(status) ? 2 : 1;
+  }
+
+ private:
+  CLI::App& Add(const std::string& name, const std::string& summary,
+                const std::vector<std::string>& examples,
+                std::function<absl::Status()> action) {
+    CLI::App* command = app_.add_subcommand(name, summary)->group(group_);
+    std::string footer = "Examples:";
+    for (const std::string& example : examples)
+      footer += fmt::format("\n  lockstep {} {}", name, example);
+    command->footer(footer);
+    actions_[command] = std::move(action);
+    return *command;
+  }
+
+  CLI::App& WithJob(CLI::App& command) {
+    command.add_option("JOB.yaml", job_.file, "The job file")
+        ->required()
+        ->type_name("");
+    command
+        .add_option("--set", job_.overrides, "Override a key of the job file")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+    return command;
+  }
+
+  CLI::App& WithJson(CLI::App& command) {
+    command.add_flag("--json", client_.json, "Print JSON on standard output");
+    return command;
+  }
+
+  CLI::App& WithCoordinator(CLI::App& command) {
+    command
+        .add_option("--coordinator", client_.coordinator,
+                    "The coordinator's address; default: LOCKSTEP_COORDINATOR")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    return command;
+  }
+
+  CLI::App& WithId(CLI::App& command) {
+    command
+        .add_option("ID", client_.id, "The job's id, as `submit` printed it")
+        ->required()
+        ->type_name("");
+    return WithJson(WithCoordinator(command));
+  }
+
+  CLI::App& WithModel(CLI::App& command) {
+    command
+        .add_option("MODEL_DIR", model_.model_dir,
+                    "A Hugging Face model folder")
+        ->required()
+        ->type_name("");
+    command.add_option("--tokenizer", model_.tokenizer,
+                       "`bytes` or a folder; default: the model's");
+    command.add_option(
+        "--chat-template", model_.chat_template,
+        "`chatml`, `plain` or a .jinja file; default: the tokenizer's");
+    command.add_option("--precision", model_.precision)
+        ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
+        ->capture_default_str();
+    command.add_option("--threads", model_.threads, "Default: one a core")
+        ->check(CLI::Range(1, 1024));
+    return command;
+  }
+
+  void AddLocalCommands() {
+    group_ = "On this machine";
+    WithJson(WithJob(
+        Add("run", "Train here until done; run it again to resume",
+            {"job.yaml",
+             "job.yaml --set resources.workers=2 --set training.steps=500"},
+            [this] { return Run(job_, client_.json); })));
+    WithJson(WithJob(Add("plan", "Show a job's memory, FLOPs and traffic",
+                         {"job.yaml", "job.yaml --gpu a100-80gb"},
+                         [this] { return Plan(job_, gpu_, client_.json); })))
+        .add_option("--gpu", gpu_,
+                    "Plan for this GPU, and not for this machine")
+        ->type_name("NAME");
+    WithJob(Add("preview", "Show a job's examples as the model sees them",
+                {"job.yaml --examples 10"},
+                [this] { return Preview(job_, examples_); }))
+        .add_option("--examples", examples_, "How many to show of each source")
+        ->check(CLI::Range(0, 1'000'000))
+        ->capture_default_str();
+    CLI::App& tokenize =
+        Add("tokenize", "Write text as a token shard",
+            {"--tokenizer models/gpt2 corpus/*.txt --output train.bin"},
+            [this] { return Tokenize(tokenize_); });
+    tokenize
+        .add_option("FILE", tokenize_.files, "Text or JSON files, or folders")
+        ->required()
+        ->type_name("");
+    tokenize
+        .add_option("--tokenizer", tokenize_.tokenizer,
+                    "A folder with a tokenizer.json, or `bytes`")
+        ->required();
+    tokenize
+        .add_option("--output", tokenize_.output,
+                    "The shard, in llm.c's layout")
+        ->required()
+        ->type_name("FILE.bin");
+    tokenize.add_option("--text-field", tokenize_.text_field,
+                        "Where JSON records keep their text");
+  }
+
+  void AddModelCommands() {
+    CLI::App& eval = WithJson(WithModel(
+        Add("eval", "Print a model's loss on text, chats or token shards",
+            {"runs/notes/model held-out.txt"}, [this] {
+              return Eval(model_, files_, sequence_length_, client_.json);
+            })));
+    eval.add_option("FILE", files_, "Files or folders")
+        ->required()
+        ->type_name("");
+    eval.add_option(
+            "--sequence-length", sequence_length_,
+            "Default: what Lockstep trained the model at, or else up to 1024")
+        ->check(CLI::Range(1, 1 << 24));
+    CLI::App& sample = WithModel(Add(
+        "sample", "Continue a prompt with a model",
+        {"runs/notes/model --prompt \"Once upon a time\"",
+         "runs/chat/model --chat --prompt \"Who are you?\" --temperature 0"},
+        [this] { return Sample(model_, sample_); }));
+    sample.add_option("--prompt", sample_.prompt, "The text to continue");
+    sample.add_flag("--chat", sample_.chat,
+                    "Take the prompt as a user's message, and print the reply");
+    sample.add_option("--max-tokens", sample_.max_tokens)
+        ->check(CLI::Range(1, 1'000'000))
+        ->capture_default_str();
+    sample
+        .add_option("--temperature", sample_.temperature,
+                    "0 always takes the likeliest token")
+        ->check(CLI::Range(0.0, 100.0))
+        ->capture_default_str();
+    sample
+        .add_option("--top-k", sample_.top_k,
+                    "Choose among this many; 0 for all")
+        ->check(CLI::Range(0, 1 << 24))
+        ->capture_default_str();
+    sample.add_option("--seed", sample_.seed)->capture_default_str();
+  }
+
+  void AddServerCommands() {
+    group_ = "Running a cluster";
+    CLI::App& coordinator =
+        Add("coordinator", "Queue jobs and place them on agents",
+            {"--state-dir /var/lib/lockstep"},
+            [this] { return ServeCoordinator(coordinator_); });
+    coordinator
+        .add_option("--state-dir", coordinator_.state_dir,
+                    "A folder that this coordinator alone uses")
+        ->required()
+        ->type_name("DIR");
+    coordinator
+        .add_option("--listen", coordinator_.listen,
+                    "Port 0 takes any free port")
+        ->type_name("HOST:PORT")
+        ->capture_default_str();
+    coordinator.add_flag(
+        "--insecure", coordinator_.insecure,
+        "Allow an address other than loopback, with no authentication");
+    CLI::App& agent = WithCoordinator(
+        Add("agent", "Offer this machine to a coordinator", {"--cpu-slots 2"},
+            [this] { return ServeAgent(client_.coordinator, agent_); }));
+    agent.add_option("--name", agent_.name, "Default: the host name");
+    agent
+        .add_option("--cpu-slots", agent_.cpu_slots,
+                    "Workers at once; default: one a core")
+        ->check(CLI::Range(1, 4096));
+    agent
+        .add_option("--advertise-address", agent_.advertise_address,
+                    "Where other nodes reach this one; default: the address "
+                    "that faces the coordinator")
+        ->type_name("HOST");
+    agent
+        .add_option("--stop-grace-seconds", agent_.stop_grace_seconds,
+                    "How long a stopped worker may take to save")
+        ->check(CLI::Range(0, 86'400))
+        ->capture_default_str();
+  }
+
+  void AddClientCommands() {
+    group_ = "Using a cluster";
+    WithJson(WithCoordinator(
+        WithJob(Add("submit", "Queue a job, and print its id",
+                    {"job.yaml --set resources.priority=1"},
+                    [this] { return Submit(client_, job_); }))));
+    WithJson(WithCoordinator(Add("jobs", "List jobs", {"--json"},
+                                 [this] { return ListJobs(client_); })));
+    WithJson(WithCoordinator(Add("nodes", "List agents and their slots",
+                                 {"--coordinator head:7420"},
+                                 [this] { return ListNodes(client_); })));
+    WithId(Add("status", "Show a job", {"job-3f2a91c4"},
+               [this] { return ShowStatus(client_); }));
+    WithId(Add("watch", "Show a job's progress until it ends", {"job-3f2a91c4"},
+               [this] { return Watch(client_); }));
+    WithId(Add("wait", "Wait for a job, and exit as it ended",
+               {"\"$(lockstep submit job.yaml)\""},
+               [this] { return Wait(client_); }));
+    WithId(Add("logs", "Print what a job's workers wrote",
+               {"job-3f2a91c4 --follow"},
+               [this] { return ShowLogs(client_, follow_); }))
+        .add_flag("-f,--follow", follow_, "Go on until the job ends");
+    WithId(Add("cancel", "Stop a job after its step, with a checkpoint",
+               {"job-3f2a91c4"}, [this] { return Cancel(client_); }));
+  }
+
+  CLI::App app_{
+      "Lockstep trains and fine-tunes language models, data-parallel.",
+      "lockstep"};
+  std::string group_;
+  std::map<const CLI::App*, std::function<absl::Status()>> actions_;
+  JobArguments job_;
+  ClientArguments client_;
+  CoordinatorArguments coordinator_;
+  AgentArguments agent_;
+  ModelArguments model_;
+  SampleArguments sample_;
+  TokenizeArguments tokenize_;
+  std::vector<std::string> files_;
+  std::string gpu_;
+  int examples_ = 3;
+  int sequence_length_ = 0;
+  bool follow_ = false;
+};
+
+}  // namespace
+}  // namespace lockstep::cli
+
+int main(int argc, char** argv) {
+  return lockstep::cli::CommandLine().Execute(argc, argv);
+}

@@ -1,0 +1,79 @@
+#include <cmath>
+
+#include "base/machine.h"
+#include "base/units.h"
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "config/fit.h"
+#include "config/job_file.h"
+#include "config/resolve.h"
+#include "config/spec_fields.h"
+#include "proto/message_io.h"
+
+namespace lockstep::cli {
+namespace {
+
+std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
+  const auto bytes = [](double count) {
+    return FormatBytes(std::llround(count));
+  };
+  const v1::Plan::Memory& memory = plan.memory();
+  const v1::JobSpec& spec = job.spec();
+  return FormatTable({
+      {"model", fmt::format("{}, {} parameters, {}", job.shape().family(),
+                            FormatCount(plan.parameters()),
+                            SpellEnum(spec.training().precision()))},
+      {"hardware", fmt::format("{} on {}", Plural(plan.workers(), "worker"),
+                               plan.hardware())},
+      {"step",
+       fmt::format("{} of {} tokens",
+                   Plural(spec.training().global_batch_size(), "sequence"),
+                   spec.data().sequence_length())},
+      {"micro_batch_size", std::to_string(plan.micro_batch_size())},
+      {"sharding", SpellEnum(plan.sharding())},
+      {"recompute", SpellEnum(plan.recompute())},
+      {},
+      {"memory a worker",
+       fmt::format("{} of {}: {}", bytes(plan.bytes_per_worker()),
+                   bytes(plan.available_bytes_per_worker()),
+                   plan.fits() ? "fits" : "does not fit")},
+      {"  weights", bytes(memory.weights())},
+      {"  gradients", bytes(memory.gradients())},
+      {"  optimizer", bytes(memory.optimizer())},
+      {"  activations", bytes(memory.activations())},
+      {"  logits", bytes(memory.logits())},
+      {"  runtime", bytes(memory.runtime())},
+      {},
+      {"FLOPs a step", fmt::format("{:.3g}", plan.flops_per_step())},
+      {"sent a step", bytes(plan.wire_bytes_per_step()) + " by each worker"},
+      {"step time", fmt::format("{:.3g}s, or {} tokens/s (an estimate from "
+                                "nominal speeds, not a measurement)",
+                                plan.estimated_step_seconds(),
+                                FormatCount(plan.tokens_per_step() /
+                                            plan.estimated_step_seconds()))},
+  });
+}
+
+}  // namespace
+
+absl::Status Plan(const JobArguments& job, const std::string& gpu, bool json) {
+  ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(job.file, job.overrides));
+  ASSIGN_OR_RETURN(Resolution resolution,
+                   ResolveJobFile(file, ResolveFor::kPlanning));
+  if (gpu.empty() && resolution.job.spec().resources().device() ==
+                         v1::ResourcesSpec::DEVICE_CUDA) {
+    return file.Locate(
+        InvalidArgument("resources.device is cuda. Name the GPU to plan for, "
+                        "as in --gpu a100-80gb."));
+  }
+  ASSIGN_OR_RETURN(const Hardware hardware,
+                   gpu.empty() ? CpuNode(PhysicalMemoryBytes(), kMaxWorkers)
+                               : NamedGpu(gpu));
+  const v1::Plan plan = FitJob(resolution.job, hardware);
+  PrintResult(json ? ToJson(plan, JsonLayout::kIndented)
+                   : Describe(plan, resolution.job));
+  return plan.fits() ? absl::OkStatus()
+                     : FailedPrecondition("{}", plan.advice());
+}
+
+}  // namespace lockstep::cli

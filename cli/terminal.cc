@@ -1,0 +1,80 @@
+#include "cli/terminal.h"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/file.h"
+#include "base/text.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr std::string_view kClearLine = "\r\x1b[K";
+
+// A closed pipe or terminal is no reason to stop a job.
+void Write(int fd, std::string_view text) {
+  WriteAll(fd, text, "").IgnoreError();
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto control = std::ranges::find_if(text, [](unsigned char c) {
+      return (c < ' ' && c != '\n' && c != '\t') || c == 0x7F;
+    });
+    shown += RepairUtf8({text.begin(), control});
+    if (control == text.end()) break;
+    shown += fmt::format("\\x{:02x}", static_cast<int>(*control));
+    text = {control + 1, text.end()};
+  }
+  return shown;
+}
+
+void PrintResult(std::string_view text) { Write(STDOUT_FILENO, text); }
+
+void PrintRemark(std::string_view text) {
+  Write(STDERR_FILENO, fmt::format("{}{}\n", HasLiveLine() ? kClearLine : "",
+                                   Printable(text)));
+}
+
+bool HasLiveLine() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDERR_FILENO) == 1 &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+void ShowLiveLine(std::string_view text) {
+  if (!HasLiveLine()) return;
+  // A line that wrapped could not be replaced.
+  winsize size{};
+  const bool known =
+      ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1;
+  Write(STDERR_FILENO,
+        fmt::format("{}{}", kClearLine,
+                    Printable(text).substr(0, known ? size.ws_col - 1 : 79)));
+}
+
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string table;
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i)
+      line += fmt::format("{:{}}  ", Printable(row[i]), widths[i]);
+    table += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
+  }
+  return table;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,29 @@
+// Output for people. Control characters in users' text are shown as escapes, so
+// that text cannot drive the terminal.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::cli {
+
+// Keeps line ends and tabs.
+std::string Printable(std::string_view text);
+
+// Results go to standard output as they are, and at once.
+void PrintResult(std::string_view text);
+
+// A line of progress or an error, on standard error, above any live line.
+void PrintRemark(std::string_view text);
+
+// Whether standard error can show a live line.
+bool HasLiveLine();
+
+// Replaces the last line of the terminal; "" clears it.
+void ShowLiveLine(std::string_view text);
+
+// Left-aligned columns.
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
+
+}  // namespace lockstep::cli

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "comm/communication_lane.h"
+
+namespace lockstep {
+
+struct GradientBucket {
+  // Where backward adds this rank's gradients.
+  Tensor local;
+  // Where the sum over ranks ends up: `local` itself, this rank's part of
+  // `local`, or a buffer of its own for that part, which is added to.
+  Tensor sum;
+  // The bucket that last used `local`'s memory, if buckets take turns in it.
+  // Such a bucket is reduced in every pass, and not only the last.
+  int follows = -1;
+};
+
+// Sums gradient buckets across ranks while backward is still running. A step is
+// one or more passes, each of them BeginPass, then BeforeWrite and Finished in
+// bucket order, then EndPass. All ranks make the same number of passes.
+// Whatever part of `local` is not `sum` is zero again afterwards. Ownership:
+// borrows the lane and the tensors. Errors: appear on the compute stream.
+class BucketReducer {
+ public:
+  struct Options {
+    bool overlap = true;
+    // If present, gradients travel in this buffer, rounded to its type.
+    Tensor narrow;
+  };
+
+  BucketReducer(CommunicationLane& lane, std::vector<GradientBucket> buckets,
+                Options options);
+
+  void BeginPass(bool last);
+  // Holds computation until the bucket's memory is free.
+  void BeforeWrite(int bucket);
+  // This pass writes no more to the first `count` buckets.
+  void Finished(int count);
+  // After the last pass, later computation sees the sums.
+  void EndPass();
+
+ private:
+  void Reduce(int index);
+
+  CommunicationLane& lane_;
+  std::vector<GradientBucket> buckets_;
+  Options options_;
+  std::vector<Event*> reduced_;
+  bool last_pass_ = false;
+  int claimed_ = -1;
+  int finished_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+
+#include "base/status.h"
+#include "kernels/device.h"
+
+namespace lockstep {
+
+// Collectives among the ranks of a job, in place, on dense tensors. Each is
+// queued on a stream like an op. All ranks must queue the same ones in the same
+// order, and each rank all of them on one stream.
+// Errors: the stream fails with UNAVAILABLE if a peer is lost or stalls, and
+// the data is then undefined.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Every rank gets the same sum, bit for bit. FP64, FP32 or BF16.
+  virtual void AllReduce(const Tensor& data, Stream& stream) = 0;
+
+  // The next two cut `data` into size() equal parts, of which rank r owns part
+  // r.
+
+  // The rank's own part gets the sum; the others are left undefined.
+  virtual void ReduceScatter(const Tensor& data, Stream& stream) = 0;
+
+  // Every part gets its owner's value.
+  virtual void AllGather(const Tensor& data, Stream& stream) = 0;
+};
+
+// A table of small values that all the ranks of a job share, for meeting.
+class Rendezvous {
+ public:
+  virtual ~Rendezvous() = default;
+
+  virtual absl::Status Put(const std::string& key,
+                           const std::string& value) = 0;
+
+  // Waits until some rank has put the key.
+  virtual absl::StatusOr<std::string> Get(const std::string& key) = 0;
+};
+
+}  // namespace lockstep

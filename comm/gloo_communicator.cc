@@ -1,0 +1,182 @@
+#include "comm/gloo_communicator.h"
+
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/types.h>
+
+#include <stdexcept>
+#include <vector>
+
+#include "base/half.h"
+
+namespace lockstep {
+namespace {
+
+// Gloo reports failure by throwing, and nothing outside this file catches.
+template <typename Function>
+absl::Status Catching(const Function& function) {
+  try {
+    function();
+    return absl::OkStatus();
+  } catch (const std::exception& error) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "Lost contact with another worker: {}", error.what());
+  }
+}
+
+class StoreAdapter final : public gloo::rendezvous::Store {
+ public:
+  explicit StoreAdapter(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    ThrowIfError(rendezvous_.Put("gloo/" + key, {data.begin(), data.end()}));
+  }
+
+  std::vector<char> get(const std::string& key) override {
+    const auto value = rendezvous_.Get("gloo/" + key);
+    ThrowIfError(value.status());
+    return {value->begin(), value->end()};
+  }
+
+  using Store::wait;
+  void wait(const std::vector<std::string>& keys) override {
+    for (const std::string& key : keys) get(key);
+  }
+
+ private:
+  static void ThrowIfError(const absl::Status& status) {
+    if (!status.ok()) throw std::runtime_error(MessageOf(status));
+  }
+
+  Rendezvous& rendezvous_;
+};
+
+// T is the element's type, with uint16_t for BF16, which Gloo lacks.
+template <typename T>
+void AddArrays(void* sum, const void* a, const void* b, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    const T x = static_cast<const T*>(a)[i];
+    const T y = static_cast<const T*>(b)[i];
+    if constexpr (std::is_same_v<T, uint16_t>) {
+      static_cast<T*>(sum)[i] = FloatToBf16(Bf16ToFloat(x) + Bf16ToFloat(y));
+    } else {
+      static_cast<T*>(sum)[i] = x + y;
+    }
+  }
+}
+
+class GlooCommunicator final : public Communicator {
+ public:
+  GlooCommunicator(GlooOptions options, std::shared_ptr<gloo::Context> context)
+      : options_(std::move(options)), context_(std::move(context)) {}
+
+  int rank() const override { return options_.rank; }
+  int size() const override { return options_.size; }
+
+  void AllReduce(const Tensor& data, Stream& stream) override {
+    Queue(data, stream, [this](auto* elements, int64_t count) {
+      SumEverywhere(elements, count);
+    });
+  }
+
+  void ReduceScatter(const Tensor& data, Stream& stream) override {
+    Queue(data, stream, [this](auto* elements, int64_t count) {
+      SumOwnPart(elements, count / size());
+    });
+  }
+
+  void AllGather(const Tensor& data, Stream& stream) override {
+    Queue(data, stream, [this](auto* elements, int64_t count) {
+      gloo::AllgatherOptions gather(context_);
+      gather.setOutput(elements, count);
+      gloo::allgather(gather);
+    });
+  }
+
+ private:
+  static constexpr int64_t kSegmentBytes = 1 << 20;
+
+  template <typename Collective>
+  void Queue(const Tensor& data, Stream& stream, Collective collective) {
+    if (size() == 1) return;
+    stream.Call([data, collective] {
+      return Catching([&] {
+        if (SizeOf(data.dtype) == 8)
+          return collective(data.As<double>(), data.size());
+        if (SizeOf(data.dtype) == 4)
+          return collective(data.As<float>(), data.size());
+        return collective(data.As<uint16_t>(), data.size());
+      });
+    });
+  }
+
+  template <typename T>
+  void SumEverywhere(T* elements, int64_t count) {
+    using Algorithm = gloo::AllreduceOptions::Algorithm;
+    gloo::AllreduceOptions sum(context_);
+    sum.setAlgorithm(options_.tree ? Algorithm::BCUBE : Algorithm::RING);
+    sum.setOutput(elements, count);
+    sum.setReduceFunction(&AddArrays<T>);
+    gloo::allreduce(sum);
+  }
+
+  // A ring, written here because Gloo's only reduce-scatter binds its buffers
+  // when it is made. Each part travels once round, ending at its owner.
+  template <typename T>
+  void SumOwnPart(T* elements, int64_t part_size) {
+    constexpr uint8_t kSlotPrefix = 0x40;  // Apart from Gloo's own collectives.
+    constexpr int64_t kSegment = kSegmentBytes / sizeof(T);
+    const auto slot = gloo::Slot::build(kSlotPrefix, 0);
+    const auto behind = [&](int ranks) {
+      return (rank() + size() - ranks) % size();
+    };
+    const auto source =
+        context_->createUnboundBuffer(elements, part_size * size() * sizeof(T));
+    const auto inbox =
+        context_->createUnboundBuffer(inbox_.data(), kSegmentBytes);
+    for (int hop = 1; hop < size(); ++hop) {
+      for (int64_t first = 0; first < part_size; first += kSegment) {
+        const int64_t count = std::min(kSegment, part_size - first);
+        inbox->recv(behind(1), slot, 0, count * sizeof(T));
+        source->send(behind(size() - 1), slot,
+                     (behind(hop) * part_size + first) * sizeof(T),
+                     count * sizeof(T));
+        inbox->waitRecv(options_.timeout);
+        T* sum = elements + behind(hop + 1) * part_size + first;
+        AddArrays<T>(sum, sum, inbox_.data(), count);
+        source->waitSend(options_.timeout);
+      }
+    }
+  }
+
+  GlooOptions options_;
+  std::shared_ptr<gloo::Context> context_;
+  std::vector<std::byte> inbox_{kSegmentBytes};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Communicator>> ConnectGloo(
+    const GlooOptions& options, Rendezvous& rendezvous) {
+  if (options.size == 1)
+    return std::make_unique<GlooCommunicator>(options, nullptr);
+  std::shared_ptr<gloo::transport::Device> device;
+  if (!Catching([&] {
+         device = gloo::transport::tcp::CreateDevice(options.address.c_str());
+       }).ok()) {
+    return FailedPrecondition(
+        "Cannot listen for other workers on {}. Give the agent an "
+        "--advertise-address of its own machine.",
+        options.address);
+  }
+  const auto context =
+      std::make_shared<gloo::rendezvous::Context>(options.rank, options.size);
+  context->setTimeout(options.timeout);
+  StoreAdapter store(rendezvous);
+  RETURN_IF_ERROR(Catching([&] { context->connectFullMesh(store, device); }));
+  return std::make_unique<GlooCommunicator>(options, context);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+// What a plan knows of the machines that a job would run on.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+struct Hardware {
+  std::string name;
+  // A CPU node's memory and cores are shared among the job's workers on it.
+  bool shared = false;
+  int workers_per_node = 1;
+  double memory_bytes = 0;
+  // Taken by each worker's process, libraries and workspaces.
+  double runtime_bytes = 0;
+  // Matrix products reach full speed at about this many tokens.
+  int micro_batch_tokens = 0;
+
+  // Nominal speeds, for estimates only. Links are one way, for one worker.
+  double half_flops = 0;
+  double single_flops = 0;
+  double memory_bytes_per_second = 0;
+  double local_link_bytes_per_second = 0;
+  double network_bytes_per_second = 0;
+};
+
+// Nodes of eight, such as "a100-80gb".
+absl::StatusOr<Hardware> NamedGpu(const std::string& name);
+
+// A node of this machine's kind with the given memory, running up to `slots`
+// workers.
+Hardware CpuNode(int64_t memory_bytes, int slots);
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// Tokenizes users' files in parallel, in order, and in constant memory.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "data/records/record_reader.h"
+#include "data/text_codec.h"
+#include "data/token_file.h"
+
+namespace lockstep {
+
+struct Corpus {
+  std::vector<std::string> paths;
+  RecordOptions options;
+};
+
+struct EncodedPiece {
+  enum class Kind : uint8_t {
+    kText,  // A document or a part of one. The end-of-text token follows each.
+    kChat,  // This and the next are whole examples, trained only in part.
+    kCompletion,
+  };
+
+  Kind kind = Kind::kText;
+  std::span<const MarkedToken> tokens;  // Empty for an empty document.
+  size_t file = 0;                      // In the corpus's paths.
+  int64_t line = 0;
+};
+
+// Gets the share of the work that is done. An error ends the work.
+using Progress = std::function<absl::Status(double fraction)>;
+
+// `sink` and `progress` are called on the caller's thread.
+absl::Status EncodeCorpus(
+    const Corpus& corpus, const TextCodec& codec, int threads,
+    const std::function<absl::Status(const EncodedPiece&)>& sink,
+    const Progress& progress);
+
+}  // namespace lockstep

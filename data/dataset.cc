@@ -1,0 +1,107 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include "base/random.h"
+
+namespace lockstep {
+
+int64_t StreamPart::SequenceAt(int64_t index) const {
+  // Rounding one side down and the other up makes them each other's complement.
+  __extension__ using Wide = __int128;
+  if (!held_out_side) return static_cast<int64_t>(Wide{index} * total / size());
+  return static_cast<int64_t>((Wide{index + 1} * total - 1) / size());
+}
+
+int64_t Pool::size() const {
+  int64_t size = 0;
+  for (const StreamPart& part : parts) size += part.size();
+  return size;
+}
+
+int64_t Shuffled(int64_t index, int64_t size, uint64_t seed) {
+  // A Feistel network permutes a power of four. Going on until the result is in
+  // range turns that into a permutation of the range.
+  const int half_bits = std::max(
+      2, static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1)) + 1) /
+             2);
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  do {
+    uint64_t left = static_cast<uint64_t>(index) >> half_bits;
+    uint64_t right = index & mask;
+    for (uint64_t round = 0; round < 6; ++round) {
+      left = std::exchange(
+          right, left ^ (Mix(DeriveSeed(seed, round) + right) & mask));
+    }
+    index = static_cast<int64_t>(left << half_bits | right);
+  } while (index >= size);
+  return index;
+}
+
+Dataset::Dataset(std::vector<Pool> pools, Options options)
+    : pools_(std::move(pools)), options_(options), shares_(pools_.size()) {
+  double rest = 0;
+  for (size_t i = pools_.size(); i-- > 0;) {
+    rest += pools_[i].weight;
+    shares_[i] = pools_[i].weight / rest;
+  }
+}
+
+int64_t Dataset::size() const {
+  int64_t size = 0;
+  for (const Pool& pool : pools_) size += pool.size();
+  return size;
+}
+
+Dataset::Place Dataset::Locate(int64_t position) const {
+  size_t chosen = 0;
+  const auto turns_before = [&](int64_t at) {
+    return std::llround(static_cast<double>(at) * shares_[chosen]);
+  };
+  while (turns_before(position + 1) == turns_before(position)) {
+    position -= turns_before(position);
+    ++chosen;
+  }
+  const Pool& pool = pools_[chosen];
+  const int64_t turn = turns_before(position);
+  const int64_t size = pool.size();
+  int64_t index = turn % size;
+  if (options_.shuffle)
+    index =
+        Shuffled(index, size,
+                 DeriveSeed(DeriveSeed(options_.seed, chosen), turn / size));
+  auto part = pool.parts.begin();
+  for (; index >= part->size(); ++part) index -= part->size();
+  return {part->stream.get(), part->SequenceAt(index)};
+}
+
+absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
+                                         const SequenceArrays& out) const {
+  const int64_t length = options_.sequence_length;
+  const Range ours =
+      EvenPart(positions.size(), workers, rank).Shifted(positions.begin);
+  Batch batch{.data = out, .sequences = ours.size()};
+  for (int64_t position = positions.begin; position < positions.end;
+       ++position) {
+    const auto [stream, sequence] = Locate(position);
+    batch.trained_tokens += stream->TrainedTokens(sequence, length);
+    if (position < ours.begin || position >= ours.end) continue;
+    const SequenceArrays row = out.From((position - ours.begin) * length);
+    stream->ReadSequence(sequence, length, row);
+    // Kernels index with these unchecked, and a file can change under a job.
+    const int32_t largest =
+        std::max(*std::max_element(row.tokens, row.tokens + length),
+                 row.targets[length - 1]);
+    if (largest < options_.vocab_size) continue;
+    for (const TokenFile& file : stream->files())
+      RETURN_IF_ERROR(file.CheckIds(options_.vocab_size));
+    return DataLoss("{} changed while it was being read.",
+                    stream->files().front().path);
+  }
+  return batch;
+}
+
+}  // namespace lockstep

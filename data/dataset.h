@@ -1,0 +1,74 @@
+// Which sequence comes at each position of a job: a pure function of the data
+// and the seed, so it needs no saved state and ignores the number of workers.
+// A resumed job depends on this order: do not change it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "data/token_stream.h"
+
+namespace lockstep {
+
+// The sequences of a stream that one side of a validation split gets. The
+// held-out ones are spread evenly, in case the data is sorted.
+struct StreamPart {
+  int64_t size() const { return held_out_side ? held_out : total - held_out; }
+  // The stream's sequence that is this part's `index`th.
+  int64_t SequenceAt(int64_t index) const;
+
+  std::shared_ptr<const TokenStream> stream;
+  int64_t total = 0;
+  int64_t held_out = 0;
+  bool held_out_side = false;
+};
+
+// Parts that are shuffled together, and give each of their sequences once
+// before any comes again.
+struct Pool {
+  int64_t size() const;
+
+  std::vector<StreamPart> parts;
+  double weight = 1;
+};
+
+// Where `index` goes in a seeded shuffle of [0, size), without a table.
+int64_t Shuffled(int64_t index, int64_t size, uint64_t seed);
+
+// Threading: immutable.
+class Dataset {
+ public:
+  struct Options {
+    int64_t sequence_length = 0;
+    int32_t vocab_size = 0;
+    bool shuffle = false;
+    uint64_t seed = 0;
+  };
+
+  // Pools take turns in proportion to their weights. None may be empty.
+  Dataset(std::vector<Pool> pools, Options options);
+
+  // How many sequences there are, which is the length of an epoch.
+  int64_t size() const;
+  int64_t sequence_length() const { return options_.sequence_length; }
+
+  // The part of the sequences at `positions` that one of `workers` takes.
+  absl::StatusOr<Batch> ReadBatch(Range positions, int rank, int workers,
+                                  const SequenceArrays& out) const;
+
+ private:
+  struct Place {
+    const TokenStream* stream;
+    int64_t sequence;
+  };
+  Place Locate(int64_t position) const;
+
+  std::vector<Pool> pools_;
+  Options options_;
+  std::vector<double>
+      shares_;  // Each pool's, of the turns that earlier ones leave.
+};
+
+}  // namespace lockstep

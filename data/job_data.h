@@ -1,0 +1,71 @@
+// A job's data sources, opened, tokenized and arranged into datasets.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/dataset.h"
+#include "data/token_cache.h"
+#include "lockstep/internal/storage.pb.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+struct DataOptions {
+  TextSettings text;
+  int threads = 1;
+  // Read token shards through, to check their ids and take their checksums.
+  bool verify_shards = true;
+  // Gets a source's name and how far its tokenizing is. An error ends the work.
+  std::function<absl::Status(const std::string& source, double fraction)>
+      progress;
+};
+
+// One source, or a run of unweighted token shards, which are one stream.
+struct OpenSource {
+  std::string name;
+  std::shared_ptr<const TokenStream> stream;
+  int64_t sequences = 0;
+  double weight = 1;
+  std::optional<CorpusCounts> counts;  // None for token shards.
+  std::vector<internal::StoredFile> files;
+};
+
+struct JobData {
+  std::vector<OpenSource> train_sources;
+  std::vector<OpenSource> validation_sources;
+  std::optional<Dataset> train;  // Absent if the job lists no such sources.
+  std::optional<Dataset> validation;
+  std::optional<TextCodec> codec;  // Present if any source is text.
+  bool has_chats = false;          // Among the training sources.
+  // What the user should know, such as examples that were cut.
+  std::vector<std::string> notices;
+};
+
+// `model_dir` is where the job's model lies on this machine, or "".
+TextSettings TextSettingsOf(const v1::JobSpec& spec,
+                            const std::string& model_dir);
+
+absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
+                                    const DataOptions& options);
+
+// How much of its training data a job takes.
+struct JobLength {
+  // The positions in the dataset that `step` (from 1) takes. With `epochs` the
+  // last step may be short, so that no sequence is seen once too often.
+  Range PositionsOf(int64_t step) const {
+    return Block(sequences, batch_size, step - 1);
+  }
+  int steps() const { return static_cast<int>(CeilDiv(sequences, batch_size)); }
+
+  int64_t sequences = 0;
+  int64_t batch_size = 0;
+};
+
+// Refuses data that is too little for the job.
+absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
+                                   const Dataset& train);
+
+}  // namespace lockstep

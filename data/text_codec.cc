@@ -1,0 +1,58 @@
+#include "data/text_codec.h"
+
+#include "base/file.h"
+#include "data/tokenizer/byte_tokenizer.h"
+
+namespace lockstep {
+namespace {
+
+void ChooseChatTemplate(const TextSettings& settings, TextCodec& codec) {
+  const SpecialTokens tokens{codec.tokenizer->bos_token(),
+                             codec.tokenizer->eos_token()};
+  if (!settings.chat_template.empty()) {
+    codec.chat = ChatTemplate::Named(settings.chat_template, tokens);
+    return;
+  }
+  if (!codec.is_bytes) {
+    auto own = ChatTemplate::Load(settings.TokenizerFolder(), tokens);
+    if (!own.ok()) codec.chat = own.status();
+    if (own.ok() && own->has_value()) codec.chat = **std::move(own);
+    if (!own.ok() || codec.chat.ok()) return;
+  }
+  codec.chat = ChatTemplate::Named("plain", tokens);
+  codec.chat_is_fallback = true;
+}
+
+}  // namespace
+
+std::string TextSettings::TokenizerFolder() const {
+  if (tokenizer == "bytes") return "";
+  if (!tokenizer.empty()) return tokenizer;
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
+    if (!model_dir.empty() && PathExists(JoinPath(model_dir, name)))
+      return model_dir;
+  }
+  return "";
+}
+
+absl::StatusOr<TextCodec> TextCodec::Open(const TextSettings& settings) {
+  TextCodec codec;
+  const std::string folder = settings.TokenizerFolder();
+  codec.is_bytes = folder.empty();
+  if (codec.is_bytes && settings.tokenizer.empty() && !settings.untrained) {
+    return InvalidArgument(
+        "{} has no tokenizer.json, so text cannot be tokenized. Set {} to a "
+        "folder that has one, or to `bytes`.",
+        settings.model_dir, settings.tokenizer_option);
+  }
+  ASSIGN_OR_RETURN(codec.tokenizer,
+                   codec.is_bytes
+                       ? Tokenizer::Parse(ByteTokenizerJson(),
+                                          ByteTokenizerConfigJson(), "bytes")
+                       : Tokenizer::Load(folder));
+  ChooseChatTemplate(settings, codec);
+  if (!settings.chat_template.empty()) RETURN_IF_ERROR(codec.chat.status());
+  return codec;
+}
+
+}  // namespace lockstep

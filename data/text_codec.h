@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "data/chat/chat_template.h"
+#include "data/tokenizer/tokenizer.h"
+
+namespace lockstep {
+
+// What a job or command says about turning text into tokens.
+struct TextSettings {
+  std::string tokenizer;  // "bytes", a folder, or empty for the model's.
+  std::string
+      chat_template;  // A built-in name, a file, or empty for the tokenizer's.
+  std::string model_dir;  // Empty for a preset.
+  // Untrained weights suit any tokenizer, so a model that has none gets bytes.
+  bool untrained = false;
+  // Where the user would set `tokenizer`, for messages.
+  std::string tokenizer_option = "data.tokenizer";
+
+  // The folder that holds the tokenizer's files, or "" if there is none.
+  std::string TokenizerFolder() const;
+};
+
+struct TextCodec {
+  static absl::StatusOr<TextCodec> Open(const TextSettings& settings);
+
+  std::shared_ptr<const Tokenizer> tokenizer;
+  bool is_bytes = false;
+  // An error here matters only to data that holds chats.
+  absl::StatusOr<ChatTemplate> chat;
+  // Nothing named a template and the tokenizer has none, so it is "plain".
+  bool chat_is_fallback = false;
+};
+
+}  // namespace lockstep

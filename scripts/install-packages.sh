@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Installs whatever is missing of the named groups of Debian or Ubuntu packages.
+# Usage: scripts/install-packages.sh build|lint|python|fuzz...
+set -euo pipefail
+
+declare -A groups=(
+  [build]="ca-certificates ccache cmake g++ ninja-build pkg-config protobuf-compiler
+    protobuf-compiler-grpc libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev
+    libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libsimde-dev libspdlog-dev
+    libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev nlohmann-json3-dev
+    zlib1g-dev"
+  [lint]="clang-format-14 clang-tidy-14 git shellcheck"
+  [python]="python3-venv"
+  [fuzz]="clang libclang-rt-dev"
+)
+
+if ! command -v dpkg-query >/dev/null; then
+  echo "This is not Debian or Ubuntu, so install the packages listed in $0 yourself." >&2
+  exit 0
+fi
+
+missing=()
+for group in "$@"; do
+  for package in ${groups[$group]}; do
+    if ! dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed'; then
+      missing+=("$package")
+    fi
+  done
+done
+((${#missing[@]} > 0)) || exit 0
+
+as_root=()
+if ((EUID != 0)); then
+  if ! command -v sudo >/dev/null; then
+    echo "Run this as root, then try again: apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  as_root=(sudo)
+fi
+echo "Installing ${missing[*]}" >&2
+"${as_root[@]}" apt-get update -qq >&2
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Builds and runs every test, then the kernels' under AddressSanitizer and
+# UndefinedBehaviorSanitizer, and the step loop's under ThreadSanitizer.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/build.sh all
+ctest --preset default --parallel "$(nproc)"
+
+PRESET=asan scripts/build.sh kernels_test
+PRESET=tsan scripts/build.sh step_loop_test
+# These sanitizer runtimes cannot start under some kernels' address randomisation.
+fixed_addresses=(setarch "$(uname -m)" --addr-no-randomize)
+"${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
+for preset in asan tsan; do
+  "${fixed_addresses[@]}" ctest --preset "$preset" --parallel "$(nproc)"
+done

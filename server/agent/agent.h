@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+// Offers this machine's slots to a coordinator, and runs the workers that it is
+// sent. Workers go on while the coordinator is away, and the agent reconnects.
+// Threading: any thread may call any method.
+class Agent {
+ public:
+  struct Options {
+    std::string coordinator;
+    std::string name;
+    std::string advertise_address;
+    int cpu_slots = 1;
+    // How long a worker may take to finish its step and save.
+    std::chrono::seconds stop_grace{300};
+  };
+
+  static std::unique_ptr<Agent> Start(Options options);
+  // Kills any workers that remain.
+  virtual ~Agent() = default;
+
+  // Waits for the coordinator's first answer, which may be a refusal.
+  virtual absl::Status AwaitAttached() = 0;
+
+  // Takes no more work, and has its workers save and exit, or else kills them.
+  virtual void Leave(bool at_once) = 0;
+
+  // Waits until it has left, or has been refused.
+  virtual absl::Status AwaitEnd() = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_test(base SOURCES base_test.cc layering_test.cc DEPS lockstep_base)

@@ -1,0 +1,71 @@
+// Holds the include graph to the table in docs/architecture.md.
+#include <filesystem>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "tests/support/files.h"
+#include "tests/support/status_matchers.h"
+
+namespace lockstep {
+namespace {
+
+// Calls `check` with each file of a folder and each thing that it includes.
+template <typename Check>
+void ForEachInclude(const std::string& folder, const Check& check) {
+  int count = 0;
+  for (const auto& entry :
+       std::filesystem::recursive_directory_iterator(SourcePath(folder))) {
+    if (entry.path().extension() != ".cc" && entry.path().extension() != ".h")
+      continue;
+    std::istringstream text(Contents(entry.path()));
+    for (std::string line; std::getline(text, line);) {
+      if (!line.starts_with("#include ")) continue;
+      check(entry.path().lexically_relative(SourcePath("")).string(),
+            line.substr(10, line.find_first_of("\">", 10) - 10));
+      ++count;
+    }
+  }
+  EXPECT_GT(count, 0) << folder;
+}
+
+TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
+  const std::map<std::string, std::set<std::string>> allowed = {
+      {"base", {}},
+      {"proto", {"base"}},
+      {"hub", {"base"}},
+      {"config", {"base", "proto", "hub"}},
+      {"data", {"base", "proto"}},
+      {"kernels", {"base"}},
+      {"comm", {"base", "kernels"}},
+      {"worker", {"base", "proto", "hub", "config", "data", "kernels", "comm"}},
+      {"server", {"base", "proto", "config"}},
+      {"cli", {"base", "proto", "hub", "config", "data", "server"}}};
+  const std::set<std::string> rpc_files = {
+      "cli/client.cc",
+      "proto/rpc.cc",
+      "proto/rpc.h",
+      "server/agent/agent.cc",
+      "server/coordinator/cluster_service.cc",
+      "server/coordinator/job_service.cc",
+      "server/coordinator/server.cc",
+      "server/coordinator/services.h",
+      "worker/coordinator_link.cc"};
+  for (const auto& layer : allowed) {
+    ForEachInclude(layer.first, [&](const std::string& file,
+                                    const std::string& header) {
+      std::string owner = header.substr(0, header.find('/'));
+      if (owner == "lockstep") owner = "proto";
+      const bool ours = allowed.contains(owner) || owner == "tests";
+      EXPECT_TRUE(!ours || owner == layer.first || layer.second.contains(owner))
+          << file << " includes " << header;
+      const bool rpc =
+          header.find("grpc") != std::string::npos || header == "proto/rpc.h";
+      EXPECT_TRUE(!rpc || rpc_files.contains(file))
+          << file << " includes " << header;
+    });
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

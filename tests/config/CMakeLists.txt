@@ -1,0 +1,1 @@
+lockstep_test(config SOURCES config_test.cc DEPS lockstep_config)

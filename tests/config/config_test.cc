@@ -1,0 +1,253 @@
+#include "base/json.h"
+#include "base/random.h"
+#include "config/bucket_plan.h"
+#include "config/fit.h"
+#include "config/presets.h"
+#include "config/resolve.h"
+#include "config/spec_fields.h"
+#include "tests/support/files.h"
+#include "tests/support/status_matchers.h"
+
+namespace lockstep {
+namespace {
+
+using testing::ElementsAre;
+
+constexpr std::string_view kSmallestJob =
+    "model: {preset: tiny}\ndata: {train: a.txt}\ntraining: {steps: "
+    "5}\noutput_dir: out\n";
+
+class JobFileTest : public testing::Test {
+ protected:
+  absl::StatusOr<v1::ResolvedJob> Resolve(
+      std::string_view text,
+      const std::vector<std::string>& overrides = {}) const {
+    folder_.Write("a.txt", "text");
+    ASSIGN_OR_RETURN(const JobFile file,
+                     JobFile::Read(folder_.Write("job.yaml", text), overrides));
+    ASSIGN_OR_RETURN(const Resolution resolution,
+                     ResolveJobFile(file, ResolveFor::kTraining));
+    return resolution.job;
+  }
+
+  TempFolder folder_;
+};
+
+TEST_F(JobFileTest, PathsAreRelativeToTheFileAndDefaultsAreFilled) {
+  const v1::ResolvedJob job = ValueOf(Resolve(kSmallestJob));
+  EXPECT_THAT(job.train_files(0).paths(), ElementsAre(folder_.Path("a.txt")));
+  EXPECT_EQ(job.spec().output_dir(), folder_.Path("out"));
+  EXPECT_EQ(job.spec().name(), "out");
+  EXPECT_EQ(job.spec().training().precision(),
+            v1::TrainingSpec::PRECISION_BF16);
+  EXPECT_EQ(job.spec().optimizer().adamw().beta2(), 0.95);
+}
+
+TEST_F(JobFileTest, ValuesThatLookUnsetStillOverrideDefaults) {
+  const auto keys =
+      Flatten(ValueOf(Resolve(kSmallestJob,
+                              {"data.shuffle=false", "training.max_grad_norm=0",
+                               "training.seed=0", "training.steps=1e3",
+                               "checkpoint={keep: 1_000}"}))
+                  .spec(),
+              "");
+  const std::map<std::string, std::string> want = {
+      {"data.shuffle", "false"},   {"training.max_grad_norm", "0"},
+      {"training.seed", "0"},      {"training.steps", "1000"},
+      {"checkpoint.keep", "1000"}, {"checkpoint.every_steps", "200"}};
+  EXPECT_THAT(keys, testing::IsSupersetOf(want));
+}
+
+TEST_F(JobFileTest, ReadsTheSameWithABomCrlfAndDocumentMarkers) {
+  const auto saved = Resolve(
+      "\xEF\xBB\xBF---\r\nmodel:\r\n  preset: tiny\r\n\r\ndata: {train: "
+      "['a.txt']}\r\ntraining: {steps: \"5\"}\r\n"
+      "tuning:\r\noutput_dir: ./out/\r\n...\r\n");
+  EXPECT_EQ(Flatten(ValueOf(saved).spec(), ""),
+            Flatten(ValueOf(Resolve(kSmallestJob)).spec(), ""));
+}
+
+TEST_F(JobFileTest, ErrorsNameTheLineTheCauseAndTheFix) {
+  const auto with = [&](const std::string& more) {
+    return Resolve(std::string(kSmallestJob) + more);
+  };
+  EXPECT_TRUE(FailsWith(with("schedule:\n  warmup_step: 3\n"),
+                        {"job.yaml:6", "schedule.warmup_step ",
+                         "nearest is schedule.warmup_steps"}));
+  EXPECT_TRUE(FailsWith(with("learning_rate: 1\n"),
+                        {"job.yaml:5", "optimizer.adamw.learning_rate"}));
+  EXPECT_TRUE(
+      FailsWith(with("training: {seed: 2}\n"),
+                {"job.yaml:5", "training is given twice", "job.yaml:3"}));
+  EXPECT_TRUE(FailsWith(with("schedule: {kind: step}\n"),
+                        {"job.yaml:5", "cosine, constant, linear or wsd"}));
+  EXPECT_TRUE(FailsWith(with("resources: {workers: 1.5}\n"),
+                        {"resources.workers", "whole number"}));
+  EXPECT_TRUE(FailsWith(with("resources: {workers: 1.000}\n"),
+                        {"resources.workers", "whole number"}));
+  EXPECT_TRUE(FailsWith(with("optimizer:\n  adamw:\n    beta1: 1\n"),
+                        {"job.yaml:7", "below 1"}));
+  EXPECT_TRUE(FailsWith(with("optimizer: {adamw: {epsilon: .nan}}\n"),
+                        {"epsilon", "a number"}));
+  EXPECT_TRUE(FailsWith(with("name: [a]\n"), {"job.yaml:5", "one value"}));
+  EXPECT_TRUE(FailsWith(with("tuning: fast\n"), {"job.yaml:5", "mapping"}));
+  EXPECT_TRUE(FailsWith(with("tuning: {overlap: true\n"), {"not valid YAML"}));
+  EXPECT_TRUE(FailsWith(with("---\nname: b\n"),
+                        {"job.yaml:6", "second YAML document"}));
+  EXPECT_TRUE(FailsWith(with("api_version: lockstep/v9\n"),
+                        {"job.yaml:5", "lockstep/v1"}));
+  EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"training.epochs=1"}),
+                        {"job.yaml:3", "both"}));
+  EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"output_dir="}),
+                        {"output_dir is missing"}));
+}
+
+TEST_F(JobFileTest, HugeOrDeepInputIsRefused) {
+  EXPECT_TRUE(FailsWith(Resolve(std::string(2 << 20, '#')),
+                        {"over the limit of 1 MiB"}));
+  EXPECT_TRUE(
+      FailsWith(Resolve("name: " + std::string(100'000, '[')), {"job.yaml:1"}));
+  EXPECT_TRUE(FailsWith(Resolve("data: &a {train: [*a]}"), {"job.yaml:1"}));
+}
+
+TEST(Resolve, RefusesWhatANewerClientSent) {
+  v1::JobSpec spec;
+  spec.mutable_training()->set_precision(
+      static_cast<v1::TrainingSpec::Precision>(9));
+  EXPECT_TRUE(FailsWith(ResolveJob(spec, ResolveFor::kPlanning),
+                        {"TrainingSpec", "Upgrade"}));
+}
+
+absl::StatusOr<ModelConfig> Config(const std::string& family,
+                                   const std::string& members) {
+  return ParseModelConfig(
+      fmt::format(R"({{"model_type": "{}", "num_hidden_layers": 2{}{}}})",
+                  family, members.empty() ? "" : ", ", members),
+      "config.json");
+}
+
+TEST(HfConfig, AbsentIsNotNull) {
+  EXPECT_THAT(ValueOf(Config("mistral", "")).shape.windows(),
+              ElementsAre(4096, 4096));
+  EXPECT_THAT(
+      ValueOf(Config("mistral", R"("sliding_window": null)")).shape.windows(),
+      ElementsAre(0, 0));
+  EXPECT_THAT(
+      ValueOf(Config("qwen2", R"("sliding_window": 8, "max_window_layers": 0)"))
+          .shape.windows(),
+      ElementsAre(0, 0));
+  EXPECT_EQ(ValueOf(Config("mistral", "")).shape.key_value_heads(), 8);
+  EXPECT_EQ(ValueOf(Config("mistral", R"("num_key_value_heads": null)"))
+                .shape.key_value_heads(),
+            32);
+  EXPECT_EQ(
+      ValueOf(Config("qwen3", R"("hidden_size": 1024)")).shape.head_size(),
+      128);
+  EXPECT_TRUE(ValueOf(Config("gpt2", "")).asks_for_dropout);
+}
+
+TEST(HfConfig, BothSpellingsOfRopeAgreeAndAreBothExported) {
+  const std::string scaling =
+      R"("factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192)";
+  const ModelConfig four = ValueOf(Config(
+      "llama", R"("rope_theta": 500000, "rope_scaling": {"type": "llama3", )" +
+                   scaling + "}"));
+  const ModelConfig five = ValueOf(Config(
+      "llama",
+      R"("mine": 1, "rope_parameters": {"rope_theta": 5e5, "rope_type": "llama3", )" +
+          scaling + "}"));
+  EXPECT_EQ(Flatten(four.shape, ""), Flatten(five.shape, ""));
+  const std::string exported =
+      ValueOf(ExportModelConfig(five.json, DType::kBF16));
+  EXPECT_EQ(Flatten(ValueOf(ParseModelConfig(exported, "")).shape, ""),
+            Flatten(five.shape, ""));
+  const Json json = Json::parse(exported);
+  EXPECT_EQ(json["rope_theta"], 500000);
+  EXPECT_EQ(json["rope_scaling"]["factor"], 8);
+  EXPECT_EQ(json["torch_dtype"], "bfloat16");
+  EXPECT_EQ(json["mine"], 1);
+}
+
+TEST(HfConfig, RefusesByNameWhatItWouldComputeDifferently) {
+  EXPECT_TRUE(FailsWith(
+      Config("qwen2", R"("rope_scaling": {"type": "yarn", "factor": 4})"),
+      {"config.json", "yarn"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("partial_rotary_factor": 0.5)"),
+                        {"partial_rotary_factor"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("hidden_act": "relu")"),
+                        {"hidden_act", "silu"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("quantization_config": {})"),
+                        {"unquantized"}));
+  EXPECT_TRUE(FailsWith(
+      Config("llama", R"("architectures": ["LlamaForSequenceClassification"])"),
+      {"LlamaForCausalLM"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("num_key_value_heads": 5)"),
+                        {"multiple of"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("hidden_size": 0)"),
+                        {"hidden_size", "from 1 to"}));
+  EXPECT_TRUE(
+      FailsWith(Config("gpt2", R"("scale_attn_by_inverse_layer_idx": true)"),
+                {"scale_attn_by_inverse_layer_idx"}));
+}
+
+TEST(Presets, HaveThePublishedParameterCounts) {
+  for (const auto& [name, count] :
+       {std::pair<std::string, int64_t>{"gpt2-124m", 124'439'808},
+        {"smollm2-135m", 134'515'008},
+        {"qwen2.5-1.5b", 1'543'714'304},
+        {"llama-7b", 6'738'415'616},
+        {"llama3-8b", 8'030'261'248},
+        {"llama-13b", 13'015'864'320}}) {
+    EXPECT_EQ(
+        ParameterLayout(ValueOf(PresetConfig(name)).shape).parameter_count(),
+        count)
+        << name;
+  }
+}
+
+TEST(Buckets, TileTheLayoutAndDivideAmongAnyWorkers) {
+  Random random(1);
+  for (int trial = 0; trial < 50; ++trial) {
+    const auto workers = static_cast<int>(random.Between(1, 24));
+    const ParameterLayout layout(
+        ValueOf(PresetConfig(trial % 2 == 0 ? "gpt2-124m" : "llama3-8b")).shape,
+        workers);
+    const std::vector<Bucket> buckets =
+        PlanBuckets(layout, int64_t{1} << random.Between(0, 36));
+    int64_t covered = 0;
+    for (const Bucket& bucket : buckets) {
+      EXPECT_EQ(std::exchange(covered, bucket.extent.end), bucket.extent.begin);
+      EXPECT_EQ(bucket.extent.size() % (128 * workers), 0);
+      for (const Parameter& parameter : layout.parameters()) {
+        if (Intersection(parameter.extent, bucket.extent).size() == 0) continue;
+        EXPECT_EQ(parameter.is_matrix, bucket.decays) << parameter.name;
+      }
+    }
+    EXPECT_EQ(covered, layout.buffer_size());
+    EXPECT_FALSE(buckets.back().brief);
+  }
+}
+
+TEST_F(JobFileTest, ThePlanKeepsWhatTheJobSetAndAdvisesOnTheRest) {
+  const auto plan = [&](const std::string& tuning) {
+    v1::ResolvedJob job = ValueOf(Resolve(
+        kSmallestJob,
+        {"model.preset=llama-13b", "resources.workers=8", "tuning=" + tuning}));
+    return FitJob(job, ValueOf(NamedGpu("a100-80gb")));
+  };
+  const auto state_gib = [](const v1::Plan& p) {
+    return (p.memory().weights() + p.memory().gradients() +
+            p.memory().optimizer()) /
+           0x1p30;
+  };
+  // 2 + 4 + 12 bytes a parameter, with the sharded parts divided by 8.
+  EXPECT_NEAR(state_gib(plan("{sharding: none}")), 218, 1);
+  EXPECT_NEAR(state_gib(plan("{sharding: optimizer}")), 91, 1);
+  EXPECT_NEAR(state_gib(plan("{sharding: gradients}")), 49, 2);
+  EXPECT_TRUE(Mentions(plan("{sharding: optimizer}").advice(),
+                       {"It fits with --set tuning.sharding=gradients"}));
+  EXPECT_EQ(plan("{}").sharding(), v1::TuningSpec::SHARDING_GRADIENTS);
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_test(data SOURCES data_test.cc DEPS lockstep_data)

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+
+#include "tests/end_to_end/command.h"
+
+namespace lockstep {
+namespace {
+
+using testing::DoubleNear;
+using testing::Pointwise;
+
+class Resume : public JobTest {
+ protected:
+  // Starts the job, and signals `lockstep run` once it is past `step`.
+  Result Interrupt(const Arguments& settings, size_t step, int signal) {
+    Command run(With("run", settings));
+    EXPECT_TRUE(Eventually([&] { return Metrics().size() > step; }))
+        << run.ErrorsSoFar();
+    run.process().Signal(signal);
+    return run.Finish();
+  }
+
+  std::vector<std::string> Checkpoints() const {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(
+             folder_.Path("out/checkpoints"))) {
+      if (entry.path().filename() == "manifest.json")
+        names.push_back(entry.path().parent_path().filename());
+    }
+    std::sort(names.begin(), names.end());
+    return names;
+  }
+
+  void FlipAByte(const std::string& name) const {
+    std::string bytes = Contents(folder_.Path(name));
+    bytes[bytes.size() - 9] ^= 1;
+    folder_.Write(name, bytes);
+  }
+};
+
+class ResumeIn : public Resume,
+                 public testing::WithParamInterface<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(Precision, ResumeIn,
+                         testing::Values("fp32", "bf16", "fp16"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(ResumeIn, StoppedAndKilledRunsEndWithTheSameBits) {
+  Arguments job = {
+      "training={steps: 600, loss_scale: {growth_steps: 7}, precision: " +
+          GetParam() + "}",
+      "data.shuffle=true", "resources.workers=2", "checkpoint.every_steps=50"};
+  EXPECT_TRUE(Exited(Interrupt(job, 3, SIGINT), 1,
+                     {"Stopped after step", "same command"}));
+  const size_t first_stop = Metrics().size();
+  EXPECT_EQ(Checkpoints().back(), fmt::format("step-{:08}", first_stop));
+  EXPECT_TRUE(Exited(Interrupt(job, first_stop + 3, SIGTERM), 1,
+                     {fmt::format("Resuming from step {}.", first_stop)}));
+  EXPECT_EQ(Interrupt(job, Metrics().size() + 60, SIGKILL).exit_code,
+            128 + SIGKILL);
+  EXPECT_FALSE(PathExists(folder_.Path("out/model")));
+  ASSERT_TRUE(Succeeded(Run(job)));
+
+  job.push_back(Set("output_dir", "unbroken"));
+  ASSERT_TRUE(Succeeded(Run(job)));
+  EXPECT_TRUE(Weights() == Weights("unbroken"));
+  EXPECT_EQ(Column("step"), Column("step", "unbroken"));
+  EXPECT_EQ(Column("loss"), Column("loss", "unbroken"));
+}
+
+TEST_F(Resume, AnyLayoutResumesAnyOther) {
+  ASSERT_TRUE(Succeeded(
+      Run({"schedule.kind=constant", Set("output_dir", "unbroken")})));
+  int steps = 0;
+  for (const auto& [workers, sharding] : {std::pair{3, "gradients"},
+                                          {1, "none"},
+                                          {2, "optimizer"},
+                                          {3, "none"},
+                                          {2, "gradients"},
+                                          {3, "optimizer"},
+                                          {3, "gradients"},
+                                          {2, "optimizer"},
+                                          {2, "none"},
+                                          {1, "gradients"}}) {
+    ASSERT_TRUE(Succeeded(Run(
+        {"schedule.kind=constant", fmt::format("training.steps={}", steps += 2),
+         fmt::format("resources.workers={}", workers),
+         fmt::format("tuning={{sharding: {}, bucket_mib: {}, recompute: {}}}",
+                     sharding, steps * 0.002,
+                     steps % 4 == 0 ? "blocks" : "none")})));
+  }
+  EXPECT_THAT(Column("loss"),
+              Pointwise(DoubleNear(1e-4), Column("loss", "unbroken")));
+  EXPECT_EQ(ValueOf(ListFolder(folder_.Path("out/models"))).size(), 10);
+}
+
+TEST_F(Resume, AFinishedJobIsLeftAsItIs) {
+  ASSERT_TRUE(Succeeded(Run({"checkpoint={every_steps: 3, keep: 2}"})));
+  EXPECT_THAT(Checkpoints(),
+              testing::ElementsAre("step-00000018", "step-00000020"));
+  const std::string metrics = Contents(folder_.Path("out/metrics.jsonl"));
+  const auto model = std::filesystem::read_symlink(folder_.Path("out/model"));
+  EXPECT_TRUE(Exited(Run(), 0, {"already done"}));
+  EXPECT_TRUE(Exited(Run({"training.steps=10"}), 1, {"already at step 20"}));
+  EXPECT_EQ(Contents(folder_.Path("out/metrics.jsonl")), metrics);
+  EXPECT_EQ(std::filesystem::read_symlink(folder_.Path("out/model")), model);
+}
+
+TEST_F(Resume, ADamagedCheckpointFallsBackButNeverToTheStart) {
+  ASSERT_TRUE(Succeeded(Run({"checkpoint={every_steps: 10, keep: 9}"})));
+  const std::string weights = Weights();
+  FlipAByte(
+      "out/checkpoints/attempt-0001/step-00000020/rank-00000.safetensors");
+  ASSERT_OK(RemoveRecursively(folder_.Path("out/model")));
+  EXPECT_TRUE(
+      Exited(Run(), 0,
+             {"damaged checkpoint", "step-00000020", "Resuming from step 10"}));
+  EXPECT_TRUE(Weights() == weights);
+  EXPECT_EQ(Metrics().size(), 20);
+
+  FlipAByte("out/checkpoints/attempt-0002/step-00000020/manifest.json");
+  folder_.Write(
+      "out/checkpoints/attempt-0001/step-00000010/rank-00000.safetensors", "");
+  EXPECT_TRUE(Exited(Run(), 1, {"Every checkpoint", "damaged"}));
+  EXPECT_EQ(Metrics().size(), 20);
+}
+
+TEST_F(Resume, ANewerFormatIsRefused) {
+  ASSERT_TRUE(Succeeded(Run({"checkpoint.every_steps=10"})));
+  for (const char* name :
+       {"out/checkpoints/attempt-0001/step-00000020/manifest.json",
+        "out/lockstep-output.json"}) {
+    Json json = ValueOf(ReadJsonObject(folder_.Path(name)));
+    json["format_version"] = 99;
+    folder_.Write(name, json.dump());
+    EXPECT_TRUE(Exited(Run(), 1, {name, "version 99", "Upgrade"}));
+  }
+}
+
+TEST_F(Resume, ASecondRunOnALiveFolderIsRefused) {
+  Command first(With("run", {"training.steps=1000000"}));
+  ASSERT_TRUE(Eventually([&] { return !Metrics().empty(); }));
+  EXPECT_TRUE(
+      Exited(Run({"training.steps=1000000"}), 1, {"in use by another job"}));
+  first.process().Signal(SIGINT);
+  EXPECT_TRUE(Exited(first.Finish(), 1, {"Stopped after step"}));
+}
+
+// tests/stored holds what each released format version wrote. Never rewrite it.
+TEST_F(Resume, WhatVersion1StoredStillResumes) {
+  std::filesystem::copy(SourcePath("tests/stored/v1"), folder_.Path("v1"),
+                        std::filesystem::copy_options::recursive);
+  job_file_ = folder_.Path("v1/job.yaml");
+  ASSERT_TRUE(Exited(Run({"training.steps=12"}), 0, {"Resuming from step 6"}));
+  const std::vector<double> unbroken =
+      ValueOf(ReadJsonObject(folder_.Path("v1/unbroken.json")))["losses"];
+  EXPECT_THAT(Column("loss", "v1/out"), Pointwise(DoubleNear(1e-4), unbroken));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,34 @@
+// The input is tried as a shard, and as a Megatron index. Whatever opens must
+// be readable to its end.
+#include <vector>
+
+#include "data/token_stream.h"
+#include "tests/fuzz/scratch_file.h"
+
+namespace lockstep {
+namespace {
+
+void ReadThrough(const std::string& path) {
+  const auto file = OpenTokenShard(path);
+  if (!file.ok()) return;
+  file->CheckIds(1000).IgnoreError();
+  const TokenStream stream({*file});
+  constexpr int64_t kLength = 300;
+  std::vector<int32_t> memory(3 * kLength);
+  for (int64_t i = 0; i < stream.SequenceCount(kLength, /*with_tail=*/true);
+       ++i) {
+    stream.ReadSequence(i, kLength,
+                        SequenceArrays::Over(memory.data(), kLength));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  lockstep::ReadThrough(lockstep::ScratchFile("alone.bin", input));
+  lockstep::ScratchFile("pair.idx", input);
+  lockstep::ReadThrough(lockstep::ScratchFile("pair.bin", "twelve bytes"));
+  return 0;
+}

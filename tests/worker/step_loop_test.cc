@@ -1,0 +1,189 @@
+// The step loop with all its threads in one process, for ThreadSanitizer to
+// watch: loaders, streams, pools, and ranks joined by the real Gloo.
+#include <barrier>
+#include <cmath>
+#include <thread>
+
+#include "comm/gloo_communicator.h"
+#include "data/batch_loader.h"
+#include "data/dataset.h"
+#include "kernels/cpu/cpu_device.h"
+#include "tests/worker/local_rendezvous.h"
+#include "tests/worker/tiny_job.h"
+#include "worker/trainer.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSteps = 5;
+
+// Ranks connect and hang up together, and `body` runs on each.
+void OnEachRank(int size, bool tree,
+                const std::function<void(Device&, Communicator&)>& body) {
+  const auto device = CreateCpuDevice({.threads = 2});
+  LocalRendezvous rendezvous;
+  std::barrier together(size);
+  std::vector<std::jthread> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back([&, rank] {
+      const auto communicator = ValueOf(
+          ConnectGloo({.rank = rank, .size = size, .tree = tree}, rendezvous));
+      body(*device, *communicator);
+      together.arrive_and_wait();
+    });
+  }
+}
+
+struct RankRun {
+  std::vector<StepResult> steps;
+  std::vector<std::byte> weights;
+};
+
+// The last rank asks to stop from its third step on, which only the result
+// shows.
+std::vector<RankRun> Train(const std::string& family,
+                           const std::string& changes) {
+  const v1::ResolvedJob job =
+      TinyJob(family, "training {global_batch_size: 7} " + changes);
+  const Workload work = WorkloadOf(job.spec());
+  const auto stream = std::make_shared<TokenStream>(
+      std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0)))});
+  const Dataset dataset({{.parts = {{.stream = stream, .total = 100}}}},
+                        {.sequence_length = work.sequence_length,
+                         .vocab_size = job.shape().vocab_size(),
+                         .shuffle = true});
+  std::vector<RankRun> runs(work.workers);
+  OnEachRank(
+      work.workers,
+      job.spec().tuning().algorithm() == v1::TuningSpec::ALGORITHM_TREE,
+      [&](Device& device, Communicator& communicator) {
+        const int rank = communicator.rank();
+        RankRun& run = runs[rank];
+        const auto trainer =
+            ValueOf(Trainer::Create(job, device, communicator, [&] {
+              return rank == work.workers - 1 && run.steps.size() >= 2;
+            }));
+        const bool scaled = work.compute == DType::kF16;
+        EXPECT_OK(trainer->Load(
+            {.master = RandomParameters(job.shape(), 1)},
+            {.loss_scale =
+                 scaled ? job.spec().training().loss_scale().initial() : 1}));
+        const int64_t batch_tokens = work.batch_size * work.sequence_length;
+        const Memory ring = ValueOf(
+            device.AllocateStaging(BatchLoader::StagingBytes(batch_tokens)));
+        BatchLoader loader({0, kSteps}, batch_tokens, ring.get(),
+                           [&](int64_t step, const SequenceArrays& out) {
+                             // The last step is short, which leaves some ranks
+                             // with nothing.
+                             return dataset.ReadBatch(
+                                 Block(7 * (kSteps - 1) + 1, 7, step), rank,
+                                 work.workers, out);
+                           });
+        for (int step = 0; step < kSteps; ++step) {
+          const Batch batch = ValueOf(loader.Next());
+          run.steps.push_back(ValueOf(trainer->Step(batch, 1e-2)));
+          EXPECT_TRUE(
+              std::isfinite(ValueOf(trainer->Evaluate(batch)).loss_sum));
+        }
+        run.weights.resize(trainer->weights().bytes());
+        EXPECT_OK(trainer->Download(trainer->weights(), run.weights.data()));
+      });
+  return runs;
+}
+
+void ExpectToFollow(const std::vector<RankRun>& runs, const RankRun& want,
+                    double tolerance) {
+  for (const RankRun& run : runs) {
+    EXPECT_TRUE(run.weights == runs[0].weights) << "the replicas differ";
+    for (int step = 0; step < kSteps; ++step) {
+      EXPECT_NEAR(run.steps[step].loss, want.steps[step].loss, tolerance)
+          << "at step " << step;
+      EXPECT_NEAR(run.steps[step].grad_norm / want.steps[step].grad_norm, 1,
+                  10 * tolerance)
+          << "at step " << step;
+      EXPECT_EQ(run.steps[step].stop, step >= 2);
+    }
+  }
+}
+
+class StepLoop : public testing::TestWithParam<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(Sharding, StepLoop,
+                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(StepLoop, EveryLayoutFollowsOneWorker) {
+  for (const std::string family : {"gpt2", "mistral"}) {
+    const std::string common = fmt::format(
+        "training {{precision: PRECISION_FP32}} tuning {{sharding: "
+        "SHARDING_{}}} ",
+        GetParam());
+    const RankRun alone = Train(family, common)[0];
+    for (const char* layout :
+         {"resources {workers: 2} tuning {bucket_mib: 0.001}",
+          "resources {workers: 3} training {micro_batch_size: 1} tuning "
+          "{bucket_mib: 0.02 recompute: RECOMPUTE_BLOCKS}",
+          "resources {workers: 3} training {micro_batch_size: 2} tuning "
+          "{overlap: false algorithm: ALGORITHM_TREE}"}) {
+      SCOPED_TRACE(family + ": " + layout);
+      ExpectToFollow(Train(family, common + layout), alone, 1e-4);
+    }
+  }
+}
+
+TEST_P(StepLoop, NarrowGradientsStayCloseToWideOnes) {
+  const std::string common = fmt::format(
+      "resources {{workers: 2}} tuning {{bucket_mib: 0.01 sharding: "
+      "SHARDING_{}}} ",
+      GetParam());
+  ExpectToFollow(
+      Train("qwen3", common + "tuning {reduce_dtype: REDUCE_DTYPE_BF16}"),
+      Train("qwen3", common)[0], 1e-2);
+}
+
+TEST_P(StepLoop, OverflowOnOneRankSkipsTheStepOnAll) {
+  // The last step's one sequence is rank 0's, and with few tokens to share the
+  // gradient among, it is the first step to overflow.
+  const std::vector<RankRun> runs = Train(
+      "llama",
+      fmt::format(
+          "resources {{workers: 2}} training {{precision: PRECISION_FP16 "
+          "loss_scale {{initial: 3000000}}}} tuning {{sharding: SHARDING_{}}}",
+          GetParam()));
+  for (const RankRun& run : runs) {
+    EXPECT_FALSE(run.steps[kSteps - 2].skipped);
+    EXPECT_TRUE(run.steps[kSteps - 1].skipped);
+    EXPECT_TRUE(run.weights == runs[0].weights);
+  }
+}
+
+TEST(Gloo, CollectivesSumPartsLargerThanASegment) {
+  constexpr int kRanks = 3;
+  constexpr int64_t kPart = 300'001;
+  for (const bool tree : {false, true}) {
+    OnEachRank(kRanks, tree, [&](Device& device, Communicator& communicator) {
+      std::vector<float> scattered(kRanks * kPart);
+      std::vector<float> want(scattered.size());
+      for (size_t i = 0; i < want.size(); ++i) {
+        scattered[i] = static_cast<float>(i % 1000 << communicator.rank());
+        want[i] = static_cast<float>(i % 1000 * 7);
+      }
+      std::vector<float> reduced = scattered;
+      const auto stream = device.CreateStream(StreamRole::kCommunication);
+      const Tensor parts =
+          Tensor::Dense(scattered.data(), DType::kF32, 1, kRanks * kPart);
+      communicator.ReduceScatter(parts, *stream);
+      communicator.AllGather(parts, *stream);
+      communicator.AllReduce(
+          Tensor::Dense(reduced.data(), DType::kF32, 1, kRanks * kPart),
+          *stream);
+      EXPECT_OK(stream->Synchronize());
+      EXPECT_TRUE(scattered == want);
+      EXPECT_TRUE(reduced == want);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

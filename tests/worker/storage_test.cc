@@ -1,0 +1,179 @@
+#include "base/file.h"
+#include "base/json.h"
+#include "base/random.h"
+#include "comm/gloo_communicator.h"
+#include "kernels/cpu/cpu_device.h"
+#include "tests/worker/local_rendezvous.h"
+#include "tests/worker/tiny_job.h"
+#include "worker/checkpoint/hf_export.h"
+#include "worker/checkpoint/hf_weights.h"
+#include "worker/checkpoint/output_folder.h"
+#include "worker/checkpoint/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+std::string WithHeader(const std::string& json, size_t data_bytes) {
+  const uint64_t size = json.size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) +
+         json + std::string(data_bytes, '\0');
+}
+
+TEST(Safetensors, RefusesWhatTheFormatForbids) {
+  const auto parse = [](const std::string& file) {
+    return ParseSafetensors(file, "m.safetensors").status();
+  };
+  const std::string a =
+      R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]})";
+  EXPECT_OK(parse(WithHeader(a + "}", 8)));
+  EXPECT_TRUE(
+      FailsWith(parse(WithHeader(a + "}", 7)), {"m.safetensors", "truncated"}));
+  EXPECT_TRUE(FailsWith(parse(WithHeader(a + "}", 9)), {"bytes follow"}));
+  EXPECT_TRUE(FailsWith(
+      parse(WithHeader(
+          a + R"(,"b":{"dtype":"F32","shape":[2],"data_offsets":[4,12]}})",
+          12)),
+      {"overlap"}));
+  EXPECT_TRUE(FailsWith(
+      parse(WithHeader(
+          R"({"a":{"dtype":"F32","shape":[4611686018427387903,4],"data_offsets":[0,8]}})",
+          8)),
+      {"shape"}));
+  EXPECT_TRUE(FailsWith(
+      parse(WithHeader(
+          R"({"a":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}})", 1)),
+      {"F8_E4M3", "unquantized"}));
+  EXPECT_TRUE(FailsWith(parse(WithHeader(std::string(1'000'000, '['), 0)),
+                        {"levels deep"}));
+  EXPECT_TRUE(FailsWith(parse("version https://git-lfs.github.com/spec/v1\n"),
+                        {"git lfs pull"}));
+  EXPECT_TRUE(FailsWith(parse(std::string(64, '\xFF')), {"does not start as"}));
+}
+
+TEST(Safetensors, EveryTruncationIsRefused) {
+  const std::string file =
+      Contents(SourcePath("tests/golden/qwen3/model.safetensors"));
+  Random random(1);
+  for (int i = 0; i < 200; ++i) {
+    const std::string cut = file.substr(
+        0, random.Between(0, i < 100 ? 4000 : std::ssize(file) - 1));
+    EXPECT_TRUE(FailsWith(ParseSafetensors(cut, "cut"), {"truncated"}))
+        << cut.size();
+  }
+}
+
+// A copy of a golden model whose tensors a test can change.
+class EditedModel {
+ public:
+  explicit EditedModel(const std::string& family)
+      : job_(TinyJob(family, "")),
+        file_(ValueOf(SafetensorsFile::Open(
+            JoinPath(job_.spec().model().path(), "model.safetensors")))) {}
+
+  StoredTensors& tensors() { return file_.tensors; }
+
+  absl::StatusOr<std::string> Checksum() {
+    std::vector<TensorHeading> headings;
+    std::string data;
+    for (const auto& [name, tensor] : file_.tensors) {
+      headings.push_back({name, DType::kBF16, tensor.shape});
+      data += tensor.bytes;
+    }
+    folder_.Write("model.safetensors", SafetensorsHeader(headings) + data);
+    ASSIGN_OR_RETURN(const HfWeights weights,
+                     OpenHfWeights(folder_.path(), job_.shape()));
+    return weights.checksum();
+  }
+
+ private:
+  TempFolder folder_;
+  v1::ResolvedJob job_;
+  SafetensorsFile file_;
+};
+
+TEST(HfWeights, ReadsOpenAisNamesAndSkipsTheirMasks) {
+  EditedModel model("gpt2");
+  const auto original = model.Checksum();
+  StoredTensors bare;
+  for (const auto& [name, tensor] : model.tensors())
+    bare[name.substr(name.find('.') + 1)] = tensor;
+  bare["h.0.attn.bias"] = bare["ln_f.bias"];
+  model.tensors() = bare;
+  EXPECT_EQ(model.Checksum(), original);
+}
+
+TEST(HfWeights, ATiedHeadMayBeStoredUnderEitherNameButMustAgree) {
+  EditedModel model("llama");
+  const auto original = model.Checksum();
+  const StoredTensor embedding = model.tensors()["lm_head.weight"] =
+      model.tensors().at("model.embed_tokens.weight");
+  EXPECT_EQ(model.Checksum(), original);
+  model.tensors().erase("model.embed_tokens.weight");
+  EXPECT_EQ(model.Checksum(), original);
+  const std::string zeros(embedding.bytes.size(), '\0');
+  model.tensors()["model.embed_tokens.weight"] = {embedding.dtype,
+                                                  embedding.shape, zeros};
+  EXPECT_TRUE(FailsWith(model.Checksum(), {"differ", "tie_word_embeddings"}));
+}
+
+TEST(HfWeights, NamesTheTensorThatDoesNotFit) {
+  EditedModel model("mistral");
+  const StoredTensor norm =
+      model.tensors()["model.layers.9.input_layernorm.weight"] =
+          model.tensors().at("model.norm.weight");
+  EXPECT_TRUE(
+      FailsWith(model.Checksum(),
+                {"no place for", "model.layers.9.input_layernorm.weight"}));
+  model.tensors()["lm_head.weight"] = norm;
+  EXPECT_TRUE(FailsWith(model.Checksum(),
+                        {"lm_head.weight has shape [32]", "[261, 32]"}));
+  model.tensors().erase("model.norm.weight");
+  EXPECT_TRUE(FailsWith(model.Checksum(), {"model.norm.weight is missing"}));
+}
+
+TEST(HfExport, ShardedFilesHoldWhatTransformersWrote) {
+  for (const std::string family : {"gpt2", "llama", "qwen2"}) {
+    const TempFolder folder;
+    const v1::ResolvedJob job = TinyJob(family, "");
+    const HfWeights original =
+        ValueOf(OpenHfWeights(job.spec().model().path(), job.shape()));
+    const auto device = CreateCpuDevice({});
+    LocalRendezvous rendezvous;
+    const auto communicator = ValueOf(ConnectGloo({}, rendezvous));
+    const auto trainer = ValueOf(
+        Trainer::Create(job, *device, *communicator, [] { return false; }));
+    ASSERT_OK(trainer->Load({.master = original.source}, {}));
+    ASSERT_OK(ExportModel(*trainer, job, {}, {.max_file_bytes = 20'000},
+                          folder.path()));
+
+    const Json index =
+        ValueOf(ReadJsonObject(folder.Path("model.safetensors.index.json")));
+    const auto theirs = ValueOf(SafetensorsFile::Open(
+        JoinPath(job.spec().model().path(), "model.safetensors")));
+    EXPECT_EQ(index["weight_map"].size(), theirs.tensors.size());
+    for (const auto& [name, tensor] : theirs.tensors) {
+      const auto ours = ValueOf(SafetensorsFile::Open(
+          folder.Path(index["weight_map"].at(name).get<std::string>())));
+      EXPECT_EQ(ours.tensors.at(name).shape, tensor.shape) << name;
+      EXPECT_TRUE(ours.tensors.at(name).bytes == tensor.bytes) << name;
+    }
+    EXPECT_EQ(ValueOf(OpenHfWeights(folder.path(), job.shape())).checksum(),
+              original.checksum());
+  }
+}
+
+TEST(OutputFolder, AnAttemptThatSeesALaterOneChangesNothing) {
+  const TempFolder folder;
+  const OutputFolder output = ValueOf(OutputFolder::Claim(folder.path(), {}));
+  const std::string old =
+      folder.Write("checkpoints/attempt-0001/step-00000001/manifest.json", "");
+  folder.Write("checkpoints/attempt-0002/step-00000002/manifest.json", "");
+  EXPECT_TRUE(FailsWith(output.Prune(1), {"later start"}));
+  EXPECT_TRUE(
+      FailsWith(output.PublishModel(1, CreateFolders), {"later start"}));
+  EXPECT_TRUE(PathExists(old));
+  EXPECT_FALSE(PathExists(folder.Path("model")));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,205 @@
+#include "worker/checkpoint/checkpoint.h"
+
+#include <bit>
+
+#include "absl/strings/numbers.h"
+#include "base/durable_file.h"
+#include "lockstep/internal/storage.pb.h"
+#include "proto/message_io.h"
+#include "worker/checkpoint/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+using internal::CheckpointManifest;
+
+constexpr int kFormatVersion = 1;
+
+std::string ManifestPath(const std::string& folder) {
+  return JoinPath(folder, "manifest.json");
+}
+
+std::string RankFileName(size_t rank) {
+  return fmt::format("rank-{:05}.safetensors", rank);
+}
+
+// Over a spelling of our own, which no protobuf release can change.
+std::string ManifestChecksum(const CheckpointManifest& manifest) {
+  Checksum checksum;
+  checksum.Add(fmt::format("{} {} {} {:016x} {}", manifest.format_version(),
+                           manifest.step(), manifest.updates(),
+                           std::bit_cast<uint64_t>(manifest.loss_scale()),
+                           manifest.steps_since_overflow()));
+  for (const internal::StoredFile& file : manifest.files())
+    checksum.Add(" " + file.name() + " " + file.checksum());
+  return checksum.Hex();
+}
+
+// Each tensor is a run of elements, named "KIND/PARAMETER@FIRST_ELEMENT".
+absl::StatusOr<std::string> WriteShare(Trainer& trainer,
+                                       const std::string& path) {
+  std::vector<TensorHeading> headings;
+  std::vector<Tensor> runs;
+  for (const BucketShard& shard : trainer.shards()) {
+    for (const Parameter& parameter : trainer.layout().parameters()) {
+      const int64_t origin = parameter.extent.begin;
+      const Range run =
+          Intersection({origin, origin + parameter.size()}, shard.share);
+      if (run.size() == 0) continue;
+      for (const auto& [kind, state] : {std::pair{"master", shard.master},
+                                        {"moment1", shard.moment1},
+                                        {"moment2", shard.moment2}}) {
+        headings.push_back(
+            {fmt::format("{}/{}@{}", kind, parameter.name, run.begin - origin),
+             state.dtype,
+             {run.size()}});
+        runs.push_back(state.Cols(run.Shifted(-shard.owned.begin)));
+      }
+    }
+  }
+  ASSIGN_OR_RETURN(DurableFile file, DurableFile::Create(path));
+  RETURN_IF_ERROR(file.Append(SafetensorsHeader(headings)));
+  constexpr int64_t kPieceElements = 1 << 20;
+  std::string bytes;
+  for (const Tensor& run : runs) {
+    for (int64_t i = 0; i < CeilDiv(run.cols, kPieceElements); ++i) {
+      const Tensor piece = run.Cols(Block(run.cols, kPieceElements, i));
+      bytes.resize(piece.bytes());
+      RETURN_IF_ERROR(trainer.Download(piece, bytes.data()));
+      RETURN_IF_ERROR(file.Append(bytes));
+    }
+  }
+  RETURN_IF_ERROR(file.Commit());
+  return file.checksum();
+}
+
+absl::StatusOr<CheckpointManifest> ReadManifest(const std::string& folder) {
+  const std::string path = ManifestPath(folder);
+  ASSIGN_OR_RETURN(const std::string json, ReadFile(path, 16 << 20));
+  CheckpointManifest manifest;
+  RETURN_IF_ERROR(WithContext(path, FromJson(json, manifest)));
+  if (manifest.format_version() > kFormatVersion) {
+    return FailedPrecondition(
+        "{} has format version {}, but this release reads up to {}. Upgrade "
+        "Lockstep.",
+        path, manifest.format_version(), kFormatVersion);
+  }
+  if (manifest.checksum() != ManifestChecksum(manifest))
+    return DataLoss("{} does not match its checksum.", path);
+  return manifest;
+}
+
+struct StoredRun {
+  Range elements;
+  MappedFile mapping;
+  std::string_view bytes;
+};
+// By "KIND/PARAMETER".
+using StoredRuns = std::map<std::string, std::vector<StoredRun>>;
+
+absl::Status IndexRuns(const SafetensorsFile& file, StoredRuns& runs) {
+  for (const auto& [name, tensor] : file.tensors) {
+    const size_t at = name.rfind('@');
+    int64_t first = 0;
+    if (at == std::string::npos ||
+        !absl::SimpleAtoi(name.substr(at + 1), &first) ||
+        tensor.dtype != NameOf(DType::kF32) || tensor.shape.size() != 1) {
+      return DataLoss("{} holds a tensor that no checkpoint has: {}.",
+                      file.path, name);
+    }
+    runs[name.substr(0, at)].push_back(
+        {{first, first + tensor.shape[0]}, file.mapping, tensor.bytes});
+  }
+  return absl::OkStatus();
+}
+
+ParameterSource SourceOf(const std::shared_ptr<StoredRuns>& runs,
+                         const std::string& kind, const std::string& folder) {
+  return [=](const Parameter& parameter, Range elements, float* out) {
+    int64_t covered = 0;
+    for (const StoredRun& run : (*runs)[kind + "/" + parameter.name]) {
+      const Range part = Intersection(elements, run.elements);
+      if (part.size() == 0) continue;
+      const std::string_view bytes =
+          run.bytes.substr((part.begin - run.elements.begin) * sizeof(float),
+                           part.size() * sizeof(float));
+      bytes.copy(reinterpret_cast<char*>(out + part.begin - elements.begin),
+                 bytes.size());
+      run.mapping.Release(bytes);
+      covered += part.size();
+    }
+    if (covered == elements.size()) return absl::OkStatus();
+    return DataLoss(
+        "{} lacks part of {}/{}, so it is not a checkpoint of this model.",
+        folder, kind, parameter.name);
+  };
+}
+
+}  // namespace
+
+absl::Status SaveCheckpoint(Trainer& trainer, int rank, int step,
+                            const std::string& folder,
+                            const std::function<absl::Status()>& may_publish) {
+  RETURN_IF_ERROR(CreateFolders(folder));
+  ASSIGN_OR_RETURN(const std::string checksum,
+                   WriteShare(trainer, JoinPath(folder, RankFileName(rank))));
+  Trainer::Note note{};
+  checksum.copy(note.data(), note.size() - 1);
+  ASSIGN_OR_RETURN(const std::vector<Trainer::Note> checksums,
+                   trainer.Exchange(note));
+  if (rank != 0) return absl::OkStatus();
+
+  const UpdateState& state = trainer.update_state();
+  CheckpointManifest manifest;
+  manifest.set_format_version(kFormatVersion);
+  manifest.set_step(step);
+  manifest.set_updates(static_cast<int>(state.updates));
+  manifest.set_loss_scale(state.loss_scale);
+  manifest.set_steps_since_overflow(
+      static_cast<int>(state.steps_since_overflow));
+  for (size_t i = 0; i < checksums.size(); ++i) {
+    internal::StoredFile& file = *manifest.add_files();
+    file.set_name(RankFileName(i));
+    file.set_checksum(checksums[i].data());
+  }
+  manifest.set_checksum(ManifestChecksum(manifest));
+  RETURN_IF_ERROR(may_publish());
+  RETURN_IF_ERROR(WriteFileDurably(ManifestPath(folder),
+                                   ToJson(manifest, JsonLayout::kIndented)));
+  return SyncFolder(ParentFolder(folder));
+}
+
+bool IsPublishedCheckpoint(const std::string& folder) {
+  return PathExists(ManifestPath(folder));
+}
+
+absl::Status RemoveCheckpoint(const std::string& folder) {
+  RETURN_IF_ERROR(RemoveRecursively(ManifestPath(folder)));
+  return RemoveRecursively(folder);
+}
+
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,
+                                          Verify verify) {
+  ASSIGN_OR_RETURN(const CheckpointManifest manifest, ReadManifest(folder));
+  const auto runs = std::make_shared<StoredRuns>();
+  for (const internal::StoredFile& listed : manifest.files()) {
+    ASSIGN_OR_RETURN(
+        const SafetensorsFile file,
+        SafetensorsFile::Open(JoinPath(folder, FileName(listed.name()))));
+    if (verify == Verify::kChecksums &&
+        ChecksumOf(file.mapping, file.mapping.bytes()) != listed.checksum()) {
+      return DataLoss("{} does not match its checksum.", file.path);
+    }
+    RETURN_IF_ERROR(IndexRuns(file, *runs));
+  }
+  return Checkpoint{
+      .step = manifest.step(),
+      .state = {.loss_scale = manifest.loss_scale(),
+                .steps_since_overflow = manifest.steps_since_overflow(),
+                .updates = manifest.updates()},
+      .sources = {SourceOf(runs, "master", folder),
+                  SourceOf(runs, "moment1", folder),
+                  SourceOf(runs, "moment2", folder)}};
+}
+
+}  // namespace lockstep

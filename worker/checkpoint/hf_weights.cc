@@ -1,0 +1,193 @@
+#include "worker/checkpoint/hf_weights.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "worker/checkpoint/hf_tensors.h"
+#include "worker/checkpoint/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+struct Found {
+  std::string path;
+  MappedFile mapping;
+  StoredTensor stored;
+};
+using FoundTensors = std::map<std::string, Found>;
+
+// A stored tensor, and its place in one of our parameters.
+struct Piece {
+  Found found;
+  DType dtype;
+  Range elements;
+  bool transposed;
+};
+
+absl::StatusOr<std::set<std::string>> WeightFiles(const std::string& folder) {
+  if (PathExists(JoinPath(folder, "model.safetensors")))
+    return std::set<std::string>{"model.safetensors"};
+  const std::string index_path =
+      JoinPath(folder, "model.safetensors.index.json");
+  if (PathExists(index_path)) {
+    ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
+    std::set<std::string> names;
+    for (const Json& name : Member(index, "weight_map")) {
+      if (!name.is_string() || FileName(name) != name.get<std::string>()) {
+        return InvalidArgument(
+            "{}: weight_map must name files in its own folder, not {:.100}.",
+            index_path, name.dump());
+      }
+      names.insert(name.get<std::string>());
+    }
+    return names;
+  }
+  if (PathExists(JoinPath(folder, "pytorch_model.bin")) ||
+      PathExists(JoinPath(folder, "pytorch_model.bin.index.json"))) {
+    return InvalidArgument(
+        "{} has its weights only as a pickle (pytorch_model.bin), which "
+        "Lockstep does not run. "
+        "Save the model as safetensors with transformers' save_pretrained.",
+        folder);
+  }
+  return InvalidArgument(
+      "{} holds no model.safetensors. Add the weights, or set model.init to "
+      "random.",
+      folder);
+}
+
+// By the names that transformers writes today.
+absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
+                                         const v1::ModelShape& shape) {
+  ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
+  const std::string prefix = HfBodyPrefix(shape);
+  FoundTensors found;
+  for (const std::string& file_name : files) {
+    ASSIGN_OR_RETURN(const SafetensorsFile file,
+                     SafetensorsFile::Open(JoinPath(folder, file_name)));
+    for (const auto& [name, stored] : file.tensors) {
+      if (IsHfBuffer(name)) continue;
+      const std::string full =
+          name.starts_with(prefix) || name.starts_with("lm_head.")
+              ? name
+              : prefix + name;
+      if (!found.emplace(full, Found{file.path, file.mapping, stored}).second) {
+        return InvalidArgument(
+            "{} holds {} twice. Download or save the model again.", folder,
+            full);
+      }
+    }
+  }
+  return found;
+}
+
+// A tied model's files may hold the embedding, the head or both.
+absl::Status MergeTiedHead(const std::string& embedding,
+                           const std::string& folder, FoundTensors& found) {
+  const auto head = found.extract(kHfHeadName);
+  if (head.empty()) return absl::OkStatus();
+  const Found& kept = found.try_emplace(embedding, head.mapped()).first->second;
+  if (ChecksumOf(kept.mapping, kept.stored.bytes) ==
+      ChecksumOf(head.mapped().mapping, head.mapped().stored.bytes)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "{}: config.json ties the head to the embedding, but {} and {} differ. "
+      "Set \"tie_word_embeddings\" to false.",
+      folder, kHfHeadName, embedding);
+}
+
+absl::StatusOr<Piece> Match(const HfTensor& wanted, const Found& found) {
+  if (found.stored.shape != wanted.Shape()) {
+    return InvalidArgument(
+        "{}: {} has shape [{}], but config.json calls for [{}]. Use the "
+        "config.json that came with the weights.",
+        found.path, wanted.name, fmt::join(found.stored.shape, ", "),
+        fmt::join(wanted.Shape(), ", "));
+  }
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+    if (NameOf(dtype) == found.stored.dtype)
+      return Piece{found, dtype, wanted.elements, wanted.transposed};
+  }
+  return InvalidArgument(
+      "{}: {} has type {}, but Lockstep reads F32, BF16 and F16. Use the "
+      "unquantized model.",
+      found.path, wanted.name, found.stored.dtype);
+}
+
+// `elements` counts from the piece's start, in our order.
+void ReadPiece(const Piece& piece, Range elements, float* out) {
+  std::string_view bytes = piece.found.stored.bytes;
+  if (piece.transposed) {
+    const int64_t inputs = piece.found.stored.shape[0];
+    const int64_t outputs = piece.found.stored.shape[1];
+    for (int64_t i = elements.begin; i < elements.end; ++i) {
+      *out++ = static_cast<float>(LoadElement(
+          bytes.data(), piece.dtype, i % inputs * outputs + i / inputs));
+    }
+  } else {
+    bytes = bytes.substr(elements.begin * SizeOf(piece.dtype),
+                         elements.size() * SizeOf(piece.dtype));
+    ConvertElements(bytes.data(), piece.dtype, out, DType::kF32,
+                    elements.size());
+  }
+  piece.found.mapping.Release(bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
+                                        const v1::ModelShape& shape) {
+  ASSIGN_OR_RETURN(FoundTensors found, FindTensors(folder, shape));
+  const ParameterLayout layout(shape);
+  const std::vector<HfTensor> tensors = HfTensorsOf(shape, layout);
+  if (shape.tied_head())
+    RETURN_IF_ERROR(MergeTiedHead(tensors.front().name, folder, found));
+  const auto pieces =
+      std::make_shared<std::map<std::string, std::vector<Piece>>>();
+  for (const HfTensor& wanted : tensors) {
+    const auto stored = found.extract(wanted.name);
+    if (stored.empty()) {
+      return InvalidArgument(
+          "{}: the tensor {} is missing. Check that the weights are whole and "
+          "belong to this config.json.",
+          folder, wanted.name);
+    }
+    ASSIGN_OR_RETURN((*pieces)[wanted.parameter->name].emplace_back(),
+                     Match(wanted, stored.mapped()));
+  }
+  if (!found.empty()) {
+    return InvalidArgument(
+        "{}: config.json has no place for the tensor {}. Use the config.json "
+        "that came with the weights.",
+        found.begin()->second.path, found.begin()->first);
+  }
+
+  HfWeights weights;
+  weights.source = [pieces](const Parameter& parameter, Range elements,
+                            float* out) {
+    for (const Piece& piece : pieces->at(parameter.name)) {
+      const Range part = Intersection(elements, piece.elements);
+      if (part.size() > 0)
+        ReadPiece(piece, part.Shifted(-piece.elements.begin),
+                  out + part.begin - elements.begin);
+    }
+    return absl::OkStatus();
+  };
+  weights.checksum = [pieces] {
+    Checksum checksum;
+    for (const auto& [name, parts] : *pieces) {
+      for (const Piece& piece : parts)
+        checksum.Add(ChecksumOf(piece.found.mapping, piece.found.stored.bytes));
+    }
+    return checksum.Hex();
+  };
+  return weights;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "worker/model/parameter_source.h"
+
+namespace lockstep {
+
+struct HfWeights {
+  // Reads straight from the files, a piece at a time.
+  ParameterSource source;
+  // Of the tensors, however they are split into files. It reads them all.
+  std::function<std::string()> checksum;
+};
+
+// Opens a Hugging Face folder's safetensors, whole or sharded, and checks that
+// they hold exactly the tensors that `shape` calls for.
+absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
+                                        const v1::ModelShape& shape);
+
+}  // namespace lockstep

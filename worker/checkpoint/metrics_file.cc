@@ -1,0 +1,77 @@
+#include "worker/checkpoint/metrics_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <cmath>
+
+#include "base/mapped_file.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kLineStart = "{\"step\":";
+
+// The length of the whole lines at the start that are for steps up to `step`.
+size_t BytesThrough(std::string_view text, int step) {
+  size_t kept = 0;
+  for (size_t end = text.find('\n'); end != std::string_view::npos;
+       end = text.find('\n', kept)) {
+    const std::string_view line = text.substr(kept, end - kept);
+    int found = 0;
+    if (line.starts_with(kLineStart))
+      std::from_chars(line.data() + kLineStart.size(),
+                      line.data() + line.size(), found);
+    if (found > step) break;
+    kept = end + 1;
+  }
+  return kept;
+}
+
+// JSON has no NaN or infinity.
+std::string Number(double value) {
+  return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+}  // namespace
+
+absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path,
+                                              int resumed_step) {
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
+  ASSIGN_OR_RETURN(const MappedFile old, MappedFile::Open(path));
+  if (ftruncate(fd.get(), static_cast<off_t>(
+                              BytesThrough(old.bytes(), resumed_step))) != 0) {
+    return SystemError("shorten", path);
+  }
+  return MetricsFile(path, std::move(fd));
+}
+
+absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
+  std::string line = fmt::format("{}{}", kLineStart, metrics.step());
+  const auto add = [&](std::string_view key, const auto& value) {
+    line += fmt::format(",\"{}\":{}", key, value);
+  };
+  add("loss", Number(metrics.loss()));
+  add("grad_norm",
+      metrics.has_grad_norm() ? Number(metrics.grad_norm()) : "null");
+  add("learning_rate", Number(metrics.learning_rate()));
+  add("tokens", metrics.tokens());
+  add("workers", metrics.workers());
+  add("step_seconds", Number(metrics.step_seconds()));
+  add("tokens_per_second", Number(metrics.tokens_per_second()));
+  add("exposed_communication_seconds",
+      Number(metrics.exposed_communication_seconds()));
+  add("data_wait_seconds", Number(metrics.data_wait_seconds()));
+  if (metrics.has_validation_loss())
+    add("validation_loss", Number(metrics.validation_loss()));
+  if (metrics.has_loss_scale()) add("loss_scale", Number(metrics.loss_scale()));
+  if (metrics.has_skipped()) add("skipped", metrics.skipped());
+  return WriteAll(fd_.get(), line + "}\n", path_);
+}
+
+absl::Status MetricsFile::Sync() {
+  return fsync(fd_.get()) == 0 ? absl::OkStatus() : SystemError("sync", path_);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,211 @@
+#include "worker/checkpoint/output_folder.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/numbers.h"
+#include "base/durable_file.h"
+#include "base/file_lock.h"
+#include "proto/message_io.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/checkpoint/job_identity.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kRecordName = "lockstep-output.json";
+
+// The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
+absl::StatusOr<std::vector<int>> ListNumbered(const std::string& folder,
+                                              const std::string& prefix) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  std::vector<int> numbers;
+  for (const std::string& name : names) {
+    int number = 0;
+    if (name.starts_with(prefix) &&
+        absl::SimpleAtoi(name.substr(prefix.size()), &number))
+      numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, std::greater());
+  return numbers;
+}
+
+absl::StatusOr<std::vector<int>> ListAttempts(const std::string& path) {
+  return ListNumbered(JoinPath(path, "checkpoints"), "attempt-");
+}
+
+std::string AttemptPath(const std::string& path, int attempt) {
+  return JoinPath(path, fmt::format("checkpoints/attempt-{:04}", attempt));
+}
+
+std::string ModelPrefix(int step) {
+  return fmt::format("models/step-{:08}-", step);
+}
+
+absl::Status CheckOwner(const std::string& path,
+                        const internal::OutputRecord& identity) {
+  const std::string record_path = JoinPath(path, kRecordName);
+  if (!PathExists(record_path)) {
+    for (const char* name : {"metrics.jsonl", "checkpoints", "model"}) {
+      std::error_code error;
+      if (!std::filesystem::exists(
+              std::filesystem::symlink_status(JoinPath(path, name), error)))
+        continue;
+      return FailedPrecondition(
+          "The output folder {} already holds `{}`, which this job did not "
+          "write. Choose another output_dir.",
+          path, name);
+    }
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const std::string json, ReadFile(record_path, 64 << 20));
+  internal::OutputRecord stored;
+  if (!FromJson(json, stored).ok() || stored.format_version() < 1) {
+    return DataLoss(
+        "{} is damaged, so the folder's job is unknown. Restore it, or choose "
+        "another output_dir.",
+        record_path);
+  }
+  if (stored.format_version() > kFormatVersion) {
+    return FailedPrecondition(
+        "{} has format version {}, but this release reads up to {}. Upgrade "
+        "Lockstep.",
+        record_path, stored.format_version(), kFormatVersion);
+  }
+  const std::string difference = DescribeDifference(stored, identity);
+  if (difference.empty()) return absl::OkStatus();
+  return FailedPrecondition(
+      "The output folder {} belongs to a different job: {}. Undo that change "
+      "to resume it, or choose another output_dir.",
+      path, difference);
+}
+
+}  // namespace
+
+absl::StatusOr<OutputFolder> OutputFolder::Claim(
+    const std::string& path, internal::OutputRecord identity) {
+  // Once before the lock, so that a stranger's folder does not even gain that.
+  RETURN_IF_ERROR(CheckOwner(path, identity));
+  ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
+  RETURN_IF_ERROR(CheckOwner(path, identity));
+  if (!PathExists(JoinPath(path, kRecordName))) {
+    identity.set_format_version(kFormatVersion);
+    RETURN_IF_ERROR(WriteFileDurably(JoinPath(path, kRecordName),
+                                     ToJson(identity, JsonLayout::kIndented)));
+  }
+  RETURN_IF_ERROR(CreateFolders(JoinPath(path, "checkpoints")));
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path));
+  OutputFolder folder(path, std::move(lock),
+                      attempts.empty() ? 1 : attempts.front() + 1);
+  // Exclusive, for file systems whose locks do not reach other machines.
+  if (mkdir(folder.AttemptFolder().c_str(), 0777) != 0)
+    return SystemError("claim", folder.AttemptFolder());
+  RETURN_IF_ERROR(SyncFolder(JoinPath(path, "checkpoints")));
+  RETURN_IF_ERROR(SyncFolder(path));
+  return folder;
+}
+
+std::string OutputFolder::CheckpointFolder(const std::string& attempt_folder,
+                                           int step) {
+  return JoinPath(attempt_folder, fmt::format("step-{:08}", step));
+}
+
+std::string OutputFolder::AttemptFolder() const {
+  return AttemptPath(path_, attempt_);
+}
+
+std::string OutputFolder::MetricsPath() const {
+  return JoinPath(path_, "metrics.jsonl");
+}
+
+// By attempt first: what a later attempt saves replaces any higher step of an
+// earlier one, which it must have found damaged.
+absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  std::vector<std::string> folders;
+  for (const int attempt : attempts) {
+    ASSIGN_OR_RETURN(const std::vector<int> steps,
+                     ListNumbered(AttemptPath(path_, attempt), "step-"));
+    for (const int step : steps)
+      folders.push_back(CheckpointFolder(AttemptPath(path_, attempt), step));
+  }
+  return folders;
+}
+
+absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
+    std::vector<std::string>& notices) const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
+  absl::Status first_damage;
+  for (const std::string& folder : folders) {
+    if (!IsPublishedCheckpoint(folder)) continue;
+    const absl::Status status =
+        OpenCheckpoint(folder, Verify::kChecksums).status();
+    if (status.ok()) return folder;
+    if (absl::IsFailedPrecondition(status)) return status;
+    notices.push_back("Passing over a damaged checkpoint: " +
+                      MessageOf(status));
+    first_damage.Update(status);
+  }
+  if (first_damage.ok()) return "";
+  return DataLoss(
+      "Every checkpoint in {} is damaged. Restore one, or choose another "
+      "output_dir to start again. The newest: {}",
+      path_, MessageOf(first_damage));
+}
+
+absl::Status OutputFolder::CheckCurrent() const {
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  if (!attempts.empty() && attempts.front() == attempt_)
+    return absl::OkStatus();
+  return FailedPrecondition(
+      "{} was removed, or taken over by a later start of the job, so this one "
+      "stops.",
+      path_);
+}
+
+absl::Status OutputFolder::Prune(int keep) const {
+  RETURN_IF_ERROR(CheckCurrent());
+  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
+  bool past_newest = false;
+  for (const std::string& folder : folders) {
+    const bool published = IsPublishedCheckpoint(folder);
+    past_newest = past_newest || published;
+    // Other ranks may already be writing the next one.
+    if (!past_newest || (published && keep-- > 0)) continue;
+    RETURN_IF_ERROR(RemoveCheckpoint(folder));
+  }
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  for (const int attempt : attempts) {
+    if (attempt != attempt_)
+      rmdir(AttemptPath(path_, attempt).c_str());  // Only if it is empty.
+  }
+  return absl::OkStatus();
+}
+
+bool OutputFolder::HasModel(int step) const {
+  std::error_code error;
+  const std::string link = JoinPath(path_, "model");
+  return PathExists(link) && std::filesystem::read_symlink(link, error)
+                                 .string()
+                                 .starts_with(ModelPrefix(step));
+}
+
+absl::Status OutputFolder::PublishModel(
+    int step,
+    const std::function<absl::Status(const std::string&)>& write) const {
+  const std::string name =
+      fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
+  const std::string partial = JoinPath(path_, "models/.partial");
+  RETURN_IF_ERROR(CheckCurrent());
+  RETURN_IF_ERROR(RemoveRecursively(partial));
+  RETURN_IF_ERROR(write(partial));
+  RETURN_IF_ERROR(CheckCurrent());
+  RETURN_IF_ERROR(RenameDurably(partial, JoinPath(path_, name)));
+  return ReplaceSymlink(JoinPath(path_, "model"), name);
+}
+
+}  // namespace lockstep

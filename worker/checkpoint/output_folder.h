@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "lockstep/internal/storage.pb.h"
+
+namespace lockstep {
+
+// One attempt's hold on a job's output folder. Only rank 0 has one.
+// docs/output.md shows the layout.
+class OutputFolder {
+ public:
+  // Locks the folder and takes its next attempt number. A folder that is in
+  // use, or holds another job's work, is refused and left as it is.
+  static absl::StatusOr<OutputFolder> Claim(const std::string& path,
+                                            internal::OutputRecord identity);
+
+  // Where any rank of an attempt saves a step.
+  static std::string CheckpointFolder(const std::string& attempt_folder,
+                                      int step);
+
+  // This attempt writes checkpoints only under here.
+  std::string AttemptFolder() const;
+  std::string MetricsPath() const;
+
+  // The newest sound checkpoint, or "" if none was ever published. Damaged ones
+  // are passed over with a notice each; if all are, that is an error.
+  absl::StatusOr<std::string> FindCheckpoint(
+      std::vector<std::string>& notices) const;
+
+  // Fails once a later attempt has started. This one must then change nothing.
+  absl::Status CheckCurrent() const;
+
+  // Removes all but the newest `keep` checkpoints, and saves that never ended.
+  absl::Status Prune(int keep) const;
+
+  // Whether `model` already points at the export of this step.
+  bool HasModel(int step) const;
+
+  // Has `write` fill a new folder, and then points `model` at it.
+  absl::Status PublishModel(
+      int step,
+      const std::function<absl::Status(const std::string& folder)>& write)
+      const;
+
+ private:
+  OutputFolder(std::string path, UniqueFd lock, int attempt)
+      : path_(std::move(path)), lock_(std::move(lock)), attempt_(attempt) {}
+
+  // Published or not, newest first.
+  absl::StatusOr<std::vector<std::string>> ListCheckpoints() const;
+
+  std::string path_;
+  UniqueFd lock_;
+  int attempt_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+// The safetensors format: a JSON header, then the tensors end to end.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/mapped_file.h"
+#include "base/status.h"
+
+namespace lockstep {
+
+struct StoredTensor {
+  std::string dtype;  // As the file spells it.
+  std::vector<int64_t> shape;
+  std::string_view bytes;  // Not aligned.
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Checks all that the format demands. The result points into `file`, which
+// `path` only names in errors.
+absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view file,
+                                               const std::string& path);
+
+struct SafetensorsFile {
+  static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
+
+  std::string path;
+  MappedFile mapping;
+  StoredTensors tensors;
+};
+
+struct TensorHeading {
+  int64_t bytes() const;
+
+  std::string name;
+  DType dtype = DType::kF32;
+  std::vector<int64_t> shape;
+};
+
+// All that comes before the data of these tensors, in this order.
+std::string SafetensorsHeader(const std::vector<TensorHeading>& tensors);
+
+}  // namespace lockstep

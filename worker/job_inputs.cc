@@ -1,0 +1,68 @@
+#include "worker/job_inputs.h"
+
+#include "base/file.h"
+#include "base/machine.h"
+#include "base/signals.h"
+#include "base/stopwatch.h"
+#include "base/units.h"
+#include "hub/hub_download.h"
+
+namespace lockstep {
+
+absl::StatusOr<JobInputs> OpenJobInputs(
+    const v1::ResolvedJob& job, int rank,
+    const std::function<void(const std::string&)>& notify) {
+  const v1::JobSpec& spec = job.spec();
+  const bool pretrained = spec.model().init() == v1::ModelSpec::INIT_PRETRAINED;
+  Stopwatch since_notice;
+  const auto report = [&](std::string_view action, const std::string& subject,
+                          double fraction) {
+    if (since_notice.Seconds() < 3) return absl::OkStatus();
+    since_notice.Lap();
+    notify(fmt::format("{} {}: {:.0f}%", action, subject, 100 * fraction));
+    return StopSignalPending() ? absl::CancelledError() : absl::OkStatus();
+  };
+
+  std::string model_dir = spec.model().path();
+  if (!job.hub_snapshot().empty()) {
+    HubOptions options{.weights = pretrained};
+    options.progress = [&](std::string_view file, int64_t done, int64_t total) {
+      report("Downloading", fmt::format("{} ({})", file, FormatBytes(total)),
+             static_cast<double>(done) /
+                 static_cast<double>(std::max<int64_t>(1, total)))
+          .IgnoreError();
+    };
+    options.cancelled = StopSignalPending;
+    const absl::StatusOr<std::string> snapshot =
+        DownloadModel(job.hub_snapshot(), options);
+    // To the caller UNAVAILABLE would mean that another rank is at fault.
+    if (absl::IsUnavailable(snapshot.status()))
+      return FailedPrecondition("{}", MessageOf(snapshot.status()));
+    ASSIGN_OR_RETURN(model_dir, snapshot);
+  }
+
+  JobInputs inputs{.text = TextSettingsOf(spec, model_dir)};
+  if (pretrained) {
+    ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
+  } else {
+    inputs.weights = {RandomParameters(job.shape(), spec.training().seed()),
+                      [] { return std::string(); }};
+  }
+  // One rank on a node tokenizes while the others wait, so it may use every
+  // core.
+  const DataOptions options{
+      .text = inputs.text,
+      .threads = UsableCores(),
+      .verify_shards = rank == 0,
+      .progress = [&](const std::string& source, double fraction) {
+        return report("Tokenizing", source, fraction);
+      }};
+  ASSIGN_OR_RETURN(inputs.data, OpenJobData(job, options));
+  ASSIGN_OR_RETURN(inputs.length, LengthOf(spec, *inputs.data.train));
+  if (rank == 0) {
+    for (const std::string& notice : inputs.data.notices) notify(notice);
+  }
+  return inputs;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+// lockstep-worker: one process, one task, one device. `lockstep` starts it.
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "base/file.h"
+#include "base/logging.h"
+#include "base/text.h"
+#include "kernels/cpu/cpu_device.h"
+#include "proto/message_io.h"
+#include "worker/attempt.h"
+#include "worker/inference.h"
+
+namespace lockstep {
+namespace {
+
+using internal::WorkerOutcome;
+using internal::WorkerTask;
+
+// The control socket closes when the parent dies, however it dies.
+void ExitWithParent() {
+  std::thread([] {
+    ReadUpTo(kWorkerControlFd, 1, "").IgnoreError();
+    _exit(1);
+  }).detach();
+}
+
+WorkerOutcome OutcomeOf(const absl::Status& status) {
+  WorkerOutcome outcome;
+  outcome.set_kind(status.ok() ? WorkerOutcome::COMPLETED
+                               : WorkerOutcome::FAILED);
+  outcome.set_message(RepairUtf8(MessageOf(status)));
+  return outcome;
+}
+
+WorkerOutcome Perform(const WorkerTask& task) {
+  const auto instruction_set = cpu::InstructionSetFromEnvironment();
+  if (!instruction_set.ok()) return OutcomeOf(instruction_set.status());
+  const auto device_with = [&](int threads) {
+    return CreateCpuDevice(
+        {.threads = threads, .instruction_set = *instruction_set});
+  };
+  if (task.has_train())
+    return RunAttempt(task.train(), *device_with(task.train().threads()));
+  if (task.has_eval())
+    return OutcomeOf(
+        Evaluate(task.eval(), *device_with(task.eval().options().threads())));
+  return OutcomeOf(
+      Sample(task.sample(), *device_with(task.sample().options().threads())));
+}
+
+int Main() {
+  WorkerTask task;
+  if (!ReceiveMessage(kWorkerControlFd, task)) {
+    fmt::print(stderr,
+               "lockstep-worker is started by `lockstep`, and not by hand. See "
+               "`lockstep --help`.\n");
+    return 2;
+  }
+  ExitWithParent();
+  std::signal(SIGPIPE, SIG_IGN);
+  SetUpLogging("worker", LogLevel::kInfo);
+  const WorkerOutcome outcome = Perform(task);
+  const bool failed = outcome.kind() != WorkerOutcome::COMPLETED &&
+                      outcome.kind() != WorkerOutcome::STOPPED;
+  if (failed && task.has_train()) WriteLog(LogLevel::kError, outcome.message());
+  return SendMessage(kWorkerControlFd, outcome).ok() && !failed ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main() { return lockstep::Main(); }

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "data/batch.h"
+#include "kernels/device.h"
+
+namespace lockstep {
+
+static_assert(kNoTarget == kIgnoredTarget);
+
+// Whole sequences, as [N] I32 tensors on the device.
+struct MicroBatch {
+  // `rows` is [3, N], as UploadBatch fills it.
+  static MicroBatch Over(const Tensor& rows, int64_t sequence_length) {
+    return {rows.Rows({0, 1}), rows.Rows({1, 2}), rows.Rows({2, 3}),
+            sequence_length};
+  }
+
+  Tensor tokens;
+  Tensor targets;
+  Tensor positions;
+  int64_t sequence_length = 0;
+};
+
+inline void UploadBatch(const SequenceArrays& host, const Tensor& rows,
+                        Stream& stream) {
+  int64_t row = 0;
+  for (const int32_t* values : {host.tokens, host.targets, host.positions}) {
+    stream.Copy(values, rows.At(row++), rows.cols * SizeOf(rows.dtype));
+  }
+}
+
+}  // namespace lockstep

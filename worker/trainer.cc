@@ -1,0 +1,165 @@
+#include "worker/trainer.h"
+
+namespace lockstep {
+
+absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
+    const v1::ResolvedJob& job, Device& device, Communicator& communicator,
+    std::function<bool()> stop_requested) {
+  ASSIGN_OR_RETURN(
+      Arena arena,
+      Arena::Allocate(device, PlanMemory(job.shape(), WorkloadOf(job.spec()))));
+  ASSIGN_OR_RETURN(Memory staging, device.AllocateStaging(sizeof(Mailbox)));
+  std::unique_ptr<Trainer> trainer(
+      new Trainer(job, device, communicator, std::move(stop_requested),
+                  std::move(arena), std::move(staging)));
+  ASSIGN_OR_RETURN(
+      Transformer model,
+      Transformer::Create(job.shape(), trainer->layout_, trainer->work_,
+                          trainer->arena_, trainer->optimizer_,
+                          *trainer->compute_));
+  trainer->model_.emplace(std::move(model));
+  return trainer;
+}
+
+Trainer::Trainer(const v1::ResolvedJob& job, Device& device,
+                 Communicator& communicator,
+                 std::function<bool()> stop_requested, Arena arena,
+                 Memory staging)
+    : work_(WorkloadOf(job.spec())),
+      layout_(job.shape(), work_.workers),
+      stop_requested_(std::move(stop_requested)),
+      arena_(std::move(arena)),
+      batch_(arena_["batch"]),
+      totals_(arena_["totals"].Cols({0, sizeof(Totals) / sizeof(double)})),
+      inputs_(arena_["step_inputs"].As<StepInputs>()),
+      state_(arena_["update_state"].As<UpdateState>()),
+      staging_(std::move(staging)),
+      host_(*new (staging_.get()) Mailbox{}),
+      compute_(device.CreateStream(StreamRole::kCompute)),
+      lane_(device, *compute_, communicator),
+      optimizer_(job.spec(),
+                 ShardParameters(layout_, work_, arena_, communicator.rank()),
+                 arena_["narrow_gradients"], *compute_, lane_) {}
+
+absl::Status Trainer::Load(const OptimizerSources& sources,
+                           const UpdateState& state) {
+  for (const BucketShard& shard : shards()) {
+    RETURN_IF_ERROR(UploadParameters(sources.master, layout_, shard.owned,
+                                     shard.master, *compute_));
+    if (!sources.moment1) continue;
+    RETURN_IF_ERROR(UploadParameters(sources.moment1, layout_, shard.owned,
+                                     shard.moment1, *compute_));
+    RETURN_IF_ERROR(UploadParameters(sources.moment2, layout_, shard.owned,
+                                     shard.moment2, *compute_));
+  }
+  host_.state = state;
+  compute_->Copy(&host_.state, state_, sizeof(UpdateState));
+  optimizer_.RoundMasterWeights();
+  // No rank starts the first step's clock before the slowest has loaded.
+  return Exchange({}).status();
+}
+
+absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
+                                         double learning_rate) {
+  auto* totals = totals_.As<Totals>();
+  const double loss_scale = host_.state.loss_scale;
+  // Ranks see unequal token counts, so a mean of their means would be biased.
+  host_.inputs = {.learning_rate = learning_rate,
+                  .trained_tokens = static_cast<double>(
+                      std::max<int64_t>(1, batch.trained_tokens))};
+  compute_->Copy(&host_.inputs, inputs_, sizeof(StepInputs));
+  BeginBatch(batch);
+  for (int64_t pass = 0; pass < PassCount(); ++pass) {
+    optimizer_.reducer().BeginPass(/*last=*/pass + 1 == PassCount());
+    if (const std::optional<MicroBatch> micro_batch =
+            MicroBatchOf(batch, pass)) {
+      model_->Forward(*micro_batch);
+      model_->Backward(&totals->loss_sum, inputs_, state_, optimizer_);
+    }
+    optimizer_.reducer().EndPass();
+  }
+  optimizer_.AddGradientSquares(&totals->gradient_squares);
+  SumTotalsOverRanks();
+  optimizer_.Update(&totals->gradient_squares, inputs_, state_);
+  compute_->Copy(state_, &host_.state, sizeof(UpdateState));
+  RETURN_IF_ERROR(compute_->Synchronize());
+  return StepResult{
+      .loss = host_.totals.loss_sum / host_.inputs.trained_tokens,
+      .grad_norm = host_.state.grad_norm,
+      .loss_scale = loss_scale,
+      .skipped = host_.state.skipped != 0,
+      .stop = host_.totals.stop_votes > 0,
+      .exposed_communication_seconds = lane_.TakeExposedSeconds()};
+}
+
+absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
+  BeginBatch(batch);
+  for (int64_t pass = 0; pass < PassCount(); ++pass) {
+    if (const std::optional<MicroBatch> micro_batch =
+            MicroBatchOf(batch, pass)) {
+      model_->Forward(*micro_batch);
+      model_->Score(&totals_.As<Totals>()->loss_sum);
+    }
+  }
+  SumTotalsOverRanks();
+  RETURN_IF_ERROR(compute_->Synchronize());
+  lane_.TakeExposedSeconds();
+  return EvaluationResult{.loss_sum = host_.totals.loss_sum,
+                          .stop = host_.totals.stop_votes > 0};
+}
+
+absl::StatusOr<std::vector<Trainer::Note>> Trainer::Exchange(const Note& note) {
+  const Tensor table = arena_["exchange"];
+  std::vector<Note> notes(table.rows);
+  compute_->Copy(note.data(), table.At(lane_.communicator().rank()),
+                 sizeof(Note));
+  lane_.FollowCompute();
+  lane_.communicator().AllGather(table, lane_.stream());
+  lane_.AwaitAll();
+  RETURN_IF_ERROR(Download(table, notes.data()));
+  return notes;
+}
+
+absl::Status Trainer::Download(const Tensor& from, void* to) {
+  optimizer_.AwaitWeights();
+  compute_->Copy(from.data, to, from.bytes());
+  RETURN_IF_ERROR(compute_->Synchronize());
+  lane_.TakeExposedSeconds();
+  return absl::OkStatus();
+}
+
+void Trainer::BeginBatch(const Batch& batch) {
+  compute_->Run(Zero{totals_});
+  UploadBatch(batch.data,
+              batch_.Cols({0, batch.sequences * work_.sequence_length}),
+              *compute_);
+}
+
+// None if this rank has too few sequences to need the pass. The empty passes
+// come first, so that the last, which sends the gradients, has work to hide
+// them.
+std::optional<MicroBatch> Trainer::MicroBatchOf(const Batch& batch,
+                                                int64_t pass) const {
+  const int64_t needed = CeilDiv(batch.sequences, work_.micro_batch_size);
+  const int64_t index = pass - (PassCount() - needed);
+  if (index < 0) return std::nullopt;
+  const Range sequences = EvenPart(batch.sequences, needed, index);
+  const Tensor part = batch_.Cols({sequences.begin * work_.sequence_length,
+                                   sequences.end * work_.sequence_length});
+  return MicroBatch::Over(part, work_.sequence_length);
+}
+
+void Trainer::SumTotalsOverRanks() {
+  compute_->Call([this] {
+    host_.stop_vote = stop_requested_() ? 1 : 0;
+    return absl::OkStatus();
+  });
+  compute_->Copy(&host_.stop_vote, &totals_.As<Totals>()->stop_votes,
+                 sizeof(double));
+  lane_.FollowCompute();
+  lane_.communicator().AllReduce(totals_, lane_.stream());
+  lane_.AwaitAll();
+  compute_->Copy(totals_.data, &host_.totals, sizeof(Totals));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "comm/communication_lane.h"
+#include "data/batch.h"
+#include "worker/model/parameter_source.h"
+#include "worker/model/transformer.h"
+#include "worker/optimizer/optimizer.h"
+
+namespace lockstep {
+
+// The same on every rank, but for the time.
+struct StepResult {
+  double loss = 0;
+  double grad_norm = 0;
+  double loss_scale = 1;  // The one that the step used.
+  bool skipped = false;   // The gradients were not finite, so nothing changed.
+  bool stop = false;      // Some rank was asked to stop.
+  double exposed_communication_seconds = 0;
+};
+
+struct EvaluationResult {
+  double loss_sum = 0;
+  bool stop = false;
+};
+
+struct OptimizerSources {
+  ParameterSource master;
+  // Absent at the start of a job, when the moments are zero.
+  ParameterSource moment1;
+  ParameterSource moment2;
+};
+
+// One rank of a data-parallel job. Every rank must make the same calls in the
+// same order. Each call returns when its work is done.
+// Ownership: borrows the device and the communicator.
+// Errors: after one the state is undefined; end the attempt.
+class Trainer {
+ public:
+  // `job` must be resolved and fitted. `stop_requested` is called on a stream's
+  // thread, as late in each step as can be.
+  static absl::StatusOr<std::unique_ptr<Trainer>> Create(
+      const v1::ResolvedJob& job, Device& device, Communicator& communicator,
+      std::function<bool()> stop_requested);
+
+  absl::Status Load(const OptimizerSources& sources, const UpdateState& state);
+
+  absl::StatusOr<StepResult> Step(const Batch& batch, double learning_rate);
+  absl::StatusOr<EvaluationResult> Evaluate(const Batch& batch);
+
+  // Every rank's note, by rank.
+  using Note = std::array<char, 64>;
+  absl::StatusOr<std::vector<Note>> Exchange(const Note& note);
+
+  // Copies a dense part of shards() or weights() to the host.
+  absl::Status Download(const Tensor& from, void* to);
+
+  const ParameterLayout& layout() const { return layout_; }
+  const std::vector<BucketShard>& shards() const { return optimizer_.shards(); }
+  Tensor weights() const { return arena_["weights"]; }
+  const UpdateState& update_state() const { return host_.state; }
+
+ private:
+  // Summed over ranks by one small collective, so that none decides alone.
+  struct Totals {
+    double loss_sum;
+    double gradient_squares;
+    double stop_votes;
+  };
+  // What crosses to or from the device in a step.
+  struct Mailbox {
+    StepInputs inputs;
+    double stop_vote;
+    Totals totals;
+    UpdateState state;
+  };
+
+  Trainer(const v1::ResolvedJob& job, Device& device,
+          Communicator& communicator, std::function<bool()> stop_requested,
+          Arena arena, Memory staging);
+
+  void BeginBatch(const Batch& batch);
+  int64_t PassCount() const {
+    return CeilDiv(work_.batch_size, work_.micro_batch_size);
+  }
+  std::optional<MicroBatch> MicroBatchOf(const Batch& batch,
+                                         int64_t pass) const;
+  void SumTotalsOverRanks();
+
+  Workload work_;
+  ParameterLayout layout_;
+  std::function<bool()> stop_requested_;
+  Arena arena_;
+  Tensor batch_;
+  Tensor totals_;
+  StepInputs* inputs_;
+  UpdateState* state_;
+  Memory staging_;
+  Mailbox& host_;
+  std::unique_ptr<Stream> compute_;
+  CommunicationLane lane_;
+  Optimizer optimizer_;
+  std::optional<Transformer> model_;
+};
+
+}  // namespace lockstep
