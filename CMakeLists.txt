@@ -2,7 +2,12 @@ cmake_minimum_required(VERSION 3.25)
 project(Lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests and benchmarks" ON)
-option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+# Other compilers' warnings must not stop a user, since CI has not seen them.
+if(DEFINED ENV{CI} OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND
+                       CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\."))
+  set(strict ON)
+endif()
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" ${strict})
 set(LOCKSTEP_SANITIZE "" CACHE STRING "Value for -fsanitize=, or empty")
 
 include(GNUInstallDirs)

@@ -3,6 +3,5 @@ add_executable(lockstep client.cc data_commands.cc inference_commands.cc
                server_commands.cc terminal.cc)
 target_link_libraries(lockstep PRIVATE lockstep_data lockstep_server CLI11::CLI11)
 # CLI11 is slow to optimise, and parses one line.
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0
-  COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(lockstep lockstep-worker)

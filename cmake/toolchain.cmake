@@ -11,6 +11,11 @@ endif()
 # kernels/ raises this to -O3; elsewhere that only costs build time.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Most of the time goes on parsing other people's headers, so a target's files
+# are compiled, and linted, as one. Their private names must therefore differ.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each target's sources together")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   # Relative paths let two checkouts share cache entries.

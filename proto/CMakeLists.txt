@@ -32,4 +32,4 @@ target_include_directories(lockstep_messages SYSTEM PUBLIC ${generated})
 lockstep_library(services SOURCES ${service_sources} rpc.cc
                  DEPS lockstep_messages gRPC::grpc++)
 set_source_files_properties(${message_sources} ${service_sources}
-                            PROPERTIES COMPILE_OPTIONS -w)
+                            PROPERTIES COMPILE_OPTIONS "-w;-O1")

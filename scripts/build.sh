@@ -6,6 +6,5 @@ cd "$(dirname "$0")/.."
 
 preset=${PRESET:-default}
 scripts/install-packages.sh build
-# Warnings fail only CI, so that a newer compiler's do not stop a user.
-cmake --preset "$preset" --log-level=WARNING -DLOCKSTEP_WERROR="${CI:-false}" >&2
+cmake --preset "$preset" --log-level=WARNING >/dev/null
 cmake --build --preset "$preset" --parallel "$(nproc)" --target "${@:-lockstep}" >&2

@@ -12,8 +12,9 @@ scripts/python.sh lint -m ruff check --quiet
 scripts/python.sh lint -m ruff format --check --quiet
 files '*.py' | xargs -0 scripts/python.sh lint -m mypy --no-error-summary
 
-# clang-tidy needs the generated headers. The largest files start first.
+# Every file is linted as the build compiles it, which is mostly in groups.
 scripts/build.sh lockstep_services
-files '*.cc' | xargs -0 ls -S --zero |
-  xargs -0 -n 1 -P "$(nproc)" clang-tidy-14 -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' build/compile_commands.json | grep -v '\.pb\.cc$' |
+  xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-14 -p build --config-file=.clang-tidy --quiet \
+    2> >(grep -v 'warnings\? generated' >&2)
 echo "Lint is clean."

@@ -8,5 +8,5 @@ lockstep_library(server
           coordinator/server.cc
   DEPS lockstep_cluster lockstep_config lockstep_services
        gRPC::grpc++_reflection)
-set_source_files_properties(agent/agent.cc coordinator/cluster_service.cc
-  PROPERTIES COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
+target_compile_definitions(lockstep_server PUBLIC
+  "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")

@@ -62,7 +62,8 @@ Strips PackA(const MatMul& op, Range rows, Range depth, int values_per_cell,
   return {cells, panels.stride, 1, kTileRows};
 }
 
-void PrefetchTile(const Tile& tile) {
+// Inlined, or GCC sees a function with no effect and drops the call.
+[[gnu::always_inline]] inline void PrefetchTile(const Tile& tile) {
   for (int64_t r = 0; r < tile.rows; ++r) {
     for (int j = 0; j < tile.cols; j += 16)
       __builtin_prefetch(tile.c + r * tile.c_stride + j, 1);

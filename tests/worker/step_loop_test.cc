@@ -42,8 +42,9 @@ struct RankRun {
 
 // The last rank asks to stop from its third step on, which only the result
 // shows.
-std::vector<RankRun> Train(const std::string& family,
-                           const std::string& changes) {
+std::vector<RankRun> Train(
+    const std::string& family, const std::string& changes,
+    const std::function<void(int rank, int step, Batch&)>& tamper = {}) {
   const v1::ResolvedJob job =
       TinyJob(family, "training {global_batch_size: 7} " + changes);
   const Workload work = WorkloadOf(job.spec());
@@ -81,7 +82,8 @@ std::vector<RankRun> Train(const std::string& family,
                                  work.workers, out);
                            });
         for (int step = 0; step < kSteps; ++step) {
-          const Batch batch = ValueOf(loader.Next());
+          Batch batch = ValueOf(loader.Next());
+          if (tamper) tamper(rank, step, batch);
           run.steps.push_back(ValueOf(trainer->Step(batch, 1e-2)));
           EXPECT_TRUE(
               std::isfinite(ValueOf(trainer->Evaluate(batch)).loss_sum));
@@ -143,17 +145,21 @@ TEST_P(StepLoop, NarrowGradientsStayCloseToWideOnes) {
 }
 
 TEST_P(StepLoop, OverflowOnOneRankSkipsTheStepOnAll) {
-  // The last step's one sequence is rank 0's, and with few tokens to share the
-  // gradient among, it is the first step to overflow.
   const std::vector<RankRun> runs = Train(
       "llama",
       fmt::format(
           "resources {{workers: 2}} training {{precision: PRECISION_FP16 "
-          "loss_scale {{initial: 3000000}}}} tuning {{sharding: SHARDING_{}}}",
-          GetParam()));
+          "loss_scale {{initial: 131072}}}} tuning {{sharding: SHARDING_{}}}",
+          GetParam()),
+      [](int rank, int step, Batch& batch) {
+        // Not divided among the tokens, this rank's gradients are too large.
+        if (rank == 1 && step == 1) batch.trained_tokens = 1;
+      });
   for (const RankRun& run : runs) {
-    EXPECT_FALSE(run.steps[kSteps - 2].skipped);
-    EXPECT_TRUE(run.steps[kSteps - 1].skipped);
+    for (int step = 0; step < kSteps; ++step) {
+      EXPECT_EQ(run.steps[step].skipped, step == 1);
+      EXPECT_EQ(run.steps[step].loss_scale, step <= 1 ? 131072 : 65536);
+    }
     EXPECT_TRUE(run.weights == runs[0].weights);
   }
 }

@@ -13,7 +13,7 @@ namespace {
 
 using internal::CheckpointManifest;
 
-constexpr int kFormatVersion = 1;
+constexpr int kManifestVersion = 1;
 
 std::string ManifestPath(const std::string& folder) {
   return JoinPath(folder, "manifest.json");
@@ -78,11 +78,11 @@ absl::StatusOr<CheckpointManifest> ReadManifest(const std::string& folder) {
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path, 16 << 20));
   CheckpointManifest manifest;
   RETURN_IF_ERROR(WithContext(path, FromJson(json, manifest)));
-  if (manifest.format_version() > kFormatVersion) {
+  if (manifest.format_version() > kManifestVersion) {
     return FailedPrecondition(
         "{} has format version {}, but this release reads up to {}. Upgrade "
         "Lockstep.",
-        path, manifest.format_version(), kFormatVersion);
+        path, manifest.format_version(), kManifestVersion);
   }
   if (manifest.checksum() != ManifestChecksum(manifest))
     return DataLoss("{} does not match its checksum.", path);
@@ -151,7 +151,7 @@ absl::Status SaveCheckpoint(Trainer& trainer, int rank, int step,
 
   const UpdateState& state = trainer.update_state();
   CheckpointManifest manifest;
-  manifest.set_format_version(kFormatVersion);
+  manifest.set_format_version(kManifestVersion);
   manifest.set_step(step);
   manifest.set_updates(static_cast<int>(state.updates));
   manifest.set_loss_scale(state.loss_scale);

@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kRecordVersion = 1;
 constexpr const char* kRecordName = "lockstep-output.json";
 
 // The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
@@ -70,11 +70,11 @@ absl::Status CheckOwner(const std::string& path,
         "another output_dir.",
         record_path);
   }
-  if (stored.format_version() > kFormatVersion) {
+  if (stored.format_version() > kRecordVersion) {
     return FailedPrecondition(
         "{} has format version {}, but this release reads up to {}. Upgrade "
         "Lockstep.",
-        record_path, stored.format_version(), kFormatVersion);
+        record_path, stored.format_version(), kRecordVersion);
   }
   const std::string difference = DescribeDifference(stored, identity);
   if (difference.empty()) return absl::OkStatus();
@@ -93,7 +93,7 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(
   ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
   RETURN_IF_ERROR(CheckOwner(path, identity));
   if (!PathExists(JoinPath(path, kRecordName))) {
-    identity.set_format_version(kFormatVersion);
+    identity.set_format_version(kRecordVersion);
     RETURN_IF_ERROR(WriteFileDurably(JoinPath(path, kRecordName),
                                      ToJson(identity, JsonLayout::kIndented)));
   }
