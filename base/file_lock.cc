@@ -4,6 +4,9 @@
 #include <sys/file.h>
 
 #include <cerrno>
+#include <thread>
+
+#include "base/stopwatch.h"
 
 namespace lockstep {
 
@@ -13,8 +16,12 @@ absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
   // NFS locks only files that are open for writing, so not the folder itself.
   const std::string path = JoinPath(folder, ".lock");
   ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDWR | O_CREAT));
-  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
-  if (errno != EWOULDBLOCK) return SystemError("lock", path);
+  // A holder that was just killed keeps the lock until its memory is freed.
+  for (const Stopwatch waited; waited.Seconds() < 2;
+       std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+    if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
+    if (errno != EWOULDBLOCK) return SystemError("lock", path);
+  }
   return FailedPrecondition(
       "{} is in use by another {}. Stop that one, or choose another folder.",
       folder, holder);

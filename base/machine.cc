@@ -28,7 +28,10 @@ int UsableCores() {
 }
 
 int64_t PhysicalMemoryBytes() {
-  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  std::ifstream file("/sys/fs/cgroup/memory.max");
+  int64_t limit = 0;
+  return file >> limit ? std::min(installed, limit) : installed;
 }
 
 std::string HostName() {

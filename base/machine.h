@@ -9,6 +9,7 @@ namespace lockstep {
 // The cores in this process's affinity mask, capped by its cgroup's CPU quota.
 int UsableCores();
 
+// Capped by its cgroup's limit.
 int64_t PhysicalMemoryBytes();
 
 std::string HostName();

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "base/stopwatch.h"
+
 namespace lockstep {
 
 sigset_t StopSignals() {
@@ -33,10 +35,14 @@ void WaitForStopSignal() {
 
 StopSignalListener::StopSignalListener(std::function<void(int)> on_signal)
     : thread_([notify = std::move(on_signal)](const std::stop_token& stop) {
-        for (int count = 1;; ++count) {
+        Stopwatch since_last;
+        for (int count = 0;;) {
           WaitForStopSignal();
           if (stop.stop_requested()) return;
-          notify(count);
+          // `timeout` and others signal a process and then its whole group.
+          if (count > 0 && since_last.Seconds() < 0.5) continue;
+          since_last.Lap();
+          notify(++count);
         }
       }) {}
 

@@ -20,7 +20,8 @@ bool StopSignalPending();
 void WaitForStopSignal();
 
 // Calls `on_signal` on its own thread with 1 for the first stop signal, 2 for
-// the second and so on, until it is destroyed.
+// the second and so on, until it is destroyed. Signals that come together count
+// as one.
 class StopSignalListener {
  public:
   explicit StopSignalListener(std::function<void(int count)> on_signal);

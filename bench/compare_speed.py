@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
@@ -47,6 +48,9 @@ class Run:
         """The first step is a warm-up."""
         return [step["step_seconds"] for step in self.steps[1:]]
 
+    def median(self) -> float:
+        return statistics.median(self.seconds() or [math.inf])
+
 
 def measure(command: list[str | Path], limit_seconds: float) -> tuple[str, int]:
     """Returns the output, and the peak resident memory of the largest process."""
@@ -83,39 +87,36 @@ def prepare(shape: str, steps: int, threads: int, scratch: Path) -> dict[str, An
     }
 
 
-def describe(side: str, run: Run, tokens: int) -> str:
-    if not run.seconds():
-        return f"  {side:9} did not finish two steps in the time limit"
-    seconds = run.seconds()
-    return (
-        f"  {side:9} {tokens / statistics.median(seconds):8.1f} tokens/s"
-        f"   step {statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f}, n={len(seconds)})"
-        f"   peak {run.peak_bytes / 2**30:.2f} GiB"
-    )
+def spread(seconds: list[float]) -> str:
+    median = statistics.median(seconds)
+    return f"{median:.3f} s ({min(seconds):.3f}-{max(seconds):.3f}, n={len(seconds)})"
 
 
-def compare(job: dict[str, Any], precision: str, limit_seconds: float, scratch: Path) -> None:
-    job = job | {"training": job["training"] | {"precision": precision}}
-    job_file = write_job(job, scratch / precision)
+def run_both(job: dict[str, Any], limit_seconds: float, output: Path) -> tuple[Run, Run]:
+    job_file = write_job(job, output)
     _, peak = measure([LOCKSTEP, "run", job_file], limit_seconds)
-    ours = Run(read_metrics(scratch / precision), peak)
-    shutil.rmtree(scratch / precision)
-    output, peak = measure(
-        [sys.executable, ROOT / "bench/pytorch_peer.py", job_file], limit_seconds
-    )
-    theirs = Run([json.loads(line) for line in output.splitlines()], peak)
+    ours = Run(read_metrics(output), peak)
+    shutil.rmtree(output)
+    peer = ROOT / "bench/pytorch_peer.py"
+    lines, peak = measure([sys.executable, peer, job_file], limit_seconds)
+    theirs = Run([json.loads(line) for line in lines.splitlines()], peak)
 
     tokens = ours.steps[0]["tokens"]
     planned = json.loads(lockstep("plan", job_file, "--json"))["bytes_per_worker"]
-    print(f"{precision}, {tokens} tokens a step")
-    print(describe("Lockstep", ours, tokens) + f" (planned {planned / 2**30:.2f})")
-    print(describe("PyTorch", theirs, tokens))
+    print(f"{output.name}, {tokens} tokens a step; Lockstep plans {planned / 2**30:.2f} GiB")
+    for side, run in [("Lockstep", ours), ("PyTorch", theirs)]:
+        if run.seconds():
+            speed = f"{tokens / run.median():7.1f} tokens/s   step {spread(run.seconds())}"
+            print(f"  {side:9}{speed}   peak {run.peak_bytes / 2**30:.2f} GiB")
+        else:
+            print(f"  {side:9}finished {len(run.steps)} steps in {limit_seconds:.0f} s")
     if theirs.seconds():
-        ratio = statistics.median(theirs.seconds()) / statistics.median(ours.seconds())
-        gap = max(
-            abs(a["loss"] - b["loss"]) for a, b in zip(ours.steps, theirs.steps, strict=False)
-        )
-        print(f"  Lockstep is {ratio:.2f}x as fast; losses differ by at most {gap:.1g}", flush=True)
+        pairs = zip(ours.steps, theirs.steps, strict=False)
+        gap = max(abs(a["loss"] - b["loss"]) for a, b in pairs)
+        ratio = theirs.median() / ours.median()
+        print(f"  Lockstep is {ratio:.2f}x as fast; losses differ by at most {gap:.1g}")
+    sys.stdout.flush()
+    return ours, theirs
 
 
 def time_to_first_step(output: Path) -> float:
@@ -141,18 +142,23 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=6, help="of which the first is not timed")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--limit-seconds", type=float, default=600, help="for each side's run")
+    parser.add_argument("--limit-seconds", type=float, default=180, help="for each side's run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         starts = [time_to_first_step(scratch / f"first-{i}") for i in range(5)]
-        print(
-            f"A small two-worker job's first step ends after {statistics.median(starts):.2f} s ({min(starts):.2f}-{max(starts):.2f})"
-        )
+        print(f"A small two-worker job's first step ends after {spread(starts)}")
         print(f"{arguments.shape} on {arguments.threads} threads", flush=True)
         job = prepare(arguments.shape, arguments.steps, arguments.threads, scratch)
+        runs = {}
         for precision in arguments.precision:
-            compare(job, precision, arguments.limit_seconds, scratch)
+            job["training"]["precision"] = precision
+            runs[precision] = run_both(job, arguments.limit_seconds, scratch / precision)
+    # Without BF16 instructions PyTorch's BF16 is far slower than its FP32, and no fair peer.
+    if "bf16" in runs:
+        best = min(runs, key=lambda precision: runs[precision][1].median())
+        ratio = runs[best][1].median() / runs["bf16"][0].median()
+        print(f"Lockstep in bf16 is {ratio:.2f}x as fast as PyTorch at its best, in {best}")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ struct ModelArguments {
 
 struct SampleArguments {
   std::string prompt;
-  int max_tokens = 200;
+  int max_tokens = 100;
   double temperature = 0.8;
   int top_k = 40;
   uint64_t seed = 1;

@@ -47,7 +47,7 @@ absl::Status Eval(const ModelArguments& model,
   for (const std::string& pattern : files) {
     ASSIGN_OR_RETURN(const std::vector<std::string> paths,
                      ExpandFilePattern(pattern, kMaxDataFiles));
-    eval.mutable_files()->Add(paths.begin(), paths.end());
+    eval.add_sources()->mutable_paths()->Add(paths.begin(), paths.end());
   }
   eval.set_sequence_length(sequence_length);
   eval.set_json(json);

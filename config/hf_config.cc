@@ -12,6 +12,7 @@ namespace {
 using v1::ModelShape;
 
 constexpr int64_t kMaxConfigBytes = 1 << 20;
+constexpr double kMaxParameters = 1e13;
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxSize = 1 << 24;
 
@@ -286,6 +287,15 @@ void ReadConfig(const Keys& keys, ModelConfig& config) {
   family == "gpt2" ? ReadGpt2(keys, config) : ReadLlamaFamily(keys, config);
 }
 
+// An upper bound in floating point, which shows that integers will not
+// overflow.
+double RoughParameterCount(const ModelShape& shape) {
+  const double block =
+      4.0 * shape.heads() * shape.head_size() + 3.0 * shape.mlp_width();
+  return shape.width() * (block * shape.layers() + 2.0 * shape.vocab_size() +
+                          (shape.has_rope() ? 0 : shape.max_positions()));
+}
+
 // Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters.
 void WriteRope(const ModelShape::Rope& rope, Json& json) {
   Json parameters = {{"rope_type", "default"}};
@@ -314,6 +324,11 @@ absl::StatusOr<ModelConfig> ParseModelConfig(const std::string& json,
   absl::Status status;
   ReadConfig(Keys(object, status), config);
   RETURN_IF_ERROR(WithContext(path, status));
+  if (RoughParameterCount(config.shape) > kMaxParameters) {
+    return InvalidArgument(
+        "{} describes a model of over {:g} parameters. Check its sizes.", path,
+        kMaxParameters);
+  }
   return config;
 }
 

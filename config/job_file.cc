@@ -193,11 +193,11 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
       {.name = "--set " + assignment, .folder = AbsolutePath(".")}, places);
   ASSIGN_OR_RETURN(YAML::Node node,
                    reader.Parse(assignment.substr(equals + 1)));
-  const std::vector<std::string> names =
+  std::vector<std::string> names =
       absl::StrSplit(assignment.substr(0, equals), '.');
-  for (auto name = names.rbegin(); name != names.rend(); ++name) {
+  for (; !names.empty(); names.pop_back()) {
     YAML::Node parent(YAML::NodeType::Map);
-    parent[*name] = node;
+    parent[names.back()] = node;
     node.reset(parent);
   }
   return reader.ReadMessage(node, "", spec);

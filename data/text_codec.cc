@@ -14,10 +14,12 @@ void ChooseChatTemplate(const TextSettings& settings, TextCodec& codec) {
     return;
   }
   if (!codec.is_bytes) {
-    auto own = ChatTemplate::Load(settings.TokenizerFolder(), tokens);
-    if (!own.ok()) codec.chat = own.status();
-    if (own.ok() && own->has_value()) codec.chat = **std::move(own);
-    if (!own.ok() || codec.chat.ok()) return;
+    const auto own = ChatTemplate::Load(settings.TokenizerFolder(), tokens);
+    if (!own.ok() || own->has_value()) {
+      codec.chat =
+          own.ok() ? absl::StatusOr<ChatTemplate>(**own) : own.status();
+      return;
+    }
   }
   codec.chat = ChatTemplate::Named("plain", tokens);
   codec.chat_is_fallback = true;

@@ -65,13 +65,17 @@ class Attempt {
     RETURN_IF_ERROR(LoadState(checkpoint));
     Announce();
     RETURN_IF_ERROR(Train());
+    if (step_ == total_steps_) RETURN_IF_ERROR(Export());
+    // A rank that hung up early could fail another's last real collective. This
+    // one carries nothing, so it may fail.
+    trainer_->Exchange({}).IgnoreError();
     if (step_ < total_steps_) {
       return Error(
           absl::StatusCode::kCancelled,
           "Stopped after step {} of {}, with a checkpoint to resume from.",
           step_, total_steps_);
     }
-    return Export();
+    return absl::OkStatus();
   }
 
  private:

@@ -48,10 +48,9 @@ absl::StatusOr<JobData> OpenFiles(const internal::EvalTask& task,
   *job.mutable_shape() = shape;
   v1::DataSpec& data = *job.mutable_spec()->mutable_data();
   data.set_sequence_length(sequence_length);
-  for (const std::string& file : task.files()) {
-    data.add_validation()->set_path(file);
-    job.add_validation_files()->add_paths(file);
-  }
+  *job.mutable_validation_files() = task.sources();
+  for (const v1::ResolvedJob::Files& files : task.sources())
+    data.add_validation()->set_path(files.paths(0));
   return OpenJobData(job, {.text = TextSettingsOf(task.options()),
                            .threads = task.options().threads()});
 }

@@ -20,7 +20,10 @@ absl::StatusOr<JobInputs> OpenJobInputs(
     if (since_notice.Seconds() < 3) return absl::OkStatus();
     since_notice.Lap();
     notify(fmt::format("{} {}: {:.0f}%", action, subject, 100 * fraction));
-    return StopSignalPending() ? absl::CancelledError() : absl::OkStatus();
+    return StopSignalPending()
+               ? absl::CancelledError(
+                     "Stopped while tokenizing, before any step.")
+               : absl::OkStatus();
   };
 
   std::string model_dir = spec.model().path();

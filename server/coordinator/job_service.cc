@@ -7,8 +7,8 @@ namespace {
 
 using grpc::ServerContext;
 
-grpc::Status Reply(absl::StatusOr<v1::Job> job, v1::Job* response) {
-  if (job.ok()) *response = *std::move(job);
+grpc::Status Reply(const absl::StatusOr<v1::Job>& job, v1::Job* response) {
+  if (job.ok()) *response = *job;
   return ToGrpc(job.status());
 }
 

@@ -185,6 +185,8 @@ TEST(HfConfig, RefusesByNameWhatItWouldComputeDifferently) {
                         {"multiple of"}));
   EXPECT_TRUE(FailsWith(Config("llama", R"("hidden_size": 0)"),
                         {"hidden_size", "from 1 to"}));
+  EXPECT_TRUE(FailsWith(Config("llama", R"("hidden_size": 16777216)"),
+                        {"over 1e+13 parameters"}));
   EXPECT_TRUE(
       FailsWith(Config("gpt2", R"("scale_attn_by_inverse_layer_idx": true)"),
                 {"scale_attn_by_inverse_layer_idx"}));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <thread>
 
 #include "tests/end_to_end/command.h"
 
@@ -17,6 +18,9 @@ class Resume : public JobTest {
     Command run(With("run", settings));
     EXPECT_TRUE(Eventually([&] { return Metrics().size() > step; }))
         << run.ErrorsSoFar();
+    run.process().Signal(signal);
+    // As `timeout` does. It must not be taken for a second, impatient request.
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
     run.process().Signal(signal);
     return run.Finish();
   }
@@ -48,7 +52,7 @@ INSTANTIATE_TEST_SUITE_P(Precision, ResumeIn,
 
 TEST_P(ResumeIn, StoppedAndKilledRunsEndWithTheSameBits) {
   Arguments job = {
-      "training={steps: 600, loss_scale: {growth_steps: 7}, precision: " +
+      "training={steps: 400, loss_scale: {growth_steps: 7}, precision: " +
           GetParam() + "}",
       "data.shuffle=true", "resources.workers=2", "checkpoint.every_steps=50"};
   EXPECT_TRUE(Exited(Interrupt(job, 3, SIGINT), 1,

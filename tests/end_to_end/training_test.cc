@@ -2,7 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "config/hf_config.h"
+#include "kernels/reference/reference_device.h"
 #include "tests/end_to_end/command.h"
+#include "worker/loaded_model.h"
 
 namespace lockstep {
 namespace {
@@ -52,6 +55,19 @@ TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
   ASSERT_TRUE(Succeeded(eval));
   EXPECT_NEAR(Json::parse(eval.out)["loss"], trained_loss, 1e-4);
   EXPECT_EQ(Json::parse(eval.out)["tokens"], 20 * 7 * 24);
+
+  const auto device = CreateReferenceDevice();
+  const auto exported = ValueOf(LoadedModel::Load(
+      folder_.Path("out/model"),
+      ValueOf(ReadModelConfig(folder_.Path("out/model"))).shape,
+      {.compute = DType::kF64,
+       .sequence_length = 24,
+       .micro_batch_size = 1,
+       .batch_size = 1},
+      *device));
+  EXPECT_THAT(
+      ValueOf(exported->Predict(Want()["prompt"])),
+      Pointwise(DoubleNear(1e-3), Expected(GetParam(), "trained_logits")));
 }
 
 TEST_P(Family, FollowsPyTorchInHalfPrecision) {
