@@ -2,6 +2,7 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <set>
 
@@ -46,6 +47,23 @@ std::string SuggestKey(const Descriptor& type, const std::string& parent,
   return Join(parent, NearestWord(name.substr(0, 100), names));
 }
 
+// The parser's own words miss the causes that come with pasting, and cannot be
+// seen.
+std::string SyntaxAdvice(const std::string& text) {
+  for (const auto& [pattern, cause] :
+       {std::pair{"\u00A0", "a no-break space; use an ordinary one"},
+        {"\n\t", "a tab; indent with spaces"},
+        {"\n```", "a Markdown fence; remove it"}}) {
+    const std::string lines = "\n" + text;
+    const size_t at = lines.find(pattern);
+    if (at == std::string::npos) continue;
+    return fmt::format("Line {} has {}.",
+                       std::ranges::count(lines.substr(0, at + 1), '\n'),
+                       cause);
+  }
+  return "Check the indentation, quotes and brackets.";
+}
+
 bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
   const std::string& name = field.name();
   return (name == "path" || name == "output_dir" || name == "tokenizer" ||
@@ -77,10 +95,8 @@ class YamlReader {
       }
       return documents.empty() ? YAML::Node() : documents[0];
     } catch (const YAML::Exception& error) {
-      return InvalidArgument(
-          "{}: this is not valid YAML ({}). Check the indentation (spaces, not "
-          "tabs), quotes and brackets.",
-          Place(error.mark), error.msg);
+      return InvalidArgument("{}: this is not valid YAML ({}). {}",
+                             Place(error.mark), error.msg, SyntaxAdvice(text));
     }
   }
 
@@ -215,6 +231,12 @@ absl::StatusOr<JobFile> JobFile::Read(
       {.name = path, .has_lines = true, .folder = ParentFolder(path)},
       file.places_);
   ASSIGN_OR_RETURN(const YAML::Node root, reader.Parse(*text));
+  if (root.IsNull() && overrides.empty()) {
+    return InvalidArgument(
+        "{} is empty. A job needs model, data.train, training.steps and "
+        "output_dir.",
+        path);
+  }
   if (!root.IsNull()) RETURN_IF_ERROR(reader.ReadMessage(root, "", file.spec_));
   for (const std::string& assignment : overrides) {
     RETURN_IF_ERROR(ApplyOverride(assignment, file.spec_, file.places_));

@@ -24,7 +24,11 @@ constexpr double kNoLimit = std::numeric_limits<double>::max();
 template <typename T>
 absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
   if (result.ok()) return result;
-  return InvalidArgument("{}: {}", key, MessageOf(result.status()));
+  // A Hub that cannot be reached is no fault of the job's.
+  return Error(absl::IsUnavailable(result.status())
+                   ? absl::StatusCode::kFailedPrecondition
+                   : absl::StatusCode::kInvalidArgument,
+               "{}: {}", key, MessageOf(result.status()));
 }
 
 absl::Status CheckAbsolute(std::string_view key, const std::string& path) {

@@ -21,7 +21,8 @@ enum class ResolveFor { kTraining, kPlanning };
 // Checks a job, fills in its defaults, and reads its model's config.json, from
 // the Hub if need be. For training it also turns folders and globs into files.
 // Weights and data are not opened. What depends on the hardware is FitJob's.
-// Errors: INVALID_ARGUMENT, with a message that starts with the key at fault.
+// Errors: INVALID_ARGUMENT, with a message that starts with the key at fault;
+// FAILED_PRECONDITION if the Hub cannot be reached.
 absl::StatusOr<Resolution> ResolveJob(const v1::JobSpec& spec,
                                       ResolveFor purpose);
 

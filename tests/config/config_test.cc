@@ -92,6 +92,11 @@ TEST_F(JobFileTest, ErrorsNameTheLineTheCauseAndTheFix) {
   EXPECT_TRUE(FailsWith(with("name: [a]\n"), {"job.yaml:5", "one value"}));
   EXPECT_TRUE(FailsWith(with("tuning: fast\n"), {"job.yaml:5", "mapping"}));
   EXPECT_TRUE(FailsWith(with("tuning: {overlap: true\n"), {"not valid YAML"}));
+  EXPECT_TRUE(
+      FailsWith(with("tuning:\n\toverlap: true\n"), {"Line 6 has a tab"}));
+  EXPECT_TRUE(FailsWith(with("name:\u00A0a\ntuning: {}\n"),
+                        {"Line 5 has a no-break space"}));
+  EXPECT_TRUE(FailsWith(Resolve("# nothing\n"), {"job.yaml is empty"}));
   EXPECT_TRUE(FailsWith(with("---\nname: b\n"),
                         {"job.yaml:6", "second YAML document"}));
   EXPECT_TRUE(FailsWith(with("api_version: lockstep/v9\n"),

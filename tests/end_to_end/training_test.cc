@@ -205,6 +205,12 @@ TEST_F(Training, AFourLineJobLearnsTextThatSampleGivesBack) {
   EXPECT_EQ(sample.out, text.substr(0, 50) + "\n") << sample.err;
 }
 
+TEST_F(Training, TheDemosJobRuns) {
+  job_file_ = SourcePath("config/examples/tiny.yaml");
+  ASSERT_TRUE(Succeeded(Run({"training.steps=30", Set("output_dir", "out")})));
+  EXPECT_LT(Column("validation_loss").back(), Column("loss").front() - 1);
+}
+
 TEST(Help, EveryCommandHasAnExample) {
   for (const std::string command :
        {"run", "plan", "preview", "tokenize", "eval", "sample", "coordinator",
