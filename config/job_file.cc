@@ -1,8 +1,5 @@
 #include "config/job_file.h"
 
-#include <yaml-cpp/yaml.h>
-
-#include <algorithm>
 #include <cstdlib>
 #include <set>
 
@@ -10,6 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "config/spec_fields.h"
+#include "config/yaml_document.h"
 
 namespace lockstep {
 namespace {
@@ -47,23 +45,6 @@ std::string SuggestKey(const Descriptor& type, const std::string& parent,
   return Join(parent, NearestWord(name.substr(0, 100), names));
 }
 
-// The parser's own words miss the causes that come with pasting, and cannot be
-// seen.
-std::string SyntaxAdvice(const std::string& text) {
-  for (const auto& [pattern, cause] :
-       {std::pair{"\u00A0", "a no-break space; use an ordinary one"},
-        {"\n\t", "a tab; indent with spaces"},
-        {"\n```", "a Markdown fence; remove it"}}) {
-    const std::string lines = "\n" + text;
-    const size_t at = lines.find(pattern);
-    if (at == std::string::npos) continue;
-    return fmt::format("Line {} has {}.",
-                       std::ranges::count(lines.substr(0, at + 1), '\n'),
-                       cause);
-  }
-  return "Check the indentation, quotes and brackets.";
-}
-
 bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
   const std::string& name = field.name();
   return (name == "path" || name == "output_dir" || name == "tokenizer" ||
@@ -84,20 +65,8 @@ class YamlReader {
       : source_(std::move(source)), places_(places) {}
 
   absl::StatusOr<YAML::Node> Parse(const std::string& text) const {
-    try {
-      std::vector<YAML::Node> documents = YAML::LoadAll(text);
-      std::erase_if(documents,
-                    [](const YAML::Node& node) { return node.IsNull(); });
-      if (documents.size() > 1) {
-        return InvalidArgument(
-            "{}: a second YAML document starts here. Keep one job in a file.",
-            Place(documents[1].Mark()));
-      }
-      return documents.empty() ? YAML::Node() : documents[0];
-    } catch (const YAML::Exception& error) {
-      return InvalidArgument("{}: this is not valid YAML ({}). {}",
-                             Place(error.mark), error.msg, SyntaxAdvice(text));
-    }
+    return ParseYamlDocument(
+        text, [this](const YAML::Mark& mark) { return Place(mark); });
   }
 
   absl::Status ReadMessage(const YAML::Node& node, const std::string& key,

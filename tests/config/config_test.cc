@@ -112,6 +112,9 @@ TEST_F(JobFileTest, HugeOrDeepInputIsRefused) {
                         {"over the limit of 1 MiB"}));
   EXPECT_TRUE(
       FailsWith(Resolve("name: " + std::string(100'000, '[')), {"job.yaml:1"}));
+  EXPECT_TRUE(FailsWith(Resolve("{name: a}\n,"), {"job.yaml:2", "stray"}));
+  EXPECT_TRUE(
+      FailsWith(Resolve(kSmallestJob, {"name=,"}), {"--set name=,", "stray"}));
   EXPECT_TRUE(FailsWith(Resolve("data: &a {train: [*a]}"), {"job.yaml:1"}));
 }
 
