@@ -176,8 +176,13 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
   }
   YamlReader reader(
       {.name = "--set " + assignment, .folder = AbsolutePath(".")}, places);
+  // A plain value is taken as typed, or YAML would misread "*.txt" and "run
+  // #3".
+  const std::string value = assignment.substr(equals + 1);
+  const bool is_yaml =
+      value.empty() || value == "null" || value.find_first_of("{[\"'") == 0;
   ASSIGN_OR_RETURN(YAML::Node node,
-                   reader.Parse(assignment.substr(equals + 1)));
+                   is_yaml ? reader.Parse(value) : YAML::Node(value));
   std::vector<std::string> names =
       absl::StrSplit(assignment.substr(0, equals), '.');
   for (; !names.empty(); names.pop_back()) {

@@ -12,10 +12,10 @@ namespace lockstep {
 // A YAML job file as a JobSpec, remembering where each key was written.
 class JobFile {
  public:
-  // Each override is "a.b=value", with the value in YAML. Paths become
-  // absolute: the file's against its folder, and an override's against the
-  // current one. Only keys and types are checked here; ResolveJob does the
-  // rest.
+  // Each override is "a.b=value", where a value that starts with a bracket,
+  // brace or quote is YAML. Paths become absolute: the file's against its
+  // folder, and an override's against the current one. Only keys and types are
+  // checked here; ResolveJob does the rest.
   static absl::StatusOr<JobFile> Read(
       const std::string& path, const std::vector<std::string>& overrides);
 

@@ -58,6 +58,13 @@ TEST_F(JobFileTest, ValuesThatLookUnsetStillOverrideDefaults) {
   EXPECT_THAT(keys, testing::IsSupersetOf(want));
 }
 
+TEST_F(JobFileTest, APlainOverrideIsTakenAsTyped) {
+  for (const std::string name : {"run #3", "*.txt", "a: b", "&c", "~"}) {
+    EXPECT_EQ(ValueOf(Resolve(kSmallestJob, {"name=" + name})).spec().name(),
+              name);
+  }
+}
+
 TEST_F(JobFileTest, ReadsTheSameWithABomCrlfAndDocumentMarkers) {
   const auto saved = Resolve(
       "\xEF\xBB\xBF---\r\nmodel:\r\n  preset: tiny\r\n\r\ndata: {train: "
@@ -113,8 +120,8 @@ TEST_F(JobFileTest, HugeOrDeepInputIsRefused) {
   EXPECT_TRUE(
       FailsWith(Resolve("name: " + std::string(100'000, '[')), {"job.yaml:1"}));
   EXPECT_TRUE(FailsWith(Resolve("{name: a}\n,"), {"job.yaml:2", "stray"}));
-  EXPECT_TRUE(
-      FailsWith(Resolve(kSmallestJob, {"name=,"}), {"--set name=,", "stray"}));
+  EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"tuning={},"}),
+                        {"--set tuning={},", "stray"}));
   EXPECT_TRUE(FailsWith(Resolve("data: &a {train: [*a]}"), {"job.yaml:1"}));
 }
 

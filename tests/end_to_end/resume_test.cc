@@ -107,6 +107,8 @@ TEST_F(Resume, AFinishedJobIsLeftAsItIs) {
   const auto model = std::filesystem::read_symlink(folder_.Path("out/model"));
   EXPECT_TRUE(Exited(Run(), 0, {"already done"}));
   EXPECT_TRUE(Exited(Run({"training.steps=10"}), 1, {"already at step 20"}));
+  ASSERT_OK(RemoveRecursively(folder_.Path("out/checkpoints")));
+  EXPECT_TRUE(Exited(Run(), 1, {"finished model", "no checkpoint"}));
   EXPECT_EQ(Contents(folder_.Path("out/metrics.jsonl")), metrics);
   EXPECT_EQ(std::filesystem::read_symlink(folder_.Path("out/model")), model);
 }

@@ -150,6 +150,12 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
                       MessageOf(status));
     first_damage.Update(status);
   }
+  if (first_damage.ok() && PathExists(JoinPath(path_, "model"))) {
+    return FailedPrecondition(
+        "{} holds a finished model, but no checkpoint to go on from. Choose "
+        "another output_dir, with that model as model.path.",
+        path_);
+  }
   if (first_damage.ok()) return "";
   return DataLoss(
       "Every checkpoint in {} is damaged. Restore one, or choose another "

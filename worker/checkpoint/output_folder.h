@@ -27,7 +27,8 @@ class OutputFolder {
   std::string MetricsPath() const;
 
   // The newest sound checkpoint, or "" if none was ever published. Damaged ones
-  // are passed over with a notice each; if all are, that is an error.
+  // are passed over with a notice each; if all are, or all were
+  // removed from a finished job, that is an error.
   absl::StatusOr<std::string> FindCheckpoint(
       std::vector<std::string>& notices) const;
 
