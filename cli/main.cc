@@ -1,8 +1,8 @@
 // lockstep: the command line, the coordinator and the agent.
 #include <CLI/CLI.hpp>
-#include <cstdlib>
 #include <functional>
 
+#include "base/environment.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
 
@@ -15,9 +15,8 @@ class CommandLine {
   CommandLine() {
     // Not CLI11's envname, which lets another subcommand's default win over a
     // flag.
-    const char* coordinator = std::getenv("LOCKSTEP_COORDINATOR");
-    if (coordinator != nullptr && *coordinator != '\0')
-      client_.coordinator = coordinator;
+    const std::string coordinator = Variable({"LOCKSTEP_COORDINATOR"});
+    if (!coordinator.empty()) client_.coordinator = coordinator;
     app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/text.h"
 
@@ -44,9 +44,7 @@ void PrintRemark(std::string_view text) {
 }
 
 bool HasLiveLine() {
-  const char* terminal = std::getenv("TERM");
-  return isatty(STDERR_FILENO) == 1 &&
-         (terminal == nullptr || std::string_view(terminal) != "dumb");
+  return isatty(STDERR_FILENO) == 1 && Variable({"TERM"}) != "dumb";
 }
 
 void ShowLiveLine(std::string_view text) {

@@ -21,7 +21,6 @@ constexpr size_t kMaxUncutBytes = 256 << 20;
 struct Item {
   RawRecord record;
   size_t file = 0;
-  bool plain = false;
   bool first = true;
   bool last = true;
 };
@@ -62,7 +61,7 @@ class ItemEncoder {
       if (status.ok()) return kind;
       return WithContext(fmt::format("{}:{}", path, item.record.line), status);
     };
-    if (item.plain)
+    if (item.record.is_plain_text)
       return finish(Kind::kText,
                     AddText(item.record.bytes, item.first, item.last, out));
     ASSIGN_OR_RETURN(const Example example,
@@ -219,7 +218,7 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
                        const Progress& progress) {
   ASSIGN_OR_RETURN(RecordReader reader,
                    RecordReader::Open(corpus.paths[file], corpus.options));
-  Item uncut{.record = {.line = 1}, .file = file, .plain = true, .last = false};
+  Item uncut{.record = {.is_plain_text = true}, .file = file, .last = false};
   while (true) {
     ASSIGN_OR_RETURN(std::optional<RawRecord> record, reader.Next());
     if (!record) break;
@@ -232,12 +231,13 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
     if (const size_t cut = tokenizer.SafeCut(text); cut > 0) {
       std::string rest = text.substr(cut);
       text.resize(cut);
-      RETURN_IF_ERROR(queue.Add(
-          std::exchange(uncut, {.record = {std::move(rest), record->line},
-                                .file = file,
-                                .plain = true,
-                                .first = false,
-                                .last = false})));
+      RETURN_IF_ERROR(
+          queue.Add(std::exchange(uncut, {.record = {.bytes = std::move(rest),
+                                                     .line = record->line,
+                                                     .is_plain_text = true},
+                                          .file = file,
+                                          .first = false,
+                                          .last = false})));
     } else if (text.size() > kMaxUncutBytes) {
       return InvalidArgument(
           "{}:{}: over {} of text has no break between words. Split it into "

@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/checksum.h"
 #include "base/durable_file.h"
+#include "base/environment.h"
 #include "base/file_lock.h"
 #include "data/example_packer.h"
 
@@ -19,17 +19,13 @@ namespace {
 constexpr int kCacheVersion = 1;
 
 std::string CacheFolder() {
-  const auto variable = [](const char* name) {
-    return std::string(std::getenv(name) != nullptr ? std::getenv(name) : "");
-  };
-  if (!variable("LOCKSTEP_CACHE_DIR").empty())
-    return variable("LOCKSTEP_CACHE_DIR");
-  if (!variable("XDG_CACHE_HOME").empty())
-    return JoinPath(variable("XDG_CACHE_HOME"), "lockstep");
-  const passwd* user = getpwuid(getuid());
-  const std::string home = variable("HOME").empty() && user != nullptr
-                               ? user->pw_dir
-                               : variable("HOME");
+  std::string own = Variable({"LOCKSTEP_CACHE_DIR"});
+  if (!own.empty()) return own;
+  const std::string caches = Variable({"XDG_CACHE_HOME"});
+  if (!caches.empty()) return JoinPath(caches, "lockstep");
+  std::string home = Variable({"HOME"});
+  const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr;
+  if (user != nullptr) home = user->pw_dir;
   return JoinPath(home, ".cache/lockstep");
 }
 

@@ -3,21 +3,12 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/file.h"
 
 namespace lockstep {
 namespace {
-
-// The first of these variables that is set and not empty, or "".
-std::string Variable(std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
-  }
-  return "";
-}
 
 // The variable's path with "~" expanded, or else `name` in `folder`, or "" if
 // there is no such folder either.

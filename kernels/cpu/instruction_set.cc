@@ -3,8 +3,8 @@
 #include <hwy/targets.h>
 
 #include <array>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/text.h"
 #include "kernels/cpu/tile_kernel.h"
 
@@ -28,8 +28,8 @@ InstructionSet BestInstructionSet() {
 }
 
 absl::StatusOr<InstructionSet> InstructionSetFromEnvironment() {
-  const char* wanted = std::getenv("LOCKSTEP_CPU_ISA");
-  if (wanted == nullptr || *wanted == '\0') return BestInstructionSet();
+  const std::string wanted = Variable({"LOCKSTEP_CPU_ISA"});
+  if (wanted.empty()) return BestInstructionSet();
   std::vector<std::string> names;
   for (int i = 0; i <= static_cast<int>(BestInstructionSet()); ++i) {
     const auto set = static_cast<InstructionSet>(i);
