@@ -13,6 +13,7 @@ set(LOCKSTEP_SANITIZE "" CACHE STRING "Value for -fsanitize=, or empty")
 include(GNUInstallDirs)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 
 foreach(folder base proto config data hub kernels comm worker server cli)
   add_subdirectory(${folder})

@@ -12,6 +12,28 @@
 #include "base/signals.h"
 
 namespace lockstep {
+namespace {
+
+std::vector<std::string> EnvironmentWith(
+    const std::map<std::string, std::string>& overrides) {
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    if (!overrides.contains(variable.substr(0, variable.find('='))))
+      variables.push_back(variable);
+  }
+  for (const auto& [name, value] : overrides)
+    variables.push_back(fmt::format("{}={}", name, value));
+  return variables;
+}
+
+std::vector<char*> NullTerminated(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
+  return pointers;
+}
+
+}  // namespace
 
 std::string ExitStatus::Describe() const {
   if (signal == 0) return fmt::format("exited with status {}", code);
@@ -35,13 +57,12 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(Options options) {
       &attributes, POSIX_SPAWN_SETSIGMASK |
                        (options.supervised ? POSIX_SPAWN_SETPGROUP : 0));
 
-  std::vector<char*> argv;
-  for (std::string& argument : options.arguments)
-    argv.push_back(argument.data());
-  argv.push_back(nullptr);
+  std::vector<std::string> variables = EnvironmentWith(options.environment);
+  const std::vector<char*> argv = NullTerminated(options.arguments);
+  const std::vector<char*> envp = NullTerminated(variables);
   pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, argv[0], &actions, &attributes, argv.data(), environ);
+  const int error = posix_spawn(&pid, argv[0], &actions, &attributes,
+                                argv.data(), envp.data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {

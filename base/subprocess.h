@@ -30,6 +30,8 @@ class Subprocess {
   struct Options {
     std::vector<std::string> arguments;  // The first is the executable's path.
     std::map<int, int> descriptors;      // The child's number -> ours.
+    // Set in the child, over the variables that it inherits.
+    std::map<std::string, std::string> environment;
     // Out of reach of the terminal's Ctrl-C, and with the stop signals blocked
     // from its first instruction, so that an early one waits for it.
     bool supervised = false;

@@ -42,6 +42,7 @@ struct ModelArguments {
   std::string tokenizer;
   std::string chat_template;
   std::string precision = "fp32";
+  std::string device = "auto";
   int threads = 0;  // 0 for all cores.
 };
 
@@ -91,5 +92,6 @@ absl::Status Eval(const ModelArguments& model,
                   bool json);
 absl::Status Sample(const ModelArguments& model,
                     const SampleArguments& arguments);
+absl::Status SelfTest(const std::string& device);
 
 }  // namespace lockstep::cli

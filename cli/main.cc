@@ -111,6 +111,15 @@ class CommandLine {
         ->capture_default_str();
     command.add_option("--threads", model_.threads, "Default: one a core")
         ->check(CLI::Range(1, 1024));
+    return WithDevice(command);
+  }
+
+  CLI::App& WithDevice(CLI::App& command) {
+    command
+        .add_option("--device", model_.device,
+                    "`auto` takes a GPU if this machine has one")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+        ->capture_default_str();
     return command;
   }
 
@@ -189,6 +198,9 @@ class CommandLine {
         ->check(CLI::Range(0, 1 << 24))
         ->capture_default_str();
     sample.add_option("--seed", sample_.seed)->capture_default_str();
+    WithDevice(
+        Add("selftest", "Check this machine's kernels against the reference",
+            {"--device cuda"}, [this] { return SelfTest(model_.device); }));
   }
 
   void AddServerCommands() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <string>
 
 #include "base/status.h"
@@ -30,6 +32,20 @@ class Communicator {
 
   // Every part gets its owner's value.
   virtual void AllGather(const Tensor& data, Stream& stream) = 0;
+};
+
+struct GangOptions {
+  int rank = 0;
+  int size = 1;
+  // This machine's address or name, as the other ranks reach it.
+  std::string address = "127.0.0.1";
+  // All-reduce over a tree, in place of a ring.
+  bool tree = false;
+  // Long enough for one rank to wait while another loads or exports a model.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // Asked often while a rank waits for the others. Once it says yes, the wait
+  // is aborted and fails as if a peer were lost.
+  std::function<bool()> abandoned = [] { return false; };
 };
 
 // A table of small values that all the ranks of a job share, for meeting.

@@ -69,7 +69,7 @@ void AddArrays(void* sum, const void* a, const void* b, size_t count) {
 
 class GlooCommunicator final : public Communicator {
  public:
-  GlooCommunicator(GlooOptions options, std::shared_ptr<gloo::Context> context)
+  GlooCommunicator(GangOptions options, std::shared_ptr<gloo::Context> context)
       : options_(std::move(options)), context_(std::move(context)) {}
 
   int rank() const override { return options_.rank; }
@@ -151,7 +151,7 @@ class GlooCommunicator final : public Communicator {
     }
   }
 
-  GlooOptions options_;
+  GangOptions options_;
   std::shared_ptr<gloo::Context> context_;
   std::vector<std::byte> inbox_{kSegmentBytes};
 };
@@ -159,7 +159,7 @@ class GlooCommunicator final : public Communicator {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> ConnectGloo(
-    const GlooOptions& options, Rendezvous& rendezvous) {
+    const GangOptions& options, Rendezvous& rendezvous) {
   if (options.size == 1)
     return std::make_unique<GlooCommunicator>(options, nullptr);
   std::shared_ptr<gloo::transport::Device> device;

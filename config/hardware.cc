@@ -38,6 +38,19 @@ std::array<double, 2> CoreWidths() {
   return {16, 16};
 }
 
+Hardware HardwareOf(const Gpu& gpu) {
+  return {.name = std::string(gpu.name),
+          .workers_per_node = 8,
+          .memory_bytes = gpu.memory_gib * 0x1p30,
+          .runtime_bytes = 0x1p31,
+          .micro_batch_tokens = 16384,
+          .half_flops = gpu.half_tflops * 1e12,
+          .single_flops = gpu.single_tflops * 1e12,
+          .memory_bytes_per_second = gpu.memory_gb_per_second * 1e9,
+          .local_link_bytes_per_second = gpu.link_gb_per_second * 1e9,
+          .network_bytes_per_second = 25e9};
+}
+
 }  // namespace
 
 absl::StatusOr<Hardware> NamedGpu(const std::string& name) {
@@ -53,17 +66,26 @@ absl::StatusOr<Hardware> NamedGpu(const std::string& name) {
     return InvalidArgument("--gpu is \"{}\", but must be {}.", name,
                            ListAlternatives(names));
   }
-  const Gpu& gpu = *matches[0];
-  return Hardware{.name = std::string(gpu.name),
-                  .workers_per_node = 8,
-                  .memory_bytes = gpu.memory_gib * 0x1p30,
-                  .runtime_bytes = 0x1p31,
-                  .micro_batch_tokens = 16384,
-                  .half_flops = gpu.half_tflops * 1e12,
-                  .single_flops = gpu.single_tflops * 1e12,
-                  .memory_bytes_per_second = gpu.memory_gb_per_second * 1e9,
-                  .local_link_bytes_per_second = gpu.link_gb_per_second * 1e9,
-                  .network_bytes_per_second = 25e9};
+  return HardwareOf(*matches[0]);
+}
+
+Hardware GpuNode(const v1::Gpu& gpu, int count) {
+  // "NVIDIA GeForce RTX 4090" holds "rtx4090".
+  std::string model = absl::AsciiStrToLower(gpu.model());
+  std::erase(model, ' ');
+  const Gpu* nearest = &kGpus.back();
+  for (const Gpu& known : kGpus) {
+    const bool fits = known.memory_gib * 0x1p30 <= gpu.memory_bytes();
+    if (fits && model.find(known.name.substr(0, known.name.find('-'))) !=
+                    std::string::npos)
+      nearest = &known;
+  }
+  Hardware node = HardwareOf(*nearest);
+  node.name = gpu.model();
+  node.workers_per_node = count;
+  // The driver keeps a little of it.
+  node.memory_bytes = 0.99 * static_cast<double>(gpu.memory_bytes());
+  return node;
 }
 
 Hardware CpuNode(int64_t memory_bytes, int slots) {

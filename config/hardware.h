@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/status.h"
+#include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
 
@@ -29,6 +30,10 @@ struct Hardware {
 
 // Nodes of eight, such as "a100-80gb".
 absl::StatusOr<Hardware> NamedGpu(const std::string& name);
+
+// A node with `count` such GPUs. A model that is not in our table is given the
+// speeds of the slowest that is.
+Hardware GpuNode(const v1::Gpu& gpu, int count);
 
 // A node of this machine's kind with the given memory, running up to `slots`
 // workers.

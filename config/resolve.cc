@@ -69,6 +69,9 @@ JobSpec FixedDefaults() {
   tuning.set_bucket_mib(25);
   tuning.set_reduce_dtype(v1::TuningSpec::REDUCE_DTYPE_FP32);
   tuning.set_algorithm(v1::TuningSpec::ALGORITHM_RING);
+  tuning.set_attention(v1::TuningSpec::ATTENTION_AUTO);
+  tuning.set_cuda_graph(true);
+  tuning.set_tf32(false);
   spec.mutable_checkpoint()->set_every_steps(200);
   spec.mutable_checkpoint()->set_keep(3);
   spec.mutable_evaluation()->set_every_steps(100);

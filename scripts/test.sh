@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+scripts/install-cuda.sh
 scripts/build.sh all
 ctest --preset default --parallel "$(nproc)"
 

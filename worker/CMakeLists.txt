@@ -16,7 +16,9 @@ lockstep_library(storage
           checkpoint/output_folder.cc loaded_model.cc
   DEPS lockstep_data lockstep_engine lockstep_safetensors OpenSSL::Crypto)
 
-add_executable(lockstep-worker attempt.cc coordinator_link.cc inference.cc
-               job_inputs.cc main.cc)
-target_link_libraries(lockstep-worker PRIVATE lockstep_cpu lockstep_services
-                                              lockstep_storage)
+# A worker, but for its back end.
+lockstep_library(worker
+  SOURCES attempt.cc coordinator_link.cc inference.cc job_inputs.cc main.cc
+  DEPS lockstep_services lockstep_storage)
+
+include(executables.cmake)

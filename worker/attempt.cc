@@ -8,7 +8,6 @@
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "comm/gloo_communicator.h"
 #include "config/spec_fields.h"
 #include "data/batch_loader.h"
 #include "worker/checkpoint/checkpoint.h"
@@ -35,14 +34,15 @@ bool IsDue(int step, int every_steps) {
 
 class Attempt {
  public:
-  Attempt(const internal::TrainTask& task, Device& device)
+  Attempt(const internal::TrainTask& task, Backend& backend)
       : task_(task),
         spec_(task.job().spec()),
         rank_(task.id().rank()),
         workers_(spec_.resources().workers()),
         scaled_(spec_.training().precision() ==
                 v1::TrainingSpec::PRECISION_FP16),
-        device_(device),
+        backend_(backend),
+        device_(backend.device()),
         link_(CoordinatorLink::Connect(task.coordinator(), task.id())) {}
 
   // CANCELLED if it was asked to stop, and did so in good order.
@@ -53,12 +53,13 @@ class Attempt {
     total_steps_ = inputs_.length.steps();
     ASSIGN_OR_RETURN(const std::string checkpoint,
                      rank_ == 0 ? ClaimOutput() : JoinOutput());
-    const GlooOptions options{
+    RETURN_IF_ERROR(PrepareBackend());
+    const GangOptions options{
         .rank = rank_,
         .size = workers_,
         .address = task_.address(),
         .tree = spec_.tuning().algorithm() == v1::TuningSpec::ALGORITHM_TREE};
-    ASSIGN_OR_RETURN(communicator_, ConnectGloo(options, *link_));
+    ASSIGN_OR_RETURN(communicator_, backend_.Connect(options, *link_));
     ASSIGN_OR_RETURN(trainer_,
                      Trainer::Create(task_.job(), device_, *communicator_,
                                      StopSignalPending));
@@ -111,6 +112,16 @@ class Attempt {
           attempt_folder_);
     }
     return link_->Get("checkpoint");
+  }
+
+  // Rank 0 picks the kernels for all.
+  absl::Status PrepareBackend() {
+    std::string choices;
+    if (rank_ != 0) {
+      ASSIGN_OR_RETURN(choices, link_->Get("choices"));
+    }
+    ASSIGN_OR_RETURN(choices, backend_.Prepare(task_.job(), choices));
+    return rank_ == 0 ? link_->Put("choices", choices) : absl::OkStatus();
   }
 
   absl::Status LoadState(const std::string& folder) {
@@ -282,6 +293,7 @@ class Attempt {
   const int rank_;
   const int workers_;
   const bool scaled_;
+  Backend& backend_;
   Device& device_;
   const std::unique_ptr<CoordinatorLink> link_;
   JobInputs inputs_;
@@ -300,8 +312,8 @@ class Attempt {
 
 }  // namespace
 
-WorkerOutcome RunAttempt(const internal::TrainTask& task, Device& device) {
-  const absl::Status status = Attempt(task, device).Run();
+WorkerOutcome RunAttempt(const internal::TrainTask& task, Backend& backend) {
+  const absl::Status status = Attempt(task, backend).Run();
   WorkerOutcome outcome;
   outcome.set_message(RepairUtf8(MessageOf(status)));
   if (status.ok()) {

@@ -7,8 +7,8 @@
 #include "base/file.h"
 #include "base/logging.h"
 #include "base/text.h"
-#include "kernels/cpu/cpu_device.h"
 #include "proto/message_io.h"
+#include "proto/worker_task.h"
 #include "worker/attempt.h"
 #include "worker/inference.h"
 
@@ -35,19 +35,13 @@ WorkerOutcome OutcomeOf(const absl::Status& status) {
 }
 
 WorkerOutcome Perform(const WorkerTask& task) {
-  const auto instruction_set = cpu::InstructionSetFromEnvironment();
-  if (!instruction_set.ok()) return OutcomeOf(instruction_set.status());
-  const auto device_with = [&](int threads) {
-    return CreateCpuDevice(
-        {.threads = threads, .instruction_set = *instruction_set});
-  };
-  if (task.has_train())
-    return RunAttempt(task.train(), *device_with(task.train().threads()));
-  if (task.has_eval())
-    return OutcomeOf(
-        Evaluate(task.eval(), *device_with(task.eval().options().threads())));
-  return OutcomeOf(
-      Sample(task.sample(), *device_with(task.sample().options().threads())));
+  const auto backend =
+      OpenBackend({.threads = ThreadsOf(task), .gpus = GpusOf(task)});
+  if (!backend.ok()) return OutcomeOf(backend.status());
+  if (task.has_train()) return RunAttempt(task.train(), **backend);
+  Device& device = (*backend)->device();
+  return OutcomeOf(task.has_eval() ? Evaluate(task.eval(), device)
+                                   : Sample(task.sample(), device));
 }
 
 int Main() {

@@ -5,9 +5,10 @@
 #include <array>
 #include <csignal>
 
-#include "base/machine.h"
 #include "base/text.h"
 #include "proto/message_io.h"
+#include "proto/worker_task.h"
+#include "server/agent/gpus.h"
 
 namespace lockstep {
 namespace {
@@ -37,8 +38,9 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(
   ASSIGN_OR_RETURN(SocketPair control, SocketPair::Create());
   SocketPair output;
   Subprocess::Options options{
-      .arguments = {JoinPath(ExecutableFolder(), "lockstep-worker")},
+      .arguments = {WorkerExecutable(GpusOf(task))},
       .descriptors = {{kWorkerControlFd, control.theirs.get()}},
+      .environment = WorkerEnvironment(GpusOf(task)),
       .supervised = task.has_train()};
   if (task.has_train()) {
     ASSIGN_OR_RETURN(output, SocketPair::Create());

@@ -1,0 +1,76 @@
+# Finds NVIDIA's compiler and libraries, in a toolkit or among the packages that
+# scripts/install-cuda.sh fetched. Without them only the CPU back end is built.
+
+set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
+set(LOCKSTEP_CUDA_ARCHITECTURES "80;86;89;90;100;120" CACHE STRING
+    "GPUs to compile for; the first also gets PTX, which any later one can run")
+set(LOCKSTEP_CUDA_MAJOR 0)
+if(NOT LOCKSTEP_CUDA)
+  return()
+endif()
+
+set(wheels "$ENV{XDG_CACHE_HOME}")
+if(NOT wheels)
+  set(wheels "$ENV{HOME}/.cache")
+endif()
+string(APPEND wheels /lockstep/nvidia/wheels)
+find_program(LOCKSTEP_NVCC nvcc HINTS ENV CUDA_HOME
+             PATHS /usr/local/cuda ${wheels}/nvidia/cu13 PATH_SUFFIXES bin)
+set(roots ${wheels}/nvidia/cu13 ${wheels}/nvidia/nccl ${wheels}/nvidia/cudnn ${wheels})
+if(LOCKSTEP_NVCC)
+  file(REAL_PATH ${LOCKSTEP_NVCC} nvcc)
+  cmake_path(GET nvcc PARENT_PATH folder)
+  cmake_path(GET folder PARENT_PATH toolkit)
+  list(PREPEND roots ${toolkit})
+  execute_process(COMMAND ${LOCKSTEP_NVCC} --version OUTPUT_VARIABLE text)
+  string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" text "${text}")
+  set(LOCKSTEP_CUDA_VERSION ${CMAKE_MATCH_1})
+  set(LOCKSTEP_CUDA_MAJOR ${CMAKE_MATCH_2})
+endif()
+
+macro(find_nvidia_header name file)
+  find_path(LOCKSTEP_${name}_INCLUDE ${file} HINTS ${roots} PATH_SUFFIXES include)
+endmacro()
+# Wheels hold only the versioned names.
+macro(find_nvidia_library name file)
+  find_library(LOCKSTEP_${name}_LIBRARY ${file} HINTS ${roots} PATH_SUFFIXES lib64 lib)
+endmacro()
+find_nvidia_header(CUDART cuda_runtime.h)
+find_nvidia_header(CUBLAS cublasLt.h)
+find_nvidia_header(NCCL nccl.h)
+find_nvidia_header(NVTX nvtx3/nvToolsExt.h)
+find_nvidia_header(NVML nvml.h)
+find_nvidia_header(CUDNN cudnn.h)
+find_nvidia_header(CUDNN_FRONTEND cudnn_frontend.h)
+find_nvidia_library(CUDART libcudart.so.${LOCKSTEP_CUDA_MAJOR})
+find_nvidia_library(CUBLAS libcublasLt.so.${LOCKSTEP_CUDA_MAJOR})
+find_nvidia_library(NCCL libnccl.so.2)
+find_nvidia_library(CUDNN libcudnn.so.9)
+find_program(LOCKSTEP_CUOBJDUMP cuobjdump HINTS ${roots} PATH_SUFFIXES bin)
+
+set(missing "")
+foreach(part NVCC CUDART_INCLUDE CUDART_LIBRARY CUBLAS_INCLUDE CUBLAS_LIBRARY
+             NCCL_INCLUDE NCCL_LIBRARY NVTX_INCLUDE)
+  if(NOT LOCKSTEP_${part})
+    list(APPEND missing LOCKSTEP_${part})
+  endif()
+endforeach()
+# 12.8 is the first that compiles for Blackwell.
+if(LOCKSTEP_NVCC AND LOCKSTEP_CUDA_VERSION VERSION_LESS 12.8)
+  set(missing "CUDA 12.8 or newer (${LOCKSTEP_NVCC} is ${LOCKSTEP_CUDA_VERSION})")
+endif()
+if(missing)
+  list(JOIN missing ", " missing)
+  set(advice "Not found: ${missing}. Run scripts/install-cuda.sh, or set CUDA_HOME.")
+  if(NOT LOCKSTEP_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "${advice}")
+  endif()
+  message(STATUS "Building without the CUDA back end. ${advice}")
+  return()
+endif()
+set(LOCKSTEP_HAVE_CUDA ON)
+
+add_library(lockstep_cuda_headers INTERFACE)
+target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE
+  ${LOCKSTEP_CUDART_INCLUDE} ${LOCKSTEP_CUDART_INCLUDE}/cccl
+  ${LOCKSTEP_CUBLAS_INCLUDE} ${LOCKSTEP_NCCL_INCLUDE} ${LOCKSTEP_NVTX_INCLUDE})

@@ -1,0 +1,40 @@
+#include "comm/gloo_communicator.h"
+#include "kernels/cpu/cpu_device.h"
+#include "worker/backend.h"
+
+namespace lockstep {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const CpuOptions& options)
+      : device_(CreateCpuDevice(options)) {}
+
+  Device& device() override { return *device_; }
+
+  absl::StatusOr<std::string> Prepare(
+      const v1::ResolvedJob& /*job*/,
+      const std::string& /*kept_choices*/) override {
+    return "";
+  }
+
+  absl::StatusOr<std::unique_ptr<Communicator>> Connect(
+      const GangOptions& options, Rendezvous& rendezvous) override {
+    return ConnectGloo(options, rendezvous);
+  }
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(
+    const BackendOptions& options) {
+  ASSIGN_OR_RETURN(const cpu::InstructionSet instruction_set,
+                   cpu::InstructionSetFromEnvironment());
+  return std::make_unique<CpuBackend>(CpuOptions{
+      .threads = options.threads, .instruction_set = instruction_set});
+}
+
+}  // namespace lockstep
