@@ -1,0 +1,52 @@
+// The emulator's entry points, which simt_prelude.h gives CUDA's names. All but
+// QueueKernel() are for a running kernel, and do not return if it faults.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace lockstep::harness {
+
+constexpr int kWarpLanes = 32;
+constexpr int kMaxBlockThreads = 1024;
+
+// `kernel` identifies it; `thread_body` calls it with its frozen arguments.
+cudaError_t QueueKernel(const cudaLaunchConfig_t* config, const void* kernel,
+                        std::function<void()> thread_body);
+
+struct ThreadPlace {
+  uint3 thread_index;
+  uint3 block_index;
+  dim3 block_shape;
+  dim3 grid_shape;
+};
+
+// Of the thread that is running.
+extern ThreadPlace thread_place;
+
+// Whether any thread's `predicate` holds. All must come from the same `line`.
+bool BlockBarrier(bool predicate, int line);
+
+enum class ShuffleMode { kIndex, kXor, kUp, kDown };
+
+void WarpBarrier(uint32_t mask);
+uint32_t WarpBallot(uint32_t mask, bool predicate);
+uint64_t WarpShuffle(uint32_t mask, uint64_t bits, ShuffleMode mode,
+                     int operand, int width);
+void WarpLoadMatrices(uint32_t* registers, const void* shared_row,
+                      bool transposed);
+void WarpMma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1, bool bf16);
+
+// Both check and count an access, and return where its bytes are.
+const void* BytesToLoad(const void* global, size_t bytes);
+void* BytesToStore(void* global, size_t bytes);
+
+std::byte* BlockSharedMemory();
+void StartAsyncCopy(void* shared, const void* global, bool valid);
+void CommitAsyncCopies();
+void FinishAsyncCopies(int groups_left_pending);
+
+}  // namespace lockstep::harness
