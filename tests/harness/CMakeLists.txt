@@ -6,7 +6,8 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 # Linked in place of cudart, cuBLASLt and NCCL.
 lockstep_library(harness
   SOURCES device_memory.cc fake_machine.cc fiber.cc harness.cc lt_descriptors.cc
-          lt_matmul.cc lt_problem.cc lt_product.cc process_state.cc
+          lt_matmul.cc lt_problem.cc lt_product.cc nccl_algorithms.cc
+          nccl_collective.cc nccl_communicator.cc peer_mesh.cc process_state.cc
           request_log.cc runtime_devices.cc runtime_launch.cc runtime_memory.cc
           simt_block.cc simt_memory.cc simt_warp.cc streams.cc tile_product.cc
           work_queue.cc
@@ -29,5 +30,16 @@ function(lockstep_emulate target)
   target_link_libraries(${target} PUBLIC lockstep_harness)
 endfunction()
 
-lockstep_test(harness SOURCES cublaslt_test.cc simt_test.cu)
+lockstep_test(harness
+  SOURCES cublaslt_test.cc nccl_test.cc runtime_test.cc simt_test.cu)
+
+if(LOCKSTEP_NVML_INCLUDE)
+  # Put $<TARGET_FILE_DIR:lockstep_fake_nvml> on LD_LIBRARY_PATH to use it.
+  add_library(lockstep_fake_nvml SHARED fake_machine.cc nvml.cc)
+  target_include_directories(lockstep_fake_nvml SYSTEM PUBLIC ${LOCKSTEP_NVML_INCLUDE})
+  set_target_properties(lockstep_fake_nvml PROPERTIES
+    OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY nvml)
+  target_sources(harness_test PRIVATE nvml_test.cc)
+  target_link_libraries(harness_test PRIVATE lockstep_fake_nvml)
+endif()
 lockstep_emulate(harness_test)

@@ -28,6 +28,8 @@ struct FakeMachine {
 
   // The newest CUDA that the driver runs, as 1000 * major + 10 * minor, or 0.
   int DriverCudaVersion() const;
+  // Whether it is of the kind with MIG and 2,048 threads an SM.
+  bool IsDatacenterGpu() const { return MaxSharedBytes() > 99 << 10; }
   // The most shared memory that a block can opt in to.
   int MaxSharedBytes() const;
   // The GPUs that CUDA shows this process, by ordinal.

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "tests/harness/device_memory.h"
+#include "tests/harness/nccl_communicator.h"
 #include "tests/harness/process_state.h"
 #include "tests/harness/streams.h"
 #include "tests/harness/work_queue.h"
@@ -13,6 +14,7 @@ void Reset() {
   const std::lock_guard lock(StateMutex());
   DropQueuedWork();
   DropStreamsAndGraphs();
+  DropCommunicators();
   FreeAllMemory();
   ResetState();
 }

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,18 @@ std::vector<T> Download(const T* memory, size_t count, cudaStream_t stream) {
                               cudaMemcpyDeviceToHost, stream));
   EXPECT_CUDA(cudaStreamSynchronize(stream));
   return values;
+}
+
+inline cudaGraphExec_t CaptureGraph(cudaStream_t stream,
+                                    const std::function<void()>& queue) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  queue();
+  EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+  EXPECT_CUDA(cudaGraphInstantiate(&executable, graph));
+  EXPECT_CUDA(cudaGraphDestroy(graph));
+  return executable;
 }
 
 class HarnessTest : public testing::Test {

@@ -17,7 +17,7 @@ cudaError_t CheckOrdinal(int device) {
 cudaDeviceProp PropertiesOf(int device) {
   const FakeMachine& machine = State().machine;
   const FakeGpu& gpu = State().gpus[device];
-  const bool datacenter = machine.MaxSharedBytes() > 99 << 10;
+  const bool datacenter = machine.IsDatacenterGpu();
   cudaDeviceProp properties{};
   std::snprintf(properties.name, sizeof(properties.name), "%s",
                 machine.model.c_str());
