@@ -12,6 +12,23 @@ namespace lockstep::harness {
 
 namespace fcontext = boost::context::detail;
 
+namespace {
+
+#ifdef __x86_64__
+// jump_fcontext is entered by a call but leaves by a jump, after which the
+// processor mispredicts every return. Entering by a jump keeps the two paired.
+[[gnu::naked]] fcontext::transfer_t JumpToContext(void* /*to*/,
+                                                  void* /*data*/) {
+  asm("lea 1f(%rip), %rax; push %rax; jmp jump_fcontext@PLT; 1: ret");
+}
+#else
+fcontext::transfer_t JumpToContext(void* to, void* data) {
+  return fcontext::jump_fcontext(to, data);
+}
+#endif
+
+}  // namespace
+
 Fiber::Fiber(void (*entry)()) : entry_(entry) {
   constexpr size_t kGuardBytes = 64 << 10;
   constexpr size_t kStackBytes = 512 << 10;
@@ -46,8 +63,7 @@ void Fiber::SwitchTo(Fiber& next) {
 #ifdef __SANITIZE_ADDRESS__
   __sanitizer_start_switch_fiber(&fake_stack_, next.stack_, next.stack_bytes_);
 #endif
-  const fcontext::transfer_t from =
-      fcontext::jump_fcontext(next.context_, this);
+  const fcontext::transfer_t from = JumpToContext(next.context_, this);
   ResumedBy(from.fctx, from.data);
 }
 

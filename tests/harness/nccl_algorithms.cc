@@ -50,11 +50,14 @@ template <typename T>
 T Combine(T a, T b, ncclRedOp_t op) {
   if (op == ncclMax) return std::max(a, b);
   if (op == ncclMin) return std::min(a, b);
-  // Integers wrap.
-  using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  const Wide x = a;
-  const Wide y = b;
-  return static_cast<T>(op == ncclProd ? x * y : x + y);
+  if constexpr (std::is_integral_v<T>) {  // Which wrap.
+    T result;
+    op == ncclProd ? __builtin_mul_overflow(a, b, &result)
+                   : __builtin_add_overflow(a, b, &result);
+    return result;
+  } else {
+    return op == ncclProd ? a * b : a + b;
+  }
 }
 
 template <typename T, typename Function>

@@ -37,6 +37,7 @@ cudaError_t EmulatedLaunch(const cudaLaunchConfig_t* config,
                            Arguments&&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...),
                 "A launch copies its arguments byte by byte.");
+  // NOLINTNEXTLINE(bugprone-sizeof-expression)
   static_assert((sizeof(Parameters) + ... + 0) <= 32764,
                 "The arguments exceed a kernel's parameter space.");
   return [&](Parameters... frozen) {
