@@ -1,7 +1,7 @@
 lockstep_library(base
-  SOURCES checksum.cc dtype.cc durable_file.cc file.cc file_lock.cc
+  SOURCES allowed_paths.cc checksum.cc dtype.cc durable_file.cc file.cc file_lock.cc
           file_pattern.cc json.cc
-          logging.cc machine.cc mapped_file.cc network.cc signals.cc status.cc
-          subprocess.cc text.cc units.cc
+          logging.cc machine.cc mapped_file.cc network.cc secrets.cc
+          signals.cc status.cc subprocess.cc text.cc units.cc
   DEPS absl::status absl::statusor fmt::fmt nlohmann_json::nlohmann_json
        spdlog::spdlog PkgConfig::utf8proc PkgConfig::xxhash Threads::Threads)

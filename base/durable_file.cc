@@ -5,6 +5,8 @@
 
 #include <cstdio>
 
+#include "base/allowed_paths.h"
+
 namespace lockstep {
 namespace {
 
@@ -50,6 +52,8 @@ absl::Status SyncFolder(const std::string& path) {
 }
 
 absl::Status RenameDurably(const std::string& from, const std::string& to) {
+  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(from)));
+  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(to)));
   if (std::rename(from.c_str(), to.c_str()) != 0) {
     return SystemError("put in place", to);
   }
@@ -58,6 +62,7 @@ absl::Status RenameDurably(const std::string& from, const std::string& to) {
 
 absl::Status ReplaceSymlink(const std::string& link,
                             const std::string& target) {
+  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(link)));
   const std::string partial = PartialPath(link);
   unlink(partial.c_str());
   if (symlink(target.c_str(), partial.c_str()) != 0) {

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "base/allowed_paths.h"
 #include "base/units.h"
 
 namespace lockstep {
@@ -28,8 +29,13 @@ UniqueFd::~UniqueFd() {
 }
 
 absl::StatusOr<UniqueFd> OpenFile(const std::string& path, int flags) {
-  UniqueFd fd(open(path.c_str(), flags | O_CLOEXEC, 0666));
+  RETURN_IF_ERROR(FileConfinement().Check(path));
+  UniqueFd fd(open(path.c_str(), (flags & ~O_TRUNC) | O_CLOEXEC, 0666));
   if (!fd.valid()) return SystemError("open", path);
+  // A link may have been swapped in since, so nothing is cut before this.
+  RETURN_IF_ERROR(FileConfinement().CheckOpened(fd.get(), path));
+  if ((flags & O_TRUNC) != 0 && ftruncate(fd.get(), 0) != 0)
+    return SystemError("empty", path);
   return fd;
 }
 
@@ -111,18 +117,22 @@ bool IsFolder(const std::string& path) {
 }
 
 absl::Status CreateFolders(const std::string& path) {
+  RETURN_IF_ERROR(FileConfinement().Check(path));
   std::error_code error;
   fs::create_directories(path, error);
   return ToStatus(error, "create the folder", path);
 }
 
 absl::Status RemoveRecursively(const std::string& path) {
+  // A link is removed, and not followed.
+  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(path)));
   std::error_code error;
   fs::remove_all(path, error);
   return ToStatus(error, "remove", path);
 }
 
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder) {
+  RETURN_IF_ERROR(FileConfinement().Check(folder));
   std::vector<std::string> names;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end;

@@ -14,7 +14,7 @@ absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
                                     std::string_view holder) {
   RETURN_IF_ERROR(CreateFolders(folder));
   // NFS locks only files that are open for writing, so not the folder itself.
-  const std::string path = JoinPath(folder, ".lock");
+  const std::string path = JoinPath(folder, kLockFileName);
   ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDWR | O_CREAT));
   // A holder that was just killed keeps the lock until its memory is freed.
   for (const Stopwatch waited; waited.Seconds() < 2;

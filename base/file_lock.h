@@ -7,6 +7,8 @@
 
 namespace lockstep {
 
+inline constexpr const char* kLockFileName = ".lock";
+
 // Makes this process the only user of `folder`, creating it if need be, until
 // the descriptor closes or the process dies. `holder` names the kind of process
 // in the error that a second one gets.

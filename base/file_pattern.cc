@@ -18,11 +18,14 @@ bool HasWildcard(std::string_view text) {
 }
 
 // A name that exists is taken as it is, so "my [old] runs/*.txt" works.
-absl::StatusOr<std::vector<std::string>> Match(const std::string& pattern) {
+absl::StatusOr<std::vector<std::string>> Match(const std::string& pattern,
+                                               const AllowedPaths& allowed) {
   std::vector<std::string> paths = {""};
   for (const std::string part : std::filesystem::path(pattern)) {
     std::vector<std::string> longer;
     for (const std::string& path : paths) {
+      if (!allowed.MayList(JoinPath(path, part)))
+        return allowed.Check(JoinPath(path, part));
       if (PathExists(JoinPath(path, part))) {
         longer.push_back(JoinPath(path, part));
         continue;
@@ -42,7 +45,9 @@ absl::StatusOr<std::vector<std::string>> Match(const std::string& pattern) {
 }
 
 absl::Status Collect(const std::string& path, int depth, int max_files,
+                     const AllowedPaths& allowed,
                      std::vector<std::string>& files) {
+  RETURN_IF_ERROR(allowed.Check(path));
   if (std::ssize(files) > max_files) return absl::OkStatus();
   if (RepairUtf8(path) != path)
     return InvalidArgument("The name {} is not UTF-8. Rename it.",
@@ -60,7 +65,7 @@ absl::Status Collect(const std::string& path, int depth, int max_files,
   for (const std::string& name : names) {
     if (!name.starts_with('.'))
       RETURN_IF_ERROR(
-          Collect(JoinPath(path, name), depth + 1, max_files, files));
+          Collect(JoinPath(path, name), depth + 1, max_files, allowed, files));
   }
   return absl::OkStatus();
 }
@@ -68,14 +73,16 @@ absl::Status Collect(const std::string& path, int depth, int max_files,
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ExpandFilePattern(
-    const std::string& pattern, int max_files) {
+    const std::string& pattern, int max_files, const AllowedPaths& allowed) {
+  RETURN_IF_ERROR(allowed.Check(pattern));
   if (pattern.find("**") != std::string::npos && !PathExists(pattern)) {
     return InvalidArgument(
         "{} uses **, which is not supported. Name the folder to take all that "
         "is under it.",
         pattern);
   }
-  ASSIGN_OR_RETURN(const std::vector<std::string> matches, Match(pattern));
+  ASSIGN_OR_RETURN(const std::vector<std::string> matches,
+                   Match(pattern, allowed));
   if (matches.empty()) {
     return InvalidArgument(
         "{} {}. Check the path.", pattern,
@@ -83,7 +90,7 @@ absl::StatusOr<std::vector<std::string>> ExpandFilePattern(
   }
   std::vector<std::string> files;
   for (const std::string& match : matches)
-    RETURN_IF_ERROR(Collect(match, 0, max_files, files));
+    RETURN_IF_ERROR(Collect(match, 0, max_files, allowed, files));
   if (files.empty())
     return InvalidArgument("{} holds no files. Check the path.", pattern);
   if (std::ssize(files) > max_files) {

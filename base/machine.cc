@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,6 +33,28 @@ int64_t PhysicalMemoryBytes() {
   std::ifstream file("/sys/fs/cgroup/memory.max");
   int64_t limit = 0;
   return file >> limit ? std::min(installed, limit) : installed;
+}
+
+int64_t AvailableMemoryBytes() {
+  // The number after `key` in a file of such pairs, or 0.
+  const auto lookup = [](const char* path, std::string_view key) {
+    std::ifstream file(path);
+    int64_t value = 0;
+    for (std::string word; file >> word;) {
+      if (word == key && file >> value) break;
+    }
+    return value;
+  };
+  return std::min(
+      1024 * lookup("/proc/meminfo", "MemAvailable:"),
+      PhysicalMemoryBytes() - lookup("/sys/fs/cgroup/memory.stat", "anon"));
+}
+
+void RaiseOpenFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::string HostName() {

@@ -12,6 +12,12 @@ int UsableCores();
 // Capped by its cgroup's limit.
 int64_t PhysicalMemoryBytes();
 
+// What could be taken now without swapping, within that limit.
+int64_t AvailableMemoryBytes();
+
+// Many systems allow only 1,024 open files and sockets unless asked for more.
+void RaiseOpenFileLimit();
+
 std::string HostName();
 
 // The folder of the running executable.

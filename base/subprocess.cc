@@ -1,5 +1,6 @@
 #include "base/subprocess.h"
 
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -45,8 +46,13 @@ std::string ExitStatus::Describe() const {
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(Options options) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  // From above all the child's numbers, or one could land on another's source.
+  std::vector<UniqueFd> sources;
   for (const auto& [theirs, ours] : options.descriptors) {
-    posix_spawn_file_actions_adddup2(&actions, ours, theirs);
+    const UniqueFd& source = sources.emplace_back(
+        fcntl(ours, F_DUPFD_CLOEXEC, options.descriptors.rbegin()->first + 1));
+    posix_spawn_file_actions_adddup2(
+        &actions, source.valid() ? source.get() : ours, theirs);
   }
   sigset_t blocked = StopSignals();
   if (!options.supervised) sigemptyset(&blocked);

@@ -1,6 +1,11 @@
 #include "cli/client.h"
 
-#include "base/network.h"
+#include <atomic>
+#include <thread>
+
+#include "base/secrets.h"
+#include "base/stopwatch.h"
+#include "cli/terminal.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "proto/rpc.h"
 
@@ -8,6 +13,16 @@ namespace lockstep::cli {
 namespace {
 
 using Stub = v1::JobService::Stub;
+
+constexpr std::chrono::milliseconds kRetryInterval(250);
+constexpr double kSecondsToRetry = 30;
+
+bool IsOutage(const grpc::Status& status) {
+  // A server that shuts down cancels its calls.
+  return status.error_code() == grpc::UNAVAILABLE ||
+         status.error_code() == grpc::DEADLINE_EXCEEDED ||
+         status.error_code() == grpc::CANCELLED;
+}
 
 template <typename Request>
 Request RequestFor(const std::string& id) {
@@ -19,56 +34,110 @@ Request RequestFor(const std::string& id) {
 }  // namespace
 
 struct Client::Connection {
-  absl::Status Explain(const grpc::Status& status) const {
-    if (status.error_code() != grpc::UNAVAILABLE &&
-        status.error_code() != grpc::DEADLINE_EXCEEDED)
-      return FromGrpc(status);
-    return Error(absl::StatusCode::kUnavailable,
-                 "No answer from a coordinator at {}. Start one with `lockstep "
-                 "coordinator`, or name another with "
-                 "--coordinator or LOCKSTEP_COORDINATOR.",
-                 address);
+  explicit Connection(Endpoint target)
+      : endpoint(std::move(target)),
+        channel(OpenChannel(endpoint)),
+        stub(v1::JobService::NewStub(channel)) {}
+
+  // So that a coordinator that was never there is reported at once.
+  bool HasReached() {
+    const gpr_timespec deadline = gpr_time_add(
+        gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_seconds(20, GPR_TIMESPAN));
+    while (!reached) {
+      const grpc_connectivity_state state = channel->GetState(true);
+      if (state == GRPC_CHANNEL_READY) {
+        reached = true;
+      } else if (state == GRPC_CHANNEL_TRANSIENT_FAILURE ||
+                 !channel->WaitForStateChange(state, deadline)) {
+        break;
+      }
+    }
+    return reached;
   }
 
+  absl::Status NoAnswer() const {
+    return Error(
+        absl::StatusCode::kUnavailable,
+        "No answer from a coordinator at {}. Start one with `lockstep "
+        "coordinator`, or name another with --coordinator or "
+        "LOCKSTEP_COORDINATOR. {}",
+        endpoint.address,
+        endpoint.secure()
+            ? "If one is there, check that it has --credentials, that "
+              "--ca-file "
+              "is theirs, and that they were made for this host name."
+            : "If it has --credentials, give --ca-file and --token-file.");
+  }
+
+  // Every call here is safe to repeat.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(
       grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                    Response*),
       const Request& request,
-      std::chrono::seconds timeout = std::chrono::seconds(20)) const {
-    grpc::ClientContext context;
-    SetTimeout(context, timeout);
-    Response response;
-    RETURN_IF_ERROR(Explain((*stub.*method)(&context, request, &response)));
-    return response;
+      std::chrono::seconds timeout = std::chrono::seconds(20)) {
+    if (!HasReached()) return NoAnswer();
+    for (const Stopwatch trying; trying.Seconds() < kSecondsToRetry;
+         std::this_thread::sleep_for(kRetryInterval)) {
+      grpc::ClientContext context;
+      SetTimeout(context, timeout);
+      Response response;
+      const grpc::Status status = (*stub.*method)(&context, request, &response);
+      if (status.ok()) return response;
+      if (!IsOutage(status)) return FromGrpc(status);
+    }
+    return NoAnswer();
   }
 
-  template <typename Entry>
-  absl::Status Drain(grpc::ClientReader<Entry>& reader,
-                     const std::function<void(const Entry&)>& on_entry) const {
-    for (Entry entry; reader.Read(&entry);) on_entry(entry);
-    return Explain(reader.Finish());
+  // After each deadline or outage it goes on from its cursor.
+  template <typename Request, typename Entry>
+  absl::Status Stream(std::unique_ptr<grpc::ClientReader<Entry>> (
+                          Stub::*method)(grpc::ClientContext*, const Request&),
+                      Request request,
+                      const std::function<void(const Entry&)>& on_entry) {
+    if (!HasReached()) return NoAnswer();
+    for (bool warned = false;; std::this_thread::sleep_for(kRetryInterval)) {
+      grpc::ClientContext context;
+      SetTimeout(context, std::chrono::minutes(10));
+      const auto reader = (*stub.*method)(&context, request);
+      for (Entry entry; reader->Read(&entry); warned = false) {
+        request.set_after_cursor(entry.cursor());
+        on_entry(entry);
+      }
+      const grpc::Status status = reader->Finish();
+      if (!IsOutage(status)) return FromGrpc(status);
+      if (status.error_code() != grpc::DEADLINE_EXCEEDED &&
+          !std::exchange(warned, true)) {
+        PrintRemark(fmt::format(
+            "Lost the coordinator at {}. Jobs go on; waiting for it to return.",
+            endpoint.address));
+      }
+    }
   }
 
-  std::string address;
-  std::unique_ptr<Stub> stub;
+  const Endpoint endpoint;
+  const std::shared_ptr<grpc::Channel> channel;
+  const std::unique_ptr<Stub> stub;
+  std::atomic<bool> reached = false;
 };
 
-absl::StatusOr<Client> Client::Open(const std::string& address) {
-  RETURN_IF_ERROR(HostPort::Parse(address).status());
-  Client client;
-  client.connection_ = std::make_shared<Connection>(
-      Connection{address, v1::JobService::NewStub(OpenChannel(address))});
-  return client;
-}
+Client::Client(const Endpoint& endpoint)
+    : connection_(std::make_shared<Connection>(endpoint)) {}
 
-absl::StatusOr<v1::Job> Client::CreateJob(const JobFile& file) const {
-  v1::CreateJobRequest request;
+absl::StatusOr<v1::Job> Client::CreateJob(const JobFile& file,
+                                          v1::CreateJobRequest request) const {
   *request.mutable_spec() = file.spec();
+  if (request.request_id().empty()) request.set_request_id(RandomHex(16));
   // The coordinator may have to fetch the model's config and tokenizer.
   auto job =
       connection_->Call(&Stub::CreateJob, request, std::chrono::minutes(10));
   if (absl::IsInvalidArgument(job.status())) return file.Locate(job.status());
+  if (absl::IsUnavailable(job.status()) && connection_->reached) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "The coordinator at {} was lost, and may or may not have the "
+                 "job. Submit it with --request-id {} to get it exactly once.",
+                 connection_->endpoint.address, request.request_id());
+  }
   return job;
 }
 
@@ -81,33 +150,58 @@ absl::StatusOr<v1::Job> Client::CancelJob(const std::string& id) const {
                            RequestFor<v1::CancelJobRequest>(id));
 }
 
-absl::StatusOr<v1::ListJobsResponse> Client::ListJobs() const {
-  return connection_->Call(&Stub::ListJobs, {});
+absl::StatusOr<v1::Job> Client::PauseJob(const std::string& id) const {
+  return connection_->Call(&Stub::PauseJob,
+                           RequestFor<v1::PauseJobRequest>(id));
 }
 
-absl::StatusOr<v1::ListNodesResponse> Client::ListNodes() const {
-  return connection_->Call(&Stub::ListNodes, {});
+absl::StatusOr<v1::Job> Client::ResumeJob(const std::string& id) const {
+  return connection_->Call(&Stub::ResumeJob,
+                           RequestFor<v1::ResumeJobRequest>(id));
+}
+
+absl::StatusOr<v1::DeleteJobResponse> Client::DeleteJob(
+    const std::string& id) const {
+  return connection_->Call(&Stub::DeleteJob,
+                           RequestFor<v1::DeleteJobRequest>(id));
+}
+
+absl::StatusOr<v1::ListJobsResponse> Client::ListJobs(
+    const v1::ListJobsRequest& request) const {
+  return connection_->Call(&Stub::ListJobs, request);
+}
+
+absl::StatusOr<v1::ListNodesResponse> Client::ListNodes(
+    bool show_absent) const {
+  v1::ListNodesRequest request;
+  request.set_show_absent(show_absent);
+  return connection_->Call(&Stub::ListNodes, request);
+}
+
+absl::StatusOr<v1::Node> Client::DrainNode(const std::string& name,
+                                           bool undo) const {
+  v1::DrainNodeRequest request;
+  request.set_name(name);
+  request.set_undo(undo);
+  return connection_->Call(&Stub::DrainNode, request);
 }
 
 absl::StatusOr<v1::Job> Client::WatchJob(
-    const std::string& id,
+    const std::string& id, int64_t after_cursor,
     const std::function<void(const v1::JobEvent&)>& on_event) const {
-  grpc::ClientContext context;
-  RETURN_IF_ERROR(
-      connection_->Drain(*connection_->stub->WatchJob(
-                             &context, RequestFor<v1::WatchJobRequest>(id)),
-                         on_event));
+  auto request = RequestFor<v1::WatchJobRequest>(id);
+  request.set_after_cursor(after_cursor);
+  RETURN_IF_ERROR(connection_->Stream(&Stub::WatchJob, request, on_event));
   return GetJob(id);
 }
 
 absl::Status Client::ReadLogs(
-    const std::string& id, bool follow,
+    const std::string& id, int64_t after_cursor, bool follow,
     const std::function<void(const v1::LogLine&)>& on_line) const {
   auto request = RequestFor<v1::ReadLogsRequest>(id);
+  request.set_after_cursor(after_cursor);
   request.set_follow(follow);
-  grpc::ClientContext context;
-  return connection_->Drain(*connection_->stub->ReadLogs(&context, request),
-                            on_line);
+  return connection_->Stream(&Stub::ReadLogs, request, on_line);
 }
 
 }  // namespace lockstep::cli

@@ -7,29 +7,40 @@
 #include "base/status.h"
 #include "config/job_file.h"
 #include "lockstep/v1/job_service.pb.h"
+#include "proto/endpoint.h"
 
 namespace lockstep::cli {
 
-// The coordinator's API, with errors that a person can act on.
+// The coordinator's API, with errors that a person can act on. Every call has a
+// deadline. One that loses a coordinator which it had reached tries again.
 // Threading: any thread may call any method.
 class Client {
  public:
   // It connects on first use.
-  static absl::StatusOr<Client> Open(const std::string& address);
+  explicit Client(const Endpoint& endpoint);
 
-  // An error in the job is given the file and the line.
-  absl::StatusOr<v1::Job> CreateJob(const JobFile& file) const;
+  // An error in the job is given the file and the line. `request` needs no
+  // spec, and gets a random id if it has none.
+  absl::StatusOr<v1::Job> CreateJob(const JobFile& file,
+                                    v1::CreateJobRequest request = {}) const;
   absl::StatusOr<v1::Job> GetJob(const std::string& id) const;
   absl::StatusOr<v1::Job> CancelJob(const std::string& id) const;
-  absl::StatusOr<v1::ListJobsResponse> ListJobs() const;
-  absl::StatusOr<v1::ListNodesResponse> ListNodes() const;
+  absl::StatusOr<v1::Job> PauseJob(const std::string& id) const;
+  absl::StatusOr<v1::Job> ResumeJob(const std::string& id) const;
+  absl::StatusOr<v1::DeleteJobResponse> DeleteJob(const std::string& id) const;
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(
+      const v1::ListJobsRequest& request) const;
+  absl::StatusOr<v1::ListNodesResponse> ListNodes(bool show_absent) const;
+  absl::StatusOr<v1::Node> DrainNode(const std::string& name, bool undo) const;
+
+  // These two outlast the coordinator's restarts, and repeat nothing.
 
   // Returns the job as it ended.
   absl::StatusOr<v1::Job> WatchJob(
-      const std::string& id,
+      const std::string& id, int64_t after_cursor,
       const std::function<void(const v1::JobEvent&)>& on_event) const;
   absl::Status ReadLogs(
-      const std::string& id, bool follow,
+      const std::string& id, int64_t after_cursor, bool follow,
       const std::function<void(const v1::LogLine&)>& on_line) const;
 
  private:

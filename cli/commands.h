@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "base/status.h"
+#include "proto/endpoint.h"
+#include "server/coordinator/policy.h"
 
 namespace lockstep::cli {
 
@@ -19,15 +21,38 @@ struct JobArguments {
 };
 
 struct ClientArguments {
+  absl::StatusOr<Endpoint> LoadEndpoint() const {
+    return Endpoint::Load(coordinator, ca_file, token_file);
+  }
+
   std::string coordinator = kDefaultCoordinator;
-  std::string id;
+  std::string ca_file;
+  std::string token_file;
+  std::string id;  // A job's, or a node's name.
+  int64_t after_cursor = 0;
   bool json = false;
+};
+
+struct SubmitArguments {
+  std::string request_id;
+  bool validate_only = false;
+};
+
+struct ListArguments {
+  std::vector<std::string> states;
+  std::string name;
+  int page_size = 0;  // 0 for all.
+  std::string page_token;
 };
 
 struct CoordinatorArguments {
   std::string state_dir;
   std::string listen = kDefaultCoordinator;
   bool insecure = false;
+  std::string credentials;
+  std::vector<std::string> allowed_paths;
+  double lease_seconds = Policy().lease.count();
+  double hang_seconds = Policy().hang.count();
 };
 
 struct AgentArguments {
@@ -71,17 +96,25 @@ inline absl::Status AsFailure(const absl::Status& status) {
 
 absl::Status Run(const JobArguments& job, bool json);
 absl::Status ServeCoordinator(const CoordinatorArguments& arguments);
-absl::Status ServeAgent(const std::string& coordinator,
+absl::Status ServeAgent(const ClientArguments& client,
                         const AgentArguments& arguments);
+absl::Status MakeCredentials(const std::string& folder,
+                             const std::vector<std::string>& hosts);
 
-absl::Status Submit(const ClientArguments& client, const JobArguments& job);
-absl::Status ListJobs(const ClientArguments& arguments);
-absl::Status ListNodes(const ClientArguments& arguments);
+absl::Status Submit(const ClientArguments& client, const JobArguments& job,
+                    const SubmitArguments& arguments);
+absl::Status ListJobs(const ClientArguments& client,
+                      const ListArguments& arguments);
+absl::Status ListNodes(const ClientArguments& arguments, bool all);
+absl::Status Drain(const ClientArguments& arguments, bool undo);
 absl::Status ShowStatus(const ClientArguments& arguments);
 absl::Status Watch(const ClientArguments& arguments);
 absl::Status Wait(const ClientArguments& arguments);
 absl::Status ShowLogs(const ClientArguments& arguments, bool follow);
 absl::Status Cancel(const ClientArguments& arguments);
+absl::Status Pause(const ClientArguments& arguments);
+absl::Status Resume(const ClientArguments& arguments);
+absl::Status Delete(const ClientArguments& arguments);
 
 absl::Status Plan(const JobArguments& job, const std::string& gpu, bool json);
 absl::Status Preview(const JobArguments& job, int examples);

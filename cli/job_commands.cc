@@ -1,4 +1,6 @@
 // The commands that talk to a running coordinator.
+#include "absl/strings/ascii.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
@@ -10,6 +12,11 @@ namespace lockstep::cli {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
+
+absl::StatusOr<Client> Connect(const ClientArguments& arguments) {
+  ASSIGN_OR_RETURN(const Endpoint endpoint, arguments.LoadEndpoint());
+  return Client(endpoint);
+}
 
 absl::Status PrintJson(const google::protobuf::Message& message) {
   PrintResult(ToJson(message, JsonLayout::kIndented));
@@ -33,6 +40,7 @@ std::string LossOf(const v1::Job& job) {
 
 std::string Describe(const v1::Worker& worker) {
   std::string text = "on " + worker.node();
+  if (!worker.gpu().empty()) text += ", " + worker.gpu();
   if (worker.pid() != 0) text += fmt::format(", process {}", worker.pid());
   if (!worker.has_metrics()) return text;
   const v1::StepMetrics& step = worker.metrics();
@@ -44,23 +52,69 @@ std::string Describe(const v1::Worker& worker) {
                     step.data_wait_seconds());
 }
 
+// "8 x NVIDIA H100, 3 free".
+std::string GpusOn(const v1::Node& node) {
+  std::map<std::string, int> counts;
+  for (const v1::Gpu& gpu : node.gpus()) ++counts[gpu.model()];
+  std::string text;
+  for (const auto& [model, count] : counts)
+    text += fmt::format("{} x {}, ", count, model);
+  return text.empty() ? "-" : fmt::format("{}{} free", text, node.free_gpus());
+}
+
+absl::Status Change(const ClientArguments& arguments,
+                    absl::StatusOr<v1::Job> (Client::*call)(const std::string&)
+                        const) {
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, (api.*call)(arguments.id));
+  PrintRemark(job.message().empty()
+                  ? fmt::format("It is {}.", SpellEnum(job.state()))
+                  : job.message());
+  return arguments.json ? PrintJson(job) : absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status Submit(const ClientArguments& client, const JobArguments& job) {
+absl::Status Submit(const ClientArguments& client, const JobArguments& job,
+                    const SubmitArguments& arguments) {
   ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(job.file, job.overrides));
-  ASSIGN_OR_RETURN(const Client api, Client::Open(client.coordinator));
-  ASSIGN_OR_RETURN(const v1::Job created, api.CreateJob(file));
+  ASSIGN_OR_RETURN(const Client api, Connect(client));
+  v1::CreateJobRequest request;
+  request.set_request_id(RepairUtf8(arguments.request_id));
+  request.set_validate_only(arguments.validate_only);
+  ASSIGN_OR_RETURN(const v1::Job created, api.CreateJob(file, request));
+  if (arguments.validate_only)
+    PrintRemark("The job is valid. It was not queued.");
   if (created.state() == v1::Job::QUEUED)
     PrintRemark("Queued. " + created.message());
   if (client.json) return PrintJson(created);
-  PrintResult(created.id() + "\n");
+  if (!arguments.validate_only) PrintResult(created.id() + "\n");
   return absl::OkStatus();
 }
 
-absl::Status ListJobs(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const v1::ListJobsResponse response, api.ListJobs());
-  if (arguments.json) return PrintJson(response);
+absl::Status ListJobs(const ClientArguments& client,
+                      const ListArguments& arguments) {
+  v1::ListJobsRequest request;
+  for (const std::string& name : arguments.states) {
+    v1::Job::State state{};
+    if (!v1::Job::State_Parse(absl::AsciiStrToUpper(name), &state) ||
+        state == v1::Job::STATE_UNSPECIFIED) {
+      return InvalidArgument(
+          "--state is \"{}\", but must be queued, running, stopping, paused, "
+          "succeeded, failed or cancelled.",
+          name);
+    }
+    request.add_states(state);
+  }
+  request.set_name(RepairUtf8(arguments.name));
+  request.set_page_size(arguments.page_size);
+  request.set_page_token(RepairUtf8(arguments.page_token));
+  ASSIGN_OR_RETURN(const Client api, Connect(client));
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse response, api.ListJobs(request));
+  if (client.json) return PrintJson(response);
+  if (!response.next_page_token().empty())
+    PrintRemark("For the next page, add --page-token " +
+                response.next_page_token());
   Rows rows = {{"ID", "NAME", "STATE", "STEP", "LOSS", "WORKERS"}};
   for (const v1::Job& job : response.jobs()) {
     rows.push_back({job.id(), job.name(), SpellEnum(job.state()), StepOf(job),
@@ -69,22 +123,39 @@ absl::Status ListJobs(const ClientArguments& arguments) {
   return PrintTable(rows);
 }
 
-absl::Status ListNodes(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const v1::ListNodesResponse response, api.ListNodes());
+absl::Status ListNodes(const ClientArguments& arguments, bool all) {
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::ListNodesResponse response, api.ListNodes(all));
   if (arguments.json) return PrintJson(response);
-  Rows rows = {{"NAME", "ADDRESS", "SLOTS", "FREE", "MEMORY"}};
+  Rows rows = {{"NAME", "ADDRESS", "SLOTS", "FREE", "MEMORY", "STATE", "GPUS"}};
+  std::string remarks;
   for (const v1::Node& node : response.nodes()) {
     rows.push_back({node.name(), node.address(),
                     std::to_string(node.cpu_slots()),
                     std::to_string(node.free_cpu_slots()),
-                    FormatBytes(node.memory_bytes())});
+                    FormatBytes(node.memory_bytes()), SpellEnum(node.state()),
+                    GpusOn(node)});
+    // Having no GPU at all is a problem only to a job that asks for one.
+    for (const std::string& remark :
+         {node.message(), node.gpus().empty() ? "" : node.gpu_problem()}) {
+      if (!remark.empty())
+        remarks += fmt::format("\n{}: {}", node.name(), remark);
+    }
   }
-  return PrintTable(rows);
+  PrintResult(FormatTable(rows));
+  if (!remarks.empty()) PrintResult(Printable(remarks) + "\n");
+  return absl::OkStatus();
+}
+
+absl::Status Drain(const ClientArguments& arguments, bool undo) {
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Node node, api.DrainNode(arguments.id, undo));
+  PrintRemark(fmt::format("{} is {}.", node.name(), SpellEnum(node.state())));
+  return arguments.json ? PrintJson(node) : absl::OkStatus();
 }
 
 absl::Status ShowStatus(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, api.GetJob(arguments.id));
   if (arguments.json) return PrintJson(job);
   Rows rows = {
@@ -99,6 +170,19 @@ absl::Status ShowStatus(const ClientArguments& arguments) {
   if (job.has_metrics())
     rows.push_back(
         {"tokens/s", FormatCount(job.metrics().tokens_per_second())});
+  if (job.checkpoint_step() > 0)
+    rows.push_back(
+        {"checkpoint", fmt::format("step {}", job.checkpoint_step())});
+  if (job.attempt() > 1) {
+    rows.push_back(
+        {"attempt", fmt::format("{}, with {} after a failure", job.attempt(),
+                                Plural(job.restarts(), "restart"))});
+  }
+  for (const v1::Failure& failure : job.failures()) {
+    rows.push_back({"failure", fmt::format("attempt {}, after step {}: {}",
+                                           failure.attempt(), failure.step(),
+                                           failure.message())});
+  }
   rows.push_back({"output", job.spec().output_dir()});
   if (!job.model_dir().empty()) rows.push_back({"model", job.model_dir()});
   for (const v1::Worker& worker : job.workers())
@@ -107,34 +191,52 @@ absl::Status ShowStatus(const ClientArguments& arguments) {
 }
 
 absl::Status Watch(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const v1::Job job,
-                   FollowJob(api, arguments.id, arguments.json));
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(
+      const v1::Job job,
+      FollowJob(api, arguments.id, arguments.after_cursor, arguments.json));
   return StatusOfEnded(job);
 }
 
 absl::Status Wait(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const v1::Job job,
-                   api.WatchJob(arguments.id, [](const v1::JobEvent&) {}));
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  // No event is after that cursor, so only the end is sent.
+  ASSIGN_OR_RETURN(
+      const v1::Job job,
+      api.WatchJob(arguments.id, std::numeric_limits<int64_t>::max(),
+                   [](const v1::JobEvent&) {}));
   if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
   return StatusOfEnded(job);
 }
 
 absl::Status ShowLogs(const ClientArguments& arguments, bool follow) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  return api.ReadLogs(arguments.id, follow, [&](const v1::LogLine& line) {
-    PrintResult(arguments.json ? ToJson(line, JsonLayout::kOneLine)
-                               : fmt::format("[rank {}] {}\n", line.rank(),
-                                             Printable(line.text())));
-  });
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  return api.ReadLogs(
+      arguments.id, arguments.after_cursor, follow,
+      [&](const v1::LogLine& line) {
+        PrintResult(arguments.json ? ToJson(line, JsonLayout::kOneLine)
+                                   : fmt::format("[rank {}] {}\n", line.rank(),
+                                                 Printable(line.text())));
+      });
 }
 
 absl::Status Cancel(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Client::Open(arguments.coordinator));
-  ASSIGN_OR_RETURN(const v1::Job job, api.CancelJob(arguments.id));
-  PrintRemark(job.message());
-  return arguments.json ? PrintJson(job) : absl::OkStatus();
+  return Change(arguments, &Client::CancelJob);
+}
+
+absl::Status Pause(const ClientArguments& arguments) {
+  return Change(arguments, &Client::PauseJob);
+}
+
+absl::Status Resume(const ClientArguments& arguments) {
+  return Change(arguments, &Client::ResumeJob);
+}
+
+absl::Status Delete(const ClientArguments& arguments) {
+  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto response, api.DeleteJob(arguments.id));
+  PrintRemark("Deleted. Its output folder stays.");
+  return arguments.json ? PrintJson(response) : absl::OkStatus();
 }
 
 }  // namespace lockstep::cli

@@ -17,6 +17,8 @@ class CommandLine {
     // flag.
     const std::string coordinator = Variable({"LOCKSTEP_COORDINATOR"});
     if (!coordinator.empty()) client_.coordinator = coordinator;
+    client_.ca_file = Variable({"LOCKSTEP_CA_FILE"});
+    client_.token_file = Variable({"LOCKSTEP_TOKEN_FILE"});
     app_.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
@@ -84,6 +86,23 @@ class CommandLine {
                     "The coordinator's address; default: LOCKSTEP_COORDINATOR")
         ->type_name("HOST:PORT")
         ->capture_default_str();
+    command
+        .add_option("--ca-file", client_.ca_file,
+                    "The coordinator's ca.pem; default: LOCKSTEP_CA_FILE")
+        ->type_name("FILE");
+    command
+        .add_option(
+            "--token-file", client_.token_file,
+            "A file that holds your token; default: LOCKSTEP_TOKEN_FILE")
+        ->type_name("FILE");
+    return command;
+  }
+
+  CLI::App& WithCursor(CLI::App& command) {
+    command
+        .add_option("--after-cursor", client_.after_cursor,
+                    "Start after this `cursor` of the --json output")
+        ->check(CLI::NonNegativeNumber);
     return command;
   }
 
@@ -219,12 +238,47 @@ class CommandLine {
                     "Port 0 takes any free port")
         ->type_name("HOST:PORT")
         ->capture_default_str();
-    coordinator.add_flag(
+    CLI::Option* insecure = coordinator.add_flag(
         "--insecure", coordinator_.insecure,
         "Allow an address other than loopback, with no authentication");
+    coordinator
+        .add_option("--credentials", coordinator_.credentials,
+                    "Require TLS and tokens, from `lockstep credentials`")
+        ->type_name("DIR")
+        ->excludes(insecure);
+    coordinator
+        .add_option("--allow-path", coordinator_.allowed_paths,
+                    "Jobs read and write only under these folders")
+        ->type_name("DIR")
+        ->allow_extra_args(false);
+    coordinator
+        .add_option("--lease-seconds", coordinator_.lease_seconds,
+                    "A node that is silent for this long is lost")
+        ->check(CLI::Range(1.0, 3600.0))
+        ->capture_default_str();
+    coordinator
+        .add_option("--hang-seconds", coordinator_.hang_seconds,
+                    "A gang that stands still for this long, and for ten of "
+                    "its steps, is restarted")
+        ->check(CLI::Range(1.0, 86'400.0))
+        ->capture_default_str();
+    CLI::App& credentials = Add(
+        "credentials", "Create a coordinator's certificates and tokens",
+        {"/etc/lockstep --host head.example.org"},
+        [this] { return MakeCredentials(coordinator_.credentials, hosts_); });
+    credentials
+        .add_option("DIR", coordinator_.credentials,
+                    "The folder to put them in")
+        ->required()
+        ->type_name("");
+    credentials
+        .add_option("--host", hosts_,
+                    "A name or address by which the coordinator is reached")
+        ->required()
+        ->allow_extra_args(false);
     CLI::App& agent = WithCoordinator(
         Add("agent", "Offer this machine to a coordinator", {"--cpu-slots 2"},
-            [this] { return ServeAgent(client_.coordinator, agent_); }));
+            [this] { return ServeAgent(client_, agent_); }));
     agent.add_option("--name", agent_.name, "Default: the host name");
     agent
         .add_option("--cpu-slots", agent_.cpu_slots,
@@ -244,28 +298,56 @@ class CommandLine {
 
   void AddClientCommands() {
     group_ = "Using a cluster";
-    WithJson(WithCoordinator(
+    CLI::App& submit = WithJson(WithCoordinator(
         WithJob(Add("submit", "Queue a job, and print its id",
                     {"job.yaml --set resources.priority=1"},
-                    [this] { return Submit(client_, job_); }))));
-    WithJson(WithCoordinator(Add("jobs", "List jobs", {"--json"},
-                                 [this] { return ListJobs(client_); })));
-    WithJson(WithCoordinator(Add("nodes", "List agents and their slots",
+                    [this] { return Submit(client_, job_, submit_); }))));
+    submit.add_option("--request-id", submit_.request_id,
+                      "Submitting again with the same id gives the same job");
+    submit.add_flag("--validate-only", submit_.validate_only,
+                    "Check the job, and do not queue it");
+    CLI::App& jobs = WithJson(
+        WithCoordinator(Add("jobs", "List jobs", {"--state queued,running"},
+                            [this] { return ListJobs(client_, list_); })));
+    jobs.add_option("--state", list_.states, "Only jobs in these states")
+        ->delimiter(',');
+    jobs.add_option("--name", list_.name, "Only jobs with this name");
+    jobs.add_option("--page-size", list_.page_size, "Default: all")
+        ->check(CLI::Range(1, 1000));
+    jobs.add_option("--page-token", list_.page_token, "From the page before");
+    WithJson(WithCoordinator(Add("nodes", "List agents and their devices",
                                  {"--coordinator head:7420"},
-                                 [this] { return ListNodes(client_); })));
+                                 [this] { return ListNodes(client_, all_); })))
+        .add_flag("--all", all_, "Also those that are not connected");
+    CLI::App& drain = WithJson(WithCoordinator(
+        Add("drain", "Move a node's jobs away, and give it no more",
+            {"node-7", "node-7 --undo"},
+            [this] { return Drain(client_, undo_); })));
+    drain.add_option("NODE", client_.id, "As `nodes` lists it")
+        ->required()
+        ->type_name("");
+    drain.add_flag("--undo", undo_,
+                   "Return it to service, from a drain or a quarantine");
     WithId(Add("status", "Show a job", {"job-3f2a91c4"},
                [this] { return ShowStatus(client_); }));
-    WithId(Add("watch", "Show a job's progress until it ends", {"job-3f2a91c4"},
-               [this] { return Watch(client_); }));
+    WithCursor(
+        WithId(Add("watch", "Show a job's progress until it ends",
+                   {"job-3f2a91c4"}, [this] { return Watch(client_); })));
     WithId(Add("wait", "Wait for a job, and exit as it ended",
                {"\"$(lockstep submit job.yaml)\""},
                [this] { return Wait(client_); }));
-    WithId(Add("logs", "Print what a job's workers wrote",
-               {"job-3f2a91c4 --follow"},
-               [this] { return ShowLogs(client_, follow_); }))
+    WithCursor(WithId(Add("logs", "Print what a job's workers wrote",
+                          {"job-3f2a91c4 --follow"},
+                          [this] { return ShowLogs(client_, follow_); })))
         .add_flag("-f,--follow", follow_, "Go on until the job ends");
     WithId(Add("cancel", "Stop a job after its step, with a checkpoint",
                {"job-3f2a91c4"}, [this] { return Cancel(client_); }));
+    WithId(Add("pause", "Save a job, and free its devices until it is resumed",
+               {"job-3f2a91c4"}, [this] { return Pause(client_); }));
+    WithId(Add("resume", "Queue a paused job again", {"job-3f2a91c4"},
+               [this] { return Resume(client_); }));
+    WithId(Add("delete", "Forget a job that has ended; its output stays",
+               {"job-3f2a91c4"}, [this] { return Delete(client_); }));
   }
 
   CLI::App app_{
@@ -277,6 +359,9 @@ class CommandLine {
   ClientArguments client_;
   CoordinatorArguments coordinator_;
   AgentArguments agent_;
+  SubmitArguments submit_;
+  ListArguments list_;
+  std::vector<std::string> hosts_;
   ModelArguments model_;
   SampleArguments sample_;
   TokenizeArguments tokenize_;
@@ -285,6 +370,8 @@ class CommandLine {
   int examples_ = 3;
   int sequence_length_ = 0;
   bool follow_ = false;
+  bool all_ = false;
+  bool undo_ = false;
 };
 
 }  // namespace

@@ -11,14 +11,23 @@ namespace {
 // One line that is redrawn on a terminal, and a line now and then elsewhere.
 class ProgressView {
  public:
-  explicit ProgressView(int total_steps) : total_steps_(total_steps) {}
+  ProgressView(int total_steps, int64_t cursor)
+      : total_steps_(total_steps), cursor_(cursor) {}
 
   void Show(const v1::JobEvent& event) {
+    if (const int64_t missed =
+            event.cursor() - std::exchange(cursor_, event.cursor()) - 1;
+        missed > 0)
+      PrintRemark(
+          fmt::format("Passing over {} that the coordinator no longer keeps.",
+                      Plural(missed, "event")));
     if (event.has_step()) return ShowStep(event.step());
     if (event.has_notice()) return PrintRemark(event.notice());
     const v1::Job& job = event.job();
     total_steps_ = job.total_steps();
     if (job.state() == v1::Job::QUEUED) PrintRemark("Queued. " + job.message());
+    if (job.state() == v1::Job::PAUSED)
+      PrintRemark("Paused until `lockstep resume`.");
   }
 
   void Summarize(const v1::Job& job) const {
@@ -67,6 +76,7 @@ class ProgressView {
   }
 
   int total_steps_;
+  int64_t cursor_;
   int steps_ = 0;
   double first_loss_ = 0;
   double seconds_ = 0;
@@ -83,14 +93,15 @@ class ProgressView {
 }  // namespace
 
 absl::StatusOr<v1::Job> FollowJob(const Client& client, const std::string& id,
-                                  bool json) {
+                                  int64_t after_cursor, bool json) {
   ASSIGN_OR_RETURN(const v1::Job before, client.GetJob(id));
-  ProgressView view(before.total_steps());
-  ASSIGN_OR_RETURN(v1::Job ended,
-                   client.WatchJob(id, [&](const v1::JobEvent& event) {
-                     if (json) PrintResult(ToJson(event, JsonLayout::kOneLine));
-                     view.Show(event);
-                   }));
+  ProgressView view(before.total_steps(), after_cursor);
+  ASSIGN_OR_RETURN(
+      v1::Job ended,
+      client.WatchJob(id, after_cursor, [&](const v1::JobEvent& event) {
+        if (json) PrintResult(ToJson(event, JsonLayout::kOneLine));
+        view.Show(event);
+      }));
   view.Summarize(ended);
   return ended;
 }

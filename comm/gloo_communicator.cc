@@ -6,6 +6,7 @@
 #include <gloo/transport/tcp/device.h>
 #include <gloo/types.h>
 
+#include <atomic>
 #include <stdexcept>
 #include <vector>
 
@@ -13,6 +14,8 @@
 
 namespace lockstep {
 namespace {
+
+std::atomic<int64_t> collectives_entered = 0;
 
 // Gloo reports failure by throwing, and nothing outside this file catches.
 template <typename Function>
@@ -102,6 +105,7 @@ class GlooCommunicator final : public Communicator {
   void Queue(const Tensor& data, Stream& stream, Collective collective) {
     if (size() == 1) return;
     stream.Call([data, collective] {
+      ++collectives_entered;
       return Catching([&] {
         if (SizeOf(data.dtype) == 8)
           return collective(data.As<double>(), data.size());
@@ -157,6 +161,8 @@ class GlooCommunicator final : public Communicator {
 };
 
 }  // namespace
+
+int64_t GlooCollectivesEntered() { return collectives_entered; }
 
 absl::StatusOr<std::unique_ptr<Communicator>> ConnectGloo(
     const GangOptions& options, Rendezvous& rendezvous) {

@@ -11,4 +11,8 @@ namespace lockstep {
 absl::StatusOr<std::unique_ptr<Communicator>> ConnectGloo(
     const GangOptions& options, Rendezvous& rendezvous);
 
+// How many collectives this process has entered. In a gang that stands still,
+// the rank with the fewest is the one that the others wait for.
+int64_t GlooCollectivesEntered();
+
 }  // namespace lockstep

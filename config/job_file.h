@@ -21,6 +21,11 @@ class JobFile {
 
   const v1::JobSpec& spec() const { return spec_; }
 
+  // For a default that only the caller can know.
+  void SetWorkers(int workers) {
+    spec_.mutable_resources()->set_workers(workers);
+  }
+
   // Puts the file and line before an error whose message starts with a key.
   absl::Status Locate(const absl::Status& error) const;
 

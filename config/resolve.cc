@@ -17,6 +17,7 @@ using v1::JobSpec;
 
 constexpr std::string_view kApiVersion = "lockstep/v1";
 constexpr size_t kMaxNameBytes = 128;
+constexpr size_t kMaxPathBytes = 4096;
 
 constexpr int64_t kMaxTokensPerStep = int64_t{1} << 28;
 constexpr double kNoLimit = std::numeric_limits<double>::max();
@@ -24,6 +25,9 @@ constexpr double kNoLimit = std::numeric_limits<double>::max();
 template <typename T>
 absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
   if (result.ok()) return result;
+  if (absl::IsPermissionDenied(result.status()) &&
+      MessageOf(result.status()).find("--allow-path") != std::string::npos)
+    return WithContext(key, result.status());
   // A Hub that cannot be reached is no fault of the job's.
   return Error(absl::IsUnavailable(result.status())
                    ? absl::StatusCode::kFailedPrecondition
@@ -33,6 +37,10 @@ absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
 
 absl::Status CheckAbsolute(std::string_view key, const std::string& path) {
   if (path.empty()) return InvalidArgument("{} is missing. Add it.", key);
+  if (path.size() > kMaxPathBytes) {
+    return InvalidArgument("{} is over {} bytes long. Shorten it.", key,
+                           kMaxPathBytes);
+  }
   if (path.starts_with('/') && path.find('\0') == std::string::npos)
     return absl::OkStatus();
   return InvalidArgument("{} is \"{}\", but the API needs an absolute path.",
@@ -45,7 +53,7 @@ JobSpec FixedDefaults() {
   spec.set_api_version(std::string(kApiVersion));
   spec.mutable_data()->set_shuffle(true);
   v1::TrainingSpec& training = *spec.mutable_training();
-  training.set_global_batch_size(8);
+  training.set_global_batch_size(kDefaultGlobalBatchSize);
   training.set_precision(v1::TrainingSpec::PRECISION_BF16);
   training.set_max_grad_norm(1);
   training.set_seed(1);
@@ -63,6 +71,7 @@ JobSpec FixedDefaults() {
   spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_AUTO);
   spec.mutable_resources()->set_workers(1);
   spec.mutable_resources()->set_priority(0);
+  spec.mutable_resources()->set_max_restarts(10);
   v1::TuningSpec& tuning = *spec.mutable_tuning();
 
   tuning.set_overlap(true);
@@ -110,6 +119,7 @@ constexpr Bounds kBounds[] = {
     {"resources.max_restarts", 0, kNoLimit},
     {"tuning.bucket_mib", 0, 1e6, true},
     {"checkpoint.every_steps", 0, kNoLimit},
+    {"checkpoint.every_minutes", 0, 1e6},
     {"checkpoint.keep", 1, kNoLimit},
     {"evaluation.every_steps", 0, kNoLimit},
     {"evaluation.max_sequences", 1, kNoLimit},
@@ -183,17 +193,22 @@ absl::Status CheckConsistent(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
-void NoteWhatIsIgnored(const JobSpec& spec, std::vector<std::string>& notices) {
-  if (spec.resources().has_min_workers()) {
-    notices.emplace_back(
-        "resources.min_workers has no effect yet: the job waits for all its "
-        "workers.");
+// The data's paths are checked as they are expanded.
+absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
+  const std::string& model = spec.model().path();
+  const std::string& tokenizer = spec.data().tokenizer();
+  for (const auto& [key, path] :
+       {std::pair{"output_dir", spec.output_dir()},
+        {"model.path", model},
+        {"model.path", JoinPath(model, "config.json")},
+        {"data.tokenizer", tokenizer},
+        {"data.tokenizer", JoinPath(tokenizer, "tokenizer.json")},
+        {"data.chat_template", spec.data().chat_template()}}) {
+    if (!path.starts_with('/')) continue;
+    RETURN_IF_ERROR(CheckAbsolute(key, path));
+    RETURN_IF_ERROR(WithContext(key, allowed.Check(path)));
   }
-  if (spec.resources().max_restarts() > 0) {
-    notices.emplace_back(
-        "resources.max_restarts has no effect yet: start a failed job again to "
-        "resume it.");
-  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<ModelConfig> ReadHubConfig(const std::string& repo,
@@ -232,6 +247,7 @@ absl::StatusOr<ModelConfig> ResolveModel(v1::ResolvedJob& job) {
 absl::Status ExpandSources(
     std::string_view key,
     const google::protobuf::RepeatedPtrField<v1::DataSource>& sources,
+    const AllowedPaths& allowed,
     google::protobuf::RepeatedPtrField<v1::ResolvedJob::Files>& files) {
   int room = kMaxDataFiles;
   for (int i = 0; i < sources.size(); ++i) {
@@ -249,15 +265,16 @@ absl::Status ExpandSources(
       return InvalidArgument("{}.weight is {}, but must be from 1e-6 to 1e9.",
                              item, source.weight());
     }
-    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
-                     AtKey(item, ExpandFilePattern(source.path(), room)));
+    ASSIGN_OR_RETURN(
+        const std::vector<std::string> paths,
+        AtKey(item, ExpandFilePattern(source.path(), room, allowed)));
     room -= static_cast<int>(paths.size());
     files.Add()->mutable_paths()->Add(paths.begin(), paths.end());
   }
   return absl::OkStatus();
 }
 
-absl::Status ResolveFiles(v1::ResolvedJob& job) {
+absl::Status ResolveFiles(v1::ResolvedJob& job, const AllowedPaths& allowed) {
   const v1::DataSpec& data = job.spec().data();
   if (!data.tokenizer().empty() && data.tokenizer() != "bytes") {
     RETURN_IF_ERROR(CheckAbsolute("data.tokenizer", data.tokenizer()));
@@ -277,9 +294,9 @@ absl::Status ResolveFiles(v1::ResolvedJob& job) {
         "`chatml` or `plain`.",
         chat_template);
   }
-  RETURN_IF_ERROR(
-      ExpandSources("data.train", data.train(), *job.mutable_train_files()));
-  return ExpandSources("data.validation", data.validation(),
+  RETURN_IF_ERROR(ExpandSources("data.train", data.train(), allowed,
+                                *job.mutable_train_files()));
+  return ExpandSources("data.validation", data.validation(), allowed,
                        *job.mutable_validation_files());
 }
 
@@ -311,18 +328,19 @@ int DefaultSequenceLength(const v1::ModelShape& shape) {
   return std::min(1024, shape.max_positions());
 }
 
-absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose) {
+absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
+                                      const AllowedPaths& allowed) {
   RETURN_IF_ERROR(CheckAllKnown(spec));
   Resolution resolution;
   JobSpec& resolved = *resolution.job.mutable_spec() = FixedDefaults();
   resolved.MergeFrom(spec);
   RETURN_IF_ERROR(CheckBounds(resolved));
-  NoteWhatIsIgnored(resolved, resolution.notices);
+  RETURN_IF_ERROR(CheckAllowed(resolved, allowed));
   RETURN_IF_ERROR(CheckConsistent(resolved));
   ASSIGN_OR_RETURN(const ModelConfig config, ResolveModel(resolution.job));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
   if (purpose == ResolveFor::kTraining)
-    RETURN_IF_ERROR(ResolveFiles(resolution.job));
+    RETURN_IF_ERROR(ResolveFiles(resolution.job, allowed));
   if (resolved.name().empty())
     resolved.set_name(FileName(resolved.output_dir()));
   if (config.asks_for_dropout) {

@@ -3,12 +3,14 @@
 #include <string>
 #include <vector>
 
+#include "base/allowed_paths.h"
 #include "base/status.h"
 #include "config/job_file.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxWorkers = 4096;
+inline constexpr int kDefaultGlobalBatchSize = 8;
 inline constexpr int kMaxDataFiles = 100'000;
 
 struct Resolution {
@@ -22,9 +24,11 @@ enum class ResolveFor { kTraining, kPlanning };
 // the Hub if need be. For training it also turns folders and globs into files.
 // Weights and data are not opened. What depends on the hardware is FitJob's.
 // Errors: INVALID_ARGUMENT, with a message that starts with the key at fault;
-// FAILED_PRECONDITION if the Hub cannot be reached.
+// FAILED_PRECONDITION if the Hub cannot be reached; PERMISSION_DENIED, before
+// anything there is read, for a path that is not `allowed`.
 absl::StatusOr<Resolution> ResolveJob(const v1::JobSpec& spec,
-                                      ResolveFor purpose);
+                                      ResolveFor purpose,
+                                      const AllowedPaths& allowed = {});
 
 // The same, with the file and the line before an error.
 absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,

@@ -18,17 +18,6 @@ namespace {
 // Part of every entry's name. Raise it when the layout or the tokens change.
 constexpr int kCacheVersion = 1;
 
-std::string CacheFolder() {
-  std::string own = Variable({"LOCKSTEP_CACHE_DIR"});
-  if (!own.empty()) return own;
-  const std::string caches = Variable({"XDG_CACHE_HOME"});
-  if (!caches.empty()) return JoinPath(caches, "lockstep");
-  std::string home = Variable({"HOME"});
-  const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr;
-  if (user != nullptr) home = user->pw_dir;
-  return JoinPath(home, ".cache/lockstep");
-}
-
 template <typename T>
 std::string_view BytesOf(std::span<const T> values) {
   return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
@@ -158,6 +147,17 @@ absl::StatusOr<std::string> EntryName(
 }
 
 }  // namespace
+
+std::string CacheFolder() {
+  std::string own = Variable({"LOCKSTEP_CACHE_DIR"});
+  if (!own.empty()) return own;
+  const std::string caches = Variable({"XDG_CACHE_HOME"});
+  if (!caches.empty()) return JoinPath(caches, "lockstep");
+  std::string home = Variable({"HOME"});
+  const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr;
+  if (user != nullptr) home = user->pw_dir;
+  return JoinPath(home, ".cache/lockstep");
+}
 
 absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
                                             const TextCodec& codec,

@@ -37,7 +37,10 @@ struct CachedCorpus {
   std::vector<std::string> checksums;  // Of each file.
 };
 
-// Under LOCKSTEP_CACHE_DIR, or else the user's cache folder. If another process
+// LOCKSTEP_CACHE_DIR, or else a folder in the user's cache.
+std::string CacheFolder();
+
+// Under CacheFolder(). If another process
 // is tokenizing the same corpus, this waits for its result.
 absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
                                             const TextCodec& codec,

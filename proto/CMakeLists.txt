@@ -1,7 +1,8 @@
 # Messages and gRPC stubs are separate libraries, so that only the files that
 # serve or call RPCs pay for gRPC's headers.
 set(message_protos v1/model_shape v1/job_spec v1/job v1/plan internal/storage
-                   internal/worker_task)
+                   internal/worker_task internal/worker_report
+                   internal/agent_messages internal/cluster_state)
 set(service_protos v1/job_service internal/cluster_service)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
@@ -26,7 +27,16 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   VERBATIM)
 
-lockstep_library(messages SOURCES ${message_sources} message_io.cc
+set(health ${generated}/grpc/health/v1/health.pb)
+add_custom_command(
+  OUTPUT ${health}.cc ${health}.h
+  COMMAND protobuf::protoc --cpp_out=${generated} grpc/health/v1/health.proto
+  DEPENDS grpc/health/v1/health.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  VERBATIM)
+list(APPEND service_sources ${health}.cc)
+
+lockstep_library(messages SOURCES ${message_sources} endpoint.cc message_io.cc
                  DEPS lockstep_base protobuf::libprotobuf)
 target_include_directories(lockstep_messages SYSTEM PUBLIC ${generated})
 lockstep_library(services SOURCES ${service_sources} rpc.cc

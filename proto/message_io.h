@@ -11,6 +11,8 @@ namespace lockstep {
 
 // Where a worker finds the socket to the process that started it.
 inline constexpr int kWorkerControlFd = 3;
+// A training worker's second socket to it, for reports and shared values.
+inline constexpr int kWorkerLinkFd = 4;
 
 enum class JsonLayout { kOneLine, kIndented };
 

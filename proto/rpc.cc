@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint) {
   grpc::ChannelArguments arguments;
   // A machine's http_proxy is for the internet, not for its own cluster.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -15,9 +15,18 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 200);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
   arguments.SetMaxReceiveMessageSize(64 << 20);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  auto credentials =
+      endpoint.secure()
+          ? grpc::SslCredentials({.pem_root_certs = endpoint.ca_pem})
+          : grpc::InsecureChannelCredentials();
+  if (!endpoint.token.empty()) {
+    credentials = grpc::CompositeChannelCredentials(
+        credentials, grpc::AccessTokenCredentials(endpoint.token));
+  }
   // Without the scheme, a host named "unix" would be taken for one.
-  return grpc::CreateCustomChannel(
-      "dns:///" + address, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel("dns:///" + endpoint.address, credentials,
+                                   arguments);
 }
 
 void SetTimeout(grpc::ClientContext& context, std::chrono::seconds timeout) {

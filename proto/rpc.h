@@ -10,14 +10,15 @@
 #include <string>
 
 #include "base/status.h"
+#include "proto/endpoint.h"
 
 namespace lockstep {
 
 // Both ends ping at this interval, so that a vanished peer is noticed.
 inline constexpr int kKeepAliveMilliseconds = 20'000;
 
-// Connects on first use. `address` is HOST:PORT.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+// Connects on first use, over a connection of its own.
+std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint);
 
 // On the monotonic clock, which a change of the time of day does not move.
 void SetTimeout(grpc::ClientContext& context, std::chrono::seconds timeout);

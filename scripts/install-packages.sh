@@ -4,11 +4,12 @@
 set -euo pipefail
 
 declare -A groups=(
-  [build]="ca-certificates ccache cmake g++ ninja-build pkg-config protobuf-compiler
-    protobuf-compiler-grpc libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev
-    libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libsimde-dev libspdlog-dev
-    libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev nlohmann-json3-dev
-    libboost-context-dev zlib1g-dev"
+  [build]="ca-certificates ccache cmake g++ iproute2 ninja-build pkg-config python3
+    protobuf-compiler protobuf-compiler-grpc libabsl-dev libcli11-dev libcurl4-openssl-dev
+    libfmt-dev libgloo-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
+    libprotobuf-dev libsimde-dev libspdlog-dev libsqlite3-dev libssl-dev
+    libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
+    nlohmann-json3-dev libboost-context-dev zlib1g-dev"
   [lint]="clang-format-14 clang-tidy-14 git libclang-rt-14-dev shellcheck"
   [python]="python3-venv"
   [fuzz]="clang libclang-rt-dev"

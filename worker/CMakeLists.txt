@@ -1,5 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine
   SOURCES arena.cc model/activations.cc model/parameter_source.cc
@@ -10,15 +8,16 @@ lockstep_library(engine
 lockstep_library(safetensors SOURCES checkpoint/safetensors.cc DEPS lockstep_base)
 
 lockstep_library(storage
-  SOURCES checkpoint/checkpoint.cc checkpoint/hf_export.cc
-          checkpoint/hf_tensors.cc checkpoint/hf_weights.cc
+  SOURCES checkpoint/checkpoint.cc checkpoint/checkpoint_saver.cc
+          checkpoint/hf_export.cc checkpoint/hf_tensors.cc checkpoint/hf_weights.cc
           checkpoint/job_identity.cc checkpoint/metrics_file.cc
-          checkpoint/output_folder.cc loaded_model.cc
+          checkpoint/output_folder.cc checkpoint/replica_check.cc loaded_model.cc
   DEPS lockstep_data lockstep_engine lockstep_safetensors OpenSSL::Crypto)
 
 # A worker, but for its back end.
 lockstep_library(worker
-  SOURCES attempt.cc coordinator_link.cc inference.cc job_inputs.cc main.cc
-  DEPS lockstep_services lockstep_storage)
+  SOURCES attempt.cc coordinator_link.cc gang_output.cc inference.cc
+          job_inputs.cc main.cc
+  DEPS lockstep_storage)
 
 include(executables.cmake)

@@ -1,7 +1,6 @@
 #include "worker/attempt.h"
 
 #include <cmath>
-#include <thread>
 
 #include "base/logging.h"
 #include "base/signals.h"
@@ -10,23 +9,21 @@
 #include "base/units.h"
 #include "config/spec_fields.h"
 #include "data/batch_loader.h"
-#include "worker/checkpoint/checkpoint.h"
+#include "worker/checkpoint/checkpoint_saver.h"
 #include "worker/checkpoint/hf_export.h"
-#include "worker/checkpoint/job_identity.h"
-#include "worker/checkpoint/metrics_file.h"
-#include "worker/checkpoint/output_folder.h"
-#include "worker/coordinator_link.h"
-#include "worker/job_inputs.h"
+#include "worker/gang_output.h"
 #include "worker/optimizer/schedule.h"
 
 namespace lockstep {
 namespace {
 
+using internal::Progress;
 using internal::WorkerOutcome;
 
 // No model needs a scale this small: gradients that overflow even so are
 // broken.
 constexpr double kLeastLossScale = 0x1p-14;
+constexpr int kTriesOfAStep = 3;
 
 bool IsDue(int step, int every_steps) {
   return every_steps > 0 && step % every_steps == 0;
@@ -43,29 +40,29 @@ class Attempt {
                 v1::TrainingSpec::PRECISION_FP16),
         backend_(backend),
         device_(backend.device()),
-        link_(CoordinatorLink::Connect(task.coordinator(), task.id())) {}
+        link_(!task.gpus().gpus().empty()) {}
 
   // CANCELLED if it was asked to stop, and did so in good order.
   absl::Status Run() {
-    ASSIGN_OR_RETURN(
-        inputs_, OpenJobInputs(task_.job(), rank_,
-                               [&](const std::string& text) { Notify(text); }));
-    total_steps_ = inputs_.length.steps();
-    ASSIGN_OR_RETURN(const std::string checkpoint,
-                     rank_ == 0 ? ClaimOutput() : JoinOutput());
-    RETURN_IF_ERROR(PrepareBackend());
+    RETURN_IF_ERROR(Prepare());
+    link_.Enter(Progress::CONNECTING);
     const GangOptions options{
         .rank = rank_,
         .size = workers_,
         .address = task_.address(),
-        .tree = spec_.tuning().algorithm() == v1::TuningSpec::ALGORITHM_TREE};
-    ASSIGN_OR_RETURN(communicator_, backend_.Connect(options, *link_));
+        .tree = spec_.tuning().algorithm() == v1::TuningSpec::ALGORITHM_TREE,
+        .abandoned = &CoordinatorLink::Abandoned};
+    ASSIGN_OR_RETURN(communicator_, backend_.Connect(options, link_));
+    link_.Enter(Progress::RESTORING);
     ASSIGN_OR_RETURN(trainer_,
                      Trainer::Create(task_.job(), device_, *communicator_,
-                                     StopSignalPending));
-    RETURN_IF_ERROR(LoadState(checkpoint));
+                                     [this] { return WantsToConfer(); }));
+    RETURN_IF_ERROR(LoadState());
+    RETURN_IF_ERROR(CreateSaver());
     Announce();
+    training_ = true;
     RETURN_IF_ERROR(Train());
+    link_.Enter(Progress::SAVING);
     if (step_ == total_steps_) RETURN_IF_ERROR(Export());
     // A rank that hung up early could fail another's last real collective. This
     // one carries nothing, so it may fail.
@@ -79,58 +76,39 @@ class Attempt {
     return absl::OkStatus();
   }
 
+  bool has_trained() const { return training_; }
+
  private:
-  void Notify(const std::string& text) {
-    LogInfo("{}", text);
-    link_->ReportNotice(text);
+  absl::Status Prepare() {
+    ASSIGN_OR_RETURN(inputs_,
+                     OpenJobInputs(task_, [&](const std::string& text) {
+                       link_.Notify(text);
+                     }));
+    total_steps_ = inputs_.length.steps();
+    ASSIGN_OR_RETURN(output_, OpenGangOutput(task_, inputs_, link_));
+    // Rank 0 picks the kernels for all, and for later attempts too.
+    ASSIGN_OR_RETURN(const std::string kept,
+                     output_.folder ? output_.folder->ReadKernelChoices()
+                                    : link_.Get("choices"));
+    link_.Enter(Progress::PREPARING);
+    ASSIGN_OR_RETURN(const std::string choices,
+                     backend_.Prepare(task_.job(), kept));
+    if (!output_.folder) return absl::OkStatus();
+    if (!choices.empty() && choices != kept)
+      RETURN_IF_ERROR(output_.folder->KeepKernelChoices(choices));
+    return link_.Put("choices", choices);
   }
 
-  // These two return the checkpoint to resume from, or "".
-  absl::StatusOr<std::string> ClaimOutput() {
-    ASSIGN_OR_RETURN(
-        output_, OutputFolder::Claim(spec_.output_dir(),
-                                     IdentityOf(task_.job(), inputs_.data,
-                                                inputs_.weights.checksum())));
-    std::vector<std::string> notices;
-    ASSIGN_OR_RETURN(std::string checkpoint, output_->FindCheckpoint(notices));
-    for (const std::string& notice : notices) Notify(notice);
-    attempt_folder_ = output_->AttemptFolder();
-    RETURN_IF_ERROR(link_->Put("attempt_folder", attempt_folder_));
-    RETURN_IF_ERROR(link_->Put("checkpoint", checkpoint));
-    return checkpoint;
-  }
-
-  absl::StatusOr<std::string> JoinOutput() {
-    ASSIGN_OR_RETURN(attempt_folder_, link_->Get("attempt_folder"));
-    // NFS can take a while to show a new folder to another machine.
-    for (const Stopwatch waited; !IsFolder(attempt_folder_);
-         std::this_thread::sleep_for(std::chrono::milliseconds(200))) {
-      if (waited.Seconds() < 30) continue;
-      return FailedPrecondition(
-          "This node does not see {}, which rank 0 made. Put output_dir on "
-          "storage that all nodes share.",
-          attempt_folder_);
-    }
-    return link_->Get("checkpoint");
-  }
-
-  // Rank 0 picks the kernels for all.
-  absl::Status PrepareBackend() {
-    std::string choices;
-    if (rank_ != 0) {
-      ASSIGN_OR_RETURN(choices, link_->Get("choices"));
-    }
-    ASSIGN_OR_RETURN(choices, backend_.Prepare(task_.job(), choices));
-    return rank_ == 0 ? link_->Put("choices", choices) : absl::OkStatus();
-  }
-
-  absl::Status LoadState(const std::string& folder) {
+  absl::Status LoadState() {
     Checkpoint start{
         .state = {.loss_scale =
                       scaled_ ? spec_.training().loss_scale().initial() : 1},
         .sources = {.master = inputs_.weights.source}};
-    if (!folder.empty()) {
-      ASSIGN_OR_RETURN(start, OpenCheckpoint(folder, Verify::kStructure));
+    if (!output_.checkpoint.empty()) {
+      auto opened = OpenCheckpoint(output_.checkpoint, Verify::kStructure);
+      // Rank 0 has just found it sound, so another attempt may fare better.
+      if (!opened.ok()) return absl::AbortedError(opened.status().message());
+      start = *std::move(opened);
     }
     step_ = start.step;
     if (step_ > total_steps_) {
@@ -140,28 +118,51 @@ class Attempt {
           spec_.output_dir(), step_, total_steps_);
     }
     RETURN_IF_ERROR(trainer_->Load(start.sources, start.state));
-    if (output_) {
+    if (output_.folder) {
       ASSIGN_OR_RETURN(metrics_file_,
-                       MetricsFile::Open(output_->MetricsPath(), step_));
+                       MetricsFile::Open(output_.folder->MetricsPath(), step_,
+                                         output_.folder->taken_over()));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status CreateSaver() {
+    const v1::CheckpointSpec& when = spec_.checkpoint();
+    ASSIGN_OR_RETURN(
+        saver_,
+        CheckpointSaver::Create(
+            *trainer_, device_,
+            {.rank = rank_,
+             .workers = workers_,
+             .keep = when.keep(),
+             .attempt_folder = output_.attempt_folder,
+             .output = output_.folder ? &*output_.folder : nullptr,
+             .metrics = metrics_file_ ? &*metrics_file_ : nullptr,
+             .notify = [this](const std::string& text) { link_.Notify(text); },
+             .on_saved = [this](int step) { link_.ReportCheckpoint(step); }}));
+    // The last save has no training to make way for.
+    if (when.every_minutes() > 0 ||
+        (when.every_steps() > 0 &&
+         RoundUp(step_ + 1, when.every_steps()) < total_steps_))
+      saver_->Reserve(device_);
+    return saver_->CompareWeights(step_);
   }
 
   void Announce() {
     LogInfo("Rank {} of {} is ready on {}.", rank_, workers_,
             device_.Description());
     if (rank_ != 0) return;
-    link_->ReportReady(step_, total_steps_);
+    link_.ReportReady(step_, total_steps_);
     if (step_ == total_steps_)
-      return Notify(fmt::format("All {} are already done.",
-                                Plural(total_steps_, "step")));
-    Notify(fmt::format(
+      return link_.Notify(fmt::format("All {} are already done.",
+                                      Plural(total_steps_, "step")));
+    link_.Notify(fmt::format(
         "Training {} with {} parameters in {} on {} ({}).",
         task_.job().shape().family(),
         FormatCount(static_cast<double>(trainer_->layout().parameter_count())),
         SpellEnum(spec_.training().precision()), Plural(workers_, "worker"),
         device_.Description()));
-    if (step_ > 0) Notify(fmt::format("Resuming from step {}.", step_));
+    if (step_ > 0) link_.Notify(fmt::format("Resuming from step {}.", step_));
   }
 
   absl::Status Train() {
@@ -182,24 +183,50 @@ class Attempt {
                              out);
                        });
     since_step_.Lap();
-    while (step_ < total_steps_ && !stopping_) {
+    since_save_.Lap();
+    while (step_ < total_steps_ && !wishes_.stop) {
       ASSIGN_OR_RETURN(v1::StepMetrics metrics, Step(loader));
       const bool last = step_ == total_steps_;
       if (inputs_.data.validation &&
           (last || IsDue(step_, spec_.evaluation().every_steps()))) {
         RETURN_IF_ERROR(Validate(metrics));
       }
-      link_->ReportStep(metrics);
+      link_.ReportStep(metrics);
       if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
-      if (last || stopping_ || IsDue(step_, spec_.checkpoint().every_steps()))
-        RETURN_IF_ERROR(Save());
+      if (last || wishes_.stop || wishes_.save ||
+          IsDue(step_, spec_.checkpoint().every_steps()))
+        RETURN_IF_ERROR(Save(/*last=*/last || wishes_.stop));
     }
+    return absl::OkStatus();
+  }
+
+  // Rank 0's clock alone says when a save is due.
+  CheckpointSaver::Wishes OwnWishes() const {
+    const double minutes = spec_.checkpoint().every_minutes();
+    return {.stop = StopSignalPending(),
+            .save = rank_ == 0 && minutes > 0 && !wishes_.save &&
+                    since_save_.Seconds() >= 60 * minutes};
+  }
+
+  // The step's own collective carries this vote, so that the ranks confer only
+  // when one has something to say.
+  bool WantsToConfer() const {
+    const CheckpointSaver::Wishes own = OwnWishes();
+    return own.stop || own.save || saver_->has_news();
+  }
+
+  absl::Status ConferIf(bool voted) {
+    if (!voted) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const auto wishes, saver_->Confer(OwnWishes()));
+    wishes_ = {.stop = wishes_.stop || wishes.stop,
+               .save = wishes_.save || wishes.save};
     return absl::OkStatus();
   }
 
   absl::StatusOr<v1::StepMetrics> Step(BatchLoader& loader) {
     v1::StepMetrics metrics;
     metrics.set_step(++step_);
+    link_.BeginBatch();
     const Stopwatch waiting;
     ASSIGN_OR_RETURN(const Batch batch, loader.Next());
     metrics.set_data_wait_seconds(waiting.Seconds());
@@ -207,9 +234,9 @@ class Attempt {
         spec_.optimizer().adamw().learning_rate() *
         ScheduleFactor(spec_.schedule(), step_, total_steps_));
     ASSIGN_OR_RETURN(const StepResult result,
-                     trainer_->Step(batch, metrics.learning_rate()));
-    RETURN_IF_ERROR(CheckFinite(result));
-    stopping_ = result.stop;
+                     TakeFiniteStep(batch, metrics.learning_rate()));
+    link_.NoteStepSeconds(waiting.Seconds());
+    RETURN_IF_ERROR(ConferIf(result.stop));
     metrics.set_loss(result.loss);
     if (!result.skipped) metrics.set_grad_norm(result.grad_norm);
     metrics.set_tokens(static_cast<int>(batch.trained_tokens));
@@ -225,11 +252,30 @@ class Attempt {
     return metrics;
   }
 
-  absl::Status CheckFinite(const StepResult& result) const {
-    const bool overflow_is_normal =
-        scaled_ && result.loss_scale > kLeastLossScale;
-    if (std::isfinite(result.loss) && (!result.skipped || overflow_is_normal))
-      return absl::OkStatus();
+  // Gradients that are not finite change nothing, on any rank, so the step can
+  // be taken again. A fault of the hardware then leaves no trace.
+  absl::StatusOr<StepResult> TakeFiniteStep(const Batch& batch,
+                                            double learning_rate) {
+    StepResult result;
+    for (int tries = 1; tries <= kTriesOfAStep; ++tries) {
+      ASSIGN_OR_RETURN(result, trainer_->Step(batch, learning_rate));
+      const bool overflow_is_normal =
+          scaled_ && result.loss_scale > kLeastLossScale;
+      if (std::isfinite(result.loss) &&
+          (!result.skipped || overflow_is_normal)) {
+        if (tries > 1 && rank_ == 0) {
+          link_.Notify(fmt::format(
+              "Step {} gave NaN or infinity, and was sound on try {}. If this "
+              "recurs, check the hardware.",
+              step_, tries));
+        }
+        return result;
+      }
+      // Under FP16 the loss scale has moved, so the try would not be the same.
+      if (scaled_ || !result.skipped) break;
+    }
+    link_.Enter(Progress::SAVING);
+    saver_->Finish().IgnoreError();
     return FailedPrecondition(
         "The {} is NaN or infinite at step {}, so the job stops without saving "
         "that step. {}{}",
@@ -252,7 +298,8 @@ class Attempt {
     int64_t tokens = 0;
     for (int64_t i = 0; i < CeilDiv(sequences, inputs_.length.batch_size);
          ++i) {
-      if (stopping_) return absl::OkStatus();
+      if (wishes_.stop) return absl::OkStatus();
+      link_.BeginBatch();
       ASSIGN_OR_RETURN(
           const Batch batch,
           dataset.ReadBatch(Block(sequences, inputs_.length.batch_size, i),
@@ -261,28 +308,25 @@ class Attempt {
                        trainer_->Evaluate(batch));
       loss_sum += result.loss_sum;
       tokens += batch.trained_tokens;
-      stopping_ = result.stop;
+      RETURN_IF_ERROR(ConferIf(result.stop));
     }
     if (tokens > 0)
       metrics.set_validation_loss(loss_sum / static_cast<double>(tokens));
     return absl::OkStatus();
   }
 
-  absl::Status Save() {
-    RETURN_IF_ERROR(SaveCheckpoint(
-        *trainer_, rank_, step_,
-        OutputFolder::CheckpointFolder(attempt_folder_, step_), [&] {
-          RETURN_IF_ERROR(metrics_file_->Sync());
-          return output_->CheckCurrent();
-        }));
-    if (!output_) return absl::OkStatus();
-    LogInfo("Saved a checkpoint of step {}.", step_);
-    return output_->Prune(spec_.checkpoint().keep());
+  absl::Status Save(bool last) {
+    link_.Enter(Progress::SAVING);
+    RETURN_IF_ERROR(last ? saver_->SaveLast(step_) : saver_->Begin(step_));
+    wishes_.save = false;
+    since_save_.Lap();
+    return absl::OkStatus();
   }
 
   absl::Status Export() {
-    if (!output_ || output_->HasModel(step_)) return absl::OkStatus();
-    return output_->PublishModel(step_, [&](const std::string& folder) {
+    if (!output_.folder || output_.folder->HasModel(step_))
+      return absl::OkStatus();
+    return output_.folder->PublishModel(step_, [&](const std::string& folder) {
       return ExportModel(*trainer_, task_.job(), inputs_.data,
                          {.text = inputs_.text}, folder);
     });
@@ -295,34 +339,56 @@ class Attempt {
   const bool scaled_;
   Backend& backend_;
   Device& device_;
-  const std::unique_ptr<CoordinatorLink> link_;
+  CoordinatorLink link_;
   JobInputs inputs_;
-  std::optional<OutputFolder> output_;  // Rank 0 alone has these two.
-  std::optional<MetricsFile> metrics_file_;
-  std::string attempt_folder_;
+  GangOutput output_;
+  std::optional<MetricsFile> metrics_file_;  // Rank 0 alone has it.
   Memory validation_staging_;
   SequenceArrays validation_arrays_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<CheckpointSaver> saver_;
   int step_ = 0;  // The last that ended.
   int total_steps_ = 0;
-  bool stopping_ = false;
+  bool training_ = false;
+  CheckpointSaver::Wishes wishes_;  // The gang's.
   Stopwatch since_step_;
+  Stopwatch since_save_;
 };
+
+// Whose fault an error is.
+WorkerOutcome::Kind KindOf(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kOk:
+      return WorkerOutcome::COMPLETED;
+    case absl::StatusCode::kCancelled:
+      return WorkerOutcome::STOPPED;
+    case absl::StatusCode::kUnavailable:
+      return WorkerOutcome::LOST_PEERS;
+    case absl::StatusCode::kInternal:
+    case absl::StatusCode::kUnknown:
+    case absl::StatusCode::kAborted:
+    case absl::StatusCode::kAlreadyExists:
+    case absl::StatusCode::kDeadlineExceeded:
+      return WorkerOutcome::FAULTED;
+    default:
+      return WorkerOutcome::FAILED;
+  }
+}
 
 }  // namespace
 
 WorkerOutcome RunAttempt(const internal::TrainTask& task, Backend& backend) {
-  const absl::Status status = Attempt(task, backend).Run();
+  Attempt attempt(task, backend);
+  const absl::Status status = attempt.Run();
   WorkerOutcome outcome;
+  outcome.set_kind(KindOf(status.code()));
   outcome.set_message(RepairUtf8(MessageOf(status)));
-  if (status.ok()) {
-    outcome.set_kind(WorkerOutcome::COMPLETED);
-  } else if (absl::IsCancelled(status)) {
-    outcome.set_kind(WorkerOutcome::STOPPED);
-  } else {
-    outcome.set_kind(absl::IsUnavailable(status) ? WorkerOutcome::LOST_PEERS
-                                                 : WorkerOutcome::FAILED);
+  if (!attempt.has_trained() && StopSignalPending() &&
+      (absl::IsCancelled(status) || absl::IsUnavailable(status))) {
+    outcome.set_kind(WorkerOutcome::INTERRUPTED);
+    if (absl::IsUnavailable(status))
+      outcome.set_message("Stopped while it was starting.");
   }
   return outcome;
 }

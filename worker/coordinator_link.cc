@@ -1,137 +1,171 @@
 #include "worker/coordinator_link.h"
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 
+#include <csignal>
+
+#include "base/logging.h"
+#include "base/signals.h"
 #include "base/text.h"
-#include "lockstep/internal/cluster_service.grpc.pb.h"
-#include "proto/rpc.h"
+#include "comm/gloo_communicator.h"
+#include "proto/message_io.h"
 
 namespace lockstep {
 namespace {
 
-using std::chrono_literals::operator""s;
 using internal::WorkerReport;
 
 constexpr size_t kMaxQueuedReports = 10'000;
-
-class GrpcLink final : public CoordinatorLink {
- public:
-  GrpcLink(const std::string& address, internal::WorkerId id)
-      : id_(std::move(id)),
-        stub_(internal::ClusterService::NewStub(OpenChannel(address))),
-        sender_([this] { Send(); }) {}
-
-  ~GrpcLink() override {
-    std::unique_lock lock(mutex_);
-    closing_ = true;
-    changed_.notify_all();
-    if (!changed_.wait_for(lock, 5s, [&] { return sent_all_; }))
-      stream_context_.TryCancel();
-  }
-
-  absl::Status Put(const std::string& key, const std::string& value) override {
-    internal::PutValueRequest request;
-    *request.mutable_id() = id_;
-    request.set_key(key);
-    request.set_value(value);
-    internal::Empty response;
-    grpc::ClientContext context;
-    SetTimeout(context, 60s);
-    return Explain(stub_->PutValue(&context, request, &response));
-  }
-
-  // It waits for as long as the attempt lives, since another rank may be
-  // downloading a model or tokenizing a corpus.
-  absl::StatusOr<std::string> Get(const std::string& key) override {
-    internal::GetValueRequest request;
-    *request.mutable_id() = id_;
-    request.set_key(key);
-    while (true) {
-      internal::GetValueResponse response;
-      grpc::ClientContext context;
-      SetTimeout(context, 60s);
-      const grpc::Status status = stub_->GetValue(&context, request, &response);
-      if (status.ok()) return response.value();
-      if (status.error_code() != grpc::StatusCode::DEADLINE_EXCEEDED)
-        return Explain(status);
-    }
-  }
-
-  void ReportReady(int step, int total_steps) override {
-    WorkerReport report;
-    report.mutable_ready()->set_step(step);
-    report.mutable_ready()->set_total_steps(total_steps);
-    Queue(std::move(report));
-  }
-
-  void ReportStep(const v1::StepMetrics& metrics) override {
-    WorkerReport report;
-    *report.mutable_step() = metrics;
-    Queue(std::move(report));
-  }
-
-  void ReportNotice(const std::string& text) override {
-    WorkerReport report;
-    report.set_notice(RepairUtf8(text));
-    Queue(std::move(report));
-  }
-
- private:
-  static absl::Status Explain(const grpc::Status& status) {
-    if (status.ok()) return absl::OkStatus();
-    return Error(absl::StatusCode::kUnavailable,
-                 "Cannot meet the other workers through the coordinator: {}",
-                 status.error_message());
-  }
-
-  void Queue(WorkerReport report) {
-    *report.mutable_id() = id_;
-    const std::lock_guard lock(mutex_);
-    if (queue_.size() == kMaxQueuedReports) queue_.pop_front();
-    queue_.push_back(std::move(report));
-    changed_.notify_all();
-  }
-
-  void Send() {
-    internal::Empty response;
-    const auto writer = stub_->Report(&stream_context_, &response);
-    std::unique_lock lock(mutex_);
-    for (bool open = true; open;) {
-      changed_.wait(lock, [&] { return closing_ || !queue_.empty(); });
-      if (queue_.empty()) break;
-      const WorkerReport report = std::move(queue_.front());
-      queue_.pop_front();
-      lock.unlock();
-      open = writer->Write(report);
-      lock.lock();
-    }
-    lock.unlock();
-    writer->WritesDone();
-    writer->Finish();
-    lock.lock();
-    sent_all_ = true;
-    changed_.notify_all();
-  }
-
-  const internal::WorkerId id_;
-  const std::unique_ptr<internal::ClusterService::Stub> stub_;
-  grpc::ClientContext stream_context_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<WorkerReport> queue_;
-  bool closing_ = false;
-  bool sent_all_ = false;
-  std::jthread sender_;
-};
+constexpr std::chrono::milliseconds kBeatInterval(200);
 
 }  // namespace
 
-std::unique_ptr<CoordinatorLink> CoordinatorLink::Connect(
-    const std::string& address, const internal::WorkerId& id) {
-  return std::make_unique<GrpcLink>(address, id);
+CoordinatorLink::CoordinatorLink(bool on_gpu) : on_gpu_(on_gpu) {
+  // A stopped process could not notice that its control socket has closed.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  progress_.set_phase(internal::Progress::PREPARING);
+  sender_ = std::jthread([this] { Send(); });
+}
+
+CoordinatorLink::~CoordinatorLink() {
+  std::unique_lock lock(mutex_);
+  progress_.set_phase(internal::Progress::EXITING);
+  queue_.push_back(NextBeat());
+  closing_ = true;
+  changed_.notify_all();
+  changed_.wait_for(lock, std::chrono::seconds(30), [&] { return sent_all_; });
+  shutdown(kWorkerLinkFd, SHUT_WR);
+}
+
+absl::Status CoordinatorLink::Put(const std::string& key,
+                                  const std::string& value) {
+  WorkerReport report;
+  report.mutable_put()->set_key(key);
+  report.mutable_put()->set_value(value);
+  Queue(std::move(report));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> CoordinatorLink::Get(const std::string& key) {
+  WorkerReport report;
+  report.set_get(key);
+  Queue(std::move(report));
+  pollfd link{.fd = kWorkerLinkFd, .events = POLLIN};
+  while (poll(&link, 1, 100) <= 0 && !StopSignalPending()) {
+  }
+  internal::SharedValue answer;
+  if (link.revents != 0 && ReceiveMessage(kWorkerLinkFd, answer))
+    return answer.value();
+  return absl::UnavailableError("The attempt ended before the workers met.");
+}
+
+bool CoordinatorLink::Abandoned() {
+  pollfd link{.fd = kWorkerLinkFd, .events = POLLRDHUP};
+  return poll(&link, 1, 0) > 0;
+}
+
+void CoordinatorLink::ReportReady(int step, int total_steps) {
+  WorkerReport report;
+  report.mutable_ready()->set_step(step);
+  report.mutable_ready()->set_total_steps(total_steps);
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::ReportStep(const v1::StepMetrics& metrics) {
+  WorkerReport report;
+  *report.mutable_step() = metrics;
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::ReportCheckpoint(int step) {
+  WorkerReport report;
+  report.set_checkpoint_step(step);
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::Notify(const std::string& text) {
+  LogInfo("{}", text);
+  WorkerReport report;
+  report.set_notice(RepairUtf8(text));
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::Enter(internal::Progress::Phase phase) {
+  const std::lock_guard lock(mutex_);
+  progress_.set_phase(phase);
+}
+
+void CoordinatorLink::BeginBatch() {
+  const std::lock_guard lock(mutex_);
+  progress_.set_phase(internal::Progress::STEPPING);
+  progress_.set_batches(progress_.batches() + 1);
+}
+
+void CoordinatorLink::NoteStepSeconds(double seconds) {
+  const std::lock_guard lock(mutex_);
+  progress_.set_longest_step_seconds(
+      std::max(progress_.longest_step_seconds(), seconds));
+}
+
+CoordinatorLink::Usage CoordinatorLink::MeasureUsage() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const auto seconds = [](const timeval& time) {
+    return static_cast<double>(time.tv_sec) +
+           1e-6 * static_cast<double>(time.tv_usec);
+  };
+  constexpr int kBlocksInPage = 8;
+  return {seconds(usage.ru_utime) + seconds(usage.ru_stime),
+          usage.ru_minflt + usage.ru_majflt +
+              (usage.ru_inblock + usage.ru_oublock) / kBlocksInPage};
+}
+
+void CoordinatorLink::Queue(WorkerReport report) {
+  const std::lock_guard lock(mutex_);
+  if (queue_.size() >= kMaxQueuedReports) queue_.pop_front();
+  queue_.push_back(std::move(report));
+  changed_.notify_all();
+}
+
+void CoordinatorLink::Send() {
+  std::unique_lock lock(mutex_);
+  auto beat_at = std::chrono::steady_clock::now();
+  for (bool open = true; open && !(closing_ && queue_.empty());) {
+    changed_.wait_until(lock, beat_at, [&] { return !queue_.empty(); });
+    if (!closing_ && beat_at <= std::chrono::steady_clock::now()) {
+      beat_at = std::chrono::steady_clock::now() + kBeatInterval;
+      queue_.push_front(NextBeat());
+    }
+    if (queue_.empty()) continue;
+    const WorkerReport report = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    open = SendMessage(kWorkerLinkFd, report).ok();
+    lock.lock();
+  }
+  sent_all_ = true;
+  changed_.notify_all();
+}
+
+WorkerReport CoordinatorLink::NextBeat() {
+  // Above what these beats and an idle Gloo use themselves.
+  constexpr double kLeastCpuSeconds = 0.005;
+  constexpr int64_t kLeastPages = 16;
+  const Usage before = std::exchange(usage_, MeasureUsage());
+  // A worker spins while it waits for its GPU, so that proves nothing.
+  const bool computing =
+      usage_.cpu_seconds - before.cpu_seconds > kLeastCpuSeconds &&
+      (!on_gpu_ || progress_.phase() == internal::Progress::PREPARING);
+  if (computing || usage_.pages - before.pages > kLeastPages)
+    progress_.set_work(progress_.work() + 1);
+  progress_.set_beats(progress_.beats() + 1);
+  progress_.set_collectives(GlooCollectivesEntered());
+  WorkerReport report;
+  *report.mutable_progress() = progress_;
+  return report;
 }
 
 }  // namespace lockstep

@@ -1,26 +1,67 @@
 #pragma once
 
-#include <memory>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
 #include <string>
+#include <thread>
 
 #include "comm/communicator.h"
-#include "lockstep/internal/worker_task.pb.h"
-#include "lockstep/v1/job.pb.h"
+#include "lockstep/internal/worker_report.pb.h"
 
 namespace lockstep {
 
-// A worker's line to the coordinator. Reports are queued and sent by a thread
-// of their own, so no step waits for the coordinator; while it is away or
-// behind, they are dropped. The destructor gives what is queued a moment to
-// arrive. Errors: Put and Get give UNAVAILABLE once the attempt is over.
-class CoordinatorLink : public Rendezvous {
+// A worker's line to the coordinator, through its agent. A thread of its own
+// sends the reports, so that no step waits for either, and with them the
+// worker's progress. The process dies with its agent from here on, even while
+// it is stopped. Threading: any thread may call any method, but only one may
+// wait in Get.
+class CoordinatorLink final : public Rendezvous {
  public:
-  static std::unique_ptr<CoordinatorLink> Connect(const std::string& address,
-                                                  const internal::WorkerId& id);
+  explicit CoordinatorLink(bool on_gpu);
+  // Gives what is queued a moment to leave.
+  ~CoordinatorLink() override;
 
-  virtual void ReportReady(int step, int total_steps) = 0;
-  virtual void ReportStep(const v1::StepMetrics& metrics) = 0;
-  virtual void ReportNotice(const std::string& text) = 0;
+  absl::Status Put(const std::string& key, const std::string& value) override;
+  // Waits for as long as the attempt lives, since another rank may be
+  // downloading a model or tokenizing a corpus.
+  // Errors: UNAVAILABLE once it is abandoned or asked to stop.
+  absl::StatusOr<std::string> Get(const std::string& key) override;
+
+  // Whether the gang has been given up.
+  static bool Abandoned();
+
+  void ReportReady(int step, int total_steps);
+  void ReportStep(const v1::StepMetrics& metrics);
+  void ReportCheckpoint(int step);
+  // For the job's owner. It is logged too.
+  void Notify(const std::string& text);
+
+  void Enter(internal::Progress::Phase phase);
+  void BeginBatch();
+  void NoteStepSeconds(double seconds);
+
+ private:
+  // What the kernel has counted of this process's work.
+  struct Usage {
+    double cpu_seconds = 0;
+    int64_t pages = 0;  // Faulted in, read or written.
+  };
+
+  static Usage MeasureUsage();
+  void Queue(internal::WorkerReport report);
+  void Send();
+  internal::WorkerReport NextBeat();
+
+  const bool on_gpu_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<internal::WorkerReport> queue_;
+  internal::Progress progress_;
+  Usage usage_;
+  bool closing_ = false;
+  bool sent_all_ = false;
+  std::jthread sender_;
 };
 
 }  // namespace lockstep

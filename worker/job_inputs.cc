@@ -1,5 +1,6 @@
 #include "worker/job_inputs.h"
 
+#include "base/allowed_paths.h"
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/signals.h"
@@ -10,8 +11,9 @@
 namespace lockstep {
 
 absl::StatusOr<JobInputs> OpenJobInputs(
-    const v1::ResolvedJob& job, int rank,
+    const internal::TrainTask& task,
     const std::function<void(const std::string&)>& notify) {
+  const v1::ResolvedJob& job = task.job();
   const v1::JobSpec& spec = job.spec();
   const bool pretrained = spec.model().init() == v1::ModelSpec::INIT_PRETRAINED;
   Stopwatch since_notice;
@@ -44,6 +46,16 @@ absl::StatusOr<JobInputs> OpenJobInputs(
     ASSIGN_OR_RETURN(model_dir, snapshot);
   }
 
+  if (!task.allowed_paths().empty()) {
+    std::vector<std::string> folders(task.allowed_paths().begin(),
+                                     task.allowed_paths().end());
+    folders.push_back(CacheFolder());
+    // A snapshot's files are links to its repository's blobs.
+    if (!job.hub_snapshot().empty())
+      folders.push_back(ParentFolder(ParentFolder(model_dir)));
+    ConfineFiles(AllowedPaths(folders));
+  }
+
   JobInputs inputs{.text = TextSettingsOf(spec, model_dir)};
   if (pretrained) {
     ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
@@ -56,13 +68,13 @@ absl::StatusOr<JobInputs> OpenJobInputs(
   const DataOptions options{
       .text = inputs.text,
       .threads = UsableCores(),
-      .verify_shards = rank == 0,
+      .verify_shards = task.first_on_node(),
       .progress = [&](const std::string& source, double fraction) {
         return report("Tokenizing", source, fraction);
       }};
   ASSIGN_OR_RETURN(inputs.data, OpenJobData(job, options));
   ASSIGN_OR_RETURN(inputs.length, LengthOf(spec, *inputs.data.train));
-  if (rank == 0) {
+  if (task.id().rank() == 0) {
     for (const std::string& notice : inputs.data.notices) notify(notice);
   }
   return inputs;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "data/job_data.h"
+#include "lockstep/internal/worker_task.pb.h"
 #include "worker/checkpoint/hf_weights.h"
 
 namespace lockstep {
@@ -17,11 +18,12 @@ struct JobInputs {
 };
 
 // Downloads the model and tokenizes the data where that has not been done.
-// `notify` gets progress and remarks for the job's owner. Only rank 0 reads
-// token shards through.
+// `notify` gets progress and remarks for the job's owner. Only a node's first
+// rank reads token shards through. From here on the process is confined to the
+// task's allowed paths, and to its caches.
 // Errors: CANCELLED if a stop signal arrives meanwhile.
 absl::StatusOr<JobInputs> OpenJobInputs(
-    const v1::ResolvedJob& job, int rank,
+    const internal::TrainTask& task,
     const std::function<void(const std::string&)>& notify);
 
 }  // namespace lockstep

@@ -1,51 +1,44 @@
 #include "server/agent/agent.h"
 
-#include <algorithm>
-#include <list>
-
 #include "base/logging.h"
 #include "base/machine.h"
-#include "base/text.h"
+#include "base/secrets.h"
+#include "base/stopwatch.h"
 #include "lockstep/internal/cluster_service.grpc.pb.h"
 #include "proto/rpc.h"
-#include "server/agent/worker_process.h"
+#include "server/agent/worker_set.h"
 
 namespace lockstep {
 namespace {
 
 using internal::AgentCommand;
 using internal::AgentMessage;
-using internal::WorkerId;
-using internal::WorkerOutcome;
-using std::chrono_literals::operator""s;
+using std::chrono_literals::operator""ms;
 
-// Long enough for the rank at fault to say what went wrong.
-constexpr std::chrono::seconds kAbandonGrace = 2s;
-
-bool IsSame(const WorkerId& a, const WorkerId& b) {
-  return a.job_id() == b.job_id() && a.attempt() == b.attempt() &&
-         a.rank() == b.rank();
-}
+constexpr int kBeatsInLease = 10;
+// An agent that was just killed may still seem to hold its name.
+constexpr double kSecondsToInsistOnName = 6;
 
 class GrpcAgent final : public Agent {
  public:
   explicit GrpcAgent(Options options)
       : options_(std::move(options)),
-        stub_(internal::ClusterService::NewStub(
-            OpenChannel(options_.coordinator))),
-        connector_([this] { Connect(); }) {}
+        workers_(options_, mutex_, changed_),
+        connector_([this] { Connect(); }),
+        pacer_([this] { Pace(); }) {}
 
   ~GrpcAgent() override {
     Leave(/*at_once=*/true);
     Lock lock(mutex_);
-    changed_.wait(lock, [&] { return Idle(); });
+    changed_.wait(lock, [&] { return workers_.idle(); });
+    // The last exits get a moment to arrive; a stalled coordinator is cut.
+    changed_.wait_for(lock, 2000ms, [&] {
+      return context_ == nullptr ||
+             (workers_.all_acknowledged() && said_leaving_);
+    });
     closing_ = true;
-    changed_.notify_all();
-    // Closing our half lets the last exits arrive; a stalled coordinator is
-    // cut.
-    if (stream_ != nullptr) stream_->WritesDone();
-    changed_.wait_for(lock, 2s, [&] { return stream_ == nullptr; });
     if (context_ != nullptr) context_->TryCancel();
+    changed_.notify_all();
   }
 
   absl::Status AwaitAttached() override {
@@ -56,22 +49,16 @@ class GrpcAgent final : public Agent {
 
   void Leave(bool at_once) override {
     const Lock lock(mutex_);
-    if (!std::exchange(leaving_, true)) {
-      AgentMessage message;
-      message.mutable_leaving();
-      Send(message);
-    }
-    for (const Worker& worker : workers_) {
-      if (!worker.exited)
-        worker.process->Stop(at_once ? 0s : options_.stop_grace,
-                             WorkerOutcome::STOPPED);
-    }
+    workers_.Leave(at_once);
+    beat_due_ = true;
     changed_.notify_all();
   }
 
   absl::Status AwaitEnd() override {
     Lock lock(mutex_);
-    changed_.wait(lock, [&] { return (leaving_ || !refusal_.ok()) && Idle(); });
+    changed_.wait(lock, [&] {
+      return (workers_.leaving() || !refusal_.ok()) && workers_.idle();
+    });
     return refusal_;
   }
 
@@ -79,174 +66,142 @@ class GrpcAgent final : public Agent {
   using Lock = std::unique_lock<std::mutex>;
   using Stream = grpc::ClientReaderWriter<AgentMessage, AgentCommand>;
 
-  struct Worker {
-    WorkerId id;
-    std::unique_ptr<WorkerProcess> process;
-    bool exited = false;
-    std::jthread monitor;
-  };
-
+  // Workers die with this thread, so it stays to the end.
   void Connect() {
     Lock lock(mutex_);
-    for (bool warned = false; !closing_;
-         changed_.wait_for(lock, 1s, [&] { return closing_; })) {
+    const Stopwatch since_start;
+    for (bool warned = false; !closing_ && refusal_.ok();
+         changed_.wait_for(lock, 500ms, [&] { return closing_; })) {
       const int64_t welcomes_before = welcomes_;
       const grpc::Status status = Serve(lock);
-      const grpc::StatusCode code = status.error_code();
-      // After a broken connection, the name in use may be our own.
-      if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION ||
-          (code == grpc::ALREADY_EXISTS && welcomes_ == 0)) {
+      if (IsFinal(status.error_code(), since_start.Seconds())) {
         refusal_ = FailedPrecondition("{}", status.error_message());
         changed_.notify_all();
-        return;
-      }
-      if (!closing_ &&
-          (!std::exchange(warned, true) || welcomes_ > welcomes_before)) {
-        LogWarning(
-            "No connection to the coordinator at {}; trying again every "
-            "second.",
-            options_.coordinator);
+      } else if (!closing_ && (!std::exchange(warned, true) ||
+                               welcomes_ > welcomes_before)) {
+        LogWarning("No connection to the coordinator at {} ({}); trying again.",
+                   options_.coordinator.address, status.error_message());
       }
     }
+    changed_.wait(lock, [&] { return closing_; });
+  }
+
+  // Once it has served, an agent outlasts mistakes in the coordinator's set-up.
+  bool IsFinal(grpc::StatusCode code, double seconds_since_start) const {
+    if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION)
+      return true;
+    return welcomes_ == 0 &&
+           (code == grpc::UNAUTHENTICATED || code == grpc::PERMISSION_DENIED ||
+            (code == grpc::ALREADY_EXISTS &&
+             seconds_since_start > kSecondsToInsistOnName));
   }
 
   // One connection, from start to end. The lock is dropped while it waits.
   grpc::Status Serve(Lock& lock) {
     grpc::ClientContext context;
     context_ = &context;
+    silent_beats_ = 0;
     lock.unlock();
-    const std::unique_ptr<Stream> stream = stub_->Attach(&context);
-    lock.lock();
-    stream_ = stream.get();
-    SayHello();
-    for (AgentCommand command;;) {
-      lock.unlock();
-      const bool open = stream->Read(&command);
-      lock.lock();
-      if (!open) break;
+    // A new channel, since the last one's socket may be stuck in a partition.
+    const auto stub =
+        internal::ClusterService::NewStub(OpenChannel(options_.coordinator));
+    const std::unique_ptr<Stream> stream = stub->Attach(&context);
+    bool open = true;
+    std::jthread sender([&] { Send(*stream, open); });
+    for (AgentCommand command; stream->Read(&command);) {
+      const Lock obeying(mutex_);
       Obey(command);
     }
-    stream_ = nullptr;
+    lock.lock();
+    open = false;
+    changed_.notify_all();
+    lock.unlock();
+    sender.join();
+    grpc::Status status = stream->Finish();
+    lock.lock();
     context_ = nullptr;
     changed_.notify_all();
-    return stream->Finish();
+    return status;
+  }
+
+  // No write is made under the lock, so no worker waits for the network.
+  void Send(Stream& stream, const bool& open) {
+    Lock lock(mutex_);
+    for (AgentMessage message = Hello();;) {
+      const bool leaving =
+          message.hello().leaving() || message.heartbeat().leaving();
+      lock.unlock();
+      if (!stream.Write(message)) return;
+      lock.lock();
+      if (leaving && !std::exchange(said_leaving_, true)) changed_.notify_all();
+      changed_.wait(lock,
+                    [&] { return !open || beat_due_ || workers_.HasNews(); });
+      if (!open) return;
+      message = std::exchange(beat_due_, false) ? workers_.Heartbeat()
+                                                : *workers_.TakeNews();
+    }
+  }
+
+  // Silence is counted in beats, so that our own stall is not taken for it.
+  void Pace() {
+    Lock lock(mutex_);
+    while (!changed_.wait_for(lock, lease_ / kBeatsInLease,
+                              [&] { return closing_; })) {
+      beat_due_ = true;
+      changed_.notify_all();
+      if (++silent_beats_ > kBeatsInLease && context_ != nullptr)
+        context_->TryCancel();
+    }
   }
 
   // The rest are called with the lock held.
 
-  void SayHello() {
+  AgentMessage Hello() {
     AgentMessage message;
     AgentMessage::Hello& hello = *message.mutable_hello();
     hello.set_version(LOCKSTEP_VERSION);
-    hello.mutable_node()->set_name(options_.name);
-    hello.mutable_node()->set_address(options_.advertise_address);
-    hello.mutable_node()->set_cpu_slots(options_.cpu_slots);
-    hello.mutable_node()->set_memory_bytes(PhysicalMemoryBytes());
-    for (const Worker& worker : workers_) {
-      if (!worker.exited) *hello.add_running() = worker.id;
-    }
-    Send(message);
-    message.mutable_leaving();
-    if (leaving_) Send(message);
+    hello.set_protocol(internal::PROTOCOL_CURRENT);
+    hello.set_incarnation(incarnation_);
+    v1::Node& node = *hello.mutable_node();
+    node.set_name(options_.name);
+    node.set_address(options_.advertise_address);
+    node.set_cpu_slots(options_.cpu_slots);
+    node.set_memory_bytes(PhysicalMemoryBytes());
+    node.mutable_gpus()->Add(options_.gpus.usable.begin(),
+                             options_.gpus.usable.end());
+    node.set_gpu_problem(options_.gpus.problem);
+    workers_.Introduce(hello);
+    return message;
   }
 
   void Obey(const AgentCommand& command) {
+    silent_beats_ = 0;
     if (command.has_welcome()) {
-      LogInfo("Joined the coordinator at {} as {}, with {} slots.",
-              options_.coordinator, options_.name, options_.cpu_slots);
+      LogInfo("Joined the coordinator at {} as {}, with {} slots and {} GPUs.",
+              options_.coordinator.address, options_.name, options_.cpu_slots,
+              options_.gpus.usable.size());
+      lease_ = std::chrono::duration<double>(command.welcome().lease_seconds());
       ++welcomes_;
-      changed_.notify_all();
-    } else if (command.has_start()) {
-      StartWorker(command.start());
-    } else if (command.has_stop()) {
-      const bool abandon = command.stop().abandon();
-      for (const Worker& worker : workers_) {
-        if (worker.exited || !IsSame(worker.id, command.stop().id())) continue;
-        worker.process->Stop(
-            abandon ? kAbandonGrace : options_.stop_grace,
-            abandon ? WorkerOutcome::LOST_PEERS : WorkerOutcome::STOPPED);
-      }
     }
-  }
-
-  void StartWorker(const internal::TrainTask& assignment) {
-    workers_.remove_if([](const Worker& worker) { return worker.exited; });
-    internal::WorkerTask task;
-    internal::TrainTask& train = *task.mutable_train() = assignment;
-    const v1::ResourcesSpec& resources = train.job().spec().resources();
-    train.set_coordinator(options_.coordinator);
-    train.set_address(options_.advertise_address);
-    train.set_threads(resources.has_threads()
-                          ? resources.threads()
-                          : std::max(1, UsableCores() / options_.cpu_slots));
-    auto process =
-        leaving_
-            ? FailedPrecondition(
-                  "The agent on {} is shutting down. Submit the job again.",
-                  options_.name)
-            : WorkerProcess::Start(task);
-    if (!process.ok()) {
-      WorkerOutcome outcome;
-      outcome.set_kind(WorkerOutcome::FAILED);
-      outcome.set_message(RepairUtf8(MessageOf(process.status())));
-      return ReportExit(train.id(), outcome);
-    }
-    Worker& worker = workers_.emplace_back(
-        Worker{.id = train.id(), .process = *std::move(process)});
-    LogInfo("Started rank {} of {} as process {}.", worker.id.rank(),
-            worker.id.job_id(), worker.process->pid());
-    AgentMessage message;
-    *message.mutable_started()->mutable_id() = worker.id;
-    message.mutable_started()->set_pid(worker.process->pid());
-    Send(message);
-    worker.monitor = std::jthread([this, &worker] { Monitor(worker); });
-  }
-
-  void ReportExit(const WorkerId& id, const WorkerOutcome& outcome) {
-    LogInfo("Rank {} of {} ended as {}. {}", id.rank(), id.job_id(),
-            WorkerOutcome::Kind_Name(outcome.kind()), outcome.message());
-    AgentMessage message;
-    *message.mutable_exited()->mutable_id() = id;
-    *message.mutable_exited()->mutable_outcome() = outcome;
-    Send(message);
-  }
-
-  // What is said with no connection is dropped: the next Hello tells the state.
-  void Send(const AgentMessage& message) {
-    if (stream_ != nullptr && !closing_) stream_->Write(message);
-  }
-
-  bool Idle() const { return std::ranges::all_of(workers_, &Worker::exited); }
-
-  // On the worker's own thread.
-  void Monitor(Worker& worker) {
-    const WorkerOutcome outcome =
-        worker.process->Wait([&](const std::string& line) {
-          AgentMessage message;
-          *message.mutable_output()->mutable_id() = worker.id;
-          message.mutable_output()->set_line(line);
-          const Lock lock(mutex_);
-          Send(message);
-        });
-    const Lock lock(mutex_);
-    ReportExit(worker.id, outcome);
-    worker.exited = true;
+    workers_.Obey(command);
     changed_.notify_all();
   }
 
   const Options options_;
-  const std::unique_ptr<internal::ClusterService::Stub> stub_;
+  const std::string incarnation_ = RandomHex(8);
   std::mutex mutex_;
   std::condition_variable changed_;
-  grpc::ClientContext* context_ =
-      nullptr;  // While a connection is being made or used.
-  Stream* stream_ = nullptr;
+  grpc::ClientContext* context_ = nullptr;  // While connecting or connected.
+  std::chrono::duration<double> lease_{5};
+  int silent_beats_ = 0;
+  bool beat_due_ = false;
+  bool said_leaving_ = false;
   int64_t welcomes_ = 0;
   absl::Status refusal_;
-  bool leaving_ = false;
   bool closing_ = false;
-  std::list<Worker> workers_;
+  WorkerSet workers_;
   std::jthread connector_;
+  std::jthread pacer_;
 };
 
 }  // namespace

@@ -5,19 +5,22 @@
 #include <string>
 
 #include "base/status.h"
+#include "proto/endpoint.h"
+#include "server/agent/gpus.h"
 
 namespace lockstep {
 
-// Offers this machine's slots to a coordinator, and runs the workers that it is
-// sent. Workers go on while the coordinator is away, and the agent reconnects.
-// Threading: any thread may call any method.
+// Offers this machine's devices to a coordinator, and runs the workers that it
+// is sent. Workers go on while the coordinator is away, and the agent
+// reconnects. Threading: any thread may call any method.
 class Agent {
  public:
   struct Options {
-    std::string coordinator;
+    Endpoint coordinator;
     std::string name;
     std::string advertise_address;
     int cpu_slots = 1;
+    GpuInventory gpus;
     // How long a worker may take to finish its step and save.
     std::chrono::seconds stop_grace{300};
   };

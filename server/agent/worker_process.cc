@@ -1,5 +1,6 @@
 #include "server/agent/worker_process.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -37,6 +38,7 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(
   std::unique_ptr<WorkerProcess> worker(new WorkerProcess);
   ASSIGN_OR_RETURN(SocketPair control, SocketPair::Create());
   SocketPair output;
+  SocketPair link;
   Subprocess::Options options{
       .arguments = {WorkerExecutable(GpusOf(task))},
       .descriptors = {{kWorkerControlFd, control.theirs.get()}},
@@ -46,6 +48,12 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(
     ASSIGN_OR_RETURN(output, SocketPair::Create());
     options.descriptors[STDOUT_FILENO] = options.descriptors[STDERR_FILENO] =
         output.theirs.get();
+    ASSIGN_OR_RETURN(link, SocketPair::Create());
+    options.descriptors[kWorkerLinkFd] = link.theirs.get();
+    // A stopped worker must not hold up the agent that writes to it.
+    const timeval patience{.tv_sec = 1};
+    setsockopt(link.ours.get(), SOL_SOCKET, SO_SNDTIMEO, &patience,
+               sizeof(patience));
     // Only so that `ps` tells workers apart.
     options.arguments.push_back(task.train().id().job_id());
     options.arguments.push_back(
@@ -55,15 +63,30 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(
   control.theirs = {};
   worker->control_ = std::move(control.ours);
   worker->output_ = std::move(output.ours);
-  // If it has died already, Wait says how.
-  SendMessage(worker->control_.get(), task).IgnoreError();
+  worker->link_ = std::move(link.ours);
+  worker->task_ = task;
   return worker;
 }
 
-void WorkerProcess::Stop(std::chrono::seconds grace, WorkerOutcome::Kind kind) {
+void WorkerProcess::Stop(std::chrono::seconds grace) {
+  process_->Signal(SIGTERM);
+  KillAfter(grace, WorkerOutcome::STOPPED);
+}
+
+void WorkerProcess::Abandon(std::chrono::seconds grace) {
+  shutdown(link_.get(), SHUT_WR);
+  KillAfter(grace, WorkerOutcome::LOST_PEERS);
+}
+
+void WorkerProcess::Deliver(const internal::SharedValue& value) {
+  // After half a message, the rest would be misread.
+  if (!SendMessage(link_.get(), value).ok()) shutdown(link_.get(), SHUT_WR);
+}
+
+void WorkerProcess::KillAfter(std::chrono::seconds grace,
+                              WorkerOutcome::Kind kind) {
   const auto deadline = std::chrono::steady_clock::now() + grace;
   const std::lock_guard lock(mutex_);
-  process_->Signal(SIGTERM);
   if (deadline_ && *deadline_ <= deadline) return;
   deadline_ = deadline;
   kind_if_killed_ = kind;
@@ -83,21 +106,48 @@ void WorkerProcess::KillAtDeadline(const std::stop_token& stop) {
   process_->Signal(SIGKILL);
 }
 
-WorkerOutcome WorkerProcess::Wait(
-    const std::function<void(const std::string&)>& on_line) {
-  if (output_.valid()) ReadLines(output_.get(), on_line);
+WorkerOutcome WorkerProcess::Wait(const OnReport& on_report) {
+  const bool trains = task_.has_train();
+  // If it has died already, its exit says how.
+  SendMessage(control_.get(), std::exchange(task_, {})).IgnoreError();
+  bool spoke = false;
+  std::string last_line;
+  if (trains) {
+    const std::jthread reader([&] {
+      ReadLines(output_.get(), [&](const std::string& line) {
+        internal::WorkerReport report;
+        report.set_output_line(last_line = line);
+        on_report(std::move(report));
+      });
+    });
+    for (internal::WorkerReport report; ReceiveMessage(link_.get(), report);
+         spoke = true)
+      on_report(report);
+  }
   WorkerOutcome outcome;
   const bool explained = ReceiveMessage(control_.get(), outcome);
   const ExitStatus exit = process_->Wait();
-  if (explained) return outcome;
   const std::lock_guard lock(mutex_);
-  outcome.set_kind(killed_ ? kind_if_killed_ : WorkerOutcome::CRASHED);
-  outcome.set_message(
-      killed_
-          ? "Killed before it could save, so the steps since the last "
-            "checkpoint are lost."
-          : exit.Describe() +
-                (exit.signal == SIGKILL ? ", perhaps for want of memory" : ""));
+  // It never came as far as the job, so the job is not what is wrong.
+  if (trains && !spoke && exit.signal == 0) {
+    outcome.set_kind(WorkerOutcome::UNABLE);
+    if (explained) return outcome;
+    outcome.set_message(
+        fmt::format("The worker {} as it started{}", exit.Describe(),
+                    last_line.empty() ? "." : ": " + last_line));
+  } else if (explained) {
+    return outcome;
+  } else if (killed_ && exit.signal == SIGKILL) {
+    outcome.set_kind(kind_if_killed_);
+    outcome.set_message(
+        "Killed before it could save, so the steps since the last checkpoint "
+        "are lost.");
+  } else {
+    outcome.set_kind(WorkerOutcome::CRASHED);
+    outcome.set_message(exit.Describe() + (exit.signal == SIGKILL
+                                               ? ", perhaps for want of memory"
+                                               : ""));
+  }
   return outcome;
 }
 

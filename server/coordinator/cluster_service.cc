@@ -1,4 +1,4 @@
-#include <thread>
+#include <deque>
 
 #include "lockstep/internal/cluster_service.grpc.pb.h"
 #include "proto/rpc.h"
@@ -7,73 +7,104 @@
 namespace lockstep {
 namespace {
 
-using grpc::ServerContext;
-using AgentStream =
-    grpc::ServerReaderWriter<internal::AgentCommand, internal::AgentMessage>;
+using AgentReactor =
+    grpc::ServerBidiReactor<internal::AgentMessage, internal::AgentCommand>;
 
-class ClusterService final : public internal::ClusterService::Service {
+absl::Status CheckVersion(const internal::AgentMessage::Hello& hello) {
+  if (hello.version() == LOCKSTEP_VERSION &&
+      hello.protocol() == internal::PROTOCOL_CURRENT)
+    return absl::OkStatus();
+  return FailedPrecondition(
+      "The agent is version {:.20} with protocol {}, and the coordinator {} "
+      "with protocol {}. Install the same on both.",
+      hello.version(), hello.protocol(), LOCKSTEP_VERSION,
+      int{internal::PROTOCOL_CURRENT});
+}
+
+// One agent's stream. It takes no thread, and owns itself until gRPC is done.
+class AgentStream final : public AgentReactor, public AgentLink {
+ public:
+  static AgentReactor* Start(Coordinator& coordinator,
+                             grpc::CallbackServerContext& context) {
+    const auto stream = std::make_shared<AgentStream>(coordinator, context);
+    stream->self_ = stream;
+    stream->StartRead(&stream->message_);
+    return stream.get();
+  }
+
+  AgentStream(Coordinator& coordinator, grpc::CallbackServerContext& context)
+      : coordinator_(coordinator), context_(context) {}
+
+  void Send(internal::AgentCommand command) override {
+    const std::lock_guard lock(mutex_);
+    if (finished_) return;
+    // Only the latest of these matters to an agent that is not reading.
+    if (outbox_.size() > 1 && outbox_.back().has_acknowledged() &&
+        command.has_acknowledged())
+      outbox_.pop_back();
+    outbox_.push_back(std::move(command));
+    if (outbox_.size() == 1) StartWrite(&outbox_.front());
+  }
+
+  void Close(const absl::Status& reason) override {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(finished_, true)) return;
+    // A write to a peer that has vanished would hold the call open.
+    if (!outbox_.empty()) context_.TryCancel();
+    Finish(ToGrpc(reason));
+  }
+
+ private:
+  void OnReadDone(bool ok) override {
+    if (!ok) return Close(absl::OkStatus());
+    if (!node_.empty()) {
+      coordinator_.HearAgent(node_, this, std::move(message_));
+    } else if (const absl::Status status = Attach(); !status.ok()) {
+      return Close(status);
+    }
+    const std::lock_guard lock(mutex_);
+    if (!finished_) StartRead(&message_);
+  }
+
+  absl::Status Attach() {
+    RETURN_IF_ERROR(CheckVersion(message_.hello()));
+    RETURN_IF_ERROR(coordinator_.AttachAgent(self_, message_));
+    node_ = message_.hello().node().name();
+    return absl::OkStatus();
+  }
+
+  void OnWriteDone(bool ok) override {
+    const std::lock_guard lock(mutex_);
+    if (!ok) return;  // The read fails too, and ends the call.
+    outbox_.pop_front();
+    if (!outbox_.empty() && !finished_) StartWrite(&outbox_.front());
+  }
+
+  void OnDone() override {
+    coordinator_.DetachAgent(node_, this);
+    const std::shared_ptr<AgentStream> last = std::move(self_);
+  }
+
+  Coordinator& coordinator_;
+  grpc::CallbackServerContext& context_;
+  std::shared_ptr<AgentStream> self_;
+  std::string node_;  // Empty until it is attached.
+  internal::AgentMessage message_;
+  std::mutex mutex_;
+  std::deque<internal::AgentCommand> outbox_;  // The first is being written.
+  bool finished_ = false;
+};
+
+class ClusterService final : public internal::ClusterService::CallbackService {
  public:
   explicit ClusterService(Coordinator& coordinator)
       : coordinator_(coordinator) {}
 
-  grpc::Status Attach(ServerContext* /*context*/,
-                      AgentStream* stream) override {
-    internal::AgentMessage message;
-    if (!stream->Read(&message)) return grpc::Status::CANCELLED;
-    if (message.hello().version() != LOCKSTEP_VERSION) {
-      return ToGrpc(
-          FailedPrecondition("The agent is version {:.20} and the coordinator "
-                             "{}. Install the same on both.",
-                             message.hello().version(), LOCKSTEP_VERSION));
-    }
-    if (const absl::Status status = coordinator_.AttachAgent(message);
-        !status.ok())
-      return ToGrpc(status);
-    const std::string node = message.hello().node().name();
-    const std::jthread commander([&](const std::stop_token& stop) {
-      SendCommands(node, *stream, stop);
-    });
-    while (stream->Read(&message)) coordinator_.HearAgent(node, message);
-    coordinator_.DetachAgent(node);
-    return grpc::Status::OK;
-  }
-
-  grpc::Status PutValue(ServerContext* /*context*/,
-                        const internal::PutValueRequest* request,
-                        internal::Empty* /*response*/) override {
-    return ToGrpc(coordinator_.PutValue(*request));
-  }
-
-  grpc::Status GetValue(ServerContext* context,
-                        const internal::GetValueRequest* request,
-                        internal::GetValueResponse* response) override {
-    const auto value =
-        coordinator_.GetValue(*request, [&] { return context->IsCancelled(); });
-    if (value.ok()) response->set_value(*value);
-    return ToGrpc(value.status());
-  }
-
-  grpc::Status Report(ServerContext* /*context*/,
-                      grpc::ServerReader<internal::WorkerReport>* reader,
-                      internal::Empty* /*response*/) override {
-    for (internal::WorkerReport report; reader->Read(&report);)
-      coordinator_.HearWorker(report);
-    return grpc::Status::OK;
+  AgentReactor* Attach(grpc::CallbackServerContext* context) override {
+    return AgentStream::Start(coordinator_, *context);
   }
 
  private:
-  void SendCommands(const std::string& node, AgentStream& stream,
-                    const std::stop_token& stop) {
-    while (true) {
-      const auto commands = coordinator_.TakeCommands(
-          node, [&] { return stop.stop_requested(); });
-      if (!commands.ok()) return;
-      for (const internal::AgentCommand& command : *commands) {
-        if (!stream.Write(command)) return;
-      }
-    }
-  }
-
   Coordinator& coordinator_;
 };
 

@@ -3,252 +3,301 @@
 #include <google/protobuf/util/time_util.h>
 
 #include <algorithm>
-#include <random>
 
 #include "base/logging.h"
-#include "base/machine.h"
-#include "config/fit.h"
-#include "config/resolve.h"
 
 namespace lockstep {
 namespace {
 
-constexpr size_t kMaxQueuedJobs = 10'000;
+// Steps and log lines wait this long for company on their way to the disk.
+constexpr std::chrono::milliseconds kCommitInterval(100);
+constexpr std::chrono::milliseconds kTickInterval(50);
+// A longer gap between readings of the clock is a stall of our own, which must
+// not count against any lease.
+constexpr Seconds kLongestClockStep(0.25);
 
-absl::Status AttemptIsOver() {
-  return absl::AbortedError("the job is stopping");
+void WakeReaders(std::vector<std::weak_ptr<HistoryReader>>& readers,
+                 std::vector<std::function<void()>>& effects) {
+  for (std::weak_ptr<HistoryReader>& waiting : std::exchange(readers, {})) {
+    effects.emplace_back([waiting = std::move(waiting)] {
+      if (const auto reader = waiting.lock()) reader->Wake();
+    });
+  }
 }
 
-// A job is planned for the roomiest node. With none connected there is only our
-// own machine to go by, which is no ground for refusing it.
-absl::Status Fit(v1::ResolvedJob& job, const std::vector<v1::Node>& nodes) {
-  if (job.spec().resources().device() == v1::ResourcesSpec::DEVICE_CUDA) {
-    return InvalidArgument(
-        "resources.device is cuda, but this release has only the CPU back end. "
-        "Use cpu or auto.");
-  }
-  const auto largest =
-      std::ranges::max_element(nodes, {}, &v1::Node::memory_bytes);
-  const v1::Plan plan =
-      FitJob(job, nodes.empty()
-                      ? CpuNode(PhysicalMemoryBytes(), 1)
-                      : CpuNode(largest->memory_bytes(), largest->cpu_slots()));
-  return plan.fits() || nodes.empty() ? absl::OkStatus()
-                                      : FailedPrecondition("{}", plan.advice());
+internal::AgentCommand Acknowledgement(int64_t sequence) {
+  internal::AgentCommand command;
+  command.set_acknowledged(sequence);
+  return command;
 }
 
 }  // namespace
 
-absl::StatusOr<v1::Job> Coordinator::CreateJob(const v1::JobSpec& spec) {
-  // Without the lock, since this reads files and may ask the Hub.
-  ASSIGN_OR_RETURN(Resolution resolution,
-                   ResolveJob(spec, ResolveFor::kTraining));
-  RETURN_IF_ERROR(Fit(resolution.job, ListNodes()));
-  const Lock lock(mutex_);
-  if (cluster_.queue_length() >= kMaxQueuedJobs) {
-    return Error(
-        absl::StatusCode::kResourceExhausted,
-        "{} jobs are queued, which is the limit. Cancel some, or wait.",
-        kMaxQueuedJobs);
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Open(
+    const std::string& state_dir, const Policy& policy) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Open(state_dir));
+  ASSIGN_OR_RETURN(Store::Contents contents, store->Load());
+  return std::unique_ptr<Coordinator>(
+      new Coordinator(std::move(store), std::move(contents), policy));
+}
+
+Coordinator::Coordinator(std::unique_ptr<Store> store, Store::Contents contents,
+                         const Policy& policy)
+    : allowed_(policy.allowed_paths),
+      store_(std::move(store)),
+      cluster_(policy, std::move(contents.state)) {
+  for (const auto& [id, cursors] : contents.cursors) {
+    histories_[id] = {cursors, cursors,
+                      (*cluster_.FindJob(id))->job().has_end_time()};
   }
-  // Random, so that workers that outlived an earlier coordinator are not
-  // mistaken.
-  std::string id;
-  while (id.empty() || cluster_.FindJob(id) != nullptr)
-    id = fmt::format("job-{:08x}", std::random_device()());
-  Apply(Cluster::JobSubmitted{id, std::move(resolution.job),
-                              std::move(resolution.notices)});
-  return Find(id);
+  clock_ = std::jthread([this] { RunClock(); });
+  committer_ = std::jthread([this] { RunCommits(); });
 }
 
-absl::StatusOr<v1::Job> Coordinator::GetJob(const std::string& id) {
-  const Lock lock(mutex_);
-  return Find(id);
-}
+Coordinator::~Coordinator() { Close(); }
 
-absl::StatusOr<v1::Job> Coordinator::CancelJob(const std::string& id) {
+absl::Status Coordinator::AttachAgent(const std::shared_ptr<AgentLink>& link,
+                                      internal::AgentMessage hello) {
+  const v1::Node node = hello.hello().node();
   const Lock lock(mutex_);
-  ASSIGN_OR_RETURN(const v1::Job job, Find(id));
-  if (job.state() == v1::Job::SUCCEEDED || job.state() == v1::Job::FAILED) {
-    return FailedPrecondition(
-        "{} has already {}.", id,
-        job.state() == v1::Job::FAILED ? "failed" : "succeeded");
+  // The new link must be in place for the Welcome.
+  Attachment previous = std::exchange(agents_[node.name()], {link});
+  const absl::Status status =
+      Apply(Cluster::AgentSaid{node.name(), std::move(hello)});
+  if (!status.ok()) {
+    agents_[node.name()] = previous;
+    if (!previous.link) agents_.erase(node.name());
+    return status;
   }
-  Apply(Cluster::CancelRequested{id});
-  return Find(id);
+  pending_.effects.emplace_back([node, old = previous.link] {
+    LogInfo("Node {} joined with {} slots and {} GPUs.", node.name(),
+            node.cpu_slots(), node.gpus_size());
+    if (old) old->Close(absl::AbortedError("it has connected again"));
+  });
+  return status;
 }
 
-std::vector<v1::Job> Coordinator::ListJobs() {
-  const Lock lock(mutex_);
-  return cluster_.Jobs();
-}
-
-std::vector<v1::Node> Coordinator::ListNodes() {
-  const Lock lock(mutex_);
-  return cluster_.Nodes();
-}
-
-template <typename Entry, int64_t kCapacity>
-absl::StatusOr<Coordinator::Page<Entry>> Coordinator::Read(
-    const std::string& id, History<Entry, kCapacity> JobStreams::*series,
-    int64_t& cursor, bool follow, const Gone& gone) {
+void Coordinator::HearAgent(const std::string& node, const AgentLink* link,
+                            internal::AgentMessage message) {
   Lock lock(mutex_);
-  const auto over = [&] {
-    return !follow || cluster_.FindJob(id) == nullptr ||
-           cluster_.FindJob(id)->has_end_time();
-  };
-  RETURN_IF_ERROR(Await(lock, gone, [&] {
-    return over() || (streams_[id].*series).last() > cursor;
-  }));
-  if (cluster_.FindJob(id) == nullptr) return Find(id).status();
-  const auto& history = streams_[id].*series;
-  Page<Entry> page{.entries = history.ReadAfter(cursor)};
-  page.last = over() && cursor == history.last();
-  return page;
-}
-
-absl::StatusOr<Coordinator::Page<v1::JobEvent>> Coordinator::ReadEvents(
-    const std::string& id, int64_t& cursor, const Gone& gone) {
-  return Read(id, &JobStreams::events, cursor, /*follow=*/true, gone);
-}
-
-absl::StatusOr<Coordinator::Page<v1::LogLine>> Coordinator::ReadLogs(
-    const std::string& id, int64_t& cursor, bool follow, const Gone& gone) {
-  return Read(id, &JobStreams::logs, cursor, follow, gone);
-}
-
-absl::Status Coordinator::AttachAgent(const internal::AgentMessage& hello) {
-  const v1::Node& node = hello.hello().node();
-  if (node.name().empty() || node.name().size() > 255 || node.cpu_slots() < 1 ||
-      node.cpu_slots() > kMaxWorkers) {
-    return InvalidArgument(
-        "An agent needs a name of 1 to 255 bytes, and 1 to {} slots.",
-        kMaxWorkers);
+  const auto agent = agents_.find(node);
+  if (agent == agents_.end() || agent->second.link.get() != link ||
+      message.has_hello())
+    return;
+  const Attachment attachment = agent->second;
+  const internal::WorkerReport& report = message.report();
+  if (report.has_put() || report.has_get()) {
+    if (!cluster_.IsCurrent(report.id())) return;
+    for (Cluster::TellAgent& delivery :
+         rendezvous_[{report.id().job_id(), report.id().attempt()}].Hear(
+             node, report))
+      Perform(delivery);
+    return;
   }
+  const bool heartbeat = message.has_heartbeat();
+  Apply(Cluster::AgentSaid{node, std::move(message)}).IgnoreError();
+  lock.unlock();
+  // Not behind a commit, so that a slow disk is not taken for a partition.
+  if (heartbeat)
+    attachment.link->Send(Acknowledgement(attachment.stored_sequence));
+}
+
+void Coordinator::DetachAgent(const std::string& node, const AgentLink* link) {
   const Lock lock(mutex_);
-  if (!outboxes_.try_emplace(node.name()).second) {
-    return Error(
-        absl::StatusCode::kAlreadyExists,
-        "An agent named {} is already connected. Give this one another --name.",
-        node.name());
-  }
-  LogInfo("Node {} joined with {} slots.", node.name(), node.cpu_slots());
-  Apply(Cluster::AgentSaid{node.name(), hello});
-  return absl::OkStatus();
-}
-
-void Coordinator::HearAgent(const std::string& node,
-                            const internal::AgentMessage& message) {
-  const Lock lock(mutex_);
-  if (message.has_output() &&
-      cluster_.FindJob(message.output().id().job_id()) != nullptr) {
-    v1::LogLine& line =
-        streams_[message.output().id().job_id()].logs.Append({});
-    line.set_rank(message.output().id().rank());
-    line.set_text(message.output().line());
-    changed_.notify_all();
-  } else if (!message.has_hello()) {
-    Apply(Cluster::AgentSaid{node, message});
-  }
-}
-
-absl::StatusOr<std::vector<internal::AgentCommand>> Coordinator::TakeCommands(
-    const std::string& node, const Gone& gone) {
-  Lock lock(mutex_);
-  RETURN_IF_ERROR(Await(lock, gone, [&] {
-    return !outboxes_.contains(node) || !outboxes_[node].empty();
-  }));
-  if (!outboxes_.contains(node)) return absl::CancelledError();
-  return std::exchange(outboxes_[node], {});
-}
-
-void Coordinator::DetachAgent(const std::string& node) {
-  const Lock lock(mutex_);
-  outboxes_.erase(node);
-  // Our own exit is no fault of the node's, and its jobs go on without us.
-  if (closed_) return;
-  LogInfo("Node {} left.", node);
-  Apply(Cluster::AgentLost{node});
-}
-
-void Coordinator::HearWorker(const internal::WorkerReport& report) {
-  const Lock lock(mutex_);
-  Apply(report);
-}
-
-absl::Status Coordinator::PutValue(const internal::PutValueRequest& request) {
-  const Lock lock(mutex_);
-  if (!cluster_.IsRunning(request.id())) return AttemptIsOver();
-  streams_[request.id().job_id()].rendezvous[request.key()] = request.value();
-  changed_.notify_all();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::string> Coordinator::GetValue(
-    const internal::GetValueRequest& request, const Gone& gone) {
-  Lock lock(mutex_);
-  const std::string& id = request.id().job_id();
-  RETURN_IF_ERROR(Await(lock, gone, [&] {
-    return !cluster_.IsRunning(request.id()) ||
-           streams_[id].rendezvous.contains(request.key());
-  }));
-  if (!cluster_.IsRunning(request.id())) return AttemptIsOver();
-  return streams_[id].rendezvous[request.key()];
+  const auto agent = agents_.find(node);
+  if (agent == agents_.end() || agent->second.link.get() != link) return;
+  agents_.erase(agent);
+  if (Apply(Cluster::AgentDisconnected{node}).ok())
+    pending_.effects.emplace_back([node] { LogInfo("Node {} left.", node); });
 }
 
 void Coordinator::Close() {
+  Lock lock(mutex_);
+  closing_ = true;
+  work_.notify_all();
+  committed_.wait(lock, [&] { return closed_; });
+}
+
+absl::Status Coordinator::AwaitClosed() {
+  Lock lock(mutex_);
+  committed_.wait(lock, [&] { return closed_; });
+  return failure_;
+}
+
+void Coordinator::RunClock() {
+  while (true) {
+    std::this_thread::sleep_for(kTickInterval);
+    const Lock lock(mutex_);
+    if (!Apply(Cluster::Tick{}).ok()) return;
+  }
+}
+
+void Coordinator::RunCommits() {
+  for (bool last = false; !last;) {
+    Lock lock(mutex_);
+    work_.wait_for(lock, kCommitInterval,
+                   [&] { return pending_.urgent || closing_; });
+    last = closing_;
+    Pending pending = std::exchange(pending_, {});
+    const Receipt receipt = Seal(pending);
+    ++commits_begun_;
+    lock.unlock();
+    const absl::Status status = store_->Commit(pending.batch);
+    lock.lock();
+    if (status.ok()) {
+      ++commits_done_;
+      Release(receipt, pending.effects);
+    } else {
+      // What we hold is now ahead of the disk, so none of it may be acted on.
+      failure_ = status;
+      last = closing_ = true;
+      pending.effects.clear();
+    }
+    if (last) {
+      for (auto& [id, history] : histories_)
+        WakeReaders(history.readers, pending.effects);
+      for (const auto& [name, agent] : std::exchange(agents_, {})) {
+        pending.effects.emplace_back(
+            [link = agent.link, reason = CheckOpen()] { link->Close(reason); });
+      }
+    }
+    committed_.notify_all();
+    lock.unlock();
+    for (const std::function<void()>& effect : pending.effects) effect();
+  }
   const Lock lock(mutex_);
   closed_ = true;
-  changed_.notify_all();
+  committed_.notify_all();
 }
 
-void Coordinator::Apply(const Cluster::Event& event) {
-  Cluster::Actions actions =
-      cluster_.Apply(event, google::protobuf::util::TimeUtil::GetCurrentTime());
-  for (auto& action : actions)
+absl::Status Coordinator::CheckOpen() const {
+  if (!closing_) return absl::OkStatus();
+  return absl::UnavailableError(
+      failure_.ok()
+          ? "The coordinator is shutting down."
+          : "The coordinator cannot write its state, and has stopped.");
+}
+
+absl::Status Coordinator::Apply(Cluster::Event event) {
+  RETURN_IF_ERROR(CheckOpen());
+  uptime_ += std::min(Seconds(since_reading_.Lap()), kLongestClockStep);
+  ASSIGN_OR_RETURN(
+      Cluster::Actions actions,
+      cluster_.Apply(
+          std::move(event),
+          {uptime_, google::protobuf::util::TimeUtil::GetCurrentTime()}));
+  for (Cluster::Action& action : actions)
     std::visit([this](auto& typed) { Perform(typed); }, action);
-  changed_.notify_all();
+  return absl::OkStatus();
 }
 
-void Coordinator::Perform(Cluster::TellAgent& action) {
-  const auto outbox = outboxes_.find(action.node);
-  if (outbox != outboxes_.end())
-    outbox->second.push_back(std::move(action.command));
+void Coordinator::Perform(Cluster::JobChanged& action) {
+  pending_.jobs.insert(std::move(action.job_id));
+}
+
+void Coordinator::Perform(Cluster::NodeChanged& action) {
+  pending_.nodes.insert(std::move(action.node));
+}
+
+template <typename Message>
+void Coordinator::Append(const std::string& job_id, Series series,
+                         Message& message) {
+  message.set_cursor(++histories_[job_id].appended[series]);
+  pending_.batch.entries.push_back(
+      {job_id, series, message.cursor(), message.SerializeAsString()});
 }
 
 void Coordinator::Perform(Cluster::TellWatchers& action) {
-  JobStreams& streams = streams_[action.job_id];
-  if (action.event.has_job()) {
-    const v1::Job& job = action.event.job();
-    LogInfo("{} is {} at step {}. {}", job.id(),
-            v1::Job::State_Name(job.state()), job.step(), job.message());
-    if (job.state() != v1::Job::RUNNING) streams.rendezvous.clear();
+  Append(action.job_id, kEvents, action.event);
+  if (!action.event.has_job()) return;
+  const v1::Job& job = action.event.job();
+  if (job.state() != v1::Job::RUNNING && job.state() != v1::Job::STOPPING)
+    rendezvous_.erase({job.id(), job.attempt()});
+  rendezvous_.erase({job.id(), job.attempt() - 1});
+  pending_.effects.emplace_back(
+      [line = fmt::format("{} is {} at step {}. {}", job.id(),
+                          v1::Job::State_Name(job.state()), job.step(),
+                          job.message())] { LogInfo("{}", line); });
+  Hurry();
+}
+
+void Coordinator::Perform(Cluster::KeepLogLine& action) {
+  Append(action.job_id, kLogLines, action.line);
+}
+
+void Coordinator::Perform(Cluster::TellAgent& action) {
+  const auto agent = agents_.find(action.node);
+  if (agent == agents_.end()) return;
+  pending_.effects.emplace_back(
+      [link = agent->second.link,
+       command = std::move(action.command)]() mutable {
+        link->Send(std::move(command));
+      });
+  Hurry();
+}
+
+void Coordinator::Perform(Cluster::DropAgent& action) {
+  const auto agent = agents_.extract(action.node);
+  pending_.effects.emplace_back(
+      [node = action.node, link = agent ? agent.mapped().link : nullptr] {
+        LogWarning("Node {} is lost: its lease has ended.", node);
+        if (link) link->Close(absl::AbortedError("its lease has ended"));
+      });
+}
+
+void Coordinator::Hurry() {
+  if (!std::exchange(pending_.urgent, true)) work_.notify_all();
+}
+
+absl::Status Coordinator::AwaitCommit(Lock& lock) {
+  RETURN_IF_ERROR(CheckOpen());
+  const int64_t ours = commits_begun_ + 1;
+  Hurry();
+  committed_.wait(lock,
+                  [&] { return commits_done_ >= ours || !failure_.ok(); });
+  return commits_done_ >= ours ? absl::OkStatus() : CheckOpen();
+}
+
+// Each record is serialized once a commit, however often it changed.
+Coordinator::Receipt Coordinator::Seal(Pending& pending) {
+  Receipt receipt;
+  for (const Store::Batch::Entry& entry : pending.batch.entries)
+    receipt.jobs.try_emplace(entry.job_id);
+  for (const std::string& id : pending.jobs) {
+    const absl::StatusOr<const JobRecord*> record = cluster_.FindJob(id);
+    std::optional<std::string>& row = pending.batch.jobs[id];
+    if (record.ok()) row = (*record)->stored.SerializeAsString();
+    receipt.jobs[id].ended = !record.ok() || (*record)->job().has_end_time();
   }
-  action.event.set_cursor(streams.events.last() + 1);
-  streams.events.Append(std::move(action.event));
-}
-
-void Coordinator::Perform(Cluster::ForgetJob& action) {
-  streams_.erase(action.job_id);
-}
-
-absl::StatusOr<v1::Job> Coordinator::Find(const std::string& id) const {
-  if (const v1::Job* job = cluster_.FindJob(id)) return *job;
-  return Error(absl::StatusCode::kNotFound,
-               "There is no job \"{:.100}\". `lockstep jobs` lists them.", id);
-}
-
-absl::Status Coordinator::Await(Lock& lock, const Gone& gone,
-                                const std::function<bool()>& ready) {
-  // gRPC's synchronous API can only be asked whether a caller has left.
-  constexpr std::chrono::milliseconds kPollInterval(500);
-  while (!ready()) {
-    if (closed_)
-      return absl::UnavailableError("the coordinator is shutting down");
-    if (gone()) return absl::CancelledError();
-    changed_.wait_for(lock, kPollInterval);
+  for (auto& [id, mark] : receipt.jobs) mark.cursors = histories_[id].appended;
+  for (const std::string& name : pending.nodes) {
+    const auto node = cluster_.nodes().records().find(name);
+    std::optional<std::string>& row = pending.batch.nodes[name];
+    if (node == cluster_.nodes().records().end()) continue;
+    row = node->second.stored.SerializeAsString();
+    if (const auto agent = agents_.find(name); agent != agents_.end())
+      receipt.agents[name] = {agent->second.link,
+                              node->second.stored.sequence()};
   }
-  return absl::OkStatus();
+  return receipt;
+}
+
+void Coordinator::Release(const Receipt& receipt, Effects& effects) {
+  for (const auto& [id, mark] : receipt.jobs) {
+    History& history = histories_[id];
+    history.stored = mark.cursors;
+    history.end_is_stored |= mark.ended;
+    WakeReaders(history.readers, effects);
+    if (!cluster_.FindJob(id).ok()) histories_.erase(id);
+  }
+  for (const auto& [name, stored] : receipt.agents) {
+    const auto agent = agents_.find(name);
+    if (agent == agents_.end() || agent->second.link != stored.link) continue;
+    agent->second = stored;
+    effects.emplace_back([attachment = stored] {
+      attachment.link->Send(Acknowledgement(attachment.stored_sequence));
+    });
+  }
 }
 
 }  // namespace lockstep

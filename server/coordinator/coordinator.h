@@ -3,85 +3,155 @@
 #include <condition_variable>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
-#include "base/status.h"
-#include "server/coordinator/cluster.h"
-#include "server/coordinator/history.h"
+#include "base/allowed_paths.h"
+#include "base/stopwatch.h"
+#include "lockstep/v1/job_service.pb.h"
+#include "server/coordinator/rendezvous_table.h"
+#include "server/coordinator/store.h"
 
 namespace lockstep {
 
-// The shell round the Cluster: its lock and clock, and the queues that its
-// actions fill and that RPCs drain.
-// Threading: any thread may call any method. Those that take `gone` wait, and
-// give CANCELLED once it says that their caller has left.
+// One connection from an agent. Neither method blocks.
+class AgentLink {
+ public:
+  virtual ~AgentLink() = default;
+  virtual void Send(internal::AgentCommand command) = 0;
+  virtual void Close(const absl::Status& reason) = 0;
+};
+
+// One who waits for a job's history to grow.
+class HistoryReader {
+ public:
+  virtual ~HistoryReader() = default;
+  virtual void Wake() = 0;
+};
+
+// The shell round the Cluster: its lock, its clock and its store. Changes are
+// gathered and committed by one thread, outside the lock, and only then does
+// anyone hear of them: callers, agents or watchers.
+// coordinator_api.cc has what users ask of it.
+// Threading: any thread may call any method.
+// Errors: UNAVAILABLE once it is closed, which a failed commit also does.
 class Coordinator {
  public:
-  using Gone = std::function<bool()>;
-
-  template <typename Entry>
   struct Page {
-    std::vector<Entry> entries;
-    bool last = false;  // There will be no more.
+    std::vector<std::string> entries;  // Serialized.
+    bool last = false;                 // There will be no more.
   };
 
-  absl::StatusOr<v1::Job> CreateJob(const v1::JobSpec& spec);
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Open(
+      const std::string& state_dir, const Policy& policy);
+  ~Coordinator();
+
+  // As lockstep.v1.JobService describes them.
+  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
-  absl::StatusOr<v1::Job> CancelJob(const std::string& id);
-  std::vector<v1::Job> ListJobs();
-  std::vector<v1::Node> ListNodes();
-  absl::StatusOr<Page<v1::JobEvent>> ReadEvents(const std::string& id,
-                                                int64_t& cursor,
-                                                const Gone& gone);
-  absl::StatusOr<Page<v1::LogLine>> ReadLogs(const std::string& id,
-                                             int64_t& cursor, bool follow,
-                                             const Gone& gone);
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(
+      const v1::ListJobsRequest& request);
+  // A deleted job is returned empty.
+  absl::StatusOr<v1::Job> ChangeJob(const Cluster::JobRequest& request);
+  absl::StatusOr<v1::ListNodesResponse> ListNodes(bool show_absent);
+  absl::StatusOr<v1::Node> DrainNode(const Cluster::DrainRequest& request);
 
-  // Each AttachAgent that succeeds needs a DetachAgent.
-  absl::Status AttachAgent(const internal::AgentMessage& hello);
-  void HearAgent(const std::string& node,
-                 const internal::AgentMessage& message);
-  absl::StatusOr<std::vector<internal::AgentCommand>> TakeCommands(
-      const std::string& node, const Gone& gone);
-  void DetachAgent(const std::string& node);
+  // Never waits. After a page that is empty and not the last, `reader` is woken
+  // once, when there may be more.
+  absl::StatusOr<Page> ReadHistory(const std::string& id, Series series,
+                                   bool follow, int64_t& cursor,
+                                   std::weak_ptr<HistoryReader> reader);
 
-  void HearWorker(const internal::WorkerReport& report);
-  absl::Status PutValue(const internal::PutValueRequest& request);
-  absl::StatusOr<std::string> GetValue(const internal::GetValueRequest& request,
-                                       const Gone& gone);
+  // What a link says after another has taken its node is ignored.
+  absl::Status AttachAgent(const std::shared_ptr<AgentLink>& link,
+                           internal::AgentMessage hello);
+  void HearAgent(const std::string& node, const AgentLink* link,
+                 internal::AgentMessage message);
+  void DetachAgent(const std::string& node, const AgentLink* link);
 
-  // Ends every wait, now and later, with UNAVAILABLE.
   void Close();
+  // Returns the failed commit's error, if that is what closed it.
+  absl::Status AwaitClosed();
 
  private:
-  struct JobStreams {
-    History<v1::JobEvent, 10'000> events;
-    History<v1::LogLine, 2'000> logs;
-    std::map<std::string, std::string> rendezvous;
-  };
   using Lock = std::unique_lock<std::mutex>;
+  using Effects = std::vector<std::function<void()>>;
+
+  struct History {
+    Store::Cursors appended{};
+    Store::Cursors stored{};
+    bool end_is_stored = false;
+    std::vector<std::weak_ptr<HistoryReader>> readers;
+  };
+  struct Attachment {
+    std::shared_ptr<AgentLink> link;
+    int64_t stored_sequence = 0;
+  };
+  // All that has happened since the last commit began.
+  struct Pending {
+    Store::Batch batch;
+    std::set<std::string> jobs;
+    std::set<std::string> nodes;
+    Effects effects;
+    bool urgent = false;
+  };
+  // What will be on disk once a batch is.
+  struct Receipt {
+    struct JobMark {
+      Store::Cursors cursors{};
+      bool ended = false;
+    };
+    std::map<std::string, JobMark> jobs;
+    std::map<std::string, Attachment> agents;
+  };
+
+  Coordinator(std::unique_ptr<Store> store, Store::Contents contents,
+              const Policy& policy);
+
+  void RunClock();
+  void RunCommits();
 
   // The rest are called with the lock held.
-  void Apply(const Cluster::Event& event);
-  void Perform(Cluster::TellAgent& action);
+  absl::StatusOr<std::optional<v1::Job>> FindRepeat(
+      Lock& lock, const std::string& request_id, const std::string& checksum);
+  absl::Status CheckOpen() const;
+  absl::Status Apply(Cluster::Event event);
+  void Perform(Cluster::JobChanged& action);
+  void Perform(Cluster::NodeChanged& action);
   void Perform(Cluster::TellWatchers& action);
-  void Perform(Cluster::ForgetJob& action);
-  absl::StatusOr<v1::Job> Find(const std::string& id) const;
-  absl::Status Await(Lock& lock, const Gone& gone,
-                     const std::function<bool()>& ready);
-  template <typename Entry, int64_t kCapacity>
-  absl::StatusOr<Page<Entry>> Read(
-      const std::string& id, History<Entry, kCapacity> JobStreams::*series,
-      int64_t& cursor, bool follow, const Gone& gone);
+  void Perform(Cluster::KeepLogLine& action);
+  void Perform(Cluster::TellAgent& action);
+  void Perform(Cluster::DropAgent& action);
+  template <typename Message>
+  void Append(const std::string& job_id, Series series, Message& message);
+  void Hurry();
+  absl::Status AwaitCommit(Lock& lock);
+  Receipt Seal(Pending& pending);
+  void Release(const Receipt& receipt, Effects& effects);
 
+  const AllowedPaths allowed_;
+  const std::unique_ptr<Store> store_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable work_;       // For the thread that commits.
+  std::condition_variable committed_;  // For those who wait for it.
   Cluster cluster_;
-  std::map<std::string, JobStreams> streams_;
-  std::map<std::string, std::vector<internal::AgentCommand>> outboxes_;
+  Seconds uptime_{};
+  Stopwatch since_reading_;
+  std::map<std::string, History> histories_;
+  std::map<std::pair<std::string, int>, RendezvousTable> rendezvous_;
+  std::map<std::string, Attachment> agents_;
+  Pending pending_;
+  int64_t commits_begun_ = 0;
+  int64_t commits_done_ = 0;
+  bool closing_ = false;
   bool closed_ = false;
+  absl::Status failure_;
+  std::jthread clock_;
+  std::jthread committer_;
 };
 
 }  // namespace lockstep

@@ -7,33 +7,102 @@ namespace {
 
 using grpc::ServerContext;
 
-grpc::Status Reply(const absl::StatusOr<v1::Job>& job, v1::Job* response) {
-  if (job.ok()) *response = *job;
-  return ToGrpc(job.status());
+template <typename Response>
+grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
+  if (!result.ok()) return ToGrpc(result.status());
+  *response = *std::move(result);
+  return grpc::Status::OK;
 }
 
-// Each page is written with no lock held, so a slow reader delays only itself.
-template <typename Entry, typename ReadPage>
-grpc::Status StreamPages(grpc::ServerWriter<Entry>& writer,
-                         const ReadPage& read) {
-  while (true) {
-    const auto page = read();
-    if (!page.ok()) return ToGrpc(page.status());
-    for (const Entry& entry : page->entries) {
-      if (!writer.Write(entry)) return grpc::Status::CANCELLED;
-    }
-    if (page->last) return grpc::Status::OK;
+// Sends one of a job's histories. It takes no thread and holds one page, which
+// it replaces only when the caller has taken it, so a slow caller delays nobody
+// else. It owns itself until gRPC is done.
+template <typename Entry>
+class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
+                            public HistoryReader {
+ public:
+  struct Query {
+    std::string id;
+    Series series;
+    bool follow;
+    int64_t cursor;
+  };
+
+  static HistoryStream* Start(Coordinator& coordinator, Query query) {
+    const auto stream =
+        std::make_shared<HistoryStream>(coordinator, std::move(query));
+    stream->self_ = stream;
+    stream->Wake();
+    return stream.get();
   }
-}
 
-class JobService final : public v1::JobService::Service {
+  HistoryStream(Coordinator& coordinator, Query query)
+      : coordinator_(coordinator), query_(std::move(query)) {}
+
+  void Wake() override {
+    const std::lock_guard lock(mutex_);
+    if (!writing_) Advance();
+  }
+
+ private:
+  void Advance() {
+    if (finished_) return;
+    if (sent_ == page_.size()) {
+      auto page = coordinator_.ReadHistory(query_.id, query_.series,
+                                           query_.follow, query_.cursor, self_);
+      if (!page.ok() || page->last) return End(ToGrpc(page.status()));
+      page_ = std::move(page->entries);
+      sent_ = 0;
+      if (page_.empty()) return;
+    }
+    if (!entry_.ParseFromString(page_[sent_++]))
+      return End({grpc::DATA_LOSS, "The job's stored history is damaged."});
+    writing_ = true;
+    this->StartWrite(&entry_);
+  }
+
+  void End(const grpc::Status& status) {
+    if (!std::exchange(finished_, true)) this->Finish(status);
+  }
+
+  void OnWriteDone(bool ok) override {
+    const std::lock_guard lock(mutex_);
+    writing_ = false;
+    ok ? Advance() : End(grpc::Status::CANCELLED);
+  }
+
+  void OnCancel() override {
+    const std::lock_guard lock(mutex_);
+    End(grpc::Status::CANCELLED);
+  }
+
+  void OnDone() override {
+    const std::shared_ptr<HistoryStream> last = std::move(self_);
+  }
+
+  Coordinator& coordinator_;
+  Query query_;
+  std::shared_ptr<HistoryStream> self_;
+  std::mutex mutex_;
+  std::vector<std::string> page_;
+  size_t sent_ = 0;
+  Entry entry_;
+  bool writing_ = false;
+  bool finished_ = false;
+};
+
+// The unary calls wait for files and commits, so they have threads.
+using JobServiceBase = v1::JobService::WithCallbackMethod_WatchJob<
+    v1::JobService::WithCallbackMethod_ReadLogs<v1::JobService::Service>>;
+
+class JobService final : public JobServiceBase {
  public:
   explicit JobService(Coordinator& coordinator) : coordinator_(coordinator) {}
 
   grpc::Status CreateJob(ServerContext* /*context*/,
                          const v1::CreateJobRequest* request,
                          v1::Job* response) override {
-    return Reply(coordinator_.CreateJob(request->spec()), response);
+    return Reply(coordinator_.CreateJob(*request), response);
   }
 
   grpc::Status GetJob(ServerContext* /*context*/,
@@ -42,49 +111,72 @@ class JobService final : public v1::JobService::Service {
     return Reply(coordinator_.GetJob(request->id()), response);
   }
 
+  grpc::Status ListJobs(ServerContext* /*context*/,
+                        const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* response) override {
+    return Reply(coordinator_.ListJobs(*request), response);
+  }
+
   grpc::Status CancelJob(ServerContext* /*context*/,
                          const v1::CancelJobRequest* request,
                          v1::Job* response) override {
-    return Reply(coordinator_.CancelJob(request->id()), response);
+    return Reply(Change(Cluster::Verb::kCancel, request->id()), response);
   }
 
-  grpc::Status ListJobs(ServerContext* /*context*/,
-                        const v1::ListJobsRequest* /*request*/,
-                        v1::ListJobsResponse* response) override {
-    for (v1::Job& job : coordinator_.ListJobs())
-      *response->add_jobs() = std::move(job);
-    return grpc::Status::OK;
+  grpc::Status PauseJob(ServerContext* /*context*/,
+                        const v1::PauseJobRequest* request,
+                        v1::Job* response) override {
+    return Reply(Change(Cluster::Verb::kPause, request->id()), response);
+  }
+
+  grpc::Status ResumeJob(ServerContext* /*context*/,
+                         const v1::ResumeJobRequest* request,
+                         v1::Job* response) override {
+    return Reply(Change(Cluster::Verb::kResume, request->id()), response);
+  }
+
+  grpc::Status DeleteJob(ServerContext* /*context*/,
+                         const v1::DeleteJobRequest* request,
+                         v1::DeleteJobResponse* /*response*/) override {
+    return ToGrpc(Change(Cluster::Verb::kDelete, request->id()).status());
   }
 
   grpc::Status ListNodes(ServerContext* /*context*/,
-                         const v1::ListNodesRequest* /*request*/,
+                         const v1::ListNodesRequest* request,
                          v1::ListNodesResponse* response) override {
-    for (v1::Node& node : coordinator_.ListNodes())
-      *response->add_nodes() = std::move(node);
-    return grpc::Status::OK;
+    return Reply(coordinator_.ListNodes(request->show_absent()), response);
   }
 
-  grpc::Status WatchJob(ServerContext* context,
-                        const v1::WatchJobRequest* request,
-                        grpc::ServerWriter<v1::JobEvent>* writer) override {
-    int64_t cursor = request->after_cursor();
-    return StreamPages(*writer, [&] {
-      return coordinator_.ReadEvents(request->id(), cursor,
-                                     [&] { return context->IsCancelled(); });
-    });
+  grpc::Status DrainNode(ServerContext* /*context*/,
+                         const v1::DrainNodeRequest* request,
+                         v1::Node* response) override {
+    return Reply(coordinator_.DrainNode({request->name(), request->undo()}),
+                 response);
   }
 
-  grpc::Status ReadLogs(ServerContext* context,
-                        const v1::ReadLogsRequest* request,
-                        grpc::ServerWriter<v1::LogLine>* writer) override {
-    int64_t cursor = 0;
-    return StreamPages(*writer, [&] {
-      return coordinator_.ReadLogs(request->id(), cursor, request->follow(),
-                                   [&] { return context->IsCancelled(); });
-    });
+  using JobServiceBase::WatchJob;
+  grpc::ServerWriteReactor<v1::JobEvent>* WatchJob(
+      grpc::CallbackServerContext* /*context*/,
+      const v1::WatchJobRequest* request) override {
+    return HistoryStream<v1::JobEvent>::Start(
+        coordinator_,
+        {request->id(), kEvents, /*follow=*/true, request->after_cursor()});
+  }
+
+  using JobServiceBase::ReadLogs;
+  grpc::ServerWriteReactor<v1::LogLine>* ReadLogs(
+      grpc::CallbackServerContext* /*context*/,
+      const v1::ReadLogsRequest* request) override {
+    return HistoryStream<v1::LogLine>::Start(
+        coordinator_,
+        {request->id(), kLogLines, request->follow(), request->after_cursor()});
   }
 
  private:
+  absl::StatusOr<v1::Job> Change(Cluster::Verb verb, const std::string& id) {
+    return coordinator_.ChangeJob({verb, id});
+  }
+
   Coordinator& coordinator_;
 };
 

@@ -1,22 +1,20 @@
 #include "server/coordinator/placement.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep {
 
-std::optional<std::vector<std::string>> PlaceGang(
-    std::map<std::string, int> free_slots, int workers) {
-  std::vector<std::string> nodes;
+std::vector<int> PlaceGang(std::vector<int> free_devices, int workers) {
+  std::vector<int> nodes;
   while (std::ssize(nodes) < workers) {
     const int needed = workers - static_cast<int>(nodes.size());
-    const auto best =
-        std::ranges::min_element(free_slots, {}, [&](const auto& node) {
-          return std::pair(node.second < needed,
-                           std::abs(node.second - needed));
-        });
-    if (best == free_slots.end() || best->second <= 0) return std::nullopt;
-    nodes.insert(nodes.end(), std::min(best->second, needed), best->first);
-    free_slots.erase(best);
+    const auto best = std::ranges::min_element(free_devices, {}, [&](int free) {
+      return std::pair(free < needed, std::abs(free - needed));
+    });
+    if (best == free_devices.end() || *best <= 0) return {};
+    nodes.insert(nodes.end(), std::min(std::exchange(*best, 0), needed),
+                 static_cast<int>(best - free_devices.begin()));
   }
   return nodes;
 }

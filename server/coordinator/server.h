@@ -1,21 +1,35 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/network.h"
+#include "server/coordinator/credentials.h"
+#include "server/coordinator/policy.h"
 
 namespace lockstep {
 
 // A coordinator that serves its API until it is destroyed.
 class CoordinatorServer {
  public:
-  // Port 0 takes any free port.
+  struct Options {
+    HostPort listen;        // Port 0 takes any free port.
+    std::string state_dir;  // "" keeps the state in memory.
+    Policy policy;
+    // With these it speaks TLS, and every call needs a token.
+    std::optional<Credentials> credentials;
+  };
+
   static absl::StatusOr<std::unique_ptr<CoordinatorServer>> Start(
-      const HostPort& listen);
+      const Options& options);
   virtual ~CoordinatorServer() = default;
 
   virtual const HostPort& address() const = 0;
+
+  virtual void Stop() = 0;
+  // Waits for Stop, or for a failure to write the state, which it returns.
+  virtual absl::Status AwaitEnd() = 0;
 };
 
 }  // namespace lockstep

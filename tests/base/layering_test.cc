@@ -49,8 +49,7 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       "server/coordinator/cluster_service.cc",
       "server/coordinator/job_service.cc",
       "server/coordinator/server.cc",
-      "server/coordinator/services.h",
-      "worker/coordinator_link.cc"};
+      "server/coordinator/services.h"};
   for (const auto& layer : allowed) {
     ForEachInclude(layer.first, [&](const std::string& file,
                                     const std::string& header) {

@@ -21,7 +21,7 @@ TEST_F(BadInput, WrongCommandLineOrJobFile) {
                      {"none.yaml", "No such file"}));
   ExpectRefusal({"training.step=3"}, 2,
                 {"--set training.step=3", "training.steps"});
-  ExpectRefusal({"resources.device=cuda"}, 2, {"only the CPU back end"});
+  ExpectRefusal({"resources.device=cuda"}, 2, {"no GPU can be used"});
   ExpectRefusal({Set("model.path", "none")}, 2,
                 {"model.path", "none does not exist"});
   ExpectRefusal({Set("data.train", "*.txt")}, 2,

@@ -1,4 +1,5 @@
 // A coordinator, two agents and their workers, as separate processes.
+// tests/cluster has them under faults.
 #include <csignal>
 #include <cstdlib>
 
@@ -8,13 +9,6 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kEndless = "training.steps=1000000";
-
-bool IsAlive(int pid) {
-  // An orphan that has ended stays a zombie where nothing reaps orphans.
-  const std::string stat =
-      ReadFile(fmt::format("/proc/{}/stat", pid), 4096).value_or("");
-  return !stat.empty() && stat.find(") Z ") == std::string::npos;
-}
 
 class RealCluster : public JobTest {
  protected:
@@ -111,44 +105,6 @@ TEST_F(RealCluster, CancelSavesAndLetsTheQueueMove) {
                   cancelled["step"].get<int>()))));
   EXPECT_TRUE(Succeeded(Lockstep({"wait", next})));
   EXPECT_EQ(Ask({"cancel", too_large})["state"], "CANCELLED");
-}
-
-TEST_F(RealCluster, AKilledWorkerIsNamedAndItsPeerEnds) {
-  const Json job = StartTraining();
-  kill(job["workers"][1]["pid"], SIGKILL);
-  EXPECT_TRUE(
-      Exited(Lockstep({"wait", job["id"]}), 1, {"Rank 1 on ", "signal 9"}));
-  EXPECT_FALSE(IsAlive(job["workers"][0]["pid"]));
-  for (const Json& node : Json(Ask({"nodes"})["nodes"]))
-    EXPECT_EQ(node["free_cpu_slots"], 1);
-}
-
-TEST_F(RealCluster, WorkersDieWithTheirAgent) {
-  const Json job = StartTraining();
-  agents_[1]->process().Signal(SIGKILL);
-  EXPECT_TRUE(Exited(Lockstep({"wait", job["id"]}), 1,
-                     {" on b was lost with its agent"}));
-  for (const Json& worker : job["workers"])
-    EXPECT_TRUE(Eventually([&] { return !IsAlive(worker["pid"]); }));
-}
-
-TEST_F(RealCluster, AnAgentThatIsToldToStopHasItsJobSave) {
-  const Json job = StartTraining();
-  agents_[1]->process().Signal(SIGTERM);
-  EXPECT_TRUE(Succeeded(agents_[1]->Finish()));
-  EXPECT_TRUE(Exited(Lockstep({"wait", job["id"]}), 1,
-                     {"Stopped after step", "checkpoint"}));
-}
-
-TEST_F(RealCluster, TrainingOutlivesTheCoordinatorAndKeepsItsSlots) {
-  StartTraining();
-  coordinator_.reset();
-  const size_t steps = Metrics().size();
-  EXPECT_TRUE(Eventually([&] { return Metrics().size() > steps + 50; }));
-  StartCoordinator(address_);
-  ASSERT_TRUE(Eventually([&] { return Ask({"nodes"})["nodes"].size() == 2; }));
-  for (const Json& node : Json(Ask({"nodes"})["nodes"]))
-    EXPECT_EQ(node["free_cpu_slots"], 0);
 }
 
 TEST_F(RealCluster, MistakesAreExplained) {

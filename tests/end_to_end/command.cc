@@ -62,6 +62,8 @@ std::string Golden(const std::string& name) {
 
 JobTest::JobTest() {
   setenv("LOCKSTEP_CACHE_DIR", folder_.Path("cache").c_str(), 1);
+  // These tests are of the CPU back end, on any machine.
+  setenv("CUDA_VISIBLE_DEVICES", "", 1);
   job_file_ = folder_.Write("job.yaml",
                             fmt::format(R"(model: {{path: "{}"}}
 data:

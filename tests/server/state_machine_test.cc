@@ -1,8 +1,9 @@
 // The coordinator's real logic, driven by scripts and by chance.
-#include "base/random.h"
+#include <set>
+
 #include "server/coordinator/cluster.h"
-#include "server/coordinator/history.h"
-#include "server/coordinator/placement.h"
+#include "tests/server/fake_jobs.h"
+#include "tests/server/simulation.h"
 #include "tests/support/status_matchers.h"
 
 namespace lockstep {
@@ -12,90 +13,228 @@ using internal::WorkerOutcome;
 using testing::ElementsAre;
 using testing::IsEmpty;
 using v1::Job;
+using Verb = Cluster::Verb;
 
 // Plays the agents: it keeps the workers that they were told to start.
 class StateMachine : public testing::Test {
  protected:
   using Rank = std::pair<std::string, int>;
   using Commands = std::vector<std::string>;
+  struct Started {
+    std::string node;
+    internal::TrainTask task;
+  };
 
-  Commands Join(const std::string& node, int slots) {
+  Commands Join(const FakeNode& node) {
+    heard_.insert(node.name);
+    return Apply(Cluster::AgentSaid{node.name, node.Hello()});
+  }
+
+  Commands Submit(const std::string& id, const v1::JobSpec& spec) {
+    const v1::ResolvedJob job = ResolveUnread(spec);
+    return Apply(Cluster::JobSubmitted{
+        id, job, ValueOf(FitNewJob(job, cluster_.PresentPools()))});
+  }
+
+  Commands Submit(const std::string& id, int workers, int priority = 0,
+                  int least = 0) {
+    v1::JobSpec spec = TinySpec(workers);
+    spec.mutable_resources()->set_priority(priority);
+    if (least > 0) spec.mutable_resources()->set_min_workers(least);
+    return Submit(id, spec);
+  }
+
+  Commands Report(const Started& worker, internal::WorkerReport report) {
     internal::AgentMessage message;
-    message.mutable_hello()->mutable_node()->set_name(node);
-    message.mutable_hello()->mutable_node()->set_cpu_slots(slots_[node] =
-                                                               slots);
-    return Apply(Cluster::AgentSaid{node, message});
-  }
-
-  Commands Lose(const std::string& node) {
-    slots_.erase(node);
-    std::erase_if(running_,
-                  [&](const auto& worker) { return worker.second == node; });
-    return Apply(Cluster::AgentLost{node});
-  }
-
-  Commands Submit(const std::string& id, int workers, int priority = 0) {
-    v1::ResolvedJob job;
-    job.mutable_spec()->mutable_resources()->set_workers(workers);
-    job.mutable_spec()->mutable_resources()->set_priority(priority);
-    return Apply(Cluster::JobSubmitted{id, job});
+    message.set_sequence(++sequence_);
+    *report.mutable_id() = worker.task.id();
+    *message.mutable_report() = report;
+    return Apply(Cluster::AgentSaid{worker.node, message});
   }
 
   Commands Exit(const Rank& rank, WorkerOutcome::Kind kind,
                 const std::string& why = "") {
+    internal::WorkerReport report;
+    report.mutable_exited()->set_kind(kind);
+    report.mutable_exited()->set_message(why);
+    return Report(running_.extract(rank).mapped(), report);
+  }
+
+  // Returns what follows the last exit.
+  Commands ExitAll(const std::string& id, WorkerOutcome::Kind kind) {
+    Commands commands;
+    for (int rank = 0, size = JobOf(id).workers_size(); rank < size; ++rank) {
+      if (running_.contains({id, rank})) commands = Exit({id, rank}, kind);
+    }
+    return commands;
+  }
+
+  // Lets time pass, while the nodes in `heard_` beat.
+  Commands Wait(int seconds) {
+    Commands commands;
+    for (int i = 0; i < seconds; ++i) {
+      ++now_;
+      for (const std::string& node : heard_) Beat(node);
+      for (const std::string& command : Apply(Cluster::Tick{}))
+        commands.push_back(command);
+    }
+    return commands;
+  }
+
+  void Beat(const std::string& node) {
     internal::AgentMessage message;
-    internal::AgentMessage::WorkerExited& exited = *message.mutable_exited();
-    exited.mutable_id()->set_job_id(rank.first);
-    exited.mutable_id()->set_attempt(1);
-    exited.mutable_id()->set_rank(rank.second);
-    exited.mutable_outcome()->set_kind(kind);
-    exited.mutable_outcome()->set_message(why);
-    return Apply(Cluster::AgentSaid{running_.extract(rank).mapped(), message});
+    message.mutable_heartbeat();
+    for (const auto& [rank, worker] : running_) {
+      if (worker.node != node) continue;
+      internal::WorkerReport& report =
+          *message.mutable_heartbeat()->add_workers();
+      *report.mutable_id() = worker.task.id();
+      report.mutable_progress()->set_beats(now_);
+      report.mutable_progress()->set_batches(now_);
+    }
+    Apply(Cluster::AgentSaid{node, message});
+  }
+
+  absl::StatusOr<Cluster::Actions> Try(const Cluster::Event& event) {
+    Cluster::Now now{Seconds(now_)};
+    now.time.set_seconds(now_);
+    return cluster_.Apply(event, now);
   }
 
   Commands Apply(const Cluster::Event& event) {
     Commands commands;
-    for (const auto& action : cluster_.Apply(event, {})) {
+    for (const auto& action : ValueOf(Try(event))) {
       const auto* told = std::get_if<Cluster::TellAgent>(&action);
       if (told == nullptr || told->command.has_welcome()) continue;
       const bool start = told->command.has_start();
       const internal::WorkerId& id =
           start ? told->command.start().id() : told->command.stop().id();
-      if (start) running_[{id.job_id(), id.rank()}] = told->node;
-      commands.push_back(fmt::format("{} {}/{} on {}",
-                                     start ? "start"
-                                     : told->command.stop().abandon()
-                                         ? "abandon"
-                                         : "stop",
-                                     id.job_id(), id.rank(), told->node));
+      if (start)
+        running_[{id.job_id(), id.rank()}] = {told->node,
+                                              told->command.start()};
+      constexpr std::array kManners = {"save", "abandon", "kill"};
+      commands.push_back(
+          fmt::format("{} {}/{} on {}",
+                      start ? "start" : kManners[told->command.stop().manner()],
+                      id.job_id(), id.rank(), told->node));
     }
     return commands;
   }
 
-  const Job& JobOf(const std::string& id) const {
-    return *cluster_.FindJob(id);
+  Job JobOf(const std::string& id) const {
+    return cluster_.Describe(*ValueOf(cluster_.FindJob(id)));
+  }
+  v1::Node NodeOf(const std::string& name) const {
+    return NodeTable::Describe(cluster_.nodes().records().at(name));
   }
 
-  Cluster cluster_;
-  std::map<std::string, int> slots_;
-  std::map<Rank, std::string> running_;
+  Cluster cluster_{Policy{}};
+  int now_ = 0;
+  int64_t sequence_ = 0;
+  std::set<std::string> heard_;
+  std::map<Rank, Started> running_;
 };
 
-TEST_F(StateMachine, GangsStartWholeByPriorityAndThenArrival) {
-  Join("a", 2);
+TEST_F(StateMachine, ABackfilledJobGivesWayOnceTheJobAheadCanStart) {
+  Join({"a", 2});
   EXPECT_THAT(Submit("first", 1), ElementsAre("start first/0 on a"));
-  EXPECT_THAT(Submit("huge", 9), IsEmpty());
   EXPECT_THAT(Submit("pair", 2), IsEmpty());
-  EXPECT_THAT(Submit("small", 1), IsEmpty());
-  EXPECT_EQ(JobOf("small").message(), "It waits behind pair.");
-  EXPECT_THAT(Submit("urgent", 1, 5), ElementsAre("start urgent/0 on a"));
-  EXPECT_THAT(Exit({"first", 0}, WorkerOutcome::COMPLETED), IsEmpty());
-  EXPECT_THAT(Apply(Cluster::CancelRequested{"pair"}),
-              ElementsAre("start small/0 on a"));
+  EXPECT_EQ(JobOf("pair").message(),
+            "It waits for running jobs to leave 2 slots free.");
+  EXPECT_THAT(Submit("small", 1), ElementsAre("start small/0 on a"));
+  EXPECT_THAT(Exit({"first", 0}, WorkerOutcome::COMPLETED),
+              ElementsAre("save small/0 on a"));
+  EXPECT_THAT(Submit("late", 1), IsEmpty());
+  EXPECT_TRUE(Mentions(JobOf("late").message(), {"waits behind"}));
+  EXPECT_THAT(Exit({"small", 0}, WorkerOutcome::STOPPED),
+              ElementsAre("start pair/0 on a", "start pair/1 on a"));
+  EXPECT_THAT(ExitAll("pair", WorkerOutcome::COMPLETED),
+              ElementsAre("start small/0 on a", "start late/0 on a"));
+  EXPECT_EQ(JobOf("small").restarts(), 0);
+}
+
+// Each small job takes 10 turns, and one arrives every turn.
+TEST_F(StateMachine, AFlowOfSmallJobsDelaysALargeOneOnlyByThoseAheadOfIt) {
+  Join({"a", 4});
+  Submit("huge", 5);
+  std::map<std::string, int> turns_run;
+  int turn = 0;
+  for (; !running_.contains({"large", 0}); ++turn) {
+    ASSERT_LT(turn, 100);
+    if (turn == 3) Submit("large", 4);
+    Submit(fmt::format("small-{}", turn), 1);
+    for (const auto& [rank, worker] : std::map(running_)) {
+      if (JobOf(rank.first).state() == Job::STOPPING) {
+        Exit(rank, WorkerOutcome::STOPPED);
+      } else if (++turns_run[rank.first] == 10) {
+        Exit(rank, WorkerOutcome::COMPLETED);
+      }
+    }
+  }
+  EXPECT_LE(turn, 3 + 10 + 1);
+  EXPECT_TRUE(Mentions(JobOf("huge").message(), {"needs 5 slots", "have 4"}));
+}
+
+TEST_F(StateMachine, PriorityPreemptsNoMoreThanItNeeds) {
+  Join({"a", 4});
+  Submit("old", 1);
+  Submit("pair", 2);
+  Submit("young", 1);
+  EXPECT_THAT(Submit("equal", 2), IsEmpty());
+  EXPECT_THAT(Submit("urgent", 2, 5),
+              ElementsAre("save pair/0 on a", "save pair/1 on a"));
+  EXPECT_THAT(ExitAll("pair", WorkerOutcome::STOPPED),
+              ElementsAre("start urgent/0 on a", "start urgent/1 on a"));
+  EXPECT_EQ(JobOf("pair").state(), Job::QUEUED);
+}
+
+TEST_F(StateMachine, AGangHasOneGpuModelAndEachRankItsOwnGpu) {
+  Submit("early", 3);
+  EXPECT_THAT(Join({"a", 8, 2, "H100"}), IsEmpty());
+  EXPECT_THAT(Join({"b", 8, 2, "A100"}), IsEmpty());
+  EXPECT_TRUE(
+      Mentions(JobOf("early").message(), {"3 GPUs of one model", "have 2"}));
+  EXPECT_THAT(Join({"c", 8, 2, "H100"}),
+              ElementsAre("start early/0 on a", "start early/1 on a",
+                          "start early/2 on c"));
+  EXPECT_EQ(JobOf("early").spec().resources().device(),
+            v1::ResourcesSpec::DEVICE_CUDA);
+  const internal::GpuAssignment& gpus = running_.at({"early", 1}).task.gpus();
+  ASSERT_EQ(gpus.gpus_size(), 2);
+  EXPECT_EQ(gpus.gpus(gpus.local_rank()).uuid(), "GPU-a-1");
+  EXPECT_EQ(JobOf("early").workers(1).gpu(), "GPU-a-1");
+  EXPECT_EQ(NodeOf("c").free_gpus(), 1);
+  EXPECT_EQ(NodeOf("c").free_cpu_slots(), 8);
+
+  internal::AgentMessage twin = FakeNode{"c", 1, 2}.Hello();
+  twin.mutable_hello()->mutable_node()->set_name("twin");
+  Apply(Cluster::AgentSaid{"twin", twin});
+  EXPECT_THAT(NodeOf("twin").gpus(), IsEmpty());
+  EXPECT_TRUE(Mentions(NodeOf("twin").gpu_problem(), {"agent c already"}));
+}
+
+TEST_F(StateMachine, AJobThatNoNodeCanHoldSaysWhy) {
+  v1::JobSpec spec = TinySpec(1);
+  spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_CUDA);
+  spec.mutable_model()->set_preset("llama-13b");
+  Submit("job", spec);
+  internal::AgentMessage hello = FakeNode{"a"}.Hello();
+  hello.mutable_hello()->mutable_node()->set_gpu_problem("No driver.");
+  Apply(Cluster::AgentSaid{"a", hello});
+  EXPECT_TRUE(
+      Mentions(JobOf("job").message(), {"needs a GPU", "On a: No driver."}));
+  EXPECT_THAT(Join({"b", 1, 8}), IsEmpty());
+  EXPECT_TRUE(
+      Mentions(JobOf("job").message(), {"No node", "does not fit in memory"}));
+  // It does not shrink to fewer GPUs than its shards need.
+  spec.mutable_resources()->set_workers(8);
+  spec.mutable_resources()->set_min_workers(1);
+  Submit("busy", 6);
+  EXPECT_THAT(Submit("elastic", spec), IsEmpty());
 }
 
 TEST_F(StateMachine, TheCauseOutranksItsSymptomsInAnyOrder) {
-  Join("a", 3);
+  Join({"a", 3});
   Submit("job", 3);
   EXPECT_THAT(Exit({"job", 2}, WorkerOutcome::LOST_PEERS, "symptom"),
               ElementsAre("abandon job/0 on a", "abandon job/1 on a"));
@@ -106,88 +245,98 @@ TEST_F(StateMachine, TheCauseOutranksItsSymptomsInAnyOrder) {
   EXPECT_EQ(JobOf("job").message(), "cause");
 }
 
-TEST_F(StateMachine, AStopLetsRankZeroFinishSaving) {
-  Join("a", 2);
-  Submit("job", 2);
-  EXPECT_THAT(Exit({"job", 1}, WorkerOutcome::STOPPED),
-              ElementsAre("stop job/0 on a"));
-  Exit({"job", 0}, WorkerOutcome::STOPPED);
-  EXPECT_EQ(JobOf("job").state(), Job::CANCELLED);
+TEST_F(StateMachine,
+       RestartsBackOffWithinABudgetThatOnlyANewerCheckpointRefills) {
+  Join({"a", 1});
+  v1::JobSpec spec = TinySpec(1);
+  spec.mutable_resources()->set_max_restarts(2);
+  Submit("job", spec);
+  internal::WorkerReport saved;
+  saved.set_checkpoint_step(5);
+  EXPECT_THAT(Exit({"job", 0}, WorkerOutcome::CRASHED),
+              ElementsAre("start job/0 on a"));
+  for (int i = 0; i < 2; ++i) {
+    Report(running_.at({"job", 0}), saved);
+    EXPECT_EQ(Exit({"job", 0}, WorkerOutcome::CRASHED).size(), 1 - i);
+  }
+  EXPECT_THAT(Wait(1), ElementsAre("start job/0 on a"));
+  Exit({"job", 0}, WorkerOutcome::CRASHED, "died");
+  EXPECT_TRUE(
+      Mentions(JobOf("job").message(), {"Rank 0 on a died.", "2 restarts"}));
+  EXPECT_EQ(JobOf("job").restarts(), 3);
+  EXPECT_EQ(NodeOf("a").state(), v1::Node::READY) << "it was the only node";
 }
 
-TEST_F(StateMachine, AReportFromAnotherAttemptIsIgnored) {
-  Join("a", 1);
+TEST_F(StateMachine, ANodeThatFailsSeveralJobsIsQuarantinedForAWhile) {
+  Join({"bad", 1});
+  Join({"good", 3});
+  for (const std::string id : {"x", "y", "z"}) {
+    EXPECT_THAT(Submit(id, 1), ElementsAre("start " + id + "/0 on bad"));
+    EXPECT_THAT(Exit({id, 0}, WorkerOutcome::FAULTED),
+                ElementsAre("start " + id + "/0 on good"));
+    ExitAll(id, WorkerOutcome::COMPLETED);
+  }
+  EXPECT_EQ(NodeOf("bad").state(), v1::Node::QUARANTINED);
+  EXPECT_THAT(Submit("next", 4), IsEmpty());
+  EXPECT_THAT(Wait(30 * 60 + 1), testing::Contains("start next/3 on bad"));
+}
+
+TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
+  Join({"a", 1});
   Submit("job", 1);
+  const Started stale = running_.at({"job", 0});
+  Join({"b", 1});
+  heard_.erase("a");
+  EXPECT_THAT(Wait(10), IsEmpty());
+  EXPECT_THAT(Wait(1), ElementsAre("start job/0 on b"));
+  Submit("next", 1);
+  internal::AgentMessage hello = FakeNode{"a"}.Hello();
+  *hello.mutable_hello()->add_workers()->mutable_id() = stale.task.id();
+  EXPECT_THAT(Apply(Cluster::AgentSaid{"a", hello}),
+              ElementsAre("kill job/0 on a"));
   internal::WorkerReport report;
-  report.mutable_id()->set_job_id("job");
-  for (const int attempt : {1, 0, 2}) {
-    report.mutable_id()->set_attempt(attempt);
-    report.mutable_step()->set_step(10 + attempt);
-    Apply(report);
-    EXPECT_EQ(cluster_.IsRunning(report.id()), attempt == 1);
+  report.mutable_step()->set_step(99);
+  Report(stale, report);
+  EXPECT_EQ(JobOf("job").step(), 0);
+  report.mutable_exited()->set_kind(WorkerOutcome::COMPLETED);
+  EXPECT_THAT(Report(stale, report), ElementsAre("start next/0 on a"));
+  EXPECT_EQ(JobOf("job").state(), Job::RUNNING);
+}
+
+TEST_F(StateMachine, AnElasticJobStartsSmallAndGrowsAheadOfLaterJobs) {
+  Join({"a", 2});
+  EXPECT_EQ(Submit("job", 3, 0, 2).size(), 2);
+  Submit("later", 1);
+  internal::WorkerReport ready;
+  ready.mutable_ready();
+  Report(running_.at({"job", 0}), ready);
+  EXPECT_THAT(Join({"b", 1}), IsEmpty());
+  EXPECT_THAT(Wait(2), ElementsAre("save job/0 on a", "save job/1 on a"));
+  EXPECT_EQ(ExitAll("job", WorkerOutcome::STOPPED).size(), 3);
+  EXPECT_EQ(JobOf("later").state(), Job::QUEUED);
+}
+
+TEST_F(StateMachine, TheQueueAndTheMemoryOfEndedJobsAreBounded) {
+  const v1::ResolvedJob job = ResolveUnread(TinySpec(1));
+  for (size_t i = 0; i < kMaxWaitingJobs; ++i)
+    Apply(Cluster::JobSubmitted{std::to_string(i), job, job.spec()});
+  EXPECT_TRUE(absl::IsResourceExhausted(
+      Try(Cluster::JobSubmitted{"more", job, job.spec()}).status()));
+  for (size_t i = 0; i < kMaxWaitingJobs; ++i)
+    Apply(Cluster::JobRequest{Verb::kCancel, std::to_string(i)});
+  EXPECT_EQ(cluster_.jobs().size(), kMaxEndedJobs);
+}
+
+TEST(Simulation, InvariantsHoldUnderFaultsAndEveryJobEnds) {
+  std::map<std::string, int> faults;
+  for (uint64_t seed = 1; seed <= 6; ++seed) {
+    const auto report = Simulate(
+        {.seed = seed, .nodes = 12, .jobs = 150, .seconds_between_faults = 5});
+    ASSERT_OK(report);
+    EXPECT_GT(report->endings.at("SUCCEEDED"), 100);
+    faults.insert(report->faults.begin(), report->faults.end());
   }
-  EXPECT_EQ(JobOf("job").step(), 11);
-}
-
-TEST_F(StateMachine, RandomEventsNeverOverbookANodeOrStrandAJob) {
-  Random random(1);
-  const auto any_worker = [&] {
-    return std::next(running_.begin(),
-                     random.Between(0, std::ssize(running_) - 1))
-        ->first;
-  };
-  int submitted = 0;
-  for (int i = 0; i < 12'000; ++i) {
-    const int64_t choice = random.Between(0, 19);
-    const std::string node = fmt::format("n{}", random.Between(0, 5));
-    if (choice == 0) {
-      slots_.contains(node)
-          ? Lose(node)
-          : Join(node, static_cast<int>(random.Between(1, 4)));
-    } else if (choice < 4) {
-      Submit(std::to_string(submitted++),
-             static_cast<int>(random.Between(1, 6)),
-             static_cast<int>(random.Between(0, 2)));
-    } else if (choice == 4) {
-      Apply(Cluster::CancelRequested{
-          std::to_string(submitted - random.Between(0, 5))});
-    } else if (!running_.empty()) {
-      Exit(any_worker(), choice < 10
-                             ? static_cast<WorkerOutcome::Kind>(choice - 5)
-                             : WorkerOutcome::COMPLETED);
-    }
-    std::map<std::string, int> used;
-    for (const auto& [rank, host] : running_) {
-      ASSERT_LE(++used[host], slots_.at(host));
-      ASSERT_FALSE(JobOf(rank.first).has_end_time());
-    }
-    for (const v1::Node& listed : cluster_.Nodes())
-      ASSERT_EQ(listed.free_cpu_slots(),
-                slots_[listed.name()] - used[listed.name()]);
-  }
-  Join("roomy", 6);
-  while (!running_.empty()) Exit(any_worker(), WorkerOutcome::COMPLETED);
-  EXPECT_EQ(cluster_.Jobs().size(), Cluster::kMaxEndedJobs);
-  for (const Job& job : cluster_.Jobs())
-    EXPECT_TRUE(job.has_end_time()) << job.id();
-}
-
-TEST(Placement, TakesFewNodesAndKeepsLargeSpaces) {
-  const std::map<std::string, int> free = {
-      {"a", 1}, {"b", 4}, {"c", 2}, {"d", 0}};
-  EXPECT_THAT(PlaceGang(free, 2).value(), ElementsAre("c", "c"));
-  EXPECT_THAT(PlaceGang(free, 5).value(), ElementsAre("b", "b", "b", "b", "a"));
-  EXPECT_FALSE(PlaceGang(free, 8).has_value());
-}
-
-TEST(History, ASlowReaderSkipsToWhatIsKept) {
-  History<int, 3> history;
-  for (int i = 1; i <= 5; ++i) history.Append(i);
-  int64_t cursor = 1;
-  EXPECT_THAT(history.ReadAfter(cursor), ElementsAre(3, 4, 5));
-  history.Append(6);
-  EXPECT_THAT(history.ReadAfter(cursor), ElementsAre(6));
-  EXPECT_THAT(history.ReadAfter(cursor), IsEmpty());
+  EXPECT_EQ(faults.size(), 8);
 }
 
 }  // namespace

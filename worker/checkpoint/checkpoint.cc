@@ -1,6 +1,7 @@
 #include "worker/checkpoint/checkpoint.h"
 
 #include <bit>
+#include <span>
 
 #include "absl/strings/numbers.h"
 #include "base/durable_file.h"
@@ -35,42 +36,12 @@ std::string ManifestChecksum(const CheckpointManifest& manifest) {
   return checksum.Hex();
 }
 
-// Each tensor is a run of elements, named "KIND/PARAMETER@FIRST_ELEMENT".
-absl::StatusOr<std::string> WriteShare(Trainer& trainer,
-                                       const std::string& path) {
-  std::vector<TensorHeading> headings;
-  std::vector<Tensor> runs;
-  for (const BucketShard& shard : trainer.shards()) {
-    for (const Parameter& parameter : trainer.layout().parameters()) {
-      const int64_t origin = parameter.extent.begin;
-      const Range run =
-          Intersection({origin, origin + parameter.size()}, shard.share);
-      if (run.size() == 0) continue;
-      for (const auto& [kind, state] : {std::pair{"master", shard.master},
-                                        {"moment1", shard.moment1},
-                                        {"moment2", shard.moment2}}) {
-        headings.push_back(
-            {fmt::format("{}/{}@{}", kind, parameter.name, run.begin - origin),
-             state.dtype,
-             {run.size()}});
-        runs.push_back(state.Cols(run.Shifted(-shard.owned.begin)));
-      }
-    }
-  }
-  ASSIGN_OR_RETURN(DurableFile file, DurableFile::Create(path));
-  RETURN_IF_ERROR(file.Append(SafetensorsHeader(headings)));
-  constexpr int64_t kPieceElements = 1 << 20;
-  std::string bytes;
-  for (const Tensor& run : runs) {
-    for (int64_t i = 0; i < CeilDiv(run.cols, kPieceElements); ++i) {
-      const Tensor piece = run.Cols(Block(run.cols, kPieceElements, i));
-      bytes.resize(piece.bytes());
-      RETURN_IF_ERROR(trainer.Download(piece, bytes.data()));
-      RETURN_IF_ERROR(file.Append(bytes));
-    }
-  }
-  RETURN_IF_ERROR(file.Commit());
-  return file.checksum();
+bool AllFinite(std::span<const float> values) {
+  constexpr uint32_t kExponent = 0x7F800000;
+  uint32_t largest = 0;
+  for (const float value : values)
+    largest = std::max(largest, std::bit_cast<uint32_t>(value) & kExponent);
+  return largest != kExponent;
 }
 
 absl::StatusOr<CheckpointManifest> ReadManifest(const std::string& folder) {
@@ -137,19 +108,86 @@ ParameterSource SourceOf(const std::shared_ptr<StoredRuns>& runs,
 
 }  // namespace
 
-absl::Status SaveCheckpoint(Trainer& trainer, int rank, int step,
-                            const std::string& folder,
-                            const std::function<absl::Status()>& may_publish) {
-  RETURN_IF_ERROR(CreateFolders(folder));
-  ASSIGN_OR_RETURN(const std::string checksum,
-                   WriteShare(trainer, JoinPath(folder, RankFileName(rank))));
-  Trainer::Note note{};
-  checksum.copy(note.data(), note.size() - 1);
-  ASSIGN_OR_RETURN(const std::vector<Trainer::Note> checksums,
-                   trainer.Exchange(note));
-  if (rank != 0) return absl::OkStatus();
+// Each tensor is a run of elements, named "KIND/PARAMETER@FIRST_ELEMENT".
+CheckpointShare::CheckpointShare(const Trainer& trainer) {
+  std::vector<TensorHeading> headings;
+  for (const BucketShard& shard : trainer.shards()) {
+    for (const Parameter& parameter : trainer.layout().parameters()) {
+      const int64_t origin = parameter.extent.begin;
+      const Range run =
+          Intersection({origin, origin + parameter.size()}, shard.share);
+      if (run.size() == 0) continue;
+      for (const auto& [kind, state] : {std::pair{"master", shard.master},
+                                        {"moment1", shard.moment1},
+                                        {"moment2", shard.moment2}}) {
+        headings.push_back(
+            {fmt::format("{}/{}@{}", kind, parameter.name, run.begin - origin),
+             state.dtype,
+             {run.size()}});
+        runs_.push_back(state.Cols(run.Shifted(-shard.owned.begin)));
+        bytes_ += runs_.back().bytes();
+      }
+    }
+  }
+  header_ = SafetensorsHeader(headings);
+}
 
-  const UpdateState& state = trainer.update_state();
+absl::Status CheckpointShare::CopyTo(Trainer& trainer, std::byte* copy) const {
+  for (const Tensor& run : runs_) {
+    RETURN_IF_ERROR(trainer.Download(run, copy));
+    copy += run.bytes();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> CheckpointShare::WriteFromDevice(
+    Trainer& trainer, std::byte* staging, const std::string& folder,
+    int rank) const {
+  return Write(
+      [&](const Tensor& piece) -> absl::StatusOr<const std::byte*> {
+        RETURN_IF_ERROR(trainer.Download(piece, staging));
+        return staging;
+      },
+      folder, rank);
+}
+
+absl::StatusOr<std::string> CheckpointShare::WriteFromCopy(
+    const std::byte* copy, const std::string& folder, int rank) const {
+  return Write(
+      [&](const Tensor& piece) {
+        return std::exchange(copy, copy + piece.bytes());
+      },
+      folder, rank);
+}
+
+absl::StatusOr<std::string> CheckpointShare::Write(const Fetch& fetch,
+                                                   const std::string& folder,
+                                                   int rank) const {
+  constexpr int64_t kPieceElements = kPieceBytes / sizeof(float);
+  RETURN_IF_ERROR(CreateFolders(folder));
+  ASSIGN_OR_RETURN(DurableFile file,
+                   DurableFile::Create(JoinPath(folder, RankFileName(rank))));
+  RETURN_IF_ERROR(file.Append(header_));
+  for (const Tensor& run : runs_) {
+    for (int64_t i = 0; i < CeilDiv(run.cols, kPieceElements); ++i) {
+      const Tensor piece = run.Cols(Block(run.cols, kPieceElements, i));
+      ASSIGN_OR_RETURN(const std::byte* bytes, fetch(piece));
+      const std::span values(reinterpret_cast<const float*>(bytes), piece.cols);
+      if (!AllFinite(values)) {
+        return absl::OutOfRangeError(
+            "Some weights or moments are NaN or infinite.");
+      }
+      RETURN_IF_ERROR(file.Append(
+          {reinterpret_cast<const char*>(bytes), values.size_bytes()}));
+    }
+  }
+  RETURN_IF_ERROR(file.Commit());
+  return file.checksum();
+}
+
+absl::Status PublishCheckpoint(const std::string& folder, int step,
+                               const UpdateState& state,
+                               const std::vector<std::string>& checksums) {
   CheckpointManifest manifest;
   manifest.set_format_version(kManifestVersion);
   manifest.set_step(step);
@@ -160,10 +198,9 @@ absl::Status SaveCheckpoint(Trainer& trainer, int rank, int step,
   for (size_t i = 0; i < checksums.size(); ++i) {
     internal::StoredFile& file = *manifest.add_files();
     file.set_name(RankFileName(i));
-    file.set_checksum(checksums[i].data());
+    file.set_checksum(checksums[i]);
   }
   manifest.set_checksum(ManifestChecksum(manifest));
-  RETURN_IF_ERROR(may_publish());
   RETURN_IF_ERROR(WriteFileDurably(ManifestPath(folder),
                                    ToJson(manifest, JsonLayout::kIndented)));
   return SyncFolder(ParentFolder(folder));

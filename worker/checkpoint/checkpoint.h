@@ -9,11 +9,42 @@
 
 namespace lockstep {
 
-// Every rank calls this. It writes its share, and waits for the others. Rank 0
-// then calls `may_publish` and, if that allows, writes the manifest.
-absl::Status SaveCheckpoint(Trainer& trainer, int rank, int step,
-                            const std::string& folder,
-                            const std::function<absl::Status()>& may_publish);
+// The part of a trainer's state that its rank saves.
+class CheckpointShare {
+ public:
+  static constexpr int64_t kPieceBytes = 4 << 20;
+
+  explicit CheckpointShare(const Trainer& trainer);
+
+  int64_t bytes() const { return bytes_; }
+  absl::Status CopyTo(Trainer& trainer, std::byte* copy) const;
+
+  // Both write the rank's file in `folder`, sync it, and return its checksum. A
+  // value that is not finite is an error. `staging` holds kPieceBytes.
+  absl::StatusOr<std::string> WriteFromDevice(Trainer& trainer,
+                                              std::byte* staging,
+                                              const std::string& folder,
+                                              int rank) const;
+  // Any thread may call it.
+  absl::StatusOr<std::string> WriteFromCopy(const std::byte* copy,
+                                            const std::string& folder,
+                                            int rank) const;
+
+ private:
+  using Fetch = std::function<absl::StatusOr<const std::byte*>(const Tensor&)>;
+
+  absl::StatusOr<std::string> Write(const Fetch& fetch,
+                                    const std::string& folder, int rank) const;
+
+  std::string header_;
+  std::vector<Tensor> runs_;
+  int64_t bytes_ = 0;
+};
+
+// Makes the folder a checkpoint, given each rank's checksum.
+absl::Status PublishCheckpoint(const std::string& folder, int step,
+                               const UpdateState& state,
+                               const std::vector<std::string>& checksums);
 
 // Whether the folder has a manifest. Without one it is a save that never ended.
 bool IsPublishedCheckpoint(const std::string& folder);

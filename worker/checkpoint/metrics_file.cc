@@ -6,12 +6,14 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/durable_file.h"
 #include "base/mapped_file.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::string_view kLineStart = "{\"step\":";
+constexpr size_t kMaxUnwrittenBytes = 16 << 20;
 
 // The length of the whole lines at the start that are for steps up to `step`.
 size_t BytesThrough(std::string_view text, int step) {
@@ -37,11 +39,15 @@ std::string Number(double value) {
 }  // namespace
 
 absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path,
-                                              int resumed_step) {
-  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
+                                              int resumed_step, bool replace) {
+  constexpr int kFlags = O_WRONLY | O_CREAT | O_APPEND;
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, kFlags));
   ASSIGN_OR_RETURN(const MappedFile old, MappedFile::Open(path));
-  if (ftruncate(fd.get(), static_cast<off_t>(
-                              BytesThrough(old.bytes(), resumed_step))) != 0) {
+  const size_t kept = BytesThrough(old.bytes(), resumed_step);
+  if (replace) {
+    RETURN_IF_ERROR(WriteFileDurably(path, old.bytes().substr(0, kept)));
+    ASSIGN_OR_RETURN(fd, OpenFile(path, kFlags));
+  } else if (ftruncate(fd.get(), static_cast<off_t>(kept)) != 0) {
     return SystemError("shorten", path);
   }
   return MetricsFile(path, std::move(fd));
@@ -67,7 +73,19 @@ absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
     add("validation_loss", Number(metrics.validation_loss()));
   if (metrics.has_loss_scale()) add("loss_scale", Number(metrics.loss_scale()));
   if (metrics.has_skipped()) add("skipped", metrics.skipped());
-  return WriteAll(fd_.get(), line + "}\n", path_);
+  unwritten_ += line + "}\n";
+  const absl::Status status = Flush();
+  return unwritten_.size() > kMaxUnwrittenBytes ? status : absl::OkStatus();
+}
+
+absl::Status MetricsFile::Flush() {
+  while (!unwritten_.empty()) {
+    const ssize_t count =
+        write(fd_.get(), unwritten_.data(), unwritten_.size());
+    if (count < 0) return SystemError("write", path_);
+    unwritten_.erase(0, count);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status MetricsFile::Sync() {

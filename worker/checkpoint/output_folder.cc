@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <sstream>
 
 #include "absl/strings/numbers.h"
+#include "base/allowed_paths.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
 #include "proto/message_io.h"
@@ -18,6 +20,14 @@ namespace {
 
 constexpr int kRecordVersion = 1;
 constexpr const char* kRecordName = "lockstep-output.json";
+constexpr const char* kChoicesName = "kernel-choices.txt";
+
+absl::Status Superseded(const std::string& path) {
+  return FailedPrecondition(
+      "{} was removed, or taken over by a later start of the job, so this one "
+      "stops.",
+      path);
+}
 
 // The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
 absl::StatusOr<std::vector<int>> ListNumbered(const std::string& folder,
@@ -62,6 +72,45 @@ absl::Status CheckOwner(const std::string& path,
     }
     return absl::OkStatus();
   }
+  ASSIGN_OR_RETURN(const std::string difference,
+                   OutputFolder::CompareWithRecord(path, identity));
+  if (difference.empty()) return absl::OkStatus();
+  return FailedPrecondition(
+      "The output folder {} belongs to a different job: {}. Undo that change "
+      "to resume it, or choose another output_dir.",
+      path, difference);
+}
+
+// The lock file names its last holder. Returns whether that was an earlier
+// start of the claimant's job, whose lock is then broken: after a partition it
+// can still be held.
+absl::StatusOr<bool> BreakOwnLock(const std::string& path,
+                                  const OutputFolder::Claimant& claimant) {
+  const std::string lock_path = JoinPath(path, kLockFileName);
+  std::istringstream holder(ReadFile(lock_path, 4096).value_or(""));
+  OutputFolder::Claimant last{};
+  if (!(holder >> last.job_id >> last.attempt) ||
+      last.job_id != claimant.job_id)
+    return false;
+  if (last.attempt >= claimant.attempt) return Superseded(path);
+  RETURN_IF_ERROR(RemoveRecursively(lock_path));
+  return true;
+}
+
+absl::Status SignLock(const UniqueFd& lock, const std::string& path,
+                      const OutputFolder::Claimant& claimant) {
+  if (ftruncate(lock.get(), 0) != 0) return SystemError("lock", path);
+  RETURN_IF_ERROR(WriteAll(
+      lock.get(), fmt::format("{} {}\n", claimant.job_id, claimant.attempt),
+      JoinPath(path, kLockFileName)));
+  return fsync(lock.get()) == 0 ? absl::OkStatus() : SystemError("lock", path);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> OutputFolder::CompareWithRecord(
+    const std::string& path, const internal::OutputRecord& identity) {
+  const std::string record_path = JoinPath(path, kRecordName);
   ASSIGN_OR_RETURN(const std::string json, ReadFile(record_path, 64 << 20));
   internal::OutputRecord stored;
   if (!FromJson(json, stored).ok() || stored.format_version() < 1) {
@@ -76,22 +125,19 @@ absl::Status CheckOwner(const std::string& path,
         "Lockstep.",
         record_path, stored.format_version(), kRecordVersion);
   }
-  const std::string difference = DescribeDifference(stored, identity);
-  if (difference.empty()) return absl::OkStatus();
-  return FailedPrecondition(
-      "The output folder {} belongs to a different job: {}. Undo that change "
-      "to resume it, or choose another output_dir.",
-      path, difference);
+  return DescribeDifference(stored, identity);
 }
 
-}  // namespace
-
 absl::StatusOr<OutputFolder> OutputFolder::Claim(
-    const std::string& path, internal::OutputRecord identity) {
+    const std::string& path, internal::OutputRecord identity,
+    const Claimant& claimant) {
+  RETURN_IF_ERROR(FileConfinement().Check(path));
   // Once before the lock, so that a stranger's folder does not even gain that.
   RETURN_IF_ERROR(CheckOwner(path, identity));
+  ASSIGN_OR_RETURN(const bool taken_over, BreakOwnLock(path, claimant));
   ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
   RETURN_IF_ERROR(CheckOwner(path, identity));
+  RETURN_IF_ERROR(SignLock(lock, path, claimant));
   if (!PathExists(JoinPath(path, kRecordName))) {
     identity.set_format_version(kRecordVersion);
     RETURN_IF_ERROR(WriteFileDurably(JoinPath(path, kRecordName),
@@ -101,6 +147,7 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path));
   OutputFolder folder(path, std::move(lock),
                       attempts.empty() ? 1 : attempts.front() + 1);
+  folder.taken_over_ = taken_over;
   // Exclusive, for file systems whose locks do not reach other machines.
   if (mkdir(folder.AttemptFolder().c_str(), 0777) != 0)
     return SystemError("claim", folder.AttemptFolder());
@@ -122,12 +169,23 @@ std::string OutputFolder::MetricsPath() const {
   return JoinPath(path_, "metrics.jsonl");
 }
 
+absl::StatusOr<std::string> OutputFolder::ReadKernelChoices() const {
+  const std::string path = JoinPath(path_, kChoicesName);
+  return PathExists(path) ? ReadFile(path, 1 << 20) : "";
+}
+
+absl::Status OutputFolder::KeepKernelChoices(const std::string& choices) const {
+  RETURN_IF_ERROR(CheckCurrent());
+  return WriteFileDurably(JoinPath(path_, kChoicesName), choices);
+}
+
 // By attempt first: what a later attempt saves replaces any higher step of an
 // earlier one, which it must have found damaged.
 absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
   std::vector<std::string> folders;
   for (const int attempt : attempts) {
+    if (attempt > attempt_) continue;
     ASSIGN_OR_RETURN(const std::vector<int> steps,
                      ListNumbered(AttemptPath(path_, attempt), "step-"));
     for (const int step : steps)
@@ -137,7 +195,7 @@ absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
 }
 
 absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
-    std::vector<std::string>& notices) const {
+    std::vector<std::string>& notices) {
   ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
   absl::Status first_damage;
   for (const std::string& folder : folders) {
@@ -145,9 +203,11 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
     const absl::Status status =
         OpenCheckpoint(folder, Verify::kChecksums).status();
     if (status.ok()) return folder;
-    if (absl::IsFailedPrecondition(status)) return status;
+    if (absl::IsFailedPrecondition(status) || absl::IsPermissionDenied(status))
+      return status;
     notices.push_back("Passing over a damaged checkpoint: " +
                       MessageOf(status));
+    damaged_.insert(folder);
     first_damage.Update(status);
   }
   if (first_damage.ok() && PathExists(JoinPath(path_, "model"))) {
@@ -167,10 +227,7 @@ absl::Status OutputFolder::CheckCurrent() const {
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
   if (!attempts.empty() && attempts.front() == attempt_)
     return absl::OkStatus();
-  return FailedPrecondition(
-      "{} was removed, or taken over by a later start of the job, so this one "
-      "stops.",
-      path_);
+  return Superseded(path_);
 }
 
 absl::Status OutputFolder::Prune(int keep) const {
@@ -178,7 +235,8 @@ absl::Status OutputFolder::Prune(int keep) const {
   ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
   bool past_newest = false;
   for (const std::string& folder : folders) {
-    const bool published = IsPublishedCheckpoint(folder);
+    const bool published =
+        IsPublishedCheckpoint(folder) && !damaged_.contains(folder);
     past_newest = past_newest || published;
     // Other ranks may already be writing the next one.
     if (!past_newest || (published && keep-- > 0)) continue;
@@ -186,8 +244,11 @@ absl::Status OutputFolder::Prune(int keep) const {
   }
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
   for (const int attempt : attempts) {
-    if (attempt != attempt_)
-      rmdir(AttemptPath(path_, attempt).c_str());  // Only if it is empty.
+    if (attempt >= attempt_) continue;
+    const std::string folder = AttemptPath(path_, attempt);
+    ASSIGN_OR_RETURN(const std::vector<int> steps,
+                     ListNumbered(folder, "step-"));
+    if (steps.empty()) RETURN_IF_ERROR(RemoveRecursively(folder));
   }
   return absl::OkStatus();
 }
@@ -205,9 +266,15 @@ absl::Status OutputFolder::PublishModel(
     const std::function<absl::Status(const std::string&)>& write) const {
   const std::string name =
       fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
-  const std::string partial = JoinPath(path_, "models/.partial");
+  const std::string models = JoinPath(path_, "models");
+  const std::string partial =
+      JoinPath(models, fmt::format(".partial-{}", attempt_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(models));
   RETURN_IF_ERROR(CheckCurrent());
-  RETURN_IF_ERROR(RemoveRecursively(partial));
+  for (const std::string& left_over : names) {
+    if (left_over.starts_with(".partial"))
+      RETURN_IF_ERROR(RemoveRecursively(JoinPath(models, left_over)));
+  }
   RETURN_IF_ERROR(write(partial));
   RETURN_IF_ERROR(CheckCurrent());
   RETURN_IF_ERROR(RenameDurably(partial, JoinPath(path_, name)));

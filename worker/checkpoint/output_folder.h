@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,10 +14,22 @@ namespace lockstep {
 // docs/output.md shows the layout.
 class OutputFolder {
  public:
+  // Which start of which of a coordinator's jobs.
+  struct Claimant {
+    std::string job_id;
+    int attempt;
+  };
+
   // Locks the folder and takes its next attempt number. A folder that is in
-  // use, or holds another job's work, is refused and left as it is.
+  // use, or holds another job's work, is refused and left as it is. Only an
+  // earlier start of the same job is pushed out, since it has been given up.
   static absl::StatusOr<OutputFolder> Claim(const std::string& path,
-                                            internal::OutputRecord identity);
+                                            internal::OutputRecord identity,
+                                            const Claimant& claimant = {});
+
+  // How `identity` differs from that of the folder's job, as a clause; or "".
+  static absl::StatusOr<std::string> CompareWithRecord(
+      const std::string& path, const internal::OutputRecord& identity);
 
   // Where any rank of an attempt saves a step.
   static std::string CheckpointFolder(const std::string& attempt_folder,
@@ -25,17 +38,23 @@ class OutputFolder {
   // This attempt writes checkpoints only under here.
   std::string AttemptFolder() const;
   std::string MetricsPath() const;
+  // Whether an earlier start of the same job had it last, and may still run.
+  bool taken_over() const { return taken_over_; }
+
+  // The back end's choice of kernels, which later attempts must repeat; or "".
+  absl::StatusOr<std::string> ReadKernelChoices() const;
+  absl::Status KeepKernelChoices(const std::string& choices) const;
 
   // The newest sound checkpoint, or "" if none was ever published. Damaged ones
   // are passed over with a notice each; if all are, or all were
   // removed from a finished job, that is an error.
-  absl::StatusOr<std::string> FindCheckpoint(
-      std::vector<std::string>& notices) const;
+  absl::StatusOr<std::string> FindCheckpoint(std::vector<std::string>& notices);
 
   // Fails once a later attempt has started. This one must then change nothing.
   absl::Status CheckCurrent() const;
 
-  // Removes all but the newest `keep` checkpoints, and saves that never ended.
+  // Removes all but the newest `keep` checkpoints, with those found damaged and
+  // saves that never ended.
   absl::Status Prune(int keep) const;
 
   // Whether `model` already points at the export of this step.
@@ -51,12 +70,14 @@ class OutputFolder {
   OutputFolder(std::string path, UniqueFd lock, int attempt)
       : path_(std::move(path)), lock_(std::move(lock)), attempt_(attempt) {}
 
-  // Published or not, newest first.
+  // Up to this attempt's, published or not, newest first.
   absl::StatusOr<std::vector<std::string>> ListCheckpoints() const;
 
   std::string path_;
   UniqueFd lock_;
   int attempt_;
+  bool taken_over_ = false;
+  std::set<std::string> damaged_;
 };
 
 }  // namespace lockstep

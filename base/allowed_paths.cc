@@ -1,0 +1,97 @@
+#include "base/allowed_paths.h"
+
+#include <algorithm>
+#include <deque>
+#include <filesystem>
+
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+// Unlike weakly_canonical, it follows a link whose target does not exist yet,
+// as creating a file there would. Gives "" for a loop of links.
+std::string FollowLinks(const std::string& path) {
+  using Path = std::filesystem::path;
+  constexpr int kMaxLinks = 40;
+  std::error_code error;
+  const Path absolute = std::filesystem::absolute(path, error);
+  std::deque<Path> parts(absolute.begin(), absolute.end());
+  Path resolved;
+  for (int links = 0; !parts.empty();) {
+    const Path part = std::move(parts.front());
+    parts.pop_front();
+    if (part == "..") {
+      resolved = resolved.parent_path();
+    } else if (part != "." && !part.empty()) {
+      const Path target = std::filesystem::read_symlink(resolved / part, error);
+      if (error) {
+        resolved /= part;
+      } else {
+        if (++links > kMaxLinks) return "";
+        parts.insert(parts.begin(), target.begin(), target.end());
+      }
+    }
+  }
+  return resolved;
+}
+
+bool IsAtOrUnder(const std::string& path, const std::string& folder) {
+  return !path.empty() && !folder.empty() && path.starts_with(folder) &&
+         (path.size() == folder.size() || folder == "/" ||
+          path[folder.size()] == '/');
+}
+
+AllowedPaths& ProcessConfinement() {
+  // Never destroyed, since threads may use files until the process ends.
+  static auto* const kAllowed = new AllowedPaths;
+  return *kAllowed;
+}
+
+}  // namespace
+
+AllowedPaths::AllowedPaths(const std::vector<std::string>& folders) {
+  for (const std::string& folder : folders)
+    folders_.push_back(FollowLinks(folder));
+}
+
+absl::Status AllowedPaths::Check(const std::string& path) const {
+  return folders_.empty() ? absl::OkStatus()
+                          : CheckResolved(FollowLinks(path), path);
+}
+
+absl::Status AllowedPaths::CheckOpened(int fd, const std::string& path) const {
+  if (folders_.empty()) return absl::OkStatus();
+  std::error_code error;
+  return CheckResolved(
+      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), error),
+      path);
+}
+
+bool AllowedPaths::MayList(const std::string& folder) const {
+  if (folders_.empty()) return true;
+  const std::string resolved = FollowLinks(folder);
+  return std::ranges::any_of(folders_, [&](const std::string& allowed) {
+    return IsAtOrUnder(resolved, allowed) || IsAtOrUnder(allowed, resolved);
+  });
+}
+
+absl::Status AllowedPaths::CheckResolved(const std::string& resolved,
+                                         const std::string& path) const {
+  if (std::ranges::any_of(folders_, [&](const std::string& folder) {
+        return IsAtOrUnder(resolved, folder);
+      }))
+    return absl::OkStatus();
+  return Error(absl::StatusCode::kPermissionDenied,
+               "{} leads outside the coordinator's --allow-path. Use a path "
+               "under {}.",
+               path, ListAlternatives(folders_));
+}
+
+void ConfineFiles(AllowedPaths allowed) {
+  ProcessConfinement() = std::move(allowed);
+}
+
+const AllowedPaths& FileConfinement() { return ProcessConfinement(); }
+
+}  // namespace lockstep

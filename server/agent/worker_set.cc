@@ -1,0 +1,179 @@
+#include "server/agent/worker_set.h"
+
+#include <algorithm>
+
+#include "base/logging.h"
+#include "base/machine.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+// Long enough for the rank at fault to say what went wrong.
+constexpr std::chrono::seconds kAbandonGrace(2);
+constexpr std::chrono::seconds kNoGrace(0);
+
+}  // namespace
+
+using internal::AgentCommand;
+using internal::AgentMessage;
+using internal::WorkerOutcome;
+using internal::WorkerReport;
+
+void WorkerSet::Obey(const AgentCommand& command) {
+  if (command.has_start()) {
+    Start(command.start());
+  } else if (command.has_stop()) {
+    Stop(command.stop());
+  } else if (command.has_delivery()) {
+    Worker* worker = FindRunning(command.delivery().id());
+    if (worker == nullptr || !worker->unanswered_get ||
+        worker->unanswered_get->get() != command.delivery().value().key())
+      return;
+    worker->unanswered_get.reset();
+    worker->process->Deliver(command.delivery().value());
+  } else if (command.has_acknowledged()) {
+    outbox_.Acknowledge(command.acknowledged());
+    workers_.remove_if([&](const Worker& worker) {
+      return worker.exit_sequence > 0 &&
+             worker.exit_sequence <= outbox_.acknowledged();
+    });
+  }
+}
+
+void WorkerSet::Leave(bool at_once) {
+  leaving_ = true;
+  for (const Worker& worker : workers_) {
+    if (worker.exit_sequence == 0)
+      worker.process->Stop(at_once ? kNoGrace : options_.stop_grace);
+  }
+}
+
+void WorkerSet::Introduce(AgentMessage::Hello& hello) {
+  hello.set_leaving(leaving_);
+  outbox_.Rewind();
+  meetings_.clear();
+  for (const Worker& worker : workers_) {
+    *hello.add_workers() = worker.held;
+    meetings_.insert(meetings_.end(), worker.puts.begin(), worker.puts.end());
+    if (worker.unanswered_get) meetings_.push_back(*worker.unanswered_get);
+  }
+}
+
+AgentMessage WorkerSet::Heartbeat() const {
+  AgentMessage message;
+  message.mutable_heartbeat()->set_leaving(leaving_);
+  for (const Worker& worker : workers_) {
+    if (worker.exit_sequence > 0) continue;
+    WorkerReport& report = *message.mutable_heartbeat()->add_workers();
+    *report.mutable_id() = worker.held.id();
+    *report.mutable_progress() = worker.progress;
+  }
+  return message;
+}
+
+std::optional<AgentMessage> WorkerSet::TakeNews() {
+  if (meetings_.empty()) return outbox_.Next();
+  AgentMessage message;
+  *message.mutable_report() = std::move(meetings_.front());
+  meetings_.pop_front();
+  return message;
+}
+
+bool WorkerSet::idle() const {
+  return std::ranges::all_of(
+      workers_, [](const Worker& worker) { return worker.exit_sequence > 0; });
+}
+
+WorkerSet::Worker* WorkerSet::FindRunning(const internal::WorkerId& id) {
+  for (Worker& worker : workers_) {
+    const internal::WorkerId& its = worker.held.id();
+    if (worker.exit_sequence == 0 && its.job_id() == id.job_id() &&
+        its.attempt() == id.attempt() && its.rank() == id.rank())
+      return &worker;
+  }
+  return nullptr;
+}
+
+void WorkerSet::Start(const internal::TrainTask& assignment) {
+  internal::WorkerTask task;
+  internal::TrainTask& train = *task.mutable_train() = assignment;
+  const v1::ResourcesSpec& resources = train.job().spec().resources();
+  const internal::GpuAssignment& gpus = train.gpus();
+  const auto sharers = static_cast<int>(
+      gpus.gpus().empty() ? options_.cpu_slots
+                          : std::max<size_t>(1, options_.gpus.usable.size()));
+  train.set_address(options_.advertise_address);
+  train.set_threads(resources.has_threads()
+                        ? resources.threads()
+                        : std::max(1, UsableCores() / sharers));
+  Worker& worker = workers_.emplace_back();
+  *worker.held.mutable_id() = train.id();
+  if (!gpus.gpus().empty())
+    worker.held.set_gpu(gpus.gpus(gpus.local_rank()).uuid());
+
+  auto process = leaving_ ? absl::CancelledError("Its node is shutting down.")
+                          : WorkerProcess::Start(task);
+  if (!process.ok()) {
+    WorkerOutcome outcome;
+    outcome.set_kind(leaving_ ? WorkerOutcome::INTERRUPTED
+                              : WorkerOutcome::UNABLE);
+    outcome.set_message(RepairUtf8(MessageOf(process.status())));
+    return ReportExit(worker, outcome);
+  }
+  worker.process = *std::move(process);
+  LogInfo("Started rank {} of {} as process {}.", train.id().rank(),
+          train.id().job_id(), worker.process->pid());
+  WorkerReport report;
+  report.set_started_pid(worker.process->pid());
+  Hear(worker, std::move(report));
+  worker.monitor = std::jthread([this, &worker] { Monitor(worker); });
+}
+
+void WorkerSet::Stop(const AgentCommand::StopWorker& order) {
+  const Worker* worker = FindRunning(order.id());
+  if (worker == nullptr) return;
+  if (order.manner() == AgentCommand::StopWorker::SAVE)
+    return worker->process->Stop(options_.stop_grace);
+  worker->process->Abandon(order.manner() == AgentCommand::StopWorker::KILL
+                               ? kNoGrace
+                               : kAbandonGrace);
+}
+
+void WorkerSet::Monitor(Worker& worker) {
+  const WorkerOutcome outcome = worker.process->Wait([&](WorkerReport report) {
+    const std::lock_guard lock(mutex_);
+    Hear(worker, std::move(report));
+  });
+  const std::lock_guard lock(mutex_);
+  ReportExit(worker, outcome);
+}
+
+void WorkerSet::Hear(Worker& worker, WorkerReport report) {
+  if (report.has_progress()) {
+    worker.progress = report.progress();
+    return;
+  }
+  *report.mutable_id() = worker.held.id();
+  if (report.has_put()) {
+    meetings_.push_back(worker.puts.emplace_back(std::move(report)));
+  } else if (report.has_get()) {
+    meetings_.push_back(worker.unanswered_get.emplace(std::move(report)));
+  } else {
+    outbox_.Add(std::move(report));
+  }
+  changed_.notify_all();
+}
+
+void WorkerSet::ReportExit(Worker& worker, const WorkerOutcome& outcome) {
+  const internal::WorkerId& id = worker.held.id();
+  LogInfo("Rank {} of {} ended as {}. {}", id.rank(), id.job_id(),
+          WorkerOutcome::Kind_Name(outcome.kind()), outcome.message());
+  WorkerReport report;
+  *report.mutable_id() = id;
+  *report.mutable_exited() = outcome;
+  worker.exit_sequence = outbox_.Add(std::move(report));
+  changed_.notify_all();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,307 @@
+// Cluster: nodes join, report, fail and leave.
+#include <algorithm>
+
+#include "base/units.h"
+#include "config/resolve.h"
+#include "server/coordinator/cluster.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kStrikesToQuarantine = 3;
+constexpr Seconds kStrikeLife = std::chrono::minutes(30);
+// A drained node is kept, since it is likely to be away for repairs.
+constexpr Seconds kAbsentNodeLife = std::chrono::hours(24);
+constexpr size_t kMaxNodeTextBytes = 255;
+constexpr int kMaxGpusOnNode = 64;
+
+bool IsOneShortLine(const std::string& text) {
+  return !text.empty() && text.size() <= kMaxNodeTextBytes &&
+         std::ranges::none_of(
+             text, [](unsigned char c) { return c < ' ' || c == 0x7F; });
+}
+
+}  // namespace
+
+using internal::AgentMessage;
+using internal::StoredJob;
+using internal::StoredNode;
+using internal::WorkerId;
+using internal::WorkerOutcome;
+
+absl::Status Cluster::On(const DrainRequest& request) {
+  NodeRecord* node = nodes_.Find(request.node);
+  if (node == nullptr) {
+    return Error(
+        absl::StatusCode::kNotFound,
+        "There is no node \"{:.100}\". `lockstep nodes --all` lists them.",
+        request.node);
+  }
+  node->stored.set_drained(!request.undo);
+  if (request.undo) {
+    node->stored.clear_quarantine();
+    node->stored.clear_strikes();
+  } else {
+    Evacuate(*node, "is being drained");
+  }
+  Changed(*node);
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::On(const AgentSaid& event) {
+  const AgentMessage& message = event.message;
+  if (message.has_hello()) return OnHello(message.hello());
+  NodeRecord* node = nodes_.Find(event.node);
+  if (node == nullptr || !node->connected) return absl::OkStatus();
+  node->heard_at = now_.uptime;
+  if (message.has_heartbeat()) OnHeartbeat(*node, message.heartbeat());
+  if (!message.has_report()) return absl::OkStatus();
+
+  const internal::WorkerReport& report = message.report();
+  JobRecord* record = FindLive(report.id());
+  if (record != nullptr && record->hosts[report.id().rank()] != node)
+    return absl::OkStatus();
+  // A gang's devices are freed together, and a stray worker's when it exits.
+  // Its Hello may have listed one whose exit was counted before.
+  if (report.has_exited() && record == nullptr) {
+    nodes_.Vacate(*node, KeyOf(report.id()));
+    reschedule_ = true;
+  }
+  if (message.sequence() <= node->stored.sequence()) return absl::OkStatus();
+  node->stored.set_sequence(message.sequence());
+  actions_.emplace_back(NodeChanged{event.node});
+  if (report.has_output_line() && jobs_.contains(report.id().job_id())) {
+    KeepLogLine kept{report.id().job_id()};
+    kept.line.set_rank(report.id().rank());
+    kept.line.set_attempt(report.id().attempt());
+    kept.line.set_text(report.output_line());
+    actions_.emplace_back(std::move(kept));
+  } else if (record != nullptr) {
+    OnReport(*record, report);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::On(const AgentDisconnected& event) {
+  NodeRecord* node = nodes_.Find(event.node);
+  if (node == nullptr || !node->connected) return absl::OkStatus();
+  node->connected = false;
+  reschedule_ = true;
+  const std::vector<WorkerId> workers = LiveWorkersOn(*node);
+  if (workers.empty() && node->stored.leaving()) Lose(*node, "");
+  for (const WorkerId& id : workers) {
+    if (JobRecord* record = FindLive(id)) Settle(*record);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::CheckHello(const AgentMessage::Hello& hello) {
+  const v1::Node& offer = hello.node();
+  if (!IsOneShortLine(offer.name()) || !IsOneShortLine(hello.incarnation()) ||
+      offer.address().size() > kMaxNodeTextBytes || offer.cpu_slots() < 1 ||
+      offer.cpu_slots() > kMaxWorkers || offer.gpus_size() > kMaxGpusOnNode ||
+      !std::ranges::all_of(offer.gpus(), [](const v1::Gpu& gpu) {
+        return IsOneShortLine(gpu.uuid()) && IsOneShortLine(gpu.model());
+      })) {
+    return InvalidArgument(
+        "An agent needs a name of one line and 1 to {} bytes, 1 to {} slots, "
+        "and at most {} GPUs.",
+        kMaxNodeTextBytes, kMaxWorkers, kMaxGpusOnNode);
+  }
+  const NodeRecord* known = nodes_.Find(offer.name());
+  if (known == nullptr && nodes_.records().size() >= kMaxNodes) {
+    return FailedPrecondition(
+        "The coordinator knows {} nodes, which is the limit. Reuse the name of "
+        "an absent one.",
+        kMaxNodes);
+  }
+  // A machine that rebooted leaves a connection that is open but silent.
+  if (known != nullptr && known->connected &&
+      known->stored.incarnation() != hello.incarnation() &&
+      now_.uptime - known->heard_at < policy_.lease / 2) {
+    return Error(
+        absl::StatusCode::kAlreadyExists,
+        "An agent named {} is already connected. Give this one another --name.",
+        offer.name());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::OnHello(const AgentMessage::Hello& hello) {
+  RETURN_IF_ERROR(CheckHello(hello));
+  NodeRecord& node = nodes_.records()[hello.node().name()];
+  if (node.stored.incarnation() != hello.incarnation()) {
+    if (node.stored.present())
+      Lose(node, "was lost when its agent started again");
+    node.stored.set_incarnation(hello.incarnation());
+    node.stored.clear_sequence();
+    node.stored.clear_foreign_jobs();
+    for (const AgentMessage::HeldWorker& worker : hello.workers()) {
+      if (!jobs_.contains(worker.id().job_id()))
+        node.stored.add_foreign_jobs(worker.id().job_id());
+    }
+  }
+  const std::vector<WorkerId> expected = LiveWorkersOn(node);
+  nodes_.Admit(node, hello.node());
+  node.connected = true;
+  node.heard_at = now_.uptime;
+  node.stored.set_leaving(hello.leaving());
+  NewCommand(node).mutable_welcome()->set_lease_seconds(policy_.lease.count());
+  Adopt(node, hello);
+  for (const WorkerId& id : expected) {
+    JobRecord* record = FindLive(id);
+    if (record != nullptr && !node.occupants.contains(KeyOf(id))) {
+      OnExit(*record, id.rank(), WorkerOutcome::INTERRUPTED,
+             "The order to start did not reach its node.");
+    }
+  }
+  if (hello.leaving()) Evacuate(node, "is shutting down");
+  DecideDevices();
+  Changed(node);
+  return absl::OkStatus();
+}
+
+void Cluster::Adopt(NodeRecord& node, const AgentMessage::Hello& hello) {
+  for (const AgentMessage::HeldWorker& worker : hello.workers()) {
+    const WorkerId& id = worker.id();
+    nodes_.Occupy(node, KeyOf(id), worker.gpu());
+    if (JobRecord* record = FindLive(id)) {
+      record->hang_detector.Add(id.rank(), now_.uptime);
+      // The first order may have been lost with the connection.
+      SendStop(node, id, record->attempt().stop());
+    } else if (std::ranges::count(node.stored.foreign_jobs(), id.job_id()) ==
+               0) {
+      SendStop(node, id, StoredJob::KILL);
+    }
+  }
+}
+
+void Cluster::OnHeartbeat(NodeRecord& node,
+                          const AgentMessage::Heartbeat& heartbeat) {
+  for (const internal::WorkerReport& worker : heartbeat.workers()) {
+    if (JobRecord* record = FindLive(worker.id())) {
+      record->hang_detector.Hear(worker.id().rank(), worker.progress(),
+                                 now_.uptime);
+    }
+  }
+  if (!heartbeat.leaving() || node.stored.leaving()) return;
+  node.stored.set_leaving(true);
+  Evacuate(node, "is shutting down");
+  Changed(node);
+}
+
+void Cluster::Evacuate(const NodeRecord& node, const std::string& why) {
+  for (const WorkerId& id : LiveWorkersOn(node)) {
+    if (JobRecord* record = FindLive(id)) {
+      StopGracefully(*record, StoredJob::REQUEUE,
+                     fmt::format("Node {} {}, so it goes on later from a "
+                                 "checkpoint of this step.",
+                                 node.name(), why));
+    }
+  }
+}
+
+void Cluster::Lose(NodeRecord& node, const std::string& how) {
+  const std::vector<WorkerId> workers = LiveWorkersOn(node);
+  nodes_.Dismiss(node);
+  Changed(node);
+  for (const WorkerId& id : workers) {
+    if (JobRecord* record = FindLive(id))
+      OnExit(*record, id.rank(), WorkerOutcome::CRASHED, how);
+  }
+}
+
+std::vector<WorkerId> Cluster::LiveWorkersOn(const NodeRecord& node) {
+  std::vector<WorkerId> workers;
+  for (const auto& [key, gpu] : node.occupants) {
+    WorkerId id;
+    id.set_job_id(std::get<0>(key));
+    id.set_attempt(std::get<1>(key));
+    id.set_rank(std::get<2>(key));
+    if (FindLive(id) != nullptr) workers.push_back(std::move(id));
+  }
+  return workers;
+}
+
+template <typename Predicate>
+void Cluster::WithdrawStrikes(NodeRecord& node, const Predicate& withdrawn) {
+  auto& strikes = *node.stored.mutable_strikes();
+  const auto kept = std::remove_if(strikes.begin(), strikes.end(), withdrawn);
+  if (kept == strikes.end()) return;
+  strikes.erase(kept, strikes.end());
+  if (strikes.size() < kStrikesToQuarantine) node.stored.clear_quarantine();
+  Changed(node);
+}
+
+void Cluster::CheckNodes() {
+  auto& records = nodes_.records();
+  for (auto entry = records.begin(); entry != records.end();) {
+    NodeRecord& node = entry->second;
+    const Seconds silent = now_.uptime - node.heard_at;
+    if (node.stored.present() && silent > policy_.lease) {
+      actions_.emplace_back(DropAgent{node.name()});
+      Lose(node, fmt::format("was lost with its agent, which was silent for {}",
+                             FormatSeconds(silent.count())));
+    }
+    // By the time of day, which outlives us. If it jumps, a strike only lasts
+    // too long or too short.
+    WithdrawStrikes(node, [&](const StoredNode::Strike& strike) {
+      return Seconds(now_.time.seconds() - strike.time().seconds()) >
+             kStrikeLife;
+    });
+    const bool forgotten =
+        silent > kAbsentNodeLife && !node.stored.drained() &&
+        std::ranges::none_of(gangs_, [&](const auto& gang) {
+          return std::ranges::count(gang.second->hosts, &node) > 0;
+        });
+    if (forgotten) Changed(node);
+    entry = forgotten ? records.erase(entry) : std::next(entry);
+  }
+}
+
+// A node that the job cannot do without is not quarantined, since the job may
+// be what is broken. Its budget of restarts then decides.
+void Cluster::Strike(NodeRecord& node, const JobRecord& record) {
+  if (node.stored.strikes_size() == kStrikesToQuarantine)
+    node.stored.mutable_strikes()->DeleteSubrange(0, 1);
+  StoredNode::Strike& strike = *node.stored.add_strikes();
+  strike.set_job_id(record.id());
+  *strike.mutable_time() = now_.time;
+  if (node.stored.strikes_size() == kStrikesToQuarantine &&
+      HasRoomWithout(record, nodes_, node)) {
+    node.stored.set_quarantine(fmt::format(
+        "It was the first to fail in {} attempts. The last, of {}: {}",
+        kStrikesToQuarantine, record.id(),
+        record.stored.attempt().cause().message()));
+    Notify(record, fmt::format("Node {} keeps failing, and is quarantined.",
+                               node.name()));
+  }
+  Changed(node);
+}
+
+void Cluster::Acquit(const JobRecord& record, NodeRecord& node) {
+  WithdrawStrikes(node, [&](const StoredNode::Strike& strike) {
+    return strike.job_id() == record.id();
+  });
+}
+
+// For jobs that said `auto` while there was no node to go by.
+void Cluster::DecideDevices() {
+  std::optional<bool> gpus;
+  for (auto& [id, record] : jobs_) {
+    if (record.resources().device() != v1::ResourcesSpec::DEVICE_AUTO ||
+        record.job().has_end_time())
+      continue;
+    if (!gpus) gpus = std::ranges::any_of(PresentPools(), &DevicePool::is_gpu);
+    record.stored.mutable_spec()->mutable_resources()->set_device(
+        *gpus ? v1::ResourcesSpec::DEVICE_CUDA : v1::ResourcesSpec::DEVICE_CPU);
+    actions_.emplace_back(JobChanged{id});
+  }
+}
+
+void Cluster::Changed(const NodeRecord& node) {
+  actions_.emplace_back(NodeChanged{node.name()});
+  reschedule_ = true;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "server/coordinator/hang_detector.h"
+#include "server/coordinator/job_fit.h"
+
+namespace lockstep {
+
+// A job's place in line: higher priority first, and then earlier arrival.
+using QueueKey = std::pair<int64_t, int64_t>;
+
+// All that the coordinator knows of a job.
+struct JobRecord {
+  v1::Job& job() { return *stored.mutable_job(); }
+  const v1::Job& job() const { return stored.job(); }
+  const std::string& id() const { return job().id(); }
+  internal::StoredJob::Attempt& attempt() { return *stored.mutable_attempt(); }
+  const v1::ResourcesSpec& resources() const {
+    return stored.spec().resources();
+  }
+  QueueKey key() const {
+    return {-int64_t{resources().priority()}, stored.arrived()};
+  }
+  bool has_gang() const { return !hosts.empty(); }
+  bool IsLive(int rank) const {
+    return std::ranges::binary_search(stored.attempt().live_ranks(), rank);
+  }
+  internal::WorkerId IdOf(int rank) const {
+    internal::WorkerId worker;
+    worker.set_job_id(id());
+    worker.set_attempt(job().attempt());
+    worker.set_rank(rank);
+    return worker;
+  }
+
+  internal::StoredJob stored;
+  // As it was submitted, with the tuning that it left open still open.
+  v1::ResolvedJob resolved;
+
+  // The rest is not stored.
+  std::vector<PoolFit> fits;  // By pool, as far as they were needed.
+  Seconds starts_after{};
+  bool awaits_room = false;  // Stopping jobs will leave it enough.
+  // While it has a gang.
+  std::vector<NodeRecord*> hosts;  // By rank.
+  int pool = 0;
+  HangDetector hang_detector;
+  Seconds started_at{};
+  Seconds grows_after = Seconds::max();
+  Seconds killed_at = Seconds::max();
+};
+
+// The jobs that are queued or have a gang.
+using JobLine = std::map<QueueKey, JobRecord*>;
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+// A length of time, or a moment on the coordinator's own clock, which neither
+// jumps nor runs while the coordinator is stalled.
+using Seconds = std::chrono::duration<double>;
+
+inline constexpr size_t kMaxWaitingJobs = 10'000;
+inline constexpr size_t kMaxEndedJobs = 1000;
+inline constexpr size_t kMaxNodes = 10'000;
+
+// What the cluster's operator decides.
+struct Policy {
+  // A node that says nothing for this long is lost.
+  Seconds lease{10};
+  // The least time for which a gang may stand still.
+  Seconds hang{20};
+  // The folders that jobs may use, without symbolic links; any, if empty.
+  std::vector<std::string> allowed_paths;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,157 @@
+#include "server/coordinator/store.h"
+
+#include "base/durable_file.h"
+#include "base/file_lock.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSchemaVersion = 1;
+
+// Blobs are messages of proto/lockstep; see Store::Batch.
+constexpr std::array kSchema = {
+    "CREATE TABLE jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL)",
+    // Apart, because it is large and never changes.
+    "CREATE TABLE inputs (job TEXT PRIMARY KEY, resolved BLOB NOT NULL)",
+    "CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
+    "CREATE TABLE history (job TEXT, series INTEGER, cursor INTEGER, entry "
+    "BLOB NOT NULL, PRIMARY KEY (job, series, cursor)) WITHOUT ROWID"};
+
+using Blob = Database::Blob;
+using Row = Database::Row;
+
+absl::Status ParseRow(std::string_view bytes, const std::string& path,
+                      google::protobuf::Message& message) {
+  if (message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+    return absl::OkStatus();
+  return DataLoss(
+      "{} holds a damaged record. Restore it, or choose another --state-dir.",
+      path);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder) {
+  std::unique_ptr<Store> store(new Store);
+  store->path_ = ":memory:";
+  if (!folder.empty()) {
+    ASSIGN_OR_RETURN(store->lock_, LockFolder(folder, "coordinator"));
+    store->path_ = JoinPath(AbsolutePath(folder), "lockstep.db");
+  }
+  ASSIGN_OR_RETURN(Database writer, Database::Open(store->path_));
+  store->reader_ = store->writer_ =
+      std::make_shared<Connection>(std::move(writer));
+  RETURN_IF_ERROR(store->PrepareSchema());
+  if (folder.empty()) return store;
+  RETURN_IF_ERROR(SyncFolder(folder));
+  ASSIGN_OR_RETURN(Database reader, Database::Open(store->path_));
+  store->reader_ = std::make_shared<Connection>(std::move(reader));
+  return store;
+}
+
+absl::Status Store::PrepareSchema() {
+  Database& database = writer_->database;
+  int64_t version = 0;
+  RETURN_IF_ERROR(database.Run("PRAGMA user_version", {}, [&](const Row& row) {
+    version = row.Number(0);
+    return absl::OkStatus();
+  }));
+  if (version > kSchemaVersion) {
+    return FailedPrecondition(
+        "{} has schema version {}, but this release reads up to {}. Upgrade "
+        "Lockstep.",
+        path_, version, kSchemaVersion);
+  }
+  for (const char* setting :
+       {"PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL",
+        "PRAGMA journal_size_limit = 16777216"})
+    RETURN_IF_ERROR(database.Run(setting));
+  if (version == kSchemaVersion) return absl::OkStatus();
+  RETURN_IF_ERROR(database.Run("BEGIN IMMEDIATE"));
+  for (const char* table : kSchema) RETURN_IF_ERROR(database.Run(table));
+  RETURN_IF_ERROR(
+      database.Run(fmt::format("PRAGMA user_version = {}", kSchemaVersion)));
+  return database.Run("COMMIT");
+}
+
+absl::StatusOr<Store::Contents> Store::Load() {
+  const std::lock_guard lock(writer_->mutex);
+  Contents contents;
+  RETURN_IF_ERROR(writer_->database.Run(
+      "SELECT record FROM nodes", {}, [&](const Row& row) {
+        return ParseRow(row.Bytes(0), path_,
+                        contents.state.nodes.emplace_back());
+      }));
+  RETURN_IF_ERROR(writer_->database.Run(
+      "SELECT record, resolved, "
+      "(SELECT max(cursor) FROM history h WHERE h.job = id AND series = 0), "
+      "(SELECT max(cursor) FROM history h WHERE h.job = id AND series = 1) "
+      "FROM jobs JOIN inputs ON inputs.job = id",
+      {}, [&](const Row& row) {
+        auto& [stored, resolved] = contents.state.jobs.emplace_back();
+        RETURN_IF_ERROR(ParseRow(row.Bytes(0), path_, stored));
+        contents.cursors[stored.job().id()] = {row.Number(2), row.Number(3)};
+        return ParseRow(row.Bytes(1), path_, resolved);
+      }));
+  return contents;
+}
+
+absl::Status Store::Commit(const Batch& batch) {
+  if (batch.empty()) return absl::OkStatus();
+  const std::lock_guard lock(writer_->mutex);
+  RETURN_IF_ERROR(writer_->database.Run("BEGIN IMMEDIATE"));
+  RETURN_IF_ERROR(Write(batch));
+  return writer_->database.Run("COMMIT");
+}
+
+absl::Status Store::Write(const Batch& batch) {
+  Database& database = writer_->database;
+  for (const auto& [id, resolved] : batch.new_inputs) {
+    RETURN_IF_ERROR(database.Run("REPLACE INTO inputs VALUES (?, ?)",
+                                 {id, Blob{resolved}}));
+  }
+  for (const auto& [id, series, cursor, message] : batch.entries) {
+    RETURN_IF_ERROR(database.Run("REPLACE INTO history VALUES (?, ?, ?, ?)",
+                                 {id, int64_t{series}, cursor, Blob{message}}));
+    if (cursor <= kSeriesLimit[series]) continue;
+    RETURN_IF_ERROR(database.Run(
+        "DELETE FROM history WHERE job = ? AND series = ? AND cursor <= ?",
+        {id, int64_t{series}, cursor - kSeriesLimit[series]}));
+  }
+  for (const auto& [id, record] : batch.jobs) {
+    if (record) {
+      RETURN_IF_ERROR(
+          database.Run("REPLACE INTO jobs VALUES (?, ?)", {id, Blob{*record}}));
+      continue;
+    }
+    for (const char* removal :
+         {"DELETE FROM jobs WHERE id = ?", "DELETE FROM inputs WHERE job = ?",
+          "DELETE FROM history WHERE job = ?"})
+      RETURN_IF_ERROR(database.Run(removal, {id}));
+  }
+  for (const auto& [name, record] : batch.nodes) {
+    RETURN_IF_ERROR(
+        record ? database.Run("REPLACE INTO nodes VALUES (?, ?)",
+                              {name, Blob{*record}})
+               : database.Run("DELETE FROM nodes WHERE name = ?", {name}));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> Store::Read(const std::string& job_id,
+                                                     Series series,
+                                                     int64_t& cursor) {
+  const std::lock_guard lock(reader_->mutex);
+  std::vector<std::string> messages;
+  RETURN_IF_ERROR(reader_->database.Run(
+      "SELECT cursor, entry FROM history WHERE job = ? AND series = ? AND "
+      "cursor > ? ORDER BY cursor LIMIT 64",
+      {job_id, int64_t{series}, cursor}, [&](const Row& row) {
+        cursor = row.Number(0);
+        messages.emplace_back(row.Bytes(1));
+        return absl::OkStatus();
+      }));
+  return messages;
+}
+
+}  // namespace lockstep

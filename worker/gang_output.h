@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "worker/checkpoint/output_folder.h"
+#include "worker/coordinator_link.h"
+#include "worker/job_inputs.h"
+
+namespace lockstep {
+
+// A rank's part in its attempt's hold on the output folder.
+struct GangOutput {
+  std::optional<OutputFolder> folder;  // Rank 0 alone has it.
+  std::string attempt_folder;
+  std::string checkpoint;  // The one to resume from, or "".
+};
+
+// Every rank calls this. Rank 0 claims the folder and picks the checkpoint. It
+// returns once each node has shown that it reads and writes the same folder,
+// and sees the same data and starting weights.
+absl::StatusOr<GangOutput> OpenGangOutput(const internal::TrainTask& task,
+                                          const JobInputs& inputs,
+                                          CoordinatorLink& link);
+
+}  // namespace lockstep
