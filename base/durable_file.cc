@@ -26,7 +26,14 @@ DurableFile::~DurableFile() {
 
 absl::Status DurableFile::Append(std::string_view bytes) {
   checksum_.Add(bytes);
-  return WriteAll(fd_.get(), bytes, path_);
+  RETURN_IF_ERROR(WriteAll(fd_.get(), bytes, path_));
+  // One sync of a huge file could take so long that it looked like a hang.
+  constexpr int64_t kMostUnsyncedBytes = 256 << 20;
+  if ((unsynced_bytes_ += std::ssize(bytes)) < kMostUnsyncedBytes)
+    return absl::OkStatus();
+  unsynced_bytes_ = 0;
+  return fdatasync(fd_.get()) == 0 ? absl::OkStatus()
+                                   : SystemError("sync", path_);
 }
 
 absl::Status DurableFile::ReplaceStart(std::string_view bytes) {

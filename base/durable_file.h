@@ -33,7 +33,7 @@ class DurableFile {
 
   std::string path_;
   UniqueFd fd_;
-
+  int64_t unsynced_bytes_ = 0;
   Checksum checksum_;
 };
 

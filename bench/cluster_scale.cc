@@ -50,8 +50,10 @@ absl::Status RunSimulation(int seed) {
   }
   fmt::print("Attempts: {}. Longest queue: {}.\n", report.attempts,
              report.longest_queue);
-  fmt::print("Utilisation while jobs waited: {:.1f}%\n",
-             100 * report.utilisation);
+  fmt::print(
+      "Utilisation while jobs waited: {:.1f}%, and {:.1f}% in work that was "
+      "saved\n",
+      100 * report.utilisation, 100 * report.goodput);
   fmt::print("Decisions: {}\n", Percentiles(report.decision_seconds));
   return absl::OkStatus();
 }

@@ -16,6 +16,8 @@ using Stub = v1::JobService::Stub;
 
 constexpr std::chrono::milliseconds kRetryInterval(250);
 constexpr double kSecondsToRetry = 30;
+// Long enough for the coordinator's machine to reboot.
+constexpr double kSecondsToAwaitReturn = 900;
 
 bool IsOutage(const grpc::Status& status) {
   // A server that shuts down cancels its calls.
@@ -96,23 +98,27 @@ struct Client::Connection {
                       Request request,
                       const std::function<void(const Entry&)>& on_entry) {
     if (!HasReached()) return NoAnswer();
-    for (bool warned = false;; std::this_thread::sleep_for(kRetryInterval)) {
+    Stopwatch outage;
+    for (bool lost = false; !lost || outage.Seconds() < kSecondsToAwaitReturn;
+         std::this_thread::sleep_for(kRetryInterval)) {
       grpc::ClientContext context;
       SetTimeout(context, std::chrono::minutes(10));
       const auto reader = (*stub.*method)(&context, request);
-      for (Entry entry; reader->Read(&entry); warned = false) {
+      if (channel->GetState(false) == GRPC_CHANNEL_READY) lost = false;
+      for (Entry entry; reader->Read(&entry);) {
         request.set_after_cursor(entry.cursor());
         on_entry(entry);
       }
       const grpc::Status status = reader->Finish();
       if (!IsOutage(status)) return FromGrpc(status);
-      if (status.error_code() != grpc::DEADLINE_EXCEEDED &&
-          !std::exchange(warned, true)) {
-        PrintRemark(fmt::format(
-            "Lost the coordinator at {}. Jobs go on; waiting for it to return.",
-            endpoint.address));
-      }
+      if (status.error_code() == grpc::DEADLINE_EXCEEDED || lost) continue;
+      lost = true;
+      outage.Lap();
+      PrintRemark(fmt::format(
+          "Lost the coordinator at {}. Jobs go on; waiting for it to return.",
+          endpoint.address));
     }
+    return NoAnswer();
   }
 
   const Endpoint endpoint;

@@ -9,6 +9,7 @@
 #include "base/logging.h"
 #include "base/machine.h"
 #include "base/signals.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
@@ -188,6 +189,12 @@ absl::Status ServeAgent(const ClientArguments& client,
                         const AgentArguments& arguments) {
   ASSIGN_OR_RETURN(const Endpoint coordinator, client.LoadEndpoint());
   ASSIGN_OR_RETURN(const HostPort target, HostPort::Parse(coordinator.address));
+  for (const std::string& text :
+       {arguments.name, arguments.advertise_address}) {
+    if (RepairUtf8(text) != text)
+      return InvalidArgument("\"{}\" is not UTF-8. Respell it.",
+                             RepairUtf8(text));
+  }
   std::string address = arguments.advertise_address;
   if (address.empty()) {
     ASSIGN_OR_RETURN(address, target.LocalAddressToward());

@@ -62,7 +62,7 @@ class Attempt {
     Announce();
     training_ = true;
     RETURN_IF_ERROR(Train());
-    link_.Enter(Progress::SAVING);
+    link_.Enter(Progress::CONFERRING);
     if (step_ == total_steps_) RETURN_IF_ERROR(Export());
     // A rank that hung up early could fail another's last real collective. This
     // one carries nothing, so it may fail.
@@ -138,6 +138,11 @@ class Attempt {
              .attempt_folder = output_.attempt_folder,
              .output = output_.folder ? &*output_.folder : nullptr,
              .metrics = metrics_file_ ? &*metrics_file_ : nullptr,
+             .on_disk_wait =
+                 [this](bool waiting) {
+                   link_.Enter(waiting ? Progress::SAVING
+                                       : Progress::CONFERRING);
+                 },
              .notify = [this](const std::string& text) { link_.Notify(text); },
              .on_saved = [this](int step) { link_.ReportCheckpoint(step); }}));
     // The last save has no training to make way for.
@@ -217,9 +222,11 @@ class Attempt {
 
   absl::Status ConferIf(bool voted) {
     if (!voted) return absl::OkStatus();
+    const Stopwatch stalled;
     ASSIGN_OR_RETURN(const auto wishes, saver_->Confer(OwnWishes()));
     wishes_ = {.stop = wishes_.stop || wishes.stop,
                .save = wishes_.save || wishes.save};
+    checkpoint_seconds_ += stalled.Seconds();
     return absl::OkStatus();
   }
 
@@ -242,6 +249,7 @@ class Attempt {
     metrics.set_tokens(static_cast<int>(batch.trained_tokens));
     metrics.set_workers(workers_);
     metrics.set_step_seconds(since_step_.Lap());
+    metrics.set_checkpoint_seconds(std::exchange(checkpoint_seconds_, 0));
     metrics.set_tokens_per_second(metrics.tokens() / metrics.step_seconds());
     metrics.set_exposed_communication_seconds(
         result.exposed_communication_seconds);
@@ -274,7 +282,7 @@ class Attempt {
       // Under FP16 the loss scale has moved, so the try would not be the same.
       if (scaled_ || !result.skipped) break;
     }
-    link_.Enter(Progress::SAVING);
+    link_.Enter(Progress::CONFERRING);
     saver_->Finish().IgnoreError();
     return FailedPrecondition(
         "The {} is NaN or infinite at step {}, so the job stops without saving "
@@ -316,8 +324,10 @@ class Attempt {
   }
 
   absl::Status Save(bool last) {
-    link_.Enter(Progress::SAVING);
+    link_.Enter(Progress::CONFERRING);
+    const Stopwatch stalled;
     RETURN_IF_ERROR(last ? saver_->SaveLast(step_) : saver_->Begin(step_));
+    checkpoint_seconds_ += stalled.Seconds();
     wishes_.save = false;
     since_save_.Lap();
     return absl::OkStatus();
@@ -326,6 +336,7 @@ class Attempt {
   absl::Status Export() {
     if (!output_.folder || output_.folder->HasModel(step_))
       return absl::OkStatus();
+    link_.Enter(Progress::SAVING);
     return output_.folder->PublishModel(step_, [&](const std::string& folder) {
       return ExportModel(*trainer_, task_.job(), inputs_.data,
                          {.text = inputs_.text}, folder);
@@ -352,6 +363,7 @@ class Attempt {
   int total_steps_ = 0;
   bool training_ = false;
   CheckpointSaver::Wishes wishes_;  // The gang's.
+  double checkpoint_seconds_ = 0;   // Since the last step ended.
   Stopwatch since_step_;
   Stopwatch since_save_;
 };

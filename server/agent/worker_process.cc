@@ -139,9 +139,11 @@ WorkerOutcome WorkerProcess::Wait(const OnReport& on_report) {
     return outcome;
   } else if (killed_ && exit.signal == SIGKILL) {
     outcome.set_kind(kind_if_killed_);
-    outcome.set_message(
-        "Killed before it could save, so the steps since the last checkpoint "
-        "are lost.");
+    outcome.set_message(kind_if_killed_ == WorkerOutcome::LOST_PEERS
+                            ? "Killed, since its gang was broken."
+                            : "Killed before it could save, so the steps since "
+                              "the last checkpoint "
+                              "are lost.");
   } else {
     outcome.set_kind(WorkerOutcome::CRASHED);
     outcome.set_message(exit.Describe() + (exit.signal == SIGKILL

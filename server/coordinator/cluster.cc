@@ -126,10 +126,11 @@ absl::Status Cluster::On(JobSubmitted& event) {
   Index(record);
   actions_.emplace_back(JobChanged{event.id});
   for (const std::string& notice : event.notices) Notify(record, notice);
-  // A node may have joined since the job was fitted.
-  if (record.resources().device() == v1::ResourcesSpec::DEVICE_AUTO &&
-      !PresentPools().empty())
-    DecideDevices();
+  if (record.resources().device() == v1::ResourcesSpec::DEVICE_AUTO) {
+    devices_undecided_ = true;
+    // A node may have joined since the job was fitted.
+    if (!PresentPools().empty()) DecideDevices();
+  }
   newly_queued_.push_back(event.id);
   reschedule_ = true;
   return absl::OkStatus();

@@ -177,6 +177,7 @@ class Cluster {
   std::vector<Capacity> capacity_;
   Seconds reconsider_at_ = Seconds::max();
   bool awaiting_nodes_ = false;
+  bool devices_undecided_ = true;  // Some job may still say `auto`.
   Now now_;
 
   // For the length of one Apply.

@@ -157,6 +157,7 @@ void Cluster::OnReport(JobRecord& record,
   const int rank = report.id().rank();
   actions_.emplace_back(JobChanged{record.id()});
   if (report.has_exited()) {
+    record.reaped.push_back(rank);
     OnExit(record, rank, report.exited().kind(), report.exited().message());
   } else if (report.has_started_pid()) {
     job.mutable_workers(rank)->set_pid(report.started_pid());
@@ -286,13 +287,9 @@ void Cluster::Settle(JobRecord& record) {
 void Cluster::EndAttempt(JobRecord& record) {
   Job& job = record.job();
   StoredJob::Attempt& attempt = record.attempt();
-  for (v1::Worker& worker : *job.mutable_workers()) {
-    worker.set_pid(0);
-    // One that was given up holds its device until it is known to be gone.
-    if (!record.IsLive(worker.rank()))
-      nodes_.Vacate(*record.hosts[worker.rank()],
-                    KeyOf(record.IdOf(worker.rank())));
-  }
+  for (v1::Worker& worker : *job.mutable_workers()) worker.set_pid(0);
+  for (const int rank : std::exchange(record.reaped, {}))
+    nodes_.Vacate(*record.hosts[rank], KeyOf(record.IdOf(rank)));
   attempt.clear_live_ranks();
   record.hosts.clear();
   gangs_.erase(record.key());

@@ -287,6 +287,7 @@ void Cluster::Acquit(const JobRecord& record, NodeRecord& node) {
 
 // For jobs that said `auto` while there was no node to go by.
 void Cluster::DecideDevices() {
+  if (!std::exchange(devices_undecided_, false)) return;
   std::optional<bool> gpus;
   for (auto& [id, record] : jobs_) {
     if (record.resources().device() != v1::ResourcesSpec::DEVICE_AUTO ||

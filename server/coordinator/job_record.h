@@ -47,6 +47,9 @@ struct JobRecord {
   bool awaits_room = false;  // Stopping jobs will leave it enough.
   // While it has a gang.
   std::vector<NodeRecord*> hosts;  // By rank.
+  // Ranks whose processes are known to be gone. One that was only given up
+  // holds its device until its node says that too.
+  std::vector<int> reaped;
   int pool = 0;
   HangDetector hang_detector;
   Seconds started_at{};

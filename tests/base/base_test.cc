@@ -1,10 +1,16 @@
+#include <fcntl.h>
+
 #include <cmath>
 #include <csignal>
+#include <filesystem>
+#include <map>
 
+#include "base/allowed_paths.h"
 #include "base/durable_file.h"
 #include "base/file_pattern.h"
 #include "base/half.h"
 #include "base/network.h"
+#include "base/random.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "base/units.h"
@@ -116,6 +122,37 @@ TEST(Units, ReadWellAtTheirEdges) {
   EXPECT_EQ(FormatCount(124'439'808), "124M");
   EXPECT_EQ(FormatSeconds(59.7), "1m00s");
   EXPECT_EQ(FormatSeconds(7620), "2h07m");
+}
+
+TEST(AllowedPaths, AgreeWithTheKernelOnWhereRandomPathsLead) {
+  const TempFolder folder;
+  const std::string root = std::filesystem::canonical(folder.path());
+  for (const char* name : {"in/deep/file", "in-not/deep/file"})
+    folder.Write(name, "");
+  for (const auto& [link, target] : {std::pair{"in/out", "../in-not/deep"},
+                                     {"in/deep/out", "../.."},
+                                     {"in-not/deep/in", "../../in"},
+                                     {"in/file", "deep/file"}})
+    std::filesystem::create_symlink(target, folder.Path(link));
+  const AllowedPaths allowed({folder.Path("in")});
+  constexpr std::array kParts = {"in",  "in-not", "deep", "file",
+                                 "out", "..",     "."};
+  Random random(1);
+  std::map<bool, int> verdicts;
+  for (int i = 0; i < 5000; ++i) {
+    std::string path = folder.Path("in");
+    for (int64_t depth = random.Between(1, 5); depth > 0; --depth)
+      path = JoinPath(path, kParts[random.Between(0, kParts.size() - 1)]);
+    const auto fd = OpenFile(path, O_PATH);
+    if (!fd.ok()) continue;
+    const bool inside = (std::filesystem::canonical(path) / "")
+                            .string()
+                            .starts_with(root + "/in/");
+    ASSERT_EQ(allowed.Check(path).ok(), inside) << path;
+    ASSERT_EQ(allowed.CheckOpened(fd->get(), path).ok(), inside) << path;
+    ++verdicts[inside];
+  }
+  EXPECT_GT(std::min(verdicts[true], verdicts[false]), 100);
 }
 
 }  // namespace

@@ -36,11 +36,12 @@ output_dir: out
 
 def eventually(condition: Callable[[], T | None], seconds: float = 90, pause: float = 0.03) -> T:
     """The condition's first value that is true."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if time.monotonic() - started > seconds:
             raise TimeoutError("it never came true")
-        time.sleep(pause)
+        # A long wait must not take the processor from what it waits for.
+        time.sleep(min(5 * pause, max(pause, (time.monotonic() - started) / 10)))
     return value
 
 
@@ -181,7 +182,8 @@ class Cluster:
         return eventually(lambda: now if condition(now := self.ask("status", job)) else None)
 
     def node(self, name: str) -> Json:
-        return next(node for node in self.ask("nodes", "--all")["nodes"] if node["name"] == name)
+        nodes: list[Json] = self.ask("nodes", "--all")["nodes"]
+        return next(node for node in nodes if node["name"] == name)
 
     def metrics(self, output: str = "out") -> list[Json]:
         path = self.shared / output / "metrics.jsonl"
@@ -200,7 +202,8 @@ class Cluster:
         return [
             int(process.name)
             for process in Path("/proc").glob("[0-9]*")
-            if b"lockstep-worker" in _read(process / "cmdline") and ours in _read(process / "environ")
+            if b"lockstep-worker" in _read(process / "cmdline")
+            and ours in _read(process / "environ")
         ]
 
     def signal(self, pid: int, number: int) -> bool:

@@ -64,7 +64,9 @@ class ClusterCase(unittest.TestCase):
             )
         )
 
-    def assert_like_undisturbed(self, *settings: str, output: str = "out", exact: bool = True) -> None:
+    def assert_like_undisturbed(
+        self, *settings: str, output: str = "out", exact: bool = True
+    ) -> None:
         cluster = self.cluster
         if not (cluster.shared / "undisturbed").exists():
             self.assert_exits(

@@ -140,7 +140,8 @@ int remove(const char* path) noexcept {
 }
 
 int clock_gettime(clockid_t clock, timespec* time) noexcept {
-  const auto result = static_cast<int>(syscall(SYS_clock_gettime, clock, time));
+  static const auto kReal = Real<int(clockid_t, timespec*)>("clock_gettime");
+  const int result = kReal(clock, time);
   if (clock == CLOCK_REALTIME && clock_offset != nullptr)
     time->tv_sec += *clock_offset;
   return result;

@@ -18,7 +18,10 @@ class Access(ClusterCase):
     def test_roles_are_enforced_and_no_secret_shows_anywhere(self) -> None:
         cluster = self.cluster
         self.start("ab")
-        secrets = [(self.keys / f"{role}.token").read_text().strip() for role in ["agent", "reader", "submitter"]]
+        secrets = [
+            (self.keys / f"{role}.token").read_text().strip()
+            for role in ["agent", "reader", "submitter"]
+        ]
         for name in ["server.key", "agent.token", "reader.token", "submitter.token"]:
             self.assertEqual((self.keys / name).stat().st_mode & 0o077, 0)
         saved = cluster.folder / "my token.txt"
@@ -36,11 +39,17 @@ class Access(ClusterCase):
         self.assert_exits(result, 2, "my token.txt:2")
         self.assertNotIn("hunter2", result.stderr)
         cluster.run("credentials", cluster.folder / "others", "--host=127.0.0.1")
-        self.assert_exits(cluster.run("jobs", "--ca-file", cluster.folder / "others/ca.pem"), 1, "--ca-file")
+        self.assert_exits(
+            cluster.run("jobs", "--ca-file", cluster.folder / "others/ca.pem"), 1, "--ca-file"
+        )
         self.assert_exits(cluster.run("credentials", self.keys, "--host=a"), 1, "exists")
 
         pids = [cluster.coordinator.pid, cluster.agents["a"].pid, *cluster.workers()]
-        shown = [Path(f"/proc/{pid}/{part}").read_bytes() for pid in pids for part in ["cmdline", "environ"]]
+        shown = [
+            Path(f"/proc/{pid}/{part}").read_bytes()
+            for pid in pids
+            for part in ["cmdline", "environ"]
+        ]
         self.faults.release()
         self.assert_recovers(job, restarts=0)
         for command in [["status", job], ["watch", job], ["logs", job], ["nodes"]]:
@@ -93,11 +102,15 @@ class Access(ClusterCase):
         cluster.start_agent("a", 2)
         for job in jobs:
             self.assert_exits(cluster.run("wait", job), 1, "--allow-path")
-        self.assertEqual(before, {path: path.stat().st_mtime_ns for path in [decoy, *decoy.rglob("*")]})
+        self.assertEqual(
+            before, {path: path.stat().st_mtime_ns for path in [decoy, *decoy.rglob("*")]}
+        )
 
         # The token cache lies outside, and is the worker's own.
         text = shutil.copy(ROOT / "LICENSE", shared / "notes.txt")
-        job = cluster.submit(f"data.train={text}", "data.tokenizer=bytes", "training.steps=2", output="text")
+        job = cluster.submit(
+            f"data.train={text}", "data.tokenizer=bytes", "training.steps=2", output="text"
+        )
         self.assert_exits(cluster.run("wait", job), 0)
 
     def test_grpcurl_drives_a_jobs_whole_life_through_reflection(self) -> None:
@@ -112,7 +125,12 @@ class Access(ClusterCase):
             command += ["-H", "authorization: Bearer ${TOKEN}", "-max-time", "90"]
             command += [] if request is None else ["-d", json.dumps(request)]
             environment = cluster.environment | {"TOKEN": token, "NO_PROXY": "*"}
-            result = subprocess.run([*command, cluster.address, *arguments], capture_output=True, text=True, env=environment)
+            result = subprocess.run(
+                [*command, cluster.address, *arguments],
+                capture_output=True,
+                text=True,
+                env=environment,
+            )
             return result.stdout + result.stderr
 
         def call(method: str, **request: object) -> str:

@@ -99,7 +99,11 @@ class Checkpoints(ClusterCase):
             "emptied": lambda at: (at / "manifest.json").write_text(""),
         }
         for name, damage in damages.items():
-            shutil.copytree(cluster.shared / "undisturbed", cluster.shared / name, ignore=shutil.ignore_patterns("model*"))
+            shutil.copytree(
+                cluster.shared / "undisturbed",
+                cluster.shared / name,
+                ignore=shutil.ignore_patterns("model*"),
+            )
             damage(cluster.shared / name / "checkpoints/attempt-0001/step-00000040")
             result = cluster.run("run", *cluster.job_arguments("checkpoint.keep=2", output=name))
             self.assert_exits(result, 0, "damaged checkpoint", "Resuming from step 30")
@@ -116,7 +120,11 @@ class Checkpoints(ClusterCase):
 
     def test_any_number_of_workers_resumes_chats_with_unequal_masks(self) -> None:
         chats = Path(__file__).parents[1] / "golden/chats.jsonl"
-        settings = [f"data={{train: '{chats}', tokenizer: bytes, sequence_length: 128}}", "schedule.kind=constant", "training.global_batch_size=5"]
+        settings = [
+            f"data={{train: '{chats}', tokenizer: bytes, sequence_length: 128}}",
+            "schedule.kind=constant",
+            "training.global_batch_size=5",
+        ]
         for steps, (workers, sharding) in enumerate(
             [(4, "gradients"), (3, "none"), (1, "none"), (4, "optimizer")], 1
         ):
@@ -141,7 +149,9 @@ class Checkpoints(ClusterCase):
         self.assert_exits(cluster.run("wait", job["id"]), 1, f"the data in {tokens} is not")
         tokens.write_bytes(before)
         shutil.copy(tokens, cluster.shared / "z.bin")
-        self.assert_exits(cluster.run("wait", cluster.submit(glob)), 1, "1 file of data, and this job has 2")
+        self.assert_exits(
+            cluster.run("wait", cluster.submit(glob)), 1, "1 file of data, and this job has 2"
+        )
         (cluster.shared / "z.bin").unlink()
         self.assert_recovers(cluster.submit(glob), restarts=0)
 

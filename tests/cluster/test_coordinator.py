@@ -26,7 +26,9 @@ class Coordinator(ClusterCase):
         self.assert_recovers(queued, restarts=0, output="queued")
         self.assertEqual(self.assert_recovers(job["id"], restarts=0)["attempt"], 1)
         self.assertEqual(watcher.wait(), 0)
-        events = [json.loads(line) for line in self.cluster.log("watch").splitlines() if line[0] == "{"]
+        events = [
+            json.loads(line) for line in self.cluster.log("watch").splitlines() if line[0] == "{"
+        ]
         self.assertEqual([e["step"]["step"] for e in events if "step" in e], list(range(1, 41)))
 
     def test_it_settles_jobs_that_finished_or_broke_while_it_was_down(self) -> None:
@@ -40,7 +42,9 @@ class Coordinator(ClusterCase):
             eventually(lambda: not self.cluster.workers())
             self.cluster.start_coordinator()
             ended = self.assert_recovers(job["id"], restarts=int(broke), output=f"broke-{broke}")
-            self.assertIn("Saved a checkpoint of step 40", self.cluster.run("logs", job["id"]).stdout)
+            self.assertIn(
+                "Saved a checkpoint of step 40", self.cluster.run("logs", job["id"]).stdout
+            )
         self.assert_blames(ended, 1, "b", "signal 9")
 
     def test_a_submit_that_it_dies_in_makes_exactly_one_job(self) -> None:
@@ -86,7 +90,13 @@ class Coordinator(ClusterCase):
     def test_stopped_watchers_cost_it_nothing(self) -> None:
         cluster = self.cluster
         self.start("a")
-        job = self.submit_held("resources.workers=1", "training.steps=1000000", "training.global_batch_size=1", "checkpoint.every_steps=0", step=1)["id"]
+        job = self.submit_held(
+            "resources.workers=1",
+            "training.steps=1000000",
+            "training.global_batch_size=1",
+            "checkpoint.every_steps=0",
+            step=1,
+        )["id"]
         threads = status_figure(cluster.coordinator.pid, "Threads")
         watchers = [cluster.spawn(f"watch{i}", "watch", job) for i in range(50)]
         for i, watcher in enumerate(watchers):
@@ -138,7 +148,9 @@ class Coordinator(ClusterCase):
         self.assert_recovers(other, restarts=0, output="other")
         self.assert_recovers(job, restarts=0)
         lines = cluster.run("logs", job).stdout.splitlines()
-        self.assertEqual(cluster.run("logs", job, "--after-cursor=2").stdout.splitlines(), lines[2:])
+        self.assertEqual(
+            cluster.run("logs", job, "--after-cursor=2").stdout.splitlines(), lines[2:]
+        )
         cluster.ask("delete", job)
         cluster.kill_coordinator()
         cluster.start_coordinator()

@@ -98,14 +98,16 @@ class Hosts(ClusterCase):
         out = self.cluster.shared / "out"
         out.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", out], check=True)
-        self.addCleanup(subprocess.run, ["umount", "--lazy", out])
+        self.addCleanup(lambda: subprocess.run(["umount", "--lazy", out]))
         self.start("ab")
         job = self.submit_held("checkpoint.keep=1", step=20)["id"]
         with self.assertRaises(OSError):
             (out / "ballast").write_bytes(bytes(8 << 20))
         self.faults.release()
         result = self.cluster.run("watch", job)
-        self.assert_exits(result, 1, "step 20 was not saved", "No space left", "Earlier ones are kept")
+        self.assert_exits(
+            result, 1, "step 20 was not saved", "No space left", "Earlier ones are kept"
+        )
         self.assertEqual(self.cluster.checkpoints(), ["attempt-0001/step-00000010"])
         (out / "ballast").unlink()
         self.assert_recovers(self.cluster.submit(), restarts=0)

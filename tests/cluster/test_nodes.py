@@ -34,7 +34,7 @@ class Nodes(ClusterCase):
         self.assert_recovers(job["id"], restarts=1)
 
     def test_an_elastic_job_shrinks_from_three_to_two_and_grows_back(self) -> None:
-        self.start("abc")
+        self.start("abc", "--lease-seconds=3")
         settings = (*ELASTIC, "training.steps=120", "tuning.sharding=optimizer")
         job = self.submit_held(*settings)["id"]
         self.hold_at(60)
@@ -79,10 +79,25 @@ class Nodes(ClusterCase):
         self.assertEqual(cluster.node("a")["state"], "DRAINED")
         self.assertEqual(cluster.ask("drain", "a", "--undo")["state"], "READY")
 
+    def test_a_backfilled_job_gives_way_to_the_large_one_ahead_of_it(self) -> None:
+        self.start("ab")
+        endless = ("resources.workers=1", "training.steps=1000000")
+        first = self.cluster.submit(*endless, output="first")
+        large = self.cluster.submit()
+        small = self.cluster.submit(*endless, output="small")
+        self.cluster.await_job(small, lambda now: now["step"] > 0)
+        self.cluster.ask("cancel", first)
+        self.assert_exits(self.cluster.run("wait", large), 0)
+        again = self.cluster.await_job(small, lambda now: now["attempt"] == 2)
+        self.assertEqual((again["restarts"], again["checkpoint_step"] > 0), (0, True))
+
     def test_sigterm_loses_no_steps_while_loading_stepping_validating_or_saving(self) -> None:
         cluster = self.cluster
         self.start("ab")
-        validated = (f"data.validation={cluster.shared / 'tokens.bin'}", "evaluation.every_steps=20")
+        validated = (
+            f"data.validation={cluster.shared / 'tokens.bin'}",
+            "evaluation.every_steps=20",
+        )
         for index, (call, subject, skip) in enumerate(
             [
                 ("rename", "lockstep-output.json", 0),
@@ -121,8 +136,12 @@ class Nodes(ClusterCase):
         broken = Faults(self.cluster.folder / "broken", BINARIES)
         broken.arm("lockstep-worker", "start", "", "exit", always=True)
         self.cluster.start_agent("a", environment=broken.environment)
-        self.assert_blames(self.assert_recovers(self.cluster.submit(), restarts=1), 0, "a", "status 3")
-        self.assert_recovers(self.cluster.submit(*ELASTIC, output="next"), restarts=2, output="next")
+        self.assert_blames(
+            self.assert_recovers(self.cluster.submit(), restarts=1), 0, "a", "status 3"
+        )
+        self.assert_recovers(
+            self.cluster.submit(*ELASTIC, output="next"), restarts=2, output="next"
+        )
         self.assertEqual(self.cluster.node("a")["state"], "QUARANTINED")
         self.assertIn("a: It was the first to fail", self.cluster.run("nodes").stdout)
 

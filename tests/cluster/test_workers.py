@@ -68,7 +68,9 @@ class Workers(ClusterCase):
             failed_step = len(self.cluster.metrics(f"lasting-{value}")) + 1
             self.assert_exits(result, 1, f"NaN or infinite at step {failed_step}")
             ended = self.cluster.ask("status", job)
-            self.assertEqual((ended["attempt"], ended["checkpoint_step"]), (1, (failed_step - 1) // 10 * 10))
+            self.assertEqual(
+                (ended["attempt"], ended["checkpoint_step"]), (1, (failed_step - 1) // 10 * 10)
+            )
 
     def test_a_replica_that_drifts_is_named_and_rolled_back(self) -> None:
         self.start("abc")

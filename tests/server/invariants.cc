@@ -62,7 +62,8 @@ std::string Invariants::Check(const Cluster& cluster,
       published |= told->event.has_job();
   }
   for (const std::string& id : jobs) {
-    if (const std::string wrong = CheckJob(cluster, id); !wrong.empty())
+    if (const std::string wrong = CheckJob(cluster, id, published);
+        !wrong.empty())
       return fmt::format("{} {}", id, wrong);
   }
   for (const std::string& name : nodes) {
@@ -72,8 +73,8 @@ std::string Invariants::Check(const Cluster& cluster,
   return published ? CheckHead(cluster, now) : "";
 }
 
-std::string Invariants::CheckJob(const Cluster& cluster,
-                                 const std::string& id) {
+std::string Invariants::CheckJob(const Cluster& cluster, const std::string& id,
+                                 bool published) {
   Seen& seen = seen_[id];
   queued_.erase(seen.key);
   started_.erase(seen.key);
@@ -90,7 +91,8 @@ std::string Invariants::CheckJob(const Cluster& cluster,
     return "has a state that belies its gang";
   if (!record.has_gang()) return "";
   started_[seen.key] = id;
-  return CheckGang(record);
+  // A gang's devices change only with its state, which is always published.
+  return published ? CheckGang(record) : "";
 }
 
 // No starvation: the first job in the queue never waits for devices that are

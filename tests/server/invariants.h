@@ -24,7 +24,8 @@ class Invariants {
     bool ended = false;
   };
 
-  std::string CheckJob(const Cluster& cluster, const std::string& id);
+  std::string CheckJob(const Cluster& cluster, const std::string& id,
+                       bool published);
   std::string CheckHead(const Cluster& cluster, Seconds now) const;
 
   std::map<std::string, Seen> seen_;

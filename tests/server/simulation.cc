@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <set>
 
 #include "base/random.h"
 #include "base/stopwatch.h"
@@ -89,7 +90,8 @@ class Simulation {
     report_.simulated_seconds = now_;
     report_.utilisation =
         busy_gpu_seconds_ / contended_seconds_ / (options_.nodes * kGpusOnNode);
-    std::ranges::sort(report_.decision_seconds);
+    report_.goodput =
+        report_.utilisation * saved_gpu_seconds_ / busy_gpu_seconds_;
     return report_;
   }
 
@@ -131,16 +133,24 @@ class Simulation {
   // Plays the store, so that a restart knows only what it was told to keep.
   void Remember(const Cluster::Action& action) {
     if (const auto* node = std::get_if<Cluster::NodeChanged>(&action))
-      stored_nodes_[node->node] =
-          cluster_->nodes().records().at(node->node).stored;
-    const auto* changed = std::get_if<Cluster::JobChanged>(&action);
-    if (changed == nullptr) return;
-    const auto record = cluster_->FindJob(changed->job_id);
+      changed_nodes_.insert(node->node);
+    if (const auto* job = std::get_if<Cluster::JobChanged>(&action))
+      changed_jobs_.insert(job->job_id);
+  }
+
+  void Commit() {
+    for (const std::string& name : std::exchange(changed_nodes_, {}))
+      stored_nodes_[name] = cluster_->nodes().records().at(name).stored;
+    for (const std::string& id : std::exchange(changed_jobs_, {})) StoreJob(id);
+  }
+
+  void StoreJob(const std::string& id) {
+    const auto record = cluster_->FindJob(id);
     if (!record.ok()) {
-      stored_jobs_.erase(changed->job_id);
+      stored_jobs_.erase(id);
       return;
     }
-    internal::StoredJob& stored = stored_jobs_[changed->job_id].first;
+    internal::StoredJob& stored = stored_jobs_[id].first;
     const v1::Job& job = (*record)->job();
     if (job.has_end_time() && !stored.job().has_end_time()) {
       ++report_.endings[v1::Job::State_Name(job.state())];
@@ -156,6 +166,7 @@ class Simulation {
 
   void Tick() {
     Apply(Cluster::Tick{});
+    Commit();
     After(0.5, [this] { Tick(); });
   }
 
@@ -172,7 +183,7 @@ class Simulation {
       spec.mutable_resources()->set_min_workers((workers + 1) / 2);
     const std::string id = fmt::format("job-{}", jobs_.size());
     const double work = jobs_[id].work =
-        workers * static_cast<double>(random_.Between(30, 300));
+        workers * static_cast<double>(random_.Between(20, 120));
     const v1::ResolvedJob& job = stored_jobs_[id].second = ResolveUnread(spec);
     Apply(Cluster::JobSubmitted{id, job, job.spec()});
     if (std::ssize(jobs_) < options_.jobs)
@@ -271,7 +282,9 @@ class Simulation {
     if (gang->trains_since < 0) {
       report.mutable_ready()->set_step(static_cast<int>(job.saved));
     } else {
-      job.saved += (now_ - gang->trains_since) * gang->size;
+      const double work = (now_ - gang->trains_since) * gang->size;
+      job.saved += work;
+      if (invariants_.queued() > 0) saved_gpu_seconds_ += work;
       report.set_checkpoint_step(static_cast<int>(job.saved));
     }
     gang->trains_since = now_;
@@ -375,6 +388,7 @@ class Simulation {
   }
 
   void RestartCoordinator() {
+    Commit();
     Cluster::StoredState state;
     for (const auto& [name, node] : stored_nodes_) state.nodes.push_back(node);
     for (const auto& [id, job] : stored_jobs_) state.jobs.push_back(job);
@@ -394,10 +408,13 @@ class Simulation {
   std::map<std::string, internal::StoredNode> stored_nodes_;
   std::map<std::string, std::pair<internal::StoredJob, v1::ResolvedJob>>
       stored_jobs_;
+  std::set<std::string> changed_nodes_;
+  std::set<std::string> changed_jobs_;
   int ended_ = 0;
   double last_ending_ = 0;
   int busy_gpus_ = 0;
   double busy_gpu_seconds_ = 0;
+  double saved_gpu_seconds_ = 0;
   double contended_seconds_ = 0;
   std::string wrong_;
   SimulationReport report_;

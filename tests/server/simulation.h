@@ -27,7 +27,9 @@ struct SimulationReport {
   size_t longest_queue = 0;
   // The share of all GPUs that held a worker, while any job was queued.
   double utilisation = 0;
-  // Of each event that started or stopped a worker, in wall time; sorted.
+  // The share that did work which reached a checkpoint.
+  double goodput = 0;
+  // Of each event that started or stopped a worker, in wall time.
   std::vector<double> decision_seconds;
 };
 

@@ -303,6 +303,21 @@ TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
   EXPECT_EQ(JobOf("job").state(), Job::RUNNING);
 }
 
+TEST_F(StateMachine, SoDoesOneWhoseNodeReturnsWhileItsGangIsStillStopping) {
+  Join({"a", 1});
+  Join({"b", 1});
+  Submit("job", 2);
+  heard_.erase("a");
+  EXPECT_THAT(Wait(11), ElementsAre("kill job/1 on b"));
+  internal::AgentMessage hello = FakeNode{"a"}.Hello();
+  *hello.mutable_hello()->add_workers()->mutable_id() =
+      running_.at({"job", 0}).task.id();
+  EXPECT_THAT(Apply(Cluster::AgentSaid{"a", hello}),
+              ElementsAre("kill job/0 on a"));
+  EXPECT_THAT(Exit({"job", 1}, WorkerOutcome::LOST_PEERS), IsEmpty());
+  EXPECT_EQ(Exit({"job", 0}, WorkerOutcome::LOST_PEERS).size(), 2);
+}
+
 TEST_F(StateMachine, AnElasticJobStartsSmallAndGrowsAheadOfLaterJobs) {
   Join({"a", 2});
   EXPECT_EQ(Submit("job", 3, 0, 2).size(), 2);

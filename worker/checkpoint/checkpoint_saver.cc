@@ -94,7 +94,9 @@ absl::Status CheckpointSaver::Begin(int step) {
 
 absl::Status CheckpointSaver::Finish() {
   while (stage_ != Stage::kIdle) {
+    options_.on_disk_wait(true);
     if (task_.valid()) task_.wait();
+    options_.on_disk_wait(false);
     RETURN_IF_ERROR(Confer({}).status());
   }
   return absl::OkStatus();
@@ -118,6 +120,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
     return written.status();
   };
   if (!snapshot_) {
+    options_.on_disk_wait(true);
     result_ = keep_checksum(share_.WriteFromDevice(trainer_, staging_.get(),
                                                    folder_, options_.rank));
     has_news_ = true;

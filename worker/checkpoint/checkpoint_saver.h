@@ -29,6 +29,8 @@ class CheckpointSaver {
     // Rank 0 alone has these two.
     const OutputFolder* output = nullptr;
     MetricsFile* metrics = nullptr;
+    // Told when this rank starts and stops waiting for the disk.
+    std::function<void(bool waiting)> on_disk_wait;
     // Both are called on any thread.
     std::function<void(const std::string&)> notify;
     std::function<void(int step)> on_saved;

@@ -69,6 +69,7 @@ absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
   add("exposed_communication_seconds",
       Number(metrics.exposed_communication_seconds()));
   add("data_wait_seconds", Number(metrics.data_wait_seconds()));
+  add("checkpoint_seconds", Number(metrics.checkpoint_seconds()));
   if (metrics.has_validation_loss())
     add("validation_loss", Number(metrics.validation_loss()));
   if (metrics.has_loss_scale()) add("loss_scale", Number(metrics.loss_scale()));

@@ -1,0 +1,188 @@
+"""Injects seeded faults into running jobs, and then holds each to an undisturbed run."""
+
+import argparse
+import collections
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from cluster import Cluster, Json, eventually
+from network import Host, enter_namespaces
+
+LEASE_SECONDS = 2
+HANG_SECONDS = 2
+NODES = "abc"
+# Jobs take these in turn. Two run at a time, on the cluster's six slots.
+LAYOUTS = [
+    ["resources.workers=3", "tuning.sharding=optimizer", "training.precision=bf16"],
+    ["resources.workers=2", "tuning.sharding=none", "training.precision=fp32"],
+    ["resources.workers=3", "tuning.sharding=gradients", "training.precision=fp16"],
+]
+
+
+class Soak:
+    def __init__(self, seed: int, steps: int, networked: bool) -> None:
+        self.random = random.Random(seed)
+        self.cluster = Cluster(networked)
+        self.common = [f"training.steps={steps}", "checkpoint={every_steps: 5, keep: 1}"]
+        self.jobs: list[str] = []
+        self.kinds: list[Callable[[Json], None]] = [
+            self.kill_worker,
+            self.stop_worker,
+            self.kill_agent,
+            self.stop_agent,
+            self.kill_coordinator,
+            self.stop_coordinator,
+            self.kill_in_checkpoint,
+        ]
+        if networked:
+            self.kinds.append(self.partition)
+            self.cluster.hosts = {name: Host() for name in NODES}
+
+    def run(self, faults: int) -> None:
+        self.cluster.flags += [f"--lease-seconds={LEASE_SECONDS}", f"--hang-seconds={HANG_SECONDS}"]
+        self.cluster.start_coordinator()
+        for name in NODES:
+            self.cluster.start_agent(name, 2)
+        counts: collections.Counter[str] = collections.Counter()
+        deck: list[Callable[[Json], None]] = []
+        for number in range(1, faults + 1):
+            deck = deck or self.random.sample(self.kinds, len(self.kinds))
+            fault = deck.pop()
+            job = eventually(self.find_victim, pause=0.1)
+            print(f"{number}: {fault.__name__} at step {job['step']} of {job['id']}", flush=True)
+            fault(job)
+            counts[fault.__name__] += 1
+        print(dict(counts))
+        self.judge()
+
+    def settings(self, index: int) -> list[str]:
+        return self.common + LAYOUTS[index % len(LAYOUTS)]
+
+    def lift_quarantines(self) -> None:
+        """Faults come so thick here that sound nodes would be taken out of service."""
+        for node in self.cluster.ask("nodes")["nodes"]:
+            if node["state"] == "QUARANTINED":
+                self.cluster.ask("drain", node["name"], "--undo")
+
+    def find_victim(self) -> Json | None:
+        """A running job, while it keeps two going."""
+        self.lift_quarantines()
+        live = self.cluster.ask("jobs", "--state=queued,running,stopping")["jobs"]
+        if len(live) < 2:
+            index = len(self.jobs)
+            self.jobs.append(self.cluster.submit(*self.settings(index), output=f"job{index}"))
+        workers = self.cluster.workers()
+        whole = [
+            job
+            for job in live
+            if job["state"] == "RUNNING" and all(w["pid"] in workers for w in job["workers"])
+        ]
+        return self.random.choice(whole) if whole else None
+
+    def outage(self) -> None:
+        """Lasts less than a lease as often as more."""
+        time.sleep(self.random.uniform(0, 2 * LEASE_SECONDS))
+
+    def any_worker(self, job: Json) -> Json:
+        worker: Json = self.random.choice(job["workers"])
+        return worker
+
+    def kill_worker(self, job: Json) -> None:
+        self.cluster.signal(self.any_worker(job)["pid"], signal.SIGKILL)
+
+    def stop_worker(self, job: Json) -> None:
+        pid = self.any_worker(job)["pid"]
+        self.cluster.signal(pid, signal.SIGSTOP)
+        eventually(lambda: pid not in self.cluster.workers())
+
+    def kill_agent(self, job: Json) -> None:
+        node = self.any_worker(job)["node"]
+        self.cluster.kill_agent(node)
+        self.outage()
+        self.cluster.start_agent(node, 2)
+
+    def stop_agent(self, job: Json) -> None:
+        agent = self.cluster.agents[self.any_worker(job)["node"]]
+        agent.send_signal(signal.SIGSTOP)
+        self.outage()
+        agent.send_signal(signal.SIGCONT)
+
+    def kill_coordinator(self, _: Json) -> None:
+        self.cluster.kill_coordinator()
+        self.outage()
+        self.cluster.start_coordinator()
+
+    def stop_coordinator(self, _: Json) -> None:
+        self.cluster.coordinator.send_signal(signal.SIGSTOP)
+        self.outage()
+        self.cluster.coordinator.send_signal(signal.SIGCONT)
+
+    def kill_in_checkpoint(self, _: Json) -> None:
+        call = self.random.choice(["write", "sync", "rename", "remove"])
+        action = self.random.choice(["kill", "kill-after"])
+        file = (
+            self.random.choice(["/rank-0000", "/manifest.json"]) if call != "remove" else "/step-"
+        )
+        self.cluster.faults.release()
+        self.cluster.faults.arm("lockstep-worker", call, file, action)
+        eventually(lambda: self.cluster.faults.fired() or (self.find_victim() and None), pause=0.1)
+
+    def partition(self, job: Json) -> None:
+        host = self.cluster.hosts[self.any_worker(job)["node"]]
+        host.cut()
+        self.outage()
+        host.heal()
+
+    def judge(self) -> None:
+        cluster = self.cluster
+        for job in self.jobs:
+            while cluster.ask("status", job)["state"] in ("QUEUED", "RUNNING", "STOPPING"):
+                self.lift_quarantines()
+                time.sleep(0.2)
+        eventually(lambda: not cluster.workers())
+        eventually(lambda: [n["free_cpu_slots"] for n in cluster.ask("nodes")["nodes"]] == [2] * 3)
+        restarts = 0
+        for index, job in enumerate(self.jobs):
+            ended = cluster.ask("status", job)
+            assert ended["state"] == "SUCCEEDED", ended["message"]
+            restarts += ended["restarts"]
+            output, reference = f"job{index}", f"undisturbed{index % len(LAYOUTS)}"
+            if index < len(LAYOUTS):
+                arguments = cluster.job_arguments(*self.settings(index), output=reference)
+                cluster.run("run", *arguments).check_returncode()
+            assert cluster.weights(output) == cluster.weights(reference), f"{job}: other weights"
+            got, want = (
+                [(m["step"], m["loss"]) for m in cluster.metrics(o)] for o in (output, reference)
+            )
+            assert got == want, f"{job}: other losses"
+        print(
+            f"All {len(self.jobs)} jobs succeeded, after {restarts} restarts, with the weights and "
+            "losses of undisturbed runs, bit for bit. No worker or slot is left over."
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=240)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=400, help="of each job")
+    arguments = parser.parse_args()
+    networked = enter_namespaces()
+    if not networked:
+        print("This system allows no user namespaces, so there will be no partitions.")
+    soak = Soak(arguments.seed, arguments.steps, networked)
+    try:
+        soak.run(arguments.faults)
+    except BaseException:
+        for log in sorted(soak.cluster.folder.glob("*.log")):
+            print(f"--- {log.name}\n{soak.cluster.log(log.stem)[-8000:]}", file=sys.stderr)
+        raise
+    finally:
+        soak.cluster.close()
+
+
+if __name__ == "__main__":
+    main()
