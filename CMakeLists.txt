@@ -23,10 +23,14 @@ if(LOCKSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)
+  add_subdirectory(bench/step)
 endif()
 
-# `lockstep` looks for its worker in its own folder.
-install(TARGETS lockstep lockstep-worker)
+# `lockstep` looks for its workers in its own folder.
+if(LOCKSTEP_HAVE_CUDA)
+  add_dependencies(lockstep lockstep-worker-cuda)
+endif()
+install(TARGETS lockstep)
 install(DIRECTORY proto/lockstep/v1
         DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep/proto/lockstep)
 install(DIRECTORY config/examples DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep)

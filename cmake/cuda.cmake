@@ -74,3 +74,38 @@ add_library(lockstep_cuda_headers INTERFACE)
 target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE
   ${LOCKSTEP_CUDART_INCLUDE} ${LOCKSTEP_CUDART_INCLUDE}/cccl
   ${LOCKSTEP_CUBLAS_INCLUDE} ${LOCKSTEP_NCCL_INCLUDE} ${LOCKSTEP_NVTX_INCLUDE})
+
+# The real libraries.
+add_library(lockstep_nvidia INTERFACE)
+target_link_libraries(lockstep_nvidia INTERFACE lockstep_cuda_headers
+  ${LOCKSTEP_CUBLAS_LIBRARY} ${LOCKSTEP_CUDART_LIBRARY} ${LOCKSTEP_NCCL_LIBRARY})
+if(LOCKSTEP_CUDNN_INCLUDE AND LOCKSTEP_CUDNN_FRONTEND_INCLUDE)
+  set(LOCKSTEP_HAVE_CUDNN ON)
+endif()
+
+# lockstep_compile_cuda(OBJECTS FILE.cu...) sets OBJECTS to nvcc's output for
+# each file, and leaves ptxas's report beside each as FILE.cu.o.txt. It calls
+# nvcc itself because Debian 12's CMake cannot ask it for C++20.
+function(lockstep_compile_cuda objects)
+  # One pass makes PTX for the oldest GPU, which ptxas assembles for each.
+  list(GET LOCKSTEP_CUDA_ARCHITECTURES 0 oldest)
+  list(TRANSFORM LOCKSTEP_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
+  list(JOIN codes , codes)
+  set(flags -std=c++20 -O3 --expt-relaxed-constexpr -ccbin ${CMAKE_CXX_COMPILER}
+            -I${PROJECT_SOURCE_DIR} -Xcompiler=-fPIE -Xptxas=-v -Xfatbin=-compress-all
+            "-gencode=arch=compute_${oldest},code=[${codes},compute_${oldest}]")
+  if(LOCKSTEP_WERROR)
+    list(APPEND flags --Werror=all-warnings)
+  endif()
+  set(outputs "")
+  foreach(source ${ARGN})
+    cmake_path(GET source FILENAME name)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+    add_custom_command(OUTPUT ${object} BYPRODUCTS ${object}.txt
+      COMMAND sh -c [["$@" 2>"$0" || { grep -v '^ptxas info\|bytes spill' "$0"; exit 1; }]]
+              ${object}.txt ${LOCKSTEP_NVCC} ${flags} -MD -MF ${object}.d -c ${source} -o ${object}
+      DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building CUDA object ${name}.o" VERBATIM)
+    list(APPEND outputs ${object})
+  endforeach()
+  set(${objects} ${outputs} PARENT_SCOPE)
+endfunction()

@@ -27,7 +27,9 @@ void BucketReducer::Finished(int count) {
   for (; finished_ < count; ++finished_) {
     if (!last_pass_ && buckets_[finished_].follows < 0) continue;
     lane_.FollowCompute();
+    lane_.stream().BeginPhase("reduce gradients");
     Reduce(finished_);
+    lane_.stream().EndPhase();
     lane_.stream().Record(*reduced_[finished_]);
     if (!options_.overlap) lane_.AwaitEvent(*reduced_[finished_]);
   }
@@ -42,6 +44,7 @@ void BucketReducer::Reduce(int index) {
   const auto& [local, sum, follows] = buckets_[index];
   Stream& stream = lane_.stream();
   Communicator& communicator = lane_.communicator();
+
   const bool narrow = options_.narrow.present();
   const Tensor wire = narrow ? options_.narrow.Cols({0, local.cols}) : local;
   if (narrow) stream.Run(Convert{local, wire});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "comm/communicator.h"
@@ -17,7 +18,9 @@ class CommunicationLane {
                     Communicator& communicator);
   ~CommunicationLane();
 
-  Communicator& communicator() { return communicator_; }
+  Communicator& communicator() { return muted_ ? *muted_ : communicator_; }
+  // While muted, collectives do nothing, so that a step can be rehearsed alone.
+  void SetMuted(bool muted);
   Stream& stream() { return *stream_; }
 
   // An event that lives as long as the lane.
@@ -31,18 +34,21 @@ class CommunicationLane {
   void AwaitEvent(const Event& event);
   void AwaitAll();
 
-  // How long computation waited since the last call. Synchronize it first.
-  double TakeExposedSeconds();
+  // How many waits were queued since the last call.
+  size_t TakeWaitCount() { return std::exchange(waits_used_, 0); }
+  // How long computation spent in that many, once it is synchronized.
+  double ExposedSeconds(size_t wait_count) const;
 
  private:
   struct TimedWait {
-    Event* before;
-    Event* after;
+    std::unique_ptr<Event> before;
+    std::unique_ptr<Event> after;
   };
 
   Device& device_;
   Stream& compute_;
   Communicator& communicator_;
+  std::unique_ptr<Communicator> muted_;
   std::vector<std::unique_ptr<Event>> events_;
   Event& computed_;
   Event& communicated_;

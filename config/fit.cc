@@ -188,8 +188,10 @@ double EstimateStepSeconds(const v1::Plan& plan, const JobSpec& spec,
 }  // namespace
 
 v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
-  const JobSpec given = job.spec();
   JobSpec& spec = *job.mutable_spec();
+  if (!hardware.shared)
+    spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_CUDA);
+  const JobSpec given = spec;
   Choose(job.shape(), spec, hardware);
   const Workload work = WorkloadOf(spec);
   const ParameterLayout layout(job.shape(), work.workers);

@@ -42,7 +42,7 @@ Hardware HardwareOf(const Gpu& gpu) {
   return {.name = std::string(gpu.name),
           .workers_per_node = 8,
           .memory_bytes = gpu.memory_gib * 0x1p30,
-          .runtime_bytes = 0x1p31,
+          .runtime_bytes = 2.5 * 0x1p30,
           .micro_batch_tokens = 16384,
           .half_flops = gpu.half_tflops * 1e12,
           .single_flops = gpu.single_tflops * 1e12,
@@ -73,14 +73,18 @@ Hardware GpuNode(const v1::Gpu& gpu, int count) {
   // "NVIDIA GeForce RTX 4090" holds "rtx4090".
   std::string model = absl::AsciiStrToLower(gpu.model());
   std::erase(model, ' ');
-  const Gpu* nearest = &kGpus.back();
+  const Gpu* nearest = nullptr;
   for (const Gpu& known : kGpus) {
     const bool fits = known.memory_gib * 0x1p30 <= gpu.memory_bytes();
     if (fits && model.find(known.name.substr(0, known.name.find('-'))) !=
                     std::string::npos)
       nearest = &known;
   }
-  Hardware node = HardwareOf(*nearest);
+  Hardware node = HardwareOf(nearest != nullptr ? *nearest : kGpus.back());
+  // Hopper's cards for PCIe are slower than the modules in the table.
+  node.known_model = nearest != nullptr &&
+                     !(nearest->name.starts_with('h') &&
+                       (model.ends_with("pcie") || model.ends_with("nvl")));
   node.name = gpu.model();
   node.workers_per_node = count;
   // The driver keeps a little of it.

@@ -20,6 +20,8 @@ struct Hardware {
   // Matrix products reach full speed at about this many tokens.
   int micro_batch_tokens = 0;
 
+  // Whether the speeds are this very model's.
+  bool known_model = false;
   // Nominal speeds, for estimates only. Links are one way, for one worker.
   double half_flops = 0;
   double single_flops = 0;
@@ -32,7 +34,7 @@ struct Hardware {
 absl::StatusOr<Hardware> NamedGpu(const std::string& name);
 
 // A node with `count` such GPUs. A model that is not in our table is given the
-// speeds of the slowest that is.
+// speeds of the nearest, or the slowest, that is.
 Hardware GpuNode(const v1::Gpu& gpu, int count);
 
 // A node of this machine's kind with the given memory, running up to `slots`

@@ -1,6 +1,7 @@
 #include "config/memory_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "config/bucket_plan.h"
 #include "config/parameter_layout.h"
@@ -11,6 +12,16 @@ namespace {
 // The classifier takes as many tokens at once as have this many logits. Each
 // chunk reads the whole classifier and its gradient, so fewer would be slower.
 constexpr int64_t kLogitsPerChunk = int64_t{1} << 25;
+// A GPU needs thousands of tokens for that reading to hide behind the products.
+constexpr int64_t kLogitsPerGpuChunk = int64_t{1} << 30;
+
+int64_t ClassifierChunks(int64_t tokens, int64_t vocab, bool on_gpu) {
+  const int64_t logits = on_gpu ? kLogitsPerGpuChunk : kLogitsPerChunk;
+  const int64_t chunks = CeilDiv(tokens, std::max<int64_t>(1, logits / vocab));
+  // A power of two keeps the usual batches in whole Tensor Core tiles.
+  return on_gpu ? static_cast<int64_t>(std::bit_ceil<uint64_t>(chunks))
+                : chunks;
+}
 
 class Planner {
  public:
@@ -91,8 +102,7 @@ class Planner {
     AddCompute("final_normed", shape_.width());
     AddWide("final_stats", 2);
     const int64_t vocab = PaddedVocabSize(shape_);
-    const int64_t chunks =
-        CeilDiv(tokens_, std::max<int64_t>(1, kLogitsPerChunk / vocab));
+    const int64_t chunks = ClassifierChunks(tokens_, vocab, work_.on_gpu);
     Add("logits", work_.compute, CeilDiv(tokens_, chunks), vocab,
         MemoryPart::kLogits);
     Add("losses", work_.wide(), 1, tokens_);
@@ -149,6 +159,7 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
       workers > 1 ? spec.tuning().sharding() : v1::TuningSpec::SHARDING_NONE;
   return {
       .compute = ComputeType(spec.training().precision()),
+      .on_gpu = spec.resources().device() == v1::ResourcesSpec::DEVICE_CUDA,
       .sequence_length = spec.data().sequence_length(),
       .micro_batch_size = spec.training().micro_batch_size(),
       .batch_size = CeilDiv(spec.training().global_batch_size(), workers),

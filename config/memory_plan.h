@@ -14,6 +14,7 @@ namespace lockstep {
 // What a worker is asked to compute, apart from the model.
 struct Workload {
   DType compute = DType::kF32;
+  bool on_gpu = false;
   int64_t sequence_length = 0;
   int64_t micro_batch_size = 0;
   // This worker's most sequences in one step.

@@ -28,8 +28,9 @@ struct SequenceArrays {
 struct Batch {
   SequenceArrays data;
   int64_t sequences = 0;
-  // Over all ranks.
+  // These two are over all ranks.
   int64_t trained_tokens = 0;
+  int64_t global_sequences = 0;
 };
 
 }  // namespace lockstep

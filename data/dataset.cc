@@ -83,7 +83,9 @@ absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
   const int64_t length = options_.sequence_length;
   const Range ours =
       EvenPart(positions.size(), workers, rank).Shifted(positions.begin);
-  Batch batch{.data = out, .sequences = ours.size()};
+  Batch batch{.data = out,
+              .sequences = ours.size(),
+              .global_sequences = positions.size()};
   for (int64_t position = positions.begin; position < positions.end;
        ++position) {
     const auto [stream, sequence] = Locate(position);

@@ -284,4 +284,17 @@ absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
   return JobLength{training.steps() * batch_size, batch_size};
 }
 
+bool ReadsOnlyTokenShards(const v1::ResolvedJob& job) {
+  const auto all_shards = [](const auto& sources, const auto& files) {
+    return std::ranges::equal(
+        sources, files, [](const DataSource& source, const auto& found) {
+          return HoldsShards(source,
+                             {found.paths().begin(), found.paths().end()})
+              .value_or(false);
+        });
+  };
+  return all_shards(job.spec().data().train(), job.train_files()) &&
+         all_shards(job.spec().data().validation(), job.validation_files());
+}
+
 }  // namespace lockstep

@@ -68,4 +68,7 @@ struct JobLength {
 absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
                                    const Dataset& train);
 
+// If so, no sequence holds more than one document.
+bool ReadsOnlyTokenShards(const v1::ResolvedJob& job);
+
 }  // namespace lockstep

@@ -29,3 +29,11 @@ target_compile_definitions(lockstep_cpu PRIVATE
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(lockstep_cpu PRIVATE -mssse3)
 endif()
+
+lockstep_library(conformance
+  SOURCES selftest/scenarios.cc selftest/suite.cc selftest/workbench.cc
+  DEPS lockstep_reference)
+
+if(LOCKSTEP_HAVE_CUDA)
+  add_subdirectory(cuda)
+endif()

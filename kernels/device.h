@@ -22,7 +22,7 @@ class Event {
  public:
   virtual ~Event() = default;
 
-  // Both events must have been reached.
+  // Both must be timed events, and have been reached.
   virtual double SecondsSince(const Event& earlier) const = 0;
 };
 
@@ -51,11 +51,27 @@ class Stream {
   virtual void Wait(const Event& event) = 0;
 
   virtual absl::Status Synchronize() = 0;
+
+  // Names the work that is queued from here on, for a device's profiler. A
+  // phase also ends at the next one, and at Synchronize.
+  virtual void BeginPhase(const char* /*name*/) {}
+  virtual void EndPhase() {}
+};
+
+// Work that was captured once, to be queued many times at little cost.
+// Ownership: the streams that it was captured on must outlive it.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+
+  // Queues all of it on the capture's main stream.
+  virtual void Launch() = 0;
 };
 
 enum class StreamRole : uint8_t {
   kCompute,        // Has the whole device.
   kCommunication,  // Light work that must not queue behind computation.
+  kTransfer,       // Copies only.
 };
 
 // Ownership: outlives its memory, streams and events.
@@ -74,6 +90,19 @@ class Device {
 
   virtual std::unique_ptr<Stream> CreateStream(StreamRole role) = 0;
   virtual std::unique_ptr<Event> CreateEvent() = 0;
+  // For SecondsSince rather than Wait. On a GPU it costs more.
+  virtual std::unique_ptr<Event> CreateTimedEvent() { return CreateEvent(); }
+
+  // Captures what `queue_work` queues on the two streams, and runs none of it.
+  // Arguments are frozen, so whatever changes must be in device or staging
+  // memory. The graph's ends order it only on `main`: it cannot wait for events
+  // recorded outside it, nor they for its. Null, with `queue_work` not called,
+  // where queueing is cheap anyway.
+  virtual std::unique_ptr<Graph> Capture(
+      Stream& /*main*/, Stream& /*side*/,
+      const std::function<void()>& /*queue_work*/) {
+    return nullptr;
+  }
 };
 
 }  // namespace lockstep

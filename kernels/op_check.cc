@@ -1,5 +1,6 @@
 #include "kernels/op_check.h"
 
+#include <array>
 #include <initializer_list>
 #include <string_view>
 
@@ -143,7 +144,8 @@ absl::Status Check(const AttentionBackward& op) {
   return Require("AttentionBackward",
                  {RULE(Like(op.d_out, in.q) && Like(op.d_q, in.q)),
                   RULE(Like(op.d_k, in.k) && Like(op.d_v, in.v)),
-                  RULE(Is(op.workspace, in.q.rows, 2 * in.q.cols))});
+                  RULE(Is(op.workspace, in.q.rows, 2 * in.q.cols)),
+                  RULE(op.workspace.stride == op.workspace.cols)});
 }
 
 absl::Status Check(const CrossEntropy& op) {
@@ -174,6 +176,16 @@ absl::Status Check(const AdamW& op) {
 #undef RULE
 
 }  // namespace
+
+std::string_view NameOf(const Op& op) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"Zero", "Convert", "MatMul", "AddRows", "EmbeddingForward",
+       "EmbeddingBackward", "NormForward", "NormBackward", "ActivationForward",
+       "ActivationBackward", "Rope", "AttentionForward", "AttentionBackward",
+       "CrossEntropy", "Sum", "PlanUpdate", "AdamW"});
+  static_assert(kNames.size() == std::variant_size_v<Op>);
+  return kNames[op.index()];
+}
 
 absl::Status CheckOp(const Op& op) {
   return std::visit([](const auto& typed) { return Check(typed); }, op);

@@ -9,4 +9,7 @@ namespace lockstep {
 // another. Every back end calls it before it touches memory.
 absl::Status CheckOp(const Op& op);
 
+// As ops.h spells it.
+std::string_view NameOf(const Op& op);
+
 }  // namespace lockstep

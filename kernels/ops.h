@@ -115,9 +115,9 @@ struct Rope {
 };
 
 // Causal attention with scores scaled by 1/sqrt(d). Query head h uses key and
-// value head h / (H/K). The N tokens are whole sequences, and a document starts
-// wherever the position is 0, as it is at the start of each sequence. Token i
-// sees the tokens of its document in (i - window, i].
+// value head h / (H/K). The N tokens are whole sequences. Positions count up
+// from 0 in each document, and each sequence starts one. Token i sees the
+// tokens of its document in (i - window, i].
 struct AttentionForward {
   Tensor q;          // [N, H·d] compute
   Tensor k;          // [N, K·d] compute
@@ -136,7 +136,7 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_k;
   Tensor d_v;
-  Tensor workspace;  // [N, 2·H·d] wide
+  Tensor workspace;  // [N, 2·H·d] wide, with no gaps between rows
 };
 
 // What the host tells the device for each step.

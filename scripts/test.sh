@@ -8,7 +8,7 @@ scripts/install-cuda.sh
 scripts/build.sh all
 ctest --preset default --parallel "$(nproc)"
 
-PRESET=asan scripts/build.sh kernels_test
+PRESET=asan scripts/build.sh kernels_test cuda_kernels_test
 PRESET=tsan scripts/build.sh step_loop_test
 # These sanitizer runtimes cannot start under some kernels' address randomisation.
 fixed_addresses=(setarch "$(uname -m)" --addr-no-randomize)

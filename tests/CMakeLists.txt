@@ -22,6 +22,9 @@ function(lockstep_test name)
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+# First, since others use its functions.
+list(PREPEND suites ${CMAKE_CURRENT_SOURCE_DIR}/harness/CMakeLists.txt)
+list(REMOVE_DUPLICATES suites)
 foreach(suite ${suites})
   cmake_path(GET suite PARENT_PATH folder)
   add_subdirectory(${folder})

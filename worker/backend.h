@@ -28,13 +28,9 @@ class Backend {
       const GangOptions& options, Rendezvous& rendezvous) = 0;
 };
 
-struct BackendOptions {
-  int threads = 1;
-  internal::GpuAssignment gpus;
-};
-
-// Each worker executable links one definition of it.
+// Each worker executable links one definition of it. Call it before starting
+// threads that read the environment, or that should stay near the device.
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(
-    const BackendOptions& options);
+    const internal::WorkerTask& task);
 
 }  // namespace lockstep

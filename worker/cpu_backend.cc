@@ -1,5 +1,6 @@
 #include "comm/gloo_communicator.h"
 #include "kernels/cpu/cpu_device.h"
+#include "proto/worker_task.h"
 #include "worker/backend.h"
 
 namespace lockstep {
@@ -30,11 +31,11 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(
-    const BackendOptions& options) {
+    const internal::WorkerTask& task) {
   ASSIGN_OR_RETURN(const cpu::InstructionSet instruction_set,
                    cpu::InstructionSetFromEnvironment());
   return std::make_unique<CpuBackend>(CpuOptions{
-      .threads = options.threads, .instruction_set = instruction_set});
+      .threads = ThreadsOf(task), .instruction_set = instruction_set});
 }
 
 }  // namespace lockstep

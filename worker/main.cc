@@ -8,9 +8,9 @@
 #include "base/logging.h"
 #include "base/text.h"
 #include "proto/message_io.h"
-#include "proto/worker_task.h"
 #include "worker/attempt.h"
 #include "worker/inference.h"
+#include "worker/self_test.h"
 
 namespace lockstep {
 namespace {
@@ -35,11 +35,17 @@ WorkerOutcome OutcomeOf(const absl::Status& status) {
 }
 
 WorkerOutcome Perform(const WorkerTask& task) {
-  const auto backend =
-      OpenBackend({.threads = ThreadsOf(task), .gpus = GpusOf(task)});
-  if (!backend.ok()) return OutcomeOf(backend.status());
+  const auto backend = OpenBackend(task);
+  if (!backend.ok()) {
+    WorkerOutcome outcome = OutcomeOf(backend.status());
+    // A GPU that will not start is its node's fault, and another may do.
+    if (absl::IsInternal(backend.status()))
+      outcome.set_kind(WorkerOutcome::FAULTED);
+    return outcome;
+  }
   if (task.has_train()) return RunAttempt(task.train(), **backend);
   Device& device = (*backend)->device();
+  if (task.has_self_test()) return OutcomeOf(RunSelfTest(device));
   return OutcomeOf(task.has_eval() ? Evaluate(task.eval(), device)
                                    : Sample(task.sample(), device));
 }

@@ -1,5 +1,8 @@
 #include "worker/trainer.h"
 
+#include <algorithm>
+#include <set>
+
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
@@ -18,6 +21,8 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
                           trainer->arena_, trainer->optimizer_,
                           *trainer->compute_));
   trainer->model_.emplace(std::move(model));
+  if (trainer->work_.on_gpu)
+    RETURN_IF_ERROR(trainer->Rehearse(device, job.spec()));
   return trainer;
 }
 
@@ -35,11 +40,44 @@ Trainer::Trainer(const v1::ResolvedJob& job, Device& device,
       state_(arena_["update_state"].As<UpdateState>()),
       staging_(std::move(staging)),
       host_(*new (staging_.get()) Mailbox{}),
+      uploaded_(device.CreateEvent()),
+      transfer_(device.CreateStream(StreamRole::kTransfer)),
       compute_(device.CreateStream(StreamRole::kCompute)),
       lane_(device, *compute_, communicator),
       optimizer_(job.spec(),
                  ShardParameters(layout_, work_, arena_, communicator.rank()),
                  arena_["narrow_gradients"], *compute_, lane_) {}
+
+// Loads the kernels, chooses the algorithms and connects the ranks, so that
+// step 1 is as fast as any. It runs on the arena's zeros, and leaves the
+// optimizer's state so: with a loss scale of 0, the update is skipped.
+absl::Status Trainer::Rehearse(Device& device, const v1::JobSpec& spec) {
+  const int64_t global_sequences = spec.training().global_batch_size();
+  const int64_t sequences =
+      EvenPart(global_sequences, work_.workers, lane_.communicator().rank())
+          .size();
+  if (spec.tuning().cuda_graph()) optimizer_.DeferGathers();
+  // Kernels first, and alone: loading one can wait for a running collective.
+  lane_.SetMuted(true);
+  const int64_t passes =
+      std::max<int64_t>(1, CeilDiv(sequences, work_.micro_batch_size));
+  for (const int64_t micro_batch :
+       std::set{sequences / passes, CeilDiv(sequences, passes)}) {
+    QueueStep(micro_batch);
+  }
+  RETURN_IF_ERROR(compute_->Synchronize());
+  lane_.SetMuted(false);
+  QueueStep(0);
+  optimizer_.AwaitWeights();
+  lane_.TakeWaitCount();
+  if (spec.tuning().cuda_graph()) {
+    captured_.graph = device.Capture(*compute_, lane_.stream(),
+                                     [&] { QueueStep(sequences); });
+    captured_.global_sequences = global_sequences;
+    captured_.wait_count = lane_.TakeWaitCount();
+  }
+  return compute_->Synchronize();
+}
 
 absl::Status Trainer::Load(const OptimizerSources& sources,
                            const UpdateState& state) {
@@ -52,6 +90,7 @@ absl::Status Trainer::Load(const OptimizerSources& sources,
     RETURN_IF_ERROR(UploadParameters(sources.moment2, layout_, shard.owned,
                                      shard.moment2, *compute_));
   }
+  loaded_ = true;
   host_.state = state;
   compute_->Copy(&host_.state, state_, sizeof(UpdateState));
   optimizer_.RoundMasterWeights();
@@ -61,27 +100,22 @@ absl::Status Trainer::Load(const OptimizerSources& sources,
 
 absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
                                          double learning_rate) {
-  auto* totals = totals_.As<Totals>();
   const double loss_scale = host_.state.loss_scale;
   // Ranks see unequal token counts, so a mean of their means would be biased.
   host_.inputs = {.learning_rate = learning_rate,
                   .trained_tokens = static_cast<double>(
                       std::max<int64_t>(1, batch.trained_tokens))};
-  compute_->Copy(&host_.inputs, inputs_, sizeof(StepInputs));
-  BeginBatch(batch);
-  for (int64_t pass = 0; pass < PassCount(); ++pass) {
-    optimizer_.reducer().BeginPass(/*last=*/pass + 1 == PassCount());
-    if (const std::optional<MicroBatch> micro_batch =
-            MicroBatchOf(batch, pass)) {
-      model_->Forward(*micro_batch);
-      model_->Backward(&totals->loss_sum, inputs_, state_, optimizer_);
-    }
-    optimizer_.reducer().EndPass();
+  Upload(batch);
+  size_t wait_count = captured_.wait_count;
+  // By the global count, since all ranks must replay or none.
+  if (captured_.graph && batch.global_sequences == captured_.global_sequences) {
+    compute_->BeginPhase("step graph");
+    captured_.graph->Launch();
+    optimizer_.MarkStale();
+  } else {
+    QueueStep(batch.sequences);
+    wait_count = lane_.TakeWaitCount();
   }
-  optimizer_.AddGradientSquares(&totals->gradient_squares);
-  SumTotalsOverRanks();
-  optimizer_.Update(&totals->gradient_squares, inputs_, state_);
-  compute_->Copy(state_, &host_.state, sizeof(UpdateState));
   RETURN_IF_ERROR(compute_->Synchronize());
   return StepResult{
       .loss = host_.totals.loss_sum / host_.inputs.trained_tokens,
@@ -89,26 +123,49 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
       .loss_scale = loss_scale,
       .skipped = host_.state.skipped != 0,
       .stop = host_.totals.stop_votes > 0,
-      .exposed_communication_seconds = lane_.TakeExposedSeconds()};
+      .exposed_communication_seconds = lane_.ExposedSeconds(wait_count)};
+}
+
+void Trainer::QueueStep(int64_t sequences) {
+  auto* totals = totals_.As<Totals>();
+  optimizer_.GatherBlocks();
+  compute_->Copy(&host_.inputs, inputs_, sizeof(StepInputs));
+  compute_->Run(Zero{totals_});
+  for (int64_t pass = 0; pass < PassCount(); ++pass) {
+    optimizer_.reducer().BeginPass(/*last=*/pass + 1 == PassCount());
+    if (const auto micro_batch = MicroBatchOf(sequences, pass)) {
+      model_->Forward(*micro_batch);
+      model_->Backward(&totals->loss_sum, inputs_, state_, optimizer_);
+    }
+    optimizer_.reducer().EndPass();
+  }
+  compute_->BeginPhase("gradient norm");
+  optimizer_.AddGradientSquares(&totals->gradient_squares);
+  SumTotalsOverRanks();
+  compute_->BeginPhase("optimizer");
+  optimizer_.Update(&totals->gradient_squares, inputs_, state_);
+  compute_->Copy(state_, &host_.state, sizeof(UpdateState));
 }
 
 absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
-  BeginBatch(batch);
+  Upload(batch);
+  optimizer_.GatherIfStale();
+  compute_->Run(Zero{totals_});
   for (int64_t pass = 0; pass < PassCount(); ++pass) {
-    if (const std::optional<MicroBatch> micro_batch =
-            MicroBatchOf(batch, pass)) {
+    if (const auto micro_batch = MicroBatchOf(batch.sequences, pass)) {
       model_->Forward(*micro_batch);
       model_->Score(&totals_.As<Totals>()->loss_sum);
     }
   }
   SumTotalsOverRanks();
   RETURN_IF_ERROR(compute_->Synchronize());
-  lane_.TakeExposedSeconds();
+  lane_.TakeWaitCount();
   return EvaluationResult{.loss_sum = host_.totals.loss_sum,
                           .stop = host_.totals.stop_votes > 0};
 }
 
 absl::StatusOr<std::vector<Trainer::Note>> Trainer::Exchange(const Note& note) {
+  optimizer_.GatherIfStale();
   const Tensor table = arena_["exchange"];
   std::vector<Note> notes(table.rows);
   compute_->Copy(note.data(), table.At(lane_.communicator().rank()),
@@ -121,37 +178,54 @@ absl::StatusOr<std::vector<Trainer::Note>> Trainer::Exchange(const Note& note) {
 }
 
 absl::Status Trainer::Download(const Tensor& from, void* to) {
+  if (!Owns(from)) optimizer_.GatherIfStale();
   optimizer_.AwaitWeights();
+  compute_->BeginPhase("download");
   compute_->Copy(from.data, to, from.bytes());
   RETURN_IF_ERROR(compute_->Synchronize());
-  lane_.TakeExposedSeconds();
+  lane_.TakeWaitCount();
   return absl::OkStatus();
 }
 
-void Trainer::BeginBatch(const Batch& batch) {
-  compute_->Run(Zero{totals_});
+bool Trainer::Owns(const Tensor& part) const {
+  const auto inside = [&](const Tensor& whole) {
+    return part.data >= whole.data &&
+           part.data + part.bytes() <= whole.data + whole.bytes();
+  };
+  return !inside(weights()) ||
+         std::ranges::any_of(shards(), [&](const BucketShard& shard) {
+           return inside(shard.OwnedWeights());
+         });
+}
+
+// The last call's work is done, so nothing still reads the batch.
+void Trainer::Upload(const Batch& batch) {
+  transfer_->BeginPhase("upload batch");
   UploadBatch(batch.data,
               batch_.Cols({0, batch.sequences * work_.sequence_length}),
-              *compute_);
+              *transfer_);
+  transfer_->EndPhase();
+  transfer_->Record(*uploaded_);
+  compute_->Wait(*uploaded_);
 }
 
 // None if this rank has too few sequences to need the pass. The empty passes
 // come first, so that the last, which sends the gradients, has work to hide
 // them.
-std::optional<MicroBatch> Trainer::MicroBatchOf(const Batch& batch,
+std::optional<MicroBatch> Trainer::MicroBatchOf(int64_t sequences,
                                                 int64_t pass) const {
-  const int64_t needed = CeilDiv(batch.sequences, work_.micro_batch_size);
+  const int64_t needed = CeilDiv(sequences, work_.micro_batch_size);
   const int64_t index = pass - (PassCount() - needed);
   if (index < 0) return std::nullopt;
-  const Range sequences = EvenPart(batch.sequences, needed, index);
-  const Tensor part = batch_.Cols({sequences.begin * work_.sequence_length,
-                                   sequences.end * work_.sequence_length});
+  const Range own = EvenPart(sequences, needed, index);
+  const Tensor part = batch_.Cols(
+      {own.begin * work_.sequence_length, own.end * work_.sequence_length});
   return MicroBatch::Over(part, work_.sequence_length);
 }
 
 void Trainer::SumTotalsOverRanks() {
   compute_->Call([this] {
-    host_.stop_vote = stop_requested_() ? 1 : 0;
+    host_.stop_vote = loaded_ && stop_requested_() ? 1 : 0;
     return absl::OkStatus();
   });
   compute_->Copy(&host_.stop_vote, &totals_.As<Totals>()->stop_votes,

@@ -42,7 +42,8 @@ struct OptimizerSources {
 class Trainer {
  public:
   // `job` must be resolved and fitted. `stop_requested` is called on a stream's
-  // thread, as late in each step as can be.
+  // thread, as late in each step as can be, but not before Load. On a GPU all
+  // ranks must be created together, since they rehearse a step.
   static absl::StatusOr<std::unique_ptr<Trainer>> Create(
       const v1::ResolvedJob& job, Device& device, Communicator& communicator,
       std::function<bool()> stop_requested);
@@ -56,7 +57,9 @@ class Trainer {
   using Note = std::array<char, 64>;
   absl::StatusOr<std::vector<Note>> Exchange(const Note& note);
 
-  // Copies a dense part of shards() or weights() to the host.
+  // Copies a dense part of shards() or weights() to the host. For weights that
+  // another rank owns, all ranks must call it alike, unless Exchange or
+  // Evaluate came after the last Step.
   absl::Status Download(const Tensor& from, void* to);
 
   const ParameterLayout& layout() const { return layout_; }
@@ -83,17 +86,21 @@ class Trainer {
           Communicator& communicator, std::function<bool()> stop_requested,
           Arena arena, Memory staging);
 
-  void BeginBatch(const Batch& batch);
+  absl::Status Rehearse(Device& device, const v1::JobSpec& spec);
+  void Upload(const Batch& batch);
+  // For `sequences` that are already on the device.
+  void QueueStep(int64_t sequences);
+  bool Owns(const Tensor& part) const;
   int64_t PassCount() const {
     return CeilDiv(work_.batch_size, work_.micro_batch_size);
   }
-  std::optional<MicroBatch> MicroBatchOf(const Batch& batch,
-                                         int64_t pass) const;
+  std::optional<MicroBatch> MicroBatchOf(int64_t sequences, int64_t pass) const;
   void SumTotalsOverRanks();
 
   Workload work_;
   ParameterLayout layout_;
   std::function<bool()> stop_requested_;
+  bool loaded_ = false;
   Arena arena_;
   Tensor batch_;
   Tensor totals_;
@@ -101,10 +108,18 @@ class Trainer {
   UpdateState* state_;
   Memory staging_;
   Mailbox& host_;
+  std::unique_ptr<Event> uploaded_;
+  std::unique_ptr<Stream> transfer_;
   std::unique_ptr<Stream> compute_;
   CommunicationLane lane_;
   Optimizer optimizer_;
   std::optional<Transformer> model_;
+  // The step of a whole global batch, where it is replayed.
+  struct {
+    std::unique_ptr<Graph> graph;
+    int64_t global_sequences = 0;
+    size_t wait_count = 0;
+  } captured_;
 };
 
 }  // namespace lockstep

@@ -58,9 +58,26 @@ LOCKSTEP_PTX T Load(const T* global) {
   return *global;
 }
 
+// nvcc often splits a plain assignment of a struct into a store for each word.
 template <typename T>
 LOCKSTEP_PTX void Store(T* global, T value) {
-  *global = value;
+  if constexpr (sizeof(T) >= 8) {
+    uint32_t w[sizeof(T) / 4];
+    memcpy(w, &value, sizeof(T));
+    if constexpr (sizeof(T) == 16) {
+      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};"
+                   :
+                   : "l"(global), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                   : "memory");
+    } else {
+      asm volatile("st.global.v2.b32 [%0], {%1,%2};"
+                   :
+                   : "l"(global), "r"(w[0]), "r"(w[1])
+                   : "memory");
+    }
+  } else {
+    *global = value;
+  }
 }
 
 LOCKSTEP_PTX std::byte* SharedMemory() {

@@ -3,7 +3,8 @@
 //
 // Queued work runs only inside a call that waits for it or polls it, in a
 // seeded order, so a rank that stops polling also stalls its peers. Every
-// refusal and fault is explained on standard error.
+// refusal and fault is explained on standard error. Timed events see each
+// kernel, copy or collective take a microsecond.
 //
 // Environment, read at the first call and by Reset():
 //   LOCKSTEP_HARNESS_SEED              a number; 1 if unset

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "tests/harness/nccl_algorithms.h"
 #include "tests/harness/peer_mesh.h"
@@ -26,6 +27,7 @@ struct NcclRank {
   int64_t finished = 0;
   // Each captured collective holds a copy of this.
   std::shared_ptr<int> graph_token = std::make_shared<int>();
+  std::thread::id owner = std::this_thread::get_id();
 };
 
 struct Collective {

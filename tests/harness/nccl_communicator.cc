@@ -95,7 +95,12 @@ ncclResult_t CheckIdle(const Communicator& comm) {
                 "until it succeeds");
 }
 
+// NCCL waits for those graphs to go, which the thread that has them cannot do.
 ncclResult_t CheckNoGraphs(const NcclRank& self) {
+  while (self.graph_token.use_count() > 1 &&
+         self.owner != std::this_thread::get_id())
+    PauseUnlocked();
+
   if (self.graph_token.use_count() == 1) return ncclSuccess;
   return Refuse(ncclInvalidUsage,
                 "this would block until every graph that captured the "

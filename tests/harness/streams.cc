@@ -583,9 +583,8 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
     }
     HARNESS_TRY(Poll(first->record));
     HARNESS_TRY(Poll(last->record));
-    *ms = std::chrono::duration<float, std::milli>(last->record->finish_time -
-                                                   first->record->finish_time)
-              .count();
+    *ms = 1e-3F * static_cast<float>(last->record->finish_time -
+                                     first->record->finish_time);
     return cudaSuccess;
   });
 }

@@ -15,7 +15,8 @@ std::vector<NodePtr>& ReadyNodes() {
 
 void Retire(const NodePtr& node) {
   node->done = true;
-  node->finish_time = std::chrono::steady_clock::now();
+  static int64_t tasks_done = 0;
+  node->finish_time = node->task ? ++tasks_done : tasks_done;
   node->task = nullptr;
   node->prerequisites.clear();
   std::erase(ReadyNodes(), node);

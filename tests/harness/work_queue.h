@@ -2,7 +2,6 @@
 // allow, and only when the host asks about it.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -26,7 +25,8 @@ struct Node {
   int64_t lane = 0;  // The stream that it was queued on or captured from.
   bool done = false;
   bool polled = false;
-  std::chrono::steady_clock::time_point finish_time;
+  // Counts the tasks done before it, so that timers do not depend on the host.
+  int64_t finish_time = 0;
   std::vector<NodePtr> prerequisites;
   std::vector<NodePtr> dependents;
   int unfinished_prerequisites = 0;

@@ -1,5 +1,5 @@
 lockstep_test(kernels
-  SOURCES conformance_test.cc emulated_bf16.cc stream_test.cc workbench.cc
-  DEPS lockstep_cpu lockstep_reference)
+  SOURCES conformance_test.cc emulated_bf16.cc stream_test.cc
+  DEPS lockstep_conformance lockstep_cpu)
 # SIMDe passes 512-bit vectors by value, which GCC remarks on.
 set_source_files_properties(emulated_bf16.cc PROPERTIES COMPILE_OPTIONS "-O1;-Wno-psabi")

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/logging.h"
 #include "tests/support/status_matchers.h"
@@ -12,7 +13,9 @@
 namespace lockstep {
 
 std::string SourcePath(std::string_view relative) {
-  return JoinPath(LOCKSTEP_SOURCE_DIR, relative);
+  // A bundle carries the files that its tests read.
+  const std::string moved = Variable({"LOCKSTEP_SOURCE_DIR"});
+  return JoinPath(moved.empty() ? LOCKSTEP_SOURCE_DIR : moved, relative);
 }
 
 std::string Contents(const std::string& path) {

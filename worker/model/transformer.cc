@@ -1,22 +1,10 @@
 #include "worker/model/transformer.h"
 
+#include "worker/model/layer_kinds.h"
 #include "worker/model/rope_table.h"
 
 namespace lockstep {
 namespace {
-
-NormKind NormKindOf(const v1::ModelShape& shape) {
-  return shape.norm() == v1::ModelShape::NORM_LAYER ? NormKind::kLayerNorm
-                                                    : NormKind::kRmsNorm;
-}
-
-Activation ActivationOf(const v1::ModelShape& shape) {
-  if (shape.activation() == v1::ModelShape::ACTIVATION_SWIGLU)
-    return Activation::kSwiGlu;
-  return shape.activation() == v1::ModelShape::ACTIVATION_GELU_ERF
-             ? Activation::kGeluErf
-             : Activation::kGeluTanh;
-}
 
 // Where the statistics of the heads in `columns` are kept.
 Range StatsOf(Range columns, int64_t head_size) {
@@ -70,6 +58,7 @@ Transformer::Transformer(const v1::ModelShape& shape,
 
 void Transformer::Forward(const MicroBatch& batch) {
   batch_ = batch;
+  stream_.BeginPhase("forward");
   stream_.Run(EmbeddingForward{.tokens = batch.tokens,
                                .positions = batch.positions,
                                .token_table = Weight(tokens_),
@@ -161,6 +150,7 @@ void Transformer::Score(double* loss_sum) {
 // logits of the whole batch never exist together.
 void Transformer::Classify(double* loss_sum, const StepInputs* inputs,
                            const UpdateState* state) {
+  stream_.BeginPhase("classifier");
   const int64_t tokens = batch_.tokens.cols;
   const int64_t chunks = CeilDiv(tokens, memory_.logits.rows);
   for (int64_t i = 0; i < chunks; ++i) {
@@ -186,6 +176,7 @@ void Transformer::Backward(double* loss_sum, const StepInputs* inputs,
   gradients_ = &gradients;
   Classify(loss_sum, inputs, state);
   if (!shape_.tied_head()) gradients.Finished(*head_.weight);
+  stream_.BeginPhase("backward");
   stream_.Run(Zero{Live(memory_.d_residual)});
   BackwardNorm(final_norm_, {.x = Live(memory_.final_input),
                              .stats = Live(memory_.final_stats),

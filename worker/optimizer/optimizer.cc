@@ -95,8 +95,21 @@ void Optimizer::Update(const double* gradient_squares, const StepInputs* inputs,
               .weight_decay = shard.bucket.decays ? adamw.weight_decay() : 0,
               .inputs = inputs,
               .state = state});
-    Gather(i);
+    if (!defer_gathers_ || !shard.bucket.brief) Gather(i);
   }
+  if (defer_gathers_) AwaitWeights();
+  MarkStale();
+}
+
+void Optimizer::GatherBlocks() {
+  for (int i = static_cast<int>(shards_.size()) - 1; i >= 0; --i) {
+    if (defer_gathers_ && shards_[i].bucket.brief) Gather(i);
+  }
+  stale_ = false;
+}
+
+void Optimizer::GatherIfStale() {
+  if (stale_) GatherBlocks();
 }
 
 void Optimizer::RoundMasterWeights() {
@@ -116,7 +129,9 @@ void Optimizer::Gather(int bucket) {
   const BucketShard& shard = shards_[bucket];
   if (shard.owned == shard.bucket.extent) return;
   lane_.FollowCompute();
+  lane_.stream().BeginPhase("gather weights");
   lane_.communicator().AllGather(shard.weights, lane_.stream());
+  lane_.stream().EndPhase();
   lane_.stream().Record(*gathered_[bucket]);
   in_flight_[bucket] = true;
   if (!spec_.tuning().overlap()) AwaitBucket(bucket);

@@ -38,6 +38,16 @@ class Optimizer final : public WeightAccess, public GradientAccess {
   // Holds computation until all weights have arrived from their owners.
   void AwaitWeights();
 
+  // A graph must wait for all that it starts, yet the blocks' weights should
+  // travel during the next forward pass. So from this call on, Update leaves
+  // them stale, and each step starts with GatherBlocks.
+  void DeferGathers() { defer_gathers_ = true; }
+  void GatherBlocks();
+  // Before any other use of the weights. All ranks must call it alike.
+  void GatherIfStale();
+  // For a graph that ran Update without us.
+  void MarkStale() { stale_ = defer_gathers_; }
+
  private:
   int BucketOf(const Parameter& parameter) const;
   void Gather(int bucket);
@@ -50,6 +60,8 @@ class Optimizer final : public WeightAccess, public GradientAccess {
   BucketReducer reducer_;
   std::vector<Event*> gathered_;
   std::vector<bool> in_flight_;
+  bool defer_gathers_ = false;
+  bool stale_ = false;
 };
 
 }  // namespace lockstep

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace lockstep {
+
+struct OpCost {
+  int64_t calls = 0;
+  double seconds = 0;
+  // The least that the op could do: each operand read or written once, and
+  // attention over whole causal sequences.
+  double bytes = 0;
+  double flops = 0;
+};
+
+// Another device, with a pair of timed events round every op. It has no graphs,
+// and a communicator that needs the other's own streams cannot use it.
+class TimingDevice final : public Device {
+ public:
+  explicit TimingDevice(Device& device) : device_(device) {}
+
+  std::string Description() const override { return device_.Description(); }
+  absl::StatusOr<Memory> Allocate(int64_t bytes) override {
+    return device_.Allocate(bytes);
+  }
+  absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override {
+    return device_.AllocateStaging(bytes);
+  }
+  std::unique_ptr<Stream> CreateStream(StreamRole role) override;
+  std::unique_ptr<Event> CreateEvent() override {
+    return device_.CreateEvent();
+  }
+
+  // By op, and for products by shape, since the last call. Synchronize first.
+  std::map<std::string, OpCost> TakeCosts();
+
+ private:
+  class TimingStream;
+  struct Sample {
+    Op op;
+    std::unique_ptr<Event> before;
+    std::unique_ptr<Event> after;
+  };
+
+  Device& device_;
+  std::vector<Sample> samples_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,112 @@
+// One pass over each operand, a vector a thread.
+#include "kernels/cuda/launch.h"
+
+namespace lockstep::cuda {
+namespace {
+
+struct ValueAndSlope {
+  float value;
+  float slope;
+};
+
+// For SwiGLU, the function that is applied to the gate.
+template <Activation kKind>
+__device__ __forceinline__ ValueAndSlope Activate(float x) {
+  if constexpr (kKind == Activation::kGeluErf) {
+    constexpr float kRootHalf = 0.70710678118654752F;
+    constexpr float kPeakDensity = 0.39894228040143268F;
+    const float cdf = 0.5F + 0.5F * erff(x * kRootHalf);
+    return {x * cdf, cdf + x * kPeakDensity * Exp2(-0.5F * kLog2E * x * x)};
+  } else {
+    // Both are x·sigmoid(u), since (1 + tanh(u/2)) / 2 = sigmoid(u).
+    constexpr bool kGelu = kKind == Activation::kGeluTanh;
+    constexpr float kLinear = 1.5957691216057308F;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const float u = kGelu ? x * (kLinear + kCubic * x * x) : x;
+    const float u_slope = kGelu ? kLinear + 3 * kCubic * x * x : 1;
+    const float sigmoid = __fdividef(1, 1 + Exp2(-kLog2E * u));
+    return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * u_slope)};
+  }
+}
+
+template <typename T>
+struct ActivationArgs {
+  Cells cells;
+  Matrix<T> in;
+  Matrix<T> out;   // Backward reads its gradient here.
+  Matrix<T> d_in;  // Backward only.
+};
+
+template <typename T, int V, Activation kKind>
+__global__ void __launch_bounds__(kBlockThreads)
+    ActivationForwardKernel(const ActivationArgs<T> a) {
+  const auto [row, col, inside] = a.cells.template Own<V>();
+  if (!inside) return;
+  constexpr bool kGated = kKind == Activation::kSwiGlu;
+  Floats<V> x = a.in.template Read<V>(row, col);
+  const Floats<V> up =
+      kGated ? a.in.template Read<V>(row, a.cells.vectors_per_row * V + col)
+             : x;
+#pragma unroll
+  for (int i = 0; i < V; ++i)
+    x[i] = Activate<kKind>(x[i]).value * (kGated ? up[i] : 1);
+  a.out.Write(row, col, x);
+}
+
+template <typename T, int V, Activation kKind>
+__global__ void __launch_bounds__(kBlockThreads)
+    ActivationBackwardKernel(const ActivationArgs<T> a) {
+  const auto [row, col, inside] = a.cells.template Own<V>();
+  if (!inside) return;
+  constexpr bool kGated = kKind == Activation::kSwiGlu;
+  const int64_t up_col = a.cells.vectors_per_row * V + col;
+  const Floats<V> x = a.in.template Read<V>(row, col);
+  const Floats<V> up = kGated ? a.in.template Read<V>(row, up_col) : x;
+  const Floats<V> d_out = a.out.template Read<V>(row, col);
+  Floats<V> d_x;
+  Floats<V> d_up;
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const auto [value, slope] = Activate<kKind>(x[i]);
+    d_x[i] = d_out[i] * (kGated ? up[i] : 1) * slope;
+    d_up[i] = d_out[i] * value;
+  }
+  a.d_in.Write(row, col, d_x);
+  if (kGated) a.d_in.Write(row, up_col, d_up);
+}
+
+template <typename T, int V, Activation kKind>
+auto ActivationKernel(bool backward) {
+  return backward ? ActivationBackwardKernel<T, V, kKind>
+                  : ActivationForwardKernel<T, V, kKind>;
+}
+
+cudaError_t LaunchActivation(Activation kind, const Tensor& in,
+                             const Tensor& out, const Tensor& d_in,
+                             const Queue& queue) {
+  return WithVectors<kMostlyCompute>(
+      in.dtype, {in, out, d_in}, [&]<typename T, int V>(Instance<T, V>) {
+        const bool backward = d_in.present();
+        auto kernel = ActivationKernel<T, V, Activation::kSwiGlu>(backward);
+        if (kind == Activation::kGeluTanh)
+          kernel = ActivationKernel<T, V, Activation::kGeluTanh>(backward);
+        if (kind == Activation::kGeluErf)
+          kernel = ActivationKernel<T, V, Activation::kGeluErf>(backward);
+        const Cells cells{out.rows, out.cols / V};
+        return Launch(queue, kernel, GridOver(cells),
+                      {cells, Matrix<T>::Of(in), Matrix<T>::Of(out),
+                       Matrix<T>::Of(d_in)});
+      });
+}
+
+}  // namespace
+
+cudaError_t Run(const ActivationForward& op, const Queue& queue) {
+  return LaunchActivation(op.kind, op.in, op.out, {}, queue);
+}
+
+cudaError_t Run(const ActivationBackward& op, const Queue& queue) {
+  return LaunchActivation(op.kind, op.in, op.d_out, op.d_in, queue);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,63 @@
+// What all our attention kernels are given. They tile the N tokens with no
+// regard to sequences, since the positions alone say who sees whom.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/cuda/launch.h"
+
+namespace lockstep::cuda {
+
+template <typename T>
+struct AttentionArgs {
+  static AttentionArgs Of(const AttentionForward& op) {
+    return {.q = Matrix<T>::Of(op.q),
+            .k = Matrix<T>::Of(op.k),
+            .v = Matrix<T>::Of(op.v),
+            .out = Matrix<T>::Of(op.out),
+            .log_sum_exp = Matrix<float>::Of(op.log_sum_exp),
+            .positions = op.positions.As<int32_t>(),
+            .tokens = static_cast<int>(op.q.rows),
+            .head_size = static_cast<int>(op.head_size),
+            .group = static_cast<int>(op.q.cols / op.k.cols),
+            .reach = static_cast<int>(
+                op.window > 0 ? std::min(op.window - 1, op.q.rows) : op.q.rows),
+            .scale = static_cast<float>(1 / std::sqrt(op.head_size))};
+  }
+
+  // The earliest key that a query sees. It never falls as the query rises, and
+  // a query past the end sees only itself.
+  __device__ int FirstKey(int query) const {
+    return query < tokens ? query - min(Load(positions + query), reach) : query;
+  }
+
+  Matrix<T> q, k, v, out;
+  Matrix<float> log_sum_exp;
+  const int32_t* positions;
+  int tokens;
+  int head_size;
+  int group;  // Query heads for each key head.
+  int reach;  // How far back the window lets a query see.
+  float scale;
+};
+
+// Backward is two kernels, so that no sum is shared between blocks: one owns
+// queries and finds d_q, and the next owns keys and finds d_k and d_v. That
+// takes seven products where atomics would take five.
+template <typename T>
+struct AttentionGradientArgs : AttentionArgs<T> {
+  static AttentionGradientArgs Of(const AttentionBackward& op) {
+    return {AttentionArgs<T>::Of(op.forward),
+            Matrix<T>::Of(op.d_out),
+            Matrix<T>::Of(op.d_q),
+            Matrix<T>::Of(op.d_k),
+            Matrix<T>::Of(op.d_v),
+            op.workspace.data};
+  }
+
+  Matrix<T> d_out, d_q, d_k, d_v;
+  // Where the first kernel leaves a note on each query of each head.
+  std::byte* workspace;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,50 @@
+// Our own kernels. Each function queues its op, which has passed CheckOp.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/ops.h"
+
+namespace lockstep::cuda {
+
+// A row of a norm is kept in one block's registers.
+inline constexpr int64_t kMaxNormWidth = 8192;
+// Six FP32 tiles of it fit the least shared memory of any GPU that we support.
+inline constexpr int64_t kMaxHeadSize = 256;
+// What cuBLASLt wants on Hopper, and more than any kernel's partial sums.
+inline constexpr int64_t kScratchBytes = int64_t{32} << 20;
+
+// Where an op runs.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  // kScratchBytes that any op on this stream may overwrite.
+  std::byte* scratch = nullptr;
+  int multiprocessors = 0;
+  int max_shared_bytes = 0;  // For one block.
+};
+
+cudaError_t Run(const Zero& op, const Queue& queue);
+cudaError_t Run(const Convert& op, const Queue& queue);
+cudaError_t Run(const AddRows& op, const Queue& queue);
+cudaError_t Run(const EmbeddingForward& op, const Queue& queue);
+cudaError_t Run(const EmbeddingBackward& op, const Queue& queue);
+cudaError_t Run(const NormForward& op, const Queue& queue);
+cudaError_t Run(const NormBackward& op, const Queue& queue);
+cudaError_t Run(const ActivationForward& op, const Queue& queue);
+cudaError_t Run(const ActivationBackward& op, const Queue& queue);
+cudaError_t Run(const Rope& op, const Queue& queue);
+cudaError_t Run(const CrossEntropy& op, const Queue& queue);
+cudaError_t Run(const Sum& op, const Queue& queue);
+cudaError_t Run(const PlanUpdate& op, const Queue& queue);
+cudaError_t Run(const AdamW& op, const Queue& queue);
+
+// On Tensor Cores, for 16-bit types with aligned heads of up to 128.
+bool FlashSupports(const AttentionForward& op);
+bool FlashSupports(const AttentionBackward& op);
+cudaError_t RunFlash(const AttentionForward& op, const Queue& queue);
+cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue);
+// In FP32, for everything else.
+cudaError_t RunPlain(const AttentionForward& op, const Queue& queue);
+cudaError_t RunPlain(const AttentionBackward& op, const Queue& queue);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,133 @@
+#include "kernels/cuda/launch.h"
+
+namespace lockstep::cuda {
+namespace {
+
+template <typename From, typename To>
+struct ConvertArgs {
+  Cells cells;
+  Matrix<From> in;
+  Matrix<To> out;
+};
+
+template <typename From, typename To, int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    ConvertKernel(const ConvertArgs<From, To> a) {
+  const auto [row, col, inside] = a.cells.template Own<V>();
+  if (inside) a.out.Write(row, col, a.in.template Read<V>(row, col));
+}
+
+template <typename T>
+struct AddRowsArgs {
+  Matrix<T> in;
+  Matrix<float> out;
+  int64_t rows;
+  int64_t cols;
+};
+
+// out += in, for one long row: a rank's share of a bucket.
+template <typename T, int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    AddRowKernel(const AddRowsArgs<T> a) {
+  const int64_t col = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) * V;
+  if (col >= a.cols) return;
+  a.out.Write(0, col,
+              a.out.template Read<V>(0, col) + a.in.template Read<V>(0, col));
+}
+
+constexpr int kRowWarps = kBlockThreads / kWarpSize;
+
+// A block sums 32·V columns over one of gridDim.y slices of the rows, and adds
+// that to `out` if it is the only slice, or else stores it as the slice's row.
+template <typename T, int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    SumRowsKernel(const AddRowsArgs<T> a) {
+  const int64_t first_col = int64_t{blockIdx.x} * kWarpSize * V;
+  const int64_t col = first_col + threadIdx.x * V;
+  Floats<V> sum{};
+  if (col < a.cols) {
+#pragma unroll 4
+    for (int64_t row = blockIdx.y * kRowWarps + threadIdx.y; row < a.rows;
+         row += gridDim.y * kRowWarps) {
+      sum = sum + a.in.template Read<V>(row, col);
+    }
+  }
+  auto* sums = reinterpret_cast<Floats<V>*>(SharedMemory());
+  const unsigned thread = threadIdx.y * kWarpSize + threadIdx.x;
+  sums[thread] = sum;
+  __syncthreads();
+  if (thread >= kWarpSize * V || first_col + thread >= a.cols) return;
+  Floats<1> total = gridDim.y == 1
+                        ? a.out.template Read<1>(0, first_col + thread)
+                        : Floats<1>{};
+  for (int warp = 0; warp < kRowWarps; ++warp)
+    total[0] += sums[warp * kWarpSize + thread / V][thread % V];
+  a.out.Write(blockIdx.y, first_col + thread, total);
+}
+
+template <typename T, int V>
+cudaError_t SumRows(const AddRows& op, const Queue& queue) {
+  // Enough blocks to fill any GPU, each with rows for all its loads at once.
+  constexpr int64_t kBlocks = 1024;
+  constexpr int64_t kLeastRows = 8 * kRowWarps;
+  const int64_t blocks = CeilDiv(op.in.cols, kWarpSize * V);
+  const int64_t slices =
+      std::max<int64_t>(1, std::min(kBlocks / blocks, op.in.rows / kLeastRows));
+  const Tensor out = slices == 1 ? op.out
+                                 : Tensor::Dense(queue.scratch, DType::kF32,
+                                                 slices, op.in.cols);
+  const cudaError_t error = Launch(
+      queue, SumRowsKernel<T, V>,
+      {.blocks = blocks,
+       .blocks_y = slices,
+       .threads = kWarpSize,
+       .threads_y = kRowWarps,
+       .shared_bytes = kBlockThreads * sizeof(Floats<V>)},
+      {Matrix<T>::Of(op.in), Matrix<float>::Of(out), op.in.rows, op.in.cols});
+  if (error != cudaSuccess || slices == 1) return error;
+  Queue rest = queue;
+  rest.scratch += RoundUp(out.bytes(), 256);
+  return Run(AddRows{out, op.out}, rest);
+}
+
+}  // namespace
+
+cudaError_t Run(const Zero& op, const Queue& queue) {
+  const Tensor& out = op.out;
+  if (out.size() == 0) return cudaSuccess;
+  if (out.rows == 1 || out.stride == out.cols)
+    return cudaMemsetAsync(out.data, 0, out.bytes(), queue.stream);
+  const int64_t size = SizeOf(out.dtype);
+  return cudaMemset2DAsync(out.data, out.stride * size, 0, out.cols * size,
+                           out.rows, queue.stream);
+}
+
+cudaError_t Run(const Convert& op, const Queue& queue) {
+  return WithType(op.in.dtype, [&]<typename From>(Instance<From>) {
+    return WithVectors<kMostlyWide>(
+        op.out.dtype, {op.in, op.out},
+        [&]<typename To, int V>(Instance<To, V>) {
+          const Cells cells{op.out.rows, op.out.cols / V};
+          return Launch(
+              queue, ConvertKernel<From, To, V>, GridOver(cells),
+              {cells, Matrix<From>::Of(op.in), Matrix<To>::Of(op.out)});
+        });
+  });
+}
+
+cudaError_t Run(const AddRows& op, const Queue& queue) {
+  if (op.in.rows > 1) {
+    return WithVectors<kMostlyCompute>(op.in.dtype, {op.in},
+                                       [&]<typename T, int V>(Instance<T, V>) {
+                                         return SumRows<T, V>(op, queue);
+                                       });
+  }
+  return WithVectors<kMostlyWide>(
+      op.in.dtype, {op.in, op.out}, [&]<typename T, int V>(Instance<T, V>) {
+        return Launch(
+            queue, AddRowKernel<T, V>, GridOver({op.in.rows, op.in.cols / V}),
+            {Matrix<T>::Of(op.in), Matrix<float>::Of(op.out), 1, op.in.cols});
+      });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,152 @@
+#include "kernels/cuda/launch.h"
+
+namespace lockstep::cuda {
+namespace {
+
+template <typename T>
+struct LookUpArgs {
+  Cells cells;
+  const int32_t* tokens;
+  const int32_t* positions;
+  Matrix<T> token_table;
+  Matrix<T> position_table;
+  Matrix<float> out;
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    EmbeddingForwardKernel(const LookUpArgs<T> a) {
+  const auto [row, col, inside] = a.cells.template Own<V>();
+  if (!inside) return;
+  Floats<V> sum = a.token_table.template Read<V>(Load(a.tokens + row), col);
+  if (a.position_table.present())
+    sum = sum + a.position_table.template Read<V>(Load(a.positions + row), col);
+  a.out.Write(row, col, sum);
+}
+
+struct ScatterArgs {
+  const int32_t* ids;
+  Matrix<float> d_out;
+  Matrix<float> d_table;
+  int64_t rows;
+  int64_t cols;
+  int32_t skipped_id;
+};
+
+struct Match {
+  int32_t row;
+  int32_t id;
+};
+
+// The tokens that each warp searches between barriers, and those that it found.
+constexpr int kSearchSpan = 256;
+constexpr int kSearchWarps = kBlockThreads / kWarpSize;
+struct Matches {
+  Match found[kSearchWarps][kSearchSpan];
+  int count[kSearchWarps];
+};
+
+// Lists, in order, the tokens of a warp's span whose ids this block owns.
+__device__ void FindOwnTokens(const ScatterArgs& a, int64_t first,
+                              Matches& matches) {
+  const unsigned warp = threadIdx.x / kWarpSize;
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const int64_t begin = first + warp * kSearchSpan;
+  const int64_t end = min(begin + kSearchSpan, a.rows);
+  int count = 0;
+  for (int64_t next = begin; next < end; next += kWarpSize) {
+    const int64_t row = next + lane;
+    const int32_t id = row < end ? Load(a.ids + row) : a.skipped_id;
+    const bool ours = id != a.skipped_id && id % gridDim.x == blockIdx.x;
+    const unsigned votes = __ballot_sync(kWholeWarp, ours);
+    if (ours) {
+      matches.found[warp][count + __popc(votes & ((1U << lane) - 1))] = {
+          static_cast<int32_t>(row), id};
+    }
+    count += __popc(votes);
+  }
+  if (lane == 0) matches.count[warp] = count;
+}
+
+// d_table[ids[i]] += d_out[i], in the order of i, with no atomics and no sort:
+// a block owns the ids that equal its index modulo the grid, and searches all
+// the ids for them, which the L2 cache serves. A frequent id's sum stays in
+// registers while its rows are loaded several at a time.
+template <int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    EmbeddingBackwardKernel(const ScatterArgs a) {
+  constexpr int kAtOnce = 8;
+  auto& matches = *reinterpret_cast<Matches*>(SharedMemory());
+  const int64_t col = (int64_t{blockIdx.y} * kBlockThreads + threadIdx.x) * V;
+  int32_t held_id = -1;
+  Floats<V> sum{};
+  for (int64_t first = 0; first < a.rows; first += kSearchWarps * kSearchSpan) {
+    FindOwnTokens(a, first, matches);
+    __syncthreads();
+    for (int warp = 0; warp < kSearchWarps && col < a.cols; ++warp) {
+      const Match* found = matches.found[warp];
+      for (int left = matches.count[warp]; left > 0;
+           left -= kAtOnce, found += kAtOnce) {
+        Floats<V> gradients[kAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (i < left) gradients[i] = a.d_out.Read<V>(found[i].row, col);
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (i >= left) break;
+          if (found[i].id != held_id) {
+            if (held_id >= 0) a.d_table.Write(held_id, col, sum);
+            held_id = found[i].id;
+            sum = a.d_table.Read<V>(held_id, col);
+          }
+          sum = sum + gradients[i];
+        }
+      }
+    }
+    __syncthreads();
+  }
+  if (held_id >= 0) a.d_table.Write(held_id, col, sum);
+}
+
+cudaError_t Scatter(const Tensor& ids, const Tensor& d_out,
+                    const Tensor& d_table, int32_t skipped_id,
+                    const Queue& queue) {
+  if (!d_table.present()) return cudaSuccess;
+  constexpr int64_t kMostOwners = 1024;
+  constexpr int64_t kTokensPerOwner = 16;
+  const int width = Vectorizes(kMostlyWide, {d_out, d_table}) ? kMostlyWide : 1;
+  return Launch(
+      queue,
+      width == 1 ? EmbeddingBackwardKernel<1>
+                 : EmbeddingBackwardKernel<kMostlyWide>,
+      {.blocks = std::min(kMostOwners, CeilDiv(d_out.rows, kTokensPerOwner)),
+       .blocks_y = CeilDiv(d_out.cols, kBlockThreads * width),
+       .shared_bytes = sizeof(Matches)},
+      {ids.As<int32_t>(), Matrix<float>::Of(d_out), Matrix<float>::Of(d_table),
+       d_out.rows, d_out.cols, skipped_id});
+}
+
+}  // namespace
+
+cudaError_t Run(const EmbeddingForward& op, const Queue& queue) {
+  return WithVectors<kMostlyWide>(
+      op.token_table.dtype, {op.token_table, op.position_table, op.out},
+      [&]<typename T, int V>(Instance<T, V>) {
+        const Cells cells{op.out.rows, op.out.cols / V};
+        return Launch(
+            queue, EmbeddingForwardKernel<T, V>, GridOver(cells),
+            {cells, op.tokens.As<int32_t>(), op.positions.As<int32_t>(),
+             Matrix<T>::Of(op.token_table), Matrix<T>::Of(op.position_table),
+             Matrix<float>::Of(op.out)});
+      });
+}
+
+cudaError_t Run(const EmbeddingBackward& op, const Queue& queue) {
+  const cudaError_t error =
+      Scatter(op.tokens, op.d_out, op.d_token_table, op.padding_token, queue);
+  if (error != cudaSuccess) return error;
+  return Scatter(op.positions, op.d_out, op.d_position_table, -1, queue);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,236 @@
+// Both kernels rebuild the weights P from the saved log-sum-exp, and find the
+// scores' gradient as P ∘ (d_out · vᵀ - expected).
+#include "kernels/cuda/flash_tiles.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// What the keys' kernel needs of a query, in one chunk. Zeros, with a zero
+// query and gradient, add nothing.
+struct alignas(16) QueryNote {
+  float log2_sum_exp;
+  float expected;  // d_out · out
+  int first_key;
+  int unused;
+};
+
+template <typename T>
+__device__ QueryNote* NoteOn(const AttentionGradientArgs<T>& a, int head,
+                             int query) {
+  return reinterpret_cast<QueryNote*>(a.workspace) + int64_t{head} * a.tokens +
+         query;
+}
+
+// Tile sizes are the largest whose sums fit the registers.
+template <typename T, int D>
+struct QueryTiles {
+  static constexpr int kWarpRows = D == 64 ? 32 : 16;
+  static constexpr int kQueries = kFlashWarps * kWarpRows;
+  static constexpr int kKeys = D == 64 ? 32 : 64;
+
+  Tile<T, kQueries, D> q;
+  Tile<T, kQueries, D> d_out;
+  Tile<T, kKeys, D> k;
+  Tile<T, kKeys, D> v;
+};
+
+// The four lanes that hold a row work out its note, and one of them stores it.
+template <typename T, int kRows, int D>
+__device__ __forceinline__ QueryNote
+WriteNote(const AttentionGradientArgs<T>& a, Tile<T, kRows, D>& d_out, int head,
+          int first, int row) {
+  const Head<T> out(a, a.out, head);
+  const int query = first + row;
+  float expected = 0;
+#pragma unroll
+  for (int i = 0; i < D / kChunk; i += kQuad) {
+    const int chunk = i + Lane() % kQuad;
+    if (!out.Has(query, chunk)) continue;
+    const auto values = out.matrix.template Read<kChunk>(query, chunk * kChunk);
+    const Floats<kChunk> gradients = Widen(d_out.At(row, chunk));
+    for (int j = 0; j < kChunk; ++j) expected += values[j] * gradients[j];
+  }
+  QueryNote note{.expected = ReduceLanes(expected, kQuad, Plus())};
+  if (query >= a.tokens) return note;
+  note.log2_sum_exp = Load(a.log_sum_exp.At(query, head)) * kLog2E;
+  note.first_key = a.FirstKey(query);
+  if (Lane() % kQuad == 0) Store(NoteOn(a, head, query), note);
+  return note;
+}
+
+template <typename T, int D>
+__global__ void __launch_bounds__(kFlashThreads)
+    FlashQueryGradientKernel(const AttentionGradientArgs<T> a) {
+  using Tiles = QueryTiles<T, D>;
+  constexpr int kWarpRows = Tiles::kWarpRows;
+  constexpr int kKeys = Tiles::kKeys;
+  auto& tiles = *reinterpret_cast<Tiles*>(SharedMemory());
+  // Late queries have the most keys, so they start first.
+  const int first =
+      static_cast<int>(gridDim.x - 1 - blockIdx.x) * Tiles::kQueries;
+  const auto head = static_cast<int>(blockIdx.y);
+  const int top = Warp() * kWarpRows;
+  const Head<T> keys(a, a.k, head / a.group);
+  const Head<T> values(a, a.v, head / a.group);
+  const Visibility<kWarpRows> visibility(a, first + top);
+  const int end = min(first + Tiles::kQueries, a.tokens);
+  int key = a.FirstKey(first) / kKeys * kKeys;
+  tiles.d_out.Fetch(Head<T>(a, a.d_out, head), first);
+  AwaitTiles();
+  tiles.q.Fetch(Head<T>(a, a.q, head), first);
+  tiles.v.Fetch(values, key);
+
+  Fragment<kWarpRows, D> d_q;
+  QueryNote notes[kWarpRows / 8];
+#pragma unroll
+  for (int r = 0; r < d_q.kOwnRows; ++r)
+    notes[r] = WriteNote(a, tiles.d_out, head, first, top + d_q.Row(r));
+  const float scale = a.scale * kLog2E;
+  for (; key < end; key += kKeys) {
+    const bool sees = visibility.SeesAny(key, kKeys);
+    AwaitTiles();
+    tiles.k.Fetch(keys, key);
+    Fragment<kWarpRows, kKeys> d_weights;
+    if (sees) AddProductWithTranspose(d_weights, tiles.d_out, top, tiles.v);
+    AwaitTiles();
+    if (key + kKeys < end) tiles.v.Fetch(values, key + kKeys);
+    if (!sees) continue;
+    Fragment<kWarpRows, kKeys> scores;
+    AddProductWithTranspose(scores, tiles.q, top, tiles.k);
+    visibility.Mask(a, key, scores);
+    scores.ForEach([&](int r, int c, float& score) {
+      score = Exp2(score * scale - notes[r].log2_sum_exp) *
+              (d_weights(r, c) - notes[r].expected);
+    });
+    AddProduct(d_q, scores, tiles.k);
+  }
+  d_q.ForEach([&](int /*r*/, int /*c*/, float& value) { value *= a.scale; });
+  tiles.q.Deliver(d_q, top, Head<T>(a, a.d_q, head), first);
+}
+
+template <typename T, int D>
+struct KeyTiles {
+  static constexpr int kWarpRows = 16;
+  static constexpr int kKeys = kFlashWarps * kWarpRows;
+  static constexpr int kQueries = D == 64 ? 64 : 32;
+
+  struct Stage {
+    __device__ __forceinline__ void Fetch(const AttentionGradientArgs<T>& a,
+                                          int head, int first) {
+      q.Fetch(Head<T>(a, a.q, head), first);
+      d_out.Fetch(Head<T>(a, a.d_out, head), first);
+      const auto row = static_cast<int>(threadIdx.x);
+      const bool valid = first + row < a.tokens;
+      if (row < kQueries)
+        CopyAsync(&notes[row], NoteOn(a, head, valid ? first + row : 0), valid);
+    }
+
+    Tile<T, kQueries, D> q;
+    Tile<T, kQueries, D> d_out;
+    QueryNote notes[kQueries];
+  };
+
+  Tile<T, kKeys, D> k;
+  Tile<T, kKeys, D> v;
+  Stage stages[2];  // One is filled while the other is used.
+};
+
+// The first of `first`, `first` + `step`... from which no query sees `last_key`
+// or any key before it. A whole warp must call it.
+template <typename T>
+__device__ int EndOfQueries(const AttentionArgs<T>& a, int first, int step,
+                            int last_key) {
+  for (;; first += kWarpSize * step) {
+    const int query = first + Lane() * step;
+    const unsigned past = __ballot_sync(
+        kWholeWarp, query >= a.tokens || a.FirstKey(query) > last_key);
+    if (past != 0) return first + (__ffs(static_cast<int>(past)) - 1) * step;
+  }
+}
+
+// A block takes its keys past the queries of every head that shares them. Rows
+// are keys here, and columns queries.
+template <typename T, int D>
+__global__ void __launch_bounds__(kFlashThreads)
+    FlashKeyGradientKernel(const AttentionGradientArgs<T> a) {
+  using Tiles = KeyTiles<T, D>;
+  constexpr int kWarpRows = Tiles::kWarpRows;
+  constexpr int kQueries = Tiles::kQueries;
+  auto& tiles = *reinterpret_cast<Tiles*>(SharedMemory());
+  const int first = static_cast<int>(blockIdx.x) * Tiles::kKeys;
+  const auto key_head = static_cast<int>(blockIdx.y);
+  const int top = Warp() * kWarpRows;
+  int head = key_head * a.group;
+  tiles.k.Fetch(Head<T>(a, a.k, key_head), first);
+  tiles.v.Fetch(Head<T>(a, a.v, key_head), first);
+  tiles.stages[0].Fetch(a, head, first);
+  const int end = EndOfQueries(a, first, kQueries, first + Tiles::kKeys - 1);
+
+  Fragment<kWarpRows, D> d_k;
+  Fragment<kWarpRows, D> d_v;
+  const float scale = a.scale * kLog2E;
+  const int end_head = head + a.group;
+  for (int next = first, turn = 0; head < end_head; turn ^= 1) {
+    const int query = next;
+    next += kQueries;
+    if (next == end) {
+      next = first;
+      ++head;
+    }
+    AwaitTiles();
+    if (head < end_head) tiles.stages[turn ^ 1].Fetch(a, head, next);
+    auto& stage = tiles.stages[turn];
+    if (query + kQueries <= first + top ||
+        stage.notes[0].first_key >= first + top + kWarpRows)
+      continue;
+
+    Fragment<kWarpRows, kQueries> weights;
+    AddProductWithTranspose(weights, tiles.k, top, stage.q);
+    weights.ForEach([&](int r, int c, float& score) {
+      const QueryNote& note = stage.notes[weights.Col(c)];
+      const int key = first + top + weights.Row(r);
+      const bool seen = key >= note.first_key && key <= query + weights.Col(c);
+      score = Exp2(seen ? score * scale - note.log2_sum_exp : -INFINITY);
+    });
+    AddProduct(d_v, weights, stage.d_out);
+    Fragment<kWarpRows, kQueries> d_scores;
+    AddProductWithTranspose(d_scores, tiles.v, top, stage.d_out);
+    d_scores.ForEach([&](int r, int c, float& value) {
+      value = weights(r, c) * (value - stage.notes[weights.Col(c)].expected);
+    });
+    AddProduct(d_k, d_scores, stage.q);
+  }
+  d_k.ForEach([&](int /*r*/, int /*c*/, float& value) { value *= a.scale; });
+  tiles.k.Deliver(d_k, top, Head<T>(a, a.d_k, key_head), first);
+  tiles.v.Deliver(d_v, top, Head<T>(a, a.d_v, key_head), first);
+}
+
+}  // namespace
+
+bool FlashSupports(const AttentionBackward& op) {
+  return FlashSupports(op.forward) &&
+         Vectorizes(kChunk, {op.d_out, op.d_q, op.d_k, op.d_v, op.workspace});
+}
+
+cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue) {
+  const AttentionForward& in = op.forward;
+  return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
+    const auto args = AttentionGradientArgs<T>::Of(op);
+    const cudaError_t error =
+        Launch(queue, FlashQueryGradientKernel<T, D>,
+               {.blocks = CeilDiv(in.q.rows, QueryTiles<T, D>::kQueries),
+                .blocks_y = in.q.cols / in.head_size,
+                .threads = kFlashThreads,
+                .shared_bytes = sizeof(QueryTiles<T, D>)},
+               args);
+    if (error != cudaSuccess) return error;
+    return Launch(queue, FlashKeyGradientKernel<T, D>,
+                  {.blocks = CeilDiv(in.q.rows, KeyTiles<T, D>::kKeys),
+                   .blocks_y = in.k.cols / in.head_size,
+                   .threads = kFlashThreads,
+                   .shared_bytes = sizeof(KeyTiles<T, D>)},
+                  args);
+  });
+}
+
+}  // namespace lockstep::cuda

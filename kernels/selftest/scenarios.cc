@@ -1,0 +1,246 @@
+#include "kernels/selftest/scenarios.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+constexpr DType kWide = DType::kF32;
+
+Tensor RandomIndexes(Workbench& bench, int64_t count, int64_t low,
+                     int64_t high) {
+  std::vector<double> values(count);
+  for (double& value : values)
+    value = static_cast<double>(bench.random().Between(low, high));
+  return bench.Values(DType::kI32, 1, values);
+}
+
+}  // namespace
+
+Scenario Conversion(DType compute, int64_t rows, int64_t cols, double deviation,
+                    double mean) {
+  return [=](Workbench& bench) {
+    bench.Run(Zero{bench.Normal(compute, rows, cols)});
+    const Tensor narrow = bench.Output(compute, rows, cols);
+    bench.Run(
+        Convert{bench.Normal(kWide, rows, cols, deviation, mean), narrow});
+    // Compared as FP32, so a wrong last bit of the narrow value shows.
+    bench.Run(Convert{narrow, bench.Output(kWide, rows, cols)});
+  };
+}
+
+Scenario Product(DType compute, const ProductShape& shape) {
+  return [=](Workbench& bench) {
+    using Ending = ProductShape::Ending;
+    const auto [m, n, k, transpose_a, transpose_b, ending, noise] = shape;
+    MatMul op{.a = transpose_a ? bench.Normal(compute, k, m)
+                               : bench.Normal(compute, m, k),
+              .b = transpose_b ? bench.Normal(compute, n, k)
+                               : bench.Normal(compute, k, n),
+              .transpose_a = transpose_a,
+              .transpose_b = transpose_b,
+              .accumulate = ending == Ending::kAccumulate};
+    if (ending == Ending::kBias) op.bias = bench.Normal(compute, 1, n);
+    op.out =
+        op.accumulate
+            ? bench.Normal(kWide, m, n)
+            : bench.Output(ending == Ending::kWide ? kWide : compute, m, n);
+    bench.AllowNoise(noise);
+    bench.Run(op);
+  };
+}
+
+Scenario RowSum(DType compute, int64_t rows, int64_t cols) {
+  return [=](Workbench& bench) {
+    bench.Run(AddRows{bench.Normal(compute, rows, cols),
+                      bench.Normal(kWide, 1, cols)});
+  };
+}
+
+Scenario Embedding(DType compute, int64_t tokens, int64_t width,
+                   bool learned_positions) {
+  return [=](Workbench& bench) {
+    const int64_t vocab_size = std::max<int64_t>(11, tokens / 10);
+    const Tensor ids = RandomIndexes(bench, tokens, 0, vocab_size - 1);
+    const Tensor positions = RandomIndexes(bench, tokens, 0, 6);
+    const auto positions_table = [&](DType dtype) {
+      return learned_positions ? bench.Normal(dtype, 7, width) : Tensor();
+    };
+    bench.Run(EmbeddingForward{
+        ids, positions, bench.Normal(compute, vocab_size, width),
+        positions_table(compute), bench.Output(kWide, tokens, width)});
+    bench.Run(
+        EmbeddingBackward{ids, positions, bench.Normal(kWide, tokens, width),
+                          bench.Normal(kWide, vocab_size, width),
+                          positions_table(kWide), learned_positions ? -1 : 4});
+  };
+}
+
+Scenario ResidualNorm(DType compute, NormKind kind, int64_t tokens,
+                      int64_t width) {
+  return [=](Workbench& bench) {
+    const bool layer = kind == NormKind::kLayerNorm;
+    const NormForward op{
+        .kind = kind,
+        .epsilon = 1e-3,
+        .x = bench.Normal(kWide, tokens, width, 2, 5),
+        .addend = bench.Normal(compute, tokens, width),
+        .sum = bench.Output(kWide, tokens, width),
+        .weight = bench.Normal(compute, 1, width),
+        .bias = layer ? bench.Normal(compute, 1, width) : Tensor(),
+        .out = bench.Output(compute, tokens, width),
+        .stats = bench.Output(kWide, tokens, 2)};
+    bench.Run(op);
+    bench.Run(NormBackward{
+        .kind = kind,
+        .x = op.sum,
+        .weight = op.weight,
+        .stats = op.stats,
+        .d_out = bench.Normal(compute, tokens, width),
+        .d_residual = bench.Normal(kWide, tokens, width),
+        .d_x = bench.Output(compute, tokens, width),
+        .d_weight = bench.Normal(kWide, 1, width),
+        .d_bias = layer ? bench.Normal(kWide, 1, width) : Tensor()});
+  };
+}
+
+Scenario HeadNorm(DType compute, int64_t tokens, int64_t head_size) {
+  return [=](Workbench& bench) {
+    const int64_t cols = 3 * head_size;
+    const NormForward op{.epsilon = 1e-6,
+                         .x = bench.Normal(compute, tokens, cols),
+                         .weight = bench.Normal(compute, 1, head_size),
+                         .out = bench.Output(compute, tokens, cols),
+                         .stats = bench.Output(kWide, tokens, 6)};
+    const Tensor gradient = bench.Normal(compute, tokens, cols);
+    bench.Run(op);
+    bench.Run(NormBackward{.x = op.x,
+                           .weight = op.weight,
+                           .stats = op.stats,
+                           .d_out = gradient,
+                           .d_x = gradient,
+                           .d_weight = bench.Normal(kWide, 1, head_size)});
+  };
+}
+
+Scenario Nonlinearity(DType compute, Activation kind, int64_t tokens,
+                      int64_t width, double deviation) {
+  return [=](Workbench& bench) {
+    const Tensor in = bench.Normal(
+        compute, tokens, kind == Activation::kSwiGlu ? 2 * width : width,
+        deviation);
+    bench.Run(
+        ActivationForward{kind, in, bench.Output(compute, tokens, width)});
+    bench.Run(
+        ActivationBackward{kind, in, bench.Normal(compute, tokens, width), in});
+  };
+}
+
+Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
+                  bool inverse) {
+  return [=](Workbench& bench) {
+    bench.Run(Rope{bench.Normal(compute, tokens, 3 * head_size),
+                   RandomIndexes(bench, tokens, 0, 8),
+                   bench.Normal(kWide, 9, head_size), inverse});
+  };
+}
+
+Scenario Attention(DType compute, const AttentionCase& shape) {
+  return [=](Workbench& bench) {
+    const int64_t tokens = shape.sequences * shape.length;
+    const int64_t width = shape.heads * shape.head_size;
+    const int64_t key_width = shape.key_heads * shape.head_size;
+    std::vector<double> positions(tokens);
+    for (int64_t i = 0; i < tokens; ++i) {
+      const bool starts =
+          i % shape.length == 0 ||
+          bench.random().Uniform() < shape.chance_of_new_document;
+      positions[i] = starts ? 0 : positions[i - 1] + 1;
+    }
+    const AttentionForward op{
+        .q = bench.Normal(compute, tokens, width, shape.deviation),
+        .k = bench.Normal(compute, tokens, key_width),
+        .v = bench.Normal(compute, tokens, key_width),
+        .positions = bench.Values(DType::kI32, 1, positions),
+        .sequence_length = shape.length,
+        .head_size = shape.head_size,
+        .window = shape.window,
+        .out = bench.Output(compute, tokens, width),
+        .log_sum_exp = bench.Output(kWide, tokens, shape.heads)};
+    // Weights may be rounded to the operands' type for their products, and
+    // backward reads the rounded output. Larger scores also lose more to FP32.
+    bench.AllowNoise((Epsilon(compute) + 3e-6) * shape.deviation);
+    bench.Run(op);
+    bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, width),
+                                bench.Output(compute, tokens, width),
+                                bench.Output(compute, tokens, key_width),
+                                bench.Output(compute, tokens, key_width),
+                                bench.Workspace(tokens, 2 * width)});
+  };
+}
+
+Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
+                    bool gradient) {
+  return [=](Workbench& bench) {
+    std::vector<double> targets(tokens);
+    for (int64_t i = 0; i < tokens; ++i) {
+      targets[i] = static_cast<double>(
+          i % 6 == 2 ? kIgnoredTarget
+                     : bench.random().Between(0, vocab_size - 1));
+    }
+    CrossEntropy op{.logits = bench.Normal(compute, tokens,
+                                           RoundUp(vocab_size, 64), 4, -100),
+                    .vocab_size = vocab_size,
+                    .targets = bench.Values(DType::kI32, 1, targets),
+                    .losses = bench.Output(kWide, 1, tokens)};
+    if (gradient) {
+      op.inputs = bench.Scalars(StepInputs{.trained_tokens = 37});
+      op.state = bench.Scalars(UpdateState{.loss_scale = 1024});
+    }
+    bench.Run(op);
+  };
+}
+
+Scenario Sums(int64_t count) {
+  return [=](Workbench& bench) {
+    const Tensor in = bench.Normal(kWide, 1, count, 1, 2);
+    bench.Run(Sum{in, false, bench.Scalars(5.0)});
+    bench.Run(Sum{in, true, bench.Scalars(5.0)});
+  };
+}
+
+Scenario Updates(DType compute, int64_t count, int64_t growth_steps) {
+  return [=](Workbench& bench) {
+    const Tensor master = bench.Normal(kWide, 1, count);
+    AdamW op{
+        .master = master,
+        .moment1 = bench.Normal(kWide, 1, count),
+        .moment2 = bench.Normal(kWide, 1, count, 0.1, 1),
+        .weights = compute == kWide ? master : bench.Normal(compute, 1, count),
+        .beta1 = 0.9,
+        .beta2 = 0.95,
+        .epsilon = 1e-3,
+        .weight_decay = 0.1,
+        .inputs = bench.Scalars(StepInputs{.learning_rate = 0.05})};
+    UpdateState* state = bench.Scalars(UpdateState{.loss_scale = 8});
+    op.state = state;
+    for (const double squares :
+         {4.0, 1e4, double{INFINITY}, 9.0, double{NAN}, 1.0, 400.0, 0.0}) {
+      op.gradients = bench.Normal(kWide, 1, count, 8);
+      bench.Run(PlanUpdate{bench.Scalars(squares),
+                           growth_steps == 0 ? 0.0 : 1.0, op.beta1, op.beta2,
+                           growth_steps, state});
+      bench.Run(op);
+    }
+  };
+}
+
+Scenario Misaligned(Scenario scenario) {
+  return [scenario = std::move(scenario)](Workbench& bench) {
+    bench.Misalign();
+    scenario(bench);
+  };
+}
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+// Each op on random inputs of a given shape. `compute` is the job's type.
+#pragma once
+
+#include "kernels/selftest/workbench.h"
+
+namespace lockstep {
+
+// Zero, and Convert each way. Values are normal about `mean`.
+Scenario Conversion(DType compute, int64_t rows, int64_t cols,
+                    double deviation = 1, double mean = 0);
+
+struct ProductShape {
+  enum class Ending : uint8_t { kAccumulate, kBias, kWide, kCompute };
+
+  int64_t m, n, k;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Ending ending = Ending::kCompute;
+  double noise = 1e-5;
+};
+Scenario Product(DType compute, const ProductShape& shape);
+
+Scenario RowSum(DType compute, int64_t rows, int64_t cols);
+
+// With repeated tokens, and either learned positions or a padding token.
+Scenario Embedding(DType compute, int64_t tokens, int64_t width,
+                   bool learned_positions);
+
+Scenario ResidualNorm(DType compute, NormKind kind, int64_t tokens,
+                      int64_t width);
+// Of each head, with the gradient in place.
+Scenario HeadNorm(DType compute, int64_t tokens, int64_t head_size);
+
+Scenario Nonlinearity(DType compute, Activation kind, int64_t tokens,
+                      int64_t width, double deviation);
+
+Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
+                  bool inverse);
+
+struct AttentionCase {
+  int64_t sequences, length, heads, key_heads, head_size, window;
+  double chance_of_new_document;
+  double deviation = 1;
+};
+Scenario Attention(DType compute, const AttentionCase& shape);
+
+Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
+                    bool gradient);
+
+Scenario Sums(int64_t count);
+
+// Steps that clip, overflow and move the loss scale.
+Scenario Updates(DType compute, int64_t count, int64_t growth_steps);
+
+// The same, with no tensor aligned.
+Scenario Misaligned(Scenario scenario);
+
+}  // namespace lockstep

@@ -1,0 +1,214 @@
+#include "kernels/selftest/suite.h"
+
+#include <cmath>
+
+#include "kernels/selftest/scenarios.h"
+
+namespace lockstep {
+namespace {
+
+using Scenarios = std::vector<Scenario>;
+using Size = std::pair<int64_t, int64_t>;
+
+Scenarios ConversionsRoundExactly(DType compute) {
+  Scenarios all = {Misaligned(Conversion(compute, 3, 64))};
+  for (const auto& [rows, cols] :
+       {Size{1, 1}, {1, 70'001}, {67, 1031}, {9, 264}})
+    all.push_back(Conversion(compute, rows, cols));
+  return all;
+}
+
+Scenarios ConversionsKeepTiesOverflowAndNaN(DType compute) {
+  Scenarios all;
+  for (const double value :
+       {1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 1 + 0x3p-11, 65519.0, 65520.0,
+        -1e6, 0x3p-25, 3.4e38, double{INFINITY}, double{NAN}}) {
+    for (const int64_t cols : {19, 24})
+      all.push_back(Conversion(compute, 1, cols, 0, value));
+  }
+  return all;
+}
+
+// Variants 0 to 15 are every pair of transposes with every ending.
+Scenario ProductVariant(DType compute, ProductShape shape, int64_t variant) {
+  shape.transpose_a = variant % 2 != 0;
+  shape.transpose_b = variant / 2 % 2 != 0;
+  shape.ending = static_cast<ProductShape::Ending>(variant / 4 % 4);
+  return Product(compute, shape);
+}
+
+Scenarios ProductsAcrossBlockEdges(DType compute) {
+  Scenarios all;
+  Random random(1);
+  for (const ProductShape& shape : {ProductShape{1, 1, 1},
+                                    {6, 64, 32},
+                                    {1061, 5, 9},
+                                    {7, 531, 11},
+                                    {13, 19, 1027},
+                                    {50, 17, 513}}) {
+    for (int i = 0; i < 4; ++i)
+      all.push_back(
+          ProductVariant(compute, shape, i + 4 * random.Between(0, 3)));
+  }
+  for (int i = 0; i < 16; ++i) {
+    all.push_back(ProductVariant(compute, {24, 40, 16}, i));
+    all.push_back(Misaligned(all.back()));
+  }
+  return all;
+}
+
+Scenarios ProductsOfRandomShapes(DType compute) {
+  Scenarios all(48);
+  Random random(2);
+  for (int i = 0; i < std::ssize(all); ++i) {
+    all[i] = ProductVariant(
+        compute,
+        {random.Between(1, 30), random.Between(1, 80), random.Between(1, 40)},
+        i);
+  }
+  return all;
+}
+
+Scenarios RowSums(DType compute) {
+  Scenarios all = {Misaligned(RowSum(compute, 3, 64))};
+  for (const auto& [rows, cols] :
+       {Size{1, 1}, {1, 1048}, {33, 7}, {5, 391}, {203, 264}, {9000, 3}})
+    all.push_back(RowSum(compute, rows, cols));
+  return all;
+}
+
+Scenarios EmbeddingsWithRepeatedAndPaddingTokens(DType compute) {
+  Scenarios all = {Misaligned(Embedding(compute, 5, 16, true)),
+                   Embedding(compute, 2100, 8, false)};
+  for (const auto& [tokens, width] :
+       {Size{131, 1}, {131, 37}, {131, 300}, {20, 1032}}) {
+    for (const bool learned_positions : {false, true})
+      all.push_back(Embedding(compute, tokens, width, learned_positions));
+  }
+  return all;
+}
+
+Scenarios NormsOfTheResidualStream(DType compute) {
+  Scenarios all;
+  for (const NormKind kind : {NormKind::kLayerNorm, NormKind::kRmsNorm}) {
+    for (const auto& [tokens, width] :
+         {Size{1, 3}, {3, 72}, {70, 517}, {37, 768}, {5, 1544}, {2, 8192}})
+      all.push_back(ResidualNorm(compute, kind, tokens, width));
+    all.push_back(Misaligned(ResidualNorm(compute, kind, 3, 64)));
+  }
+  return all;
+}
+
+Scenarios NormsOfEachHeadWithGradientInPlace(DType compute) {
+  return {HeadNorm(compute, 41, 6), HeadNorm(compute, 41, 64),
+          HeadNorm(compute, 99, 128)};
+}
+
+Scenarios ActivationsFromTinyToSaturated(DType compute) {
+  Scenarios all;
+  for (const Activation kind :
+       {Activation::kGeluTanh, Activation::kGeluErf, Activation::kSwiGlu}) {
+    for (const double deviation : {0.01, 2.0, 50.0})
+      all.push_back(Nonlinearity(compute, kind, 140, 251, deviation));
+    all.push_back(Nonlinearity(compute, kind, 11, 264, 2));
+    all.push_back(Misaligned(all.back()));
+  }
+  return all;
+}
+
+Scenarios RopeBothWays(DType compute) {
+  Scenarios all = {Misaligned(Rotation(compute, 3, 64, false))};
+  for (const int64_t head_size : {2, 22, 24, 128}) {
+    for (const bool inverse : {false, true})
+      all.push_back(Rotation(compute, 97, head_size, inverse));
+  }
+  return all;
+}
+
+Scenarios AttentionOf(DType compute,
+                      std::initializer_list<AttentionCase> shapes) {
+  Scenarios all;
+  for (const AttentionCase& shape : shapes)
+    all.push_back(Attention(compute, shape));
+  return all;
+}
+
+Scenarios AttentionWithGroupsWindowsAndDocuments(DType compute) {
+  Scenarios all = AttentionOf(compute, {{20, 2, 1, 1, 1, 0, 0},
+                                        {3, 17, 6, 2, 10, 0, 0.2},
+                                        {2, 33, 2, 2, 64, 5, 0},
+                                        {1, 40, 2, 1, 130, 0, 0},
+                                        {1, 18, 1, 1, 256, 0, 0},
+                                        {1, 97, 1, 1, 7, 2, 0.05}});
+  all.push_back(Misaligned(Attention(compute, {1, 20, 1, 1, 16, 0, 0})));
+  return all;
+}
+
+Scenarios AttentionOverManyTiles(DType compute) {
+  return AttentionOf(
+      compute, {{1, 401, 1, 1, 4, 0, 0, 4}, {1, 391, 2, 1, 3, 200, 0.003}});
+}
+
+Scenarios AttentionWithAlignedHeads(DType compute) {
+  return AttentionOf(compute, {{1, 5, 1, 1, 64, 0, 0},
+                               {1, 270, 1, 1, 8, 0, 0, 4},
+                               {3, 100, 4, 2, 16, 0, 0.02},
+                               {1, 300, 1, 1, 24, 70, 0},
+                               {1, 129, 2, 1, 64, 0, 0},
+                               {2, 96, 1, 1, 72, 0, 0.01},
+                               {1, 161, 2, 1, 128, 100, 0}});
+}
+
+Scenarios CrossEntropyWithMaskAndPadding(DType compute) {
+  Scenarios all = {Misaligned(Classifier(compute, 7, 61, true)),
+                   Classifier(compute, 1, 151'936, true)};
+  for (const auto& [tokens, vocab] : {Size{9, 2}, {200, 101}, {3, 50257}}) {
+    for (const bool gradient : {false, true})
+      all.push_back(Classifier(compute, tokens, vocab, gradient));
+  }
+  return all;
+}
+
+Scenarios NaNReachesTheLoss(DType compute) {
+  return {[=](Workbench& bench) {
+    bench.Run(CrossEntropy{.logits = bench.Values(compute, 1, {1, NAN, 2}),
+                           .vocab_size = 3,
+                           .targets = bench.Values(DType::kI32, 1, {0}),
+                           .losses = bench.Normal(DType::kF32, 1, 1)});
+  }};
+}
+
+Scenarios SumsAddToTheirTotal(DType /*compute*/) {
+  return {Sums(1), Sums(259), Sums(140'001), Sums(9000), Misaligned(Sums(64))};
+}
+
+Scenarios UpdatesClipSkipAndRescale(DType compute) {
+  return {Updates(compute, 33'003, 0), Updates(compute, 33'003, 2),
+          Updates(compute, 4104, 2), Misaligned(Updates(compute, 64, 0))};
+}
+
+}  // namespace
+
+std::vector<ConformanceCase> ConformanceSuite() {
+#define CASE(name) (ConformanceCase{#name, name})
+  return {CASE(ConversionsRoundExactly),
+          CASE(ConversionsKeepTiesOverflowAndNaN),
+          CASE(ProductsAcrossBlockEdges),
+          CASE(ProductsOfRandomShapes),
+          CASE(RowSums),
+          CASE(EmbeddingsWithRepeatedAndPaddingTokens),
+          CASE(NormsOfTheResidualStream),
+          CASE(NormsOfEachHeadWithGradientInPlace),
+          CASE(ActivationsFromTinyToSaturated),
+          CASE(RopeBothWays),
+          CASE(AttentionWithGroupsWindowsAndDocuments),
+          CASE(AttentionOverManyTiles),
+          CASE(AttentionWithAlignedHeads),
+          CASE(CrossEntropyWithMaskAndPadding),
+          CASE(NaNReachesTheLoss),
+          CASE(SumsAddToTheirTotal),
+          CASE(UpdatesClipSkipAndRescale)};
+#undef CASE
+}
+
+}  // namespace lockstep

@@ -1,0 +1,78 @@
+if(NOT LOCKSTEP_HAVE_CUDA)
+  lockstep_test(cuda_kernels SOURCES no_toolkit_test.cc)
+  return()
+endif()
+
+# The production sources, unchanged, on the harness.
+get_target_property(kernels lockstep_cuda_kernels CUDA_SOURCES)
+lockstep_library(emulated_kernels SOURCES ${kernels})
+lockstep_emulate(lockstep_emulated_kernels)
+target_compile_options(lockstep_emulated_kernels PRIVATE -O1)
+add_library(lockstep_emulated_cuda INTERFACE)
+target_link_libraries(lockstep_emulated_cuda INTERFACE
+  lockstep_no_cudnn lockstep_cuda_host lockstep_emulated_kernels)
+
+lockstep_test(cuda_kernels
+  SOURCES conformance_test.cc large_index_test.cc traffic_test.cc
+  DEPS lockstep_conformance lockstep_emulated_cuda)
+
+set(planted_flash ${CMAKE_CURRENT_BINARY_DIR}/planted_flash.cu)
+set(flash ${PROJECT_SOURCE_DIR}/kernels/cuda/flash_forward.cu)
+add_custom_command(OUTPUT ${planted_flash} DEPENDS ${flash} plant.cmake VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DFROM=${flash} -DTO=${planted_flash}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/plant.cmake)
+add_custom_target(planted_flash DEPENDS ${planted_flash})
+add_library(lockstep_planted OBJECT planted_calls.cu ${planted_flash})
+add_dependencies(lockstep_planted planted_flash)
+lockstep_emulate(lockstep_planted)
+target_link_options(lockstep_planted INTERFACE
+  LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate)
+
+lockstep_test(cuda_step
+  SOURCES attention_choice_test.cc gpu_ranks.cc planted_faults_test.cc step_test.cc
+  DEPS lockstep_planted lockstep_cuda_backend lockstep_engine lockstep_emulated_cuda)
+target_sources(cuda_step_test PRIVATE machine_code_test.cc)
+get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)
+list(JOIN objects | objects)
+list(JOIN LOCKSTEP_CUDA_ARCHITECTURES | architectures)
+set_source_files_properties(machine_code_test.cc PROPERTIES COMPILE_DEFINITIONS
+  "LOCKSTEP_CUDA_OBJECTS=\"${objects}\";LOCKSTEP_CUDA_ARCHITECTURES=\"${architectures}\";LOCKSTEP_CUOBJDUMP=\"${LOCKSTEP_CUOBJDUMP}\"")
+add_dependencies(cuda_step_test lockstep_cuda_kernels)
+
+if(TARGET lockstep_fake_nvml)
+  # Linked, so that it is what dlopen finds.
+  target_sources(cuda_step_test PRIVATE machine_test.cc)
+  target_link_libraries(cuda_step_test PRIVATE lockstep_gpus
+                        -Wl,--no-as-needed lockstep_fake_nvml -Wl,--as-needed)
+  add_dependencies(cuda_step_test lockstep-worker-cuda)
+endif()
+
+if(LOCKSTEP_HAVE_CUDNN)
+  add_library(lockstep_driverless SHARED driverless.cc)
+  set_target_properties(lockstep_driverless PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY driverless)
+  lockstep_test(cudnn SOURCES cudnn_test.cc DEPS lockstep_cuda
+    -Wl,--no-as-needed lockstep_driverless ${LOCKSTEP_CUDNN_LIBRARY} -Wl,--as-needed)
+endif()
+
+# The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
+# where a copy of `lockstep` finds the worker that is built on the harness.
+lockstep_test(gpu_jobs SOURCES jobs_test.cc ../end_to_end/command.cc DEPS lockstep_gpus)
+add_dependencies(gpu_jobs_test lockstep)
+if(TARGET lockstep_fake_nvml)
+  set(emulated ${PROJECT_BINARY_DIR}/emulated)
+  lockstep_cuda_worker(emulated-worker lockstep_emulated_cuda)
+  add_executable(emulated_jobs_test $<TARGET_OBJECTS:gpu_jobs_test>)
+  target_link_libraries(emulated_jobs_test PRIVATE lockstep_gpus lockstep_test_support
+                                                   GTest::gtest_main)
+  set_target_properties(emulated-worker emulated_jobs_test PROPERTIES
+                        RUNTIME_OUTPUT_DIRECTORY ${emulated})
+  add_custom_command(OUTPUT ${emulated}/lockstep DEPENDS lockstep lockstep-worker VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:lockstep> $<TARGET_FILE:lockstep-worker>
+            ${emulated})
+  add_custom_target(emulated-lockstep DEPENDS ${emulated}/lockstep)
+  add_dependencies(emulated_jobs_test emulated-lockstep emulated-worker lockstep_fake_nvml)
+  gtest_discover_tests(emulated_jobs_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    TEST_PREFIX Emulated/ PROPERTIES LABELS emulated_jobs_test
+    ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:lockstep_fake_nvml>)
+endif()

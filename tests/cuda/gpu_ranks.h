@@ -1,0 +1,42 @@
+// Short jobs through the Trainer, with each rank a process on an emulated GPU.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "kernels/cuda/cuda_device.h"
+#include "worker/trainer.h"
+
+namespace lockstep {
+
+using Numbers = std::vector<double>;
+
+// Forks a process for each rank, and returns what each returned. One that dies
+// gives ABORTED.
+std::vector<absl::StatusOr<Numbers>> OnGpuRanks(
+    int size, uint64_t seed,
+    const std::function<absl::StatusOr<Numbers>(cuda::CudaDevice&, int rank,
+                                                Rendezvous&)>& body);
+
+// TinyJob for GPUs, with a global batch of 3.
+v1::ResolvedJob TinyGpuJob(const std::string& family,
+                           const std::string& changes);
+
+inline constexpr int kShortJobSteps = 5;
+
+// Each step's loss and gradient norm, then a loss after each of two
+// evaluations. The learning rate changes each step, and the fourth has one
+// sequence only. `around_step` must call what it is given.
+absl::StatusOr<Numbers> RunShortJob(
+    const v1::ResolvedJob& job, Device& device, Communicator& communicator,
+    const std::function<void(int step, const std::function<void()>&)>&
+        around_step = {});
+
+// The same over NCCL, and by one worker on the reference device.
+std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
+                                               uint64_t seed = 1);
+Numbers RunOnReference(const std::string& family);
+
+}  // namespace lockstep

@@ -1,0 +1,239 @@
+// `device: cuda` jobs through the real `lockstep`, against what PyTorch made of
+// the same weights and batches. One copy of this program sits beside the
+// emulated worker, and another beside the real one, where it needs GPUs.
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "base/environment.h"
+#include "base/machine.h"
+#include "server/agent/gpus.h"
+#include "tests/end_to_end/command.h"
+
+namespace lockstep {
+namespace {
+
+using testing::DoubleNear;
+using testing::Pointwise;
+
+// So that the bundle's check can be tried on a machine with no GPU.
+bool OnCpu() { return Variable({"LOCKSTEP_TEST_DEVICE"}) == "cpu"; }
+
+const char* const kGivenGpus = [] {
+  const char* given = std::getenv("CUDA_VISIBLE_DEVICES");
+  return given != nullptr ? strdup(given) : nullptr;
+}();
+
+void RestoreVisibleGpus() {
+  kGivenGpus != nullptr ? setenv("CUDA_VISIBLE_DEVICES", kGivenGpus, 1)
+                        : unsetenv("CUDA_VISIBLE_DEVICES");
+}
+
+class GpuJob : public JobTest {
+ protected:
+  explicit GpuJob(int workers = 2) : workers_(workers) {}
+
+  void SetUp() override {
+    RestoreVisibleGpus();  // JobTest hides them.
+    const GpuInventory found = FindGpus();
+    gpus_ = found.usable;
+    if (OnCpu() || std::ssize(gpus_) >= workers_) return;
+    ASSERT_FALSE(ExecutableFolder().ends_with("/emulated")) << found.problem;
+    GTEST_SKIP() << "it needs " << workers_ << " GPUs. " << found.problem;
+  }
+
+  // Later settings win.
+  Result Train(Arguments settings) const {
+    settings.insert(settings.begin(),
+                    {OnCpu() ? "resources.device=cpu" : "resources.device=cuda",
+                     fmt::format("resources.workers={}", workers_)});
+    return Run(settings);
+  }
+
+  static Json Want(const std::string& family) {
+    return ValueOf(ReadJsonObject(Golden(family + "/expected.json")));
+  }
+  static std::vector<double> Losses(const std::string& family) {
+    return Want(family)["losses"];
+  }
+
+  const int workers_;
+  std::vector<v1::Gpu> gpus_;
+};
+
+struct GoldenCase {
+  std::string family;
+  std::string precision;
+  int workers;
+  bool graph;
+};
+
+class GoldenJob : public GpuJob,
+                  public testing::WithParamInterface<GoldenCase> {
+ protected:
+  GoldenJob() : GpuJob(GetParam().workers) {}
+};
+
+// Each family in each precision on one GPU; on two, with graphs and without.
+std::vector<GoldenCase> GoldenCases() {
+  std::vector<GoldenCase> cases;
+  for (const char* precision : {"fp32", "bf16", "fp16"}) {
+    for (const char* family : {"gpt2", "llama", "mistral", "qwen2", "qwen3"})
+      cases.push_back({family, precision, 1, true});
+    for (const bool graph : {true, false})
+      cases.push_back({"llama", precision, 2, graph});
+  }
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, GoldenJob, testing::ValuesIn(GoldenCases()),
+                         [](const auto& test) {
+                           return fmt::format(
+                               "{}_{}_on{}{}", test.param.family,
+                               test.param.precision, test.param.workers,
+                               test.param.graph ? "" : "_no_graph");
+                         });
+
+TEST_P(GoldenJob, FollowsPyTorch) {
+  const auto& [family, precision, workers, graph] = GetParam();
+  ASSERT_TRUE(Succeeded(
+      Train({"model.path=" + Golden(family), "training.precision=" + precision,
+             fmt::format("tuning.cuda_graph={}", graph)})));
+  const double tolerance = precision == "fp32" ? 1e-4 : 2e-2;
+  EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(tolerance), Losses(family)));
+  EXPECT_THAT(Column("workers"), testing::Each(workers));
+  const Result eval =
+      Lockstep({"eval", folder_.Path("out/model"), Golden("tokens.bin"),
+                "--json", "--device", "cpu"});
+  ASSERT_TRUE(Succeeded(eval));
+  EXPECT_NEAR(Json::parse(eval.out)["loss"], Want(family)["trained_loss"],
+              tolerance);
+}
+
+class ResumedJob : public GpuJob {
+ protected:
+  // Leaves only the checkpoint of `step` in "out", as if the job had died
+  // there.
+  void RollBackTo(int step) const {
+    const std::string checkpoints = folder_.Path("out/checkpoints");
+    for (const std::string& attempt : ValueOf(ListFolder(checkpoints))) {
+      const std::string folder = JoinPath(checkpoints, attempt);
+      for (const std::string& name : ListFolder(folder).value_or(Arguments())) {
+        if (!name.starts_with("step-") || std::stoi(name.substr(5)) <= step)
+          continue;
+        ASSERT_OK(RemoveRecursively(JoinPath(folder, name)));
+      }
+    }
+    ASSERT_OK(RemoveRecursively(folder_.Path("out/model")));
+  }
+};
+
+TEST_F(ResumedJob, EndsWithTheSameBits) {
+  const Arguments job = {"training={precision: bf16, steps: 6}",
+                         "tuning.sharding=optimizer",
+                         "checkpoint.every_steps=3"};
+  ASSERT_TRUE(Succeeded(Train(job)));
+  const std::string undisturbed = Weights();
+  RollBackTo(3);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 3"}));
+  EXPECT_TRUE(Weights() == undisturbed);
+}
+
+TEST_F(ResumedJob, MovesBetweenShardingModesWorkerCountsAndDevices) {
+  int step = 0;
+  for (Arguments layout : std::vector<Arguments>{
+           {"tuning={sharding: gradients, recompute: blocks, bucket_mib: "
+            "0.01}"},
+           {"resources.workers=1"},
+           {"tuning={sharding: optimizer, algorithm: tree}"},
+           {"resources={device: cpu, workers: 3}"},
+           {"tuning={sharding: gradients, cuda_graph: false}"}}) {
+    layout.push_back("checkpoint={every_steps: 4, keep: 10}");
+    const Result result = Train(layout);
+    ASSERT_TRUE(
+        Exited(result, 0, {step > 0 ? fmt::format("from step {}", step) : ""}));
+    EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(1e-4), Losses("llama")))
+        << layout[0];
+    RollBackTo(step += 4);
+  }
+}
+
+class OneGpuJob : public GpuJob {
+ protected:
+  OneGpuJob() : GpuJob(1) {}
+};
+
+TEST_F(OneGpuJob, PackedChatsScoreAsTheyDoOneByOne) {
+  for (const std::string precision : {"fp32", "bf16"}) {
+    ASSERT_TRUE(Succeeded(Train(
+        {"data.train=" + Golden("chats.jsonl"), "data.tokenizer=bytes",
+         "data.chat_template=chatml", "data.sequence_length=256",
+         "training={steps: null, epochs: 1, global_batch_size: 16, "
+         "micro_batch_size: 1}",
+         "training.precision=" + precision, Set("output_dir", precision)})));
+    EXPECT_NEAR(Column("loss", precision).at(0), Want("llama")["chats"]["loss"],
+                precision == "fp32" ? 1e-4 : 2e-2);
+  }
+}
+
+TEST_F(OneGpuJob, EvalAndSampleAgreeWithTheCpu) {
+  const auto on = [&](const std::string& device, Arguments command) {
+    command.insert(command.end(), {"--device", OnCpu() ? "cpu" : device});
+    const Result result = Lockstep(command);
+    EXPECT_TRUE(Succeeded(result));
+    return result.out;
+  };
+  const Arguments eval = {"eval", Golden("gpt2"), Golden("tokens.bin"),
+                          "--json"};
+  EXPECT_NEAR(Json::parse(on("cuda", eval))["loss"],
+              Json::parse(on("cpu", eval))["loss"], 1e-5);
+  const Arguments sample = {
+      "sample", Golden("llama"), "--tokenizer", "bytes",         "--prompt",
+      "To be",  "--max-tokens",  "8",           "--temperature", "0"};
+  EXPECT_EQ(on("cuda", sample), on("cpu", sample));
+}
+
+// On an agent that is given two GPUs, out of their order.
+TEST_F(GpuJob, EachRankSeesItsJobsGpusAndTakesItsOwn) {
+  if (OnCpu()) GTEST_SKIP() << "the CPU is not pinned";
+  const std::vector<std::string> allowed = {gpus_.back().uuid(),
+                                            gpus_.front().uuid()};
+  Command coordinator({"coordinator", "--state-dir", folder_.Path("state"),
+                       "--listen", "127.0.0.1:0"});
+  std::string address;
+  ASSERT_TRUE(Eventually([&] {
+    const std::string log = coordinator.ErrorsSoFar();
+    const size_t at = log.find("127.0.0.1:");
+    if (at == std::string::npos) return false;
+    address = log.substr(at, log.find_first_not_of("0123456789", at + 10) - at);
+    return true;
+  }));
+  setenv("LOCKSTEP_COORDINATOR", address.c_str(), 1);
+  setenv("CUDA_VISIBLE_DEVICES", (allowed[0] + "," + allowed[1]).c_str(), 1);
+  const Command agent({"agent"});
+  RestoreVisibleGpus();
+
+  for (const int workers : {2, 1}) {
+    const Result submitted =
+        Lockstep(With("submit", {"resources.device=cuda", "training.steps=2",
+                                 fmt::format("resources.workers={}", workers),
+                                 Set("output_dir", std::to_string(workers))}));
+    ASSERT_TRUE(Succeeded(submitted));
+    const std::string id = submitted.out.substr(0, submitted.out.find('\n'));
+    ASSERT_TRUE(Succeeded(Lockstep({"wait", id})));
+    std::vector<std::string> used;
+    const Json job = Json::parse(Lockstep({"status", id, "--json"}).out);
+    for (const Json& worker : job["workers"]) used.push_back(worker["gpu"]);
+    ASSERT_EQ(used.size(), workers);
+    EXPECT_THAT(used, testing::IsSubsetOf(allowed));
+    const std::string logs = Lockstep({"logs", id}).out;
+    for (const std::string& uuid : used) {
+      EXPECT_TRUE(
+          Mentions(logs, {fmt::format("Using {} of CUDA_VISIBLE_DEVICES={}.",
+                                      uuid, absl::StrJoin(used, ","))}));
+    }
+  }
+  unsetenv("LOCKSTEP_COORDINATOR");
+}
+
+}  // namespace
+}  // namespace lockstep

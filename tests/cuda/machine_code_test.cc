@@ -1,0 +1,151 @@
+// What nvcc made of the kernels: ptxas's report, and the disassembly.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <map>
+#include <sstream>
+
+#include "absl/strings/str_split.h"
+#include "base/subprocess.h"
+#include "tests/support/files.h"
+#include "tests/support/status_matchers.h"
+
+namespace lockstep {
+namespace {
+
+using Words = std::vector<std::string>;
+
+Words Objects() { return absl::StrSplit(LOCKSTEP_CUDA_OBJECTS, '|'); }
+Words Architectures() {
+  return absl::StrSplit(LOCKSTEP_CUDA_ARCHITECTURES, '|');
+}
+
+bool Holds(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+// Instances that take one element at a time serve only unaligned shapes.
+bool IsOneByOne(const std::string& mangled) { return Holds(mangled, "Li1E"); }
+
+struct Resources {
+  int stack = -1;
+  int spill_stores = -1;
+  int registers = -1;
+  bool static_shared_memory = false;
+};
+
+// By architecture, then by mangled name.
+std::map<std::string, std::map<std::string, Resources>> Reports() {
+  std::map<std::string, std::map<std::string, Resources>> reports;
+  for (const std::string& object : Objects()) {
+    std::istringstream text(Contents(object + ".txt"));
+    Resources unnamed;
+    Resources* kernel = &unnamed;
+    for (std::string line; std::getline(text, line);) {
+      if (Holds(line, "Compiling entry function")) {
+        const Words parts = absl::StrSplit(line, '\'');
+        kernel = &reports[parts.at(3).substr(3)][parts.at(1)];
+      } else if (Holds(line, "Function properties") && !Holds(line, "Kernel")) {
+        kernel = &unnamed;
+      }
+      std::sscanf(line.c_str(), " %d bytes stack frame, %d bytes spill stores",
+                  &kernel->stack, &kernel->spill_stores);
+      std::sscanf(line.c_str(), "ptxas info : Used %d", &kernel->registers);
+      kernel->static_shared_memory |= Holds(line, "bytes smem");
+    }
+  }
+  return reports;
+}
+
+int MostThreadsOf(const std::string& kernel) {
+  if (Holds(kernel, "CrossEntropy")) return 1024;
+  if (Holds(kernel, "Norm")) return 512;
+  // Two blocks of 128, so that one computes while the other waits for tiles.
+  return 256;
+}
+
+TEST(Ptxas, NoHotKernelSpillsAndEveryKernelFitsItsBlock) {
+  const auto reports = Reports();
+  ASSERT_EQ(reports.size(), Architectures().size());
+  for (const std::string& architecture : Architectures()) {
+    EXPECT_GT(reports.at(architecture).size(), 100);
+    for (const auto& [kernel, used] : reports.at(architecture)) {
+      SCOPED_TRACE(fmt::format("{} on sm_{}", kernel, architecture));
+      EXPECT_GT(used.registers, 0);
+      EXPECT_LE(used.registers * MostThreadsOf(kernel), 65536);
+      // All of it is dynamic, which the emulator holds to each GPU's limit.
+      EXPECT_FALSE(used.static_shared_memory);
+      if (IsOneByOne(kernel)) continue;
+      EXPECT_EQ(used.spill_stores, 0);
+      EXPECT_EQ(used.stack, 0);
+    }
+  }
+}
+
+// By mangled name.
+std::map<std::string, std::string> Disassemble(
+    const std::string& architecture) {
+  const TempFolder folder;
+  const UniqueFd out =
+      ValueOf(OpenFile(folder.Path("sass"), O_WRONLY | O_CREAT));
+  for (const std::string& object : Objects()) {
+    const auto process = ValueOf(Subprocess::Start(
+        {.arguments = {LOCKSTEP_CUOBJDUMP, "-sass", "-arch",
+                       "sm_" + architecture, object},
+         .descriptors = {{STDOUT_FILENO, out.get()}},
+         .environment = {{"PATH", ParentFolder(LOCKSTEP_CUOBJDUMP)}}}));
+    EXPECT_EQ(process->Wait().code, 0);
+  }
+  std::map<std::string, std::string> kernels;
+  for (const std::string& part :
+       Words(absl::StrSplit(Contents(folder.Path("sass")), "Function : "))) {
+    if (part.starts_with("_Z")) kernels[part.substr(0, part.find('\n'))] = part;
+  }
+  return kernels;
+}
+
+// Ampere's, Hopper's and Blackwell's instruction sets.
+using Disassembly = testing::TestWithParam<std::string>;
+INSTANTIATE_TEST_SUITE_P(Sm, Disassembly, testing::Values("80", "90", "100"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
+  if (!PathExists(LOCKSTEP_CUOBJDUMP)) GTEST_SKIP() << "cuobjdump is missing";
+  if (std::ranges::count(Architectures(), GetParam()) == 0)
+    GTEST_SKIP() << "this build leaves that architecture out";
+  const std::map<std::string, Words> wanted = {
+      {"Flash",
+       {"HMMA.16816.F32", "LDSM.16.M88.4", "LDSM.16.MT88.4",
+        "LDGSTS.E.BYPASS.128", "STG.E.128"}},
+      {"Activation", {"LDG.E.128", "STG.E.128"}},
+      {"AdamW", {"LDG.E.128", "STG.E.128"}},
+      {"AddRowKernel", {"LDG.E.128", "STG.E.128"}},
+      {"ConvertKernelIf", {"LDG.E.128"}},
+      {"CrossEntropy", {"LDG.E.128", "STG.E.128"}},
+      {"EmbeddingBackward", {"LDG.E.128", "STG.E.128"}},
+      {"EmbeddingForward", {"STG.E.128"}},
+      {"NormBackward", {"LDG.E.128", "STG.E.128", "SHFL"}},
+      {"NormForwardKernelI13__nv_bfloat16f",
+       {"LDG.E.128", "STG.E.128", "SHFL"}},
+      {"Rope", {"LDG.E.128", "STG.E.128"}},
+      {"SumKernel", {"LDG.E.128"}},
+      {"SumRows", {"LDG.E.128"}}};
+  std::map<std::string, int> instances;
+  for (const auto& [kernel, code] : Disassemble(GetParam())) {
+    EXPECT_FALSE(Holds(code, " ATOM") || Holds(code, " RED.") ||
+                 Holds(code, " REDG"))
+        << kernel << " has an atomic";
+    for (const auto& [family, instructions] : wanted) {
+      if (!Holds(kernel, family) || IsOneByOne(kernel)) continue;
+      ++instances[family];
+      for (const std::string& instruction : instructions)
+        EXPECT_TRUE(Holds(code, instruction))
+            << kernel << " lacks " << instruction;
+    }
+  }
+  EXPECT_EQ(instances.size(), wanted.size());
+  EXPECT_EQ(instances["Flash"], 12);
+}
+
+}  // namespace
+}  // namespace lockstep

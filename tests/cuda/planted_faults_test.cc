@@ -1,0 +1,146 @@
+// Each fault is planted in the production code, and must fail the check that
+// the same code passes without it.
+#include "tests/cuda/planted_faults.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "comm/nccl_communicator.h"
+#include "kernels/selftest/scenarios.h"
+#include "tests/cuda/emulated_gpu.h"
+#include "tests/cuda/gpu_ranks.h"
+#include "worker/self_test.h"
+
+namespace lockstep {
+namespace {
+
+using cuda::Fault;
+
+class PlantedFault : public testing::Test {
+ protected:
+  static constexpr uint64_t kSeeds = 5;
+
+  ~PlantedFault() override { cuda::planted = Fault::kNone; }
+};
+
+class PlantedAttention final : public cuda::AttentionEngine {
+ public:
+  absl::Status Run(const AttentionForward& op,
+                   const cuda::Queue& queue) override {
+    return cuda::StatusOf(cuda::RunPlantedFlash(op, queue), "AttentionForward");
+  }
+  absl::Status Run(const AttentionBackward& op,
+                   const cuda::Queue& queue) override {
+    return cuda::StatusOf(cuda::RunFlash(op, queue), "AttentionBackward");
+  }
+};
+
+std::unique_ptr<cuda::CudaDevice> GpuWith(Fault fault, uint64_t seed = 1) {
+  cuda::planted = fault;
+  auto gpu = EmulatedGpu(seed);
+  gpu->UseAttention(std::make_unique<PlantedAttention>());
+  return gpu;
+}
+
+absl::Status CheckAttention(Fault fault, uint64_t seed) {
+  return CheckScenarios({Attention(DType::kBF16, {1, 130, 1, 1, 8, 0, 0})},
+                        {GpuWith(fault, seed).get()});
+}
+
+bool Follows(const absl::StatusOr<Numbers>& got, const Numbers& want) {
+  return got.ok() && std::ranges::equal(*got, want, [](double a, double b) {
+           return std::abs(a - b) <= 1e-4;
+         });
+}
+
+TEST_F(PlantedFault, ADroppedBarrier) {
+  for (uint64_t seed = 1; seed <= kSeeds; ++seed) {
+    EXPECT_OK(CheckAttention(Fault::kNone, seed));
+    EXPECT_TRUE(FailsWith(CheckAttention(Fault::kDroppedBarrier, seed),
+                          {"AttentionForward", "should be"}));
+  }
+}
+
+TEST_F(PlantedFault, AnIndexOffByOne) {
+  EXPECT_TRUE(FailsWith(CheckAttention(Fault::kIndexOffByOne, 1),
+                        {"AttentionForward", "overwritten"}));
+}
+
+TEST_F(PlantedFault, AWrongLeadingDimension) {
+  const Scenario product = Product(DType::kBF16, {24, 40, 16});
+  EXPECT_OK(CheckScenarios({product}, {GpuWith(Fault::kNone).get()}));
+  EXPECT_TRUE(FailsWith(
+      CheckScenarios({product}, {GpuWith(Fault::kWrongLeadingDimension).get()}),
+      {"MatMul", "should be"}));
+}
+
+TEST_F(PlantedFault, StopsAJobByNameBeforeItTrains) {
+  const v1::ResolvedJob job =
+      TinyGpuJob("llama", "training {precision: PRECISION_BF16}");
+  EXPECT_OK(CheckKernelsOf(job, *GpuWith(Fault::kNone)));
+  EXPECT_TRUE(
+      FailsWith(CheckKernelsOf(job, *GpuWith(Fault::kIndexOffByOne)),
+                {"self-test", "AttentionForward", "nothing was trained"}));
+}
+
+TEST_F(PlantedFault, AMissingEventWaitBeforeAnAllReduce) {
+  const v1::ResolvedJob job =
+      TinyGpuJob("gpt2", "resources {workers: 2} tuning {cuda_graph: false}");
+  const Numbers want = RunOnReference("gpt2");
+  EXPECT_TRUE(Follows(RunOnGpus(job)[0], want));
+  cuda::planted = Fault::kMissingEventWait;
+  for (uint64_t seed = 1; seed <= 2; ++seed)
+    EXPECT_FALSE(Follows(ValueOf(RunOnGpus(job, seed)[0]), want));
+}
+
+TEST_F(PlantedFault, AHostScalarFrozenIntoAGraph) {
+  const Numbers want = RunOnReference("gpt2");
+  EXPECT_TRUE(Follows(RunOnGpus(TinyGpuJob("gpt2", ""))[0], want));
+  cuda::planted = Fault::kFrozenScalar;
+  EXPECT_TRUE(Follows(
+      RunOnGpus(TinyGpuJob("gpt2", "tuning {cuda_graph: false}"))[0], want));
+  EXPECT_FALSE(Follows(ValueOf(RunOnGpus(TinyGpuJob("gpt2", ""))[0]), want));
+}
+
+// Sends its first bucket after its second.
+class SwappingCommunicator final : public Communicator {
+ public:
+  explicit SwappingCommunicator(Communicator& real) : real_(real) {}
+
+  int rank() const override { return real_.rank(); }
+  int size() const override { return real_.size(); }
+  void AllReduce(const Tensor& data, Stream& stream) override {
+    if (++calls_ == 1) {
+      first_ = data;
+      return;
+    }
+    real_.AllReduce(data, stream);
+    if (calls_ == 2) real_.AllReduce(first_, stream);
+  }
+  void ReduceScatter(const Tensor& data, Stream& stream) override {
+    real_.ReduceScatter(data, stream);
+  }
+  void AllGather(const Tensor& data, Stream& stream) override {
+    real_.AllGather(data, stream);
+  }
+
+ private:
+  Communicator& real_;
+  int calls_ = 0;
+  Tensor first_;
+};
+
+TEST_F(PlantedFault, CollectivesInADifferentOrderOnTwoRanks) {
+  const v1::ResolvedJob job = TinyGpuJob("gpt2", "resources {workers: 2}");
+  const auto ranks = OnGpuRanks(
+      2, 1, [&](cuda::CudaDevice& gpu, int rank, Rendezvous& rendezvous) {
+        const auto nccl =
+            ValueOf(ConnectNccl(gpu, {.rank = rank, .size = 2}, rendezvous));
+        SwappingCommunicator swapping(*nccl);
+        return RunShortJob(job, gpu, rank == 0 ? *nccl : swapping);
+      });
+  for (const auto& rank : ranks) EXPECT_TRUE(FailsWith(rank, {"failed"}));
+}
+
+}  // namespace
+}  // namespace lockstep

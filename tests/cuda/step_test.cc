@@ -1,0 +1,191 @@
+// The step on emulated GPUs: its order, its graph, and what happens when a peer
+// is lost.
+#include <unistd.h>
+
+#include <atomic>
+
+#include "comm/nccl_communicator.h"
+#include "tests/cuda/emulated_gpu.h"
+#include "tests/cuda/gpu_ranks.h"
+
+namespace lockstep {
+namespace {
+
+using testing::DoubleNear;
+using testing::Pointwise;
+
+using GpuLayouts = testing::TestWithParam<std::string>;
+
+INSTANTIATE_TEST_SUITE_P(Sharding, GpuLayouts,
+                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(GpuLayouts, FollowTheReferenceWithTheSameBitsGraphOrNot) {
+  const Numbers want = RunOnReference("mistral");
+  uint64_t seed = 0;
+  for (const std::string layout :
+       {"resources {workers: 2} tuning {bucket_mib: 0.001}",
+        "resources {workers: 2} training {micro_batch_size: 1} tuning "
+        "{bucket_mib: 0.02 recompute: RECOMPUTE_BLOCKS}",
+        "resources {workers: 3} tuning {overlap: false}"}) {
+    std::vector<Numbers> runs;
+    for (const bool graph : {true, false}) {
+      const std::string changes =
+          fmt::format("{} tuning {{sharding: SHARDING_{} cuda_graph: {}}}",
+                      layout, GetParam(), graph);
+      for (const auto& rank :
+           RunOnGpus(TinyGpuJob("mistral", changes), ++seed)) {
+        ASSERT_OK(rank.status()) << changes;
+        EXPECT_THAT(*rank, Pointwise(DoubleNear(1e-4), want)) << changes;
+        runs.push_back(*rank);
+      }
+    }
+    EXPECT_THAT(runs, testing::Each(runs[0])) << layout;
+  }
+}
+
+TEST_P(GpuLayouts, NarrowGradientsStayClose) {
+  const v1::ResolvedJob job = TinyGpuJob(
+      "qwen3", fmt::format("resources {{workers: 2}} tuning {{sharding: "
+                           "SHARDING_{} reduce_dtype: REDUCE_DTYPE_BF16}}",
+                           GetParam()));
+  EXPECT_THAT(ValueOf(RunOnGpus(job)[0]),
+              Pointwise(DoubleNear(2e-2), RunOnReference("qwen3")));
+}
+
+TEST(GpuStep, APeersDeathEndsItAndFreesEverything) {
+  for (const bool graph : {true, false}) {
+    const v1::ResolvedJob job = TinyGpuJob(
+        "gpt2",
+        fmt::format("resources {{workers: 2}} tuning {{cuda_graph: {}}}",
+                    graph));
+    const auto ranks = OnGpuRanks(
+        2, 1, [&](cuda::CudaDevice& gpu, int rank, Rendezvous& rendezvous) {
+          const auto nccl =
+              ValueOf(ConnectNccl(gpu, {.rank = rank, .size = 2}, rendezvous));
+          return RunShortJob(job, gpu, *nccl, [&](int step, const auto& run) {
+            if (rank == 1 && step == 3) _exit(1);
+            run();
+          });
+        });
+    EXPECT_TRUE(absl::IsUnavailable(ranks[0].status())) << ranks[0].status();
+    EXPECT_TRUE(FailsWith(ranks[0], {"Lost contact"}));
+  }
+}
+
+TEST(GpuStep, IsOneLaunchAndOneWaitFromTheFirstOn) {
+  for (const bool graph : {true, false}) {
+    const v1::ResolvedJob job = TinyGpuJob(
+        "gpt2", fmt::format("resources {{workers: 2}} tuning {{cuda_graph: {} "
+                            "sharding: SHARDING_GRADIENTS}}",
+                            graph));
+    const auto check = [&](int step, const std::function<void()>& run) {
+      harness::ResetCalls();
+      run();
+      const harness::CallCounts calls = harness::Calls();
+      EXPECT_EQ(calls.polled_waits, 1);
+      EXPECT_EQ(calls.host_synchronizations + calls.allocations, 0);
+      if (step == 4) return;  // The short one has shapes of its own.
+      EXPECT_EQ(calls.heuristic_queries, 0);
+      EXPECT_EQ(calls.graph_launches, graph ? 1 : 0);
+      EXPECT_EQ(calls.kernel_launches + calls.matmuls + calls.collectives == 0,
+                graph);
+    };
+    for (const auto& rank : OnGpuRanks(
+             2, 1, [&](cuda::CudaDevice&gpu, int index, Rendezvous&rendezvous) {
+               const auto nccl = ValueOf(
+                   ConnectNccl(gpu, {.rank = index, .size = 2}, rendezvous));
+               return RunShortJob(job, gpu, *nccl, check);
+             })) {
+      EXPECT_OK(rank.status());
+    }
+  }
+}
+
+// Rank 1 stays alive but silent, from before it connects or from just after,
+// until rank 0 has given up.
+absl::Status WaitForASilentPeer(bool peer_connects, bool abandon) {
+  return OnGpuRanks(
+             2, 1,
+             [&](cuda::CudaDevice& gpu, int rank,
+                 Rendezvous& rendezvous) -> absl::StatusOr<Numbers> {
+               GangOptions options{.rank = rank, .size = 2};
+               if (rank == 1) {
+                 const auto nccl = peer_connects
+                                       ? ConnectNccl(gpu, options, rendezvous)
+                                       : nullptr;
+                 RETURN_IF_ERROR(rendezvous.Get("gave up").status());
+                 return Numbers();
+               }
+               std::atomic<bool> waiting = !peer_connects;
+               options.abandoned = [&] { return abandon && waiting; };
+               if (!abandon)
+                 options.timeout = std::chrono::seconds(peer_connects ? 3 : 0);
+               const auto nccl = ConnectNccl(gpu, options, rendezvous);
+               absl::Status status = nccl.status();
+               if (nccl.ok()) {
+                 GpuTensors tensors(gpu);
+                 (*nccl)->AllReduce(tensors.New(DType::kF32, 1, 8),
+                                    tensors.stream());
+                 waiting = true;
+                 status = tensors.stream().Synchronize();
+               }
+               RETURN_IF_ERROR(rendezvous.Put("gave up", ""));
+               RETURN_IF_ERROR(status);
+               return Numbers();
+             })[0]
+      .status();
+}
+
+TEST(Nccl, SetUpAndCollectivesCanBeAbandonedAndTimeOut) {
+  for (const bool peer_connects : {false, true}) {
+    EXPECT_TRUE(
+        FailsWith(WaitForASilentPeer(peer_connects, true), {"given up"}));
+    EXPECT_TRUE(
+        FailsWith(WaitForASilentPeer(peer_connects, false), {"nothing ended"}));
+  }
+}
+
+TEST(Nccl, TheJobSetsItsVariablesUnlessTheUserHas) {
+  const auto forget = [] {
+    unsetenv("NCCL_ALGO");
+    unsetenv("NCCL_SOCKET_IFNAME");
+  };
+  forget();
+  ConfigureNccl({.address = "127.0.0.1", .tree = true});
+  EXPECT_STREQ(getenv("NCCL_ALGO"), "allreduce:tree");
+  EXPECT_STREQ(getenv("NCCL_SOCKET_IFNAME"), "=lo");
+  EXPECT_OK(RunOnGpus(TinyGpuJob("gpt2",
+                                 "resources {workers: 2} tuning {sharding: "
+                                 "SHARDING_OPTIMIZER}"))[0]
+                .status());
+  setenv("NCCL_ALGO", "NVLS", 1);
+  setenv("NCCL_SOCKET_IFNAME", "ib", 1);
+  ConfigureNccl({.address = "127.0.0.1"});
+  EXPECT_STREQ(getenv("NCCL_ALGO"), "NVLS");
+  EXPECT_STREQ(getenv("NCCL_SOCKET_IFNAME"), "ib");
+  forget();
+}
+
+TEST(CudaDevice, RunningOutOfMemorySaysWhatToDoAndDoesNotStick) {
+  const auto gpu = EmulatedGpu();
+  EXPECT_TRUE(FailsWith(gpu->Allocate(int64_t{100} << 30),
+                        {"100 GiB", gpu->uuid(), "micro_batch_size"}));
+  EXPECT_OK(gpu->Allocate(1024).status());
+}
+
+TEST(CudaDevice, AFailureSticksOnEveryStream) {
+  const auto gpu = EmulatedGpu();
+  const auto first = gpu->CreateStream(StreamRole::kCompute);
+  const auto second = gpu->CreateStream(StreamRole::kCommunication);
+  first->Call([] { return absl::UnavailableError("peer lost"); });
+  first->Call([] {
+    ADD_FAILURE() << "later work ran";
+    return absl::OkStatus();
+  });
+  EXPECT_TRUE(FailsWith(first->Synchronize(), {"peer lost"}));
+  EXPECT_TRUE(FailsWith(second->Synchronize(), {"peer lost"}));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,159 @@
+// What each kernel moves, as the emulator counts it, at GPT-2's widths in BF16.
+#include "tests/cuda/emulated_gpu.h"
+
+namespace lockstep {
+namespace {
+
+class KernelTraffic : public testing::Test {
+ protected:
+  static constexpr int64_t kTokens = 64;
+  static constexpr int64_t kWidth = 768;
+  static constexpr int64_t kElements = kTokens * kWidth;
+
+  Tensor Half(int64_t rows = kTokens, int64_t cols = kWidth) {
+    return tensors_.New(DType::kBF16, rows, cols);
+  }
+  Tensor Wide(int64_t rows = kTokens, int64_t cols = kWidth) {
+    return tensors_.New(DType::kF32, rows, cols);
+  }
+  Tensor Counting(int64_t count, int64_t period) {
+    return tensors_.Fill(tensors_.New(DType::kI32, 1, count),
+                         [&](int64_t i) { return i % period; });
+  }
+
+  harness::Traffic Count(const Op& op) {
+    harness::StartCountingTraffic();
+    tensors_.stream().Run(op);
+    EXPECT_OK(tensors_.stream().Synchronize());
+    return harness::StopCountingTraffic();
+  }
+
+  // Whole sectors are counted, so a wasted part of one counts against it too.
+  // `slack` is for statistics, scalars and partial sums.
+  void ExpectMoves(const Op& op, int64_t loaded, int64_t stored,
+                   double slack = 0.02) {
+    const harness::Traffic traffic = Count(op);
+    for (const auto& [accesses, want] :
+         {std::pair{traffic.loads, loaded}, {traffic.stores, stored}}) {
+      EXPECT_GE(accesses.distinct_bytes, want);
+      EXPECT_LE(32 * accesses.sectors, want + slack * (loaded + stored));
+    }
+  }
+
+  std::unique_ptr<cuda::CudaDevice> gpu_ = EmulatedGpu();
+  GpuTensors tensors_{*gpu_};
+};
+
+// A norm's weight, and Rope's table, are read for each row, but from the cache.
+
+TEST_F(KernelTraffic, Norm) {
+  const NormForward op{.epsilon = 1,
+                       .x = Wide(),
+                       .addend = Half(),
+                       .sum = Wide(),
+                       .weight = Half(1),
+                       .out = Half(),
+                       .stats = Wide(kTokens, 2)};
+  ExpectMoves(op, (4 + 2 + 2) * kElements, (4 + 2) * kElements);
+  // The teams' partial sums are a fixed cost, which many rows would hide.
+  constexpr int64_t kRows = 16 * kTokens;
+  ExpectMoves(NormBackward{.x = Wide(kRows),
+                           .weight = op.weight,
+                           .stats = Wide(kRows, 2),
+                           .d_out = Half(kRows),
+                           .d_residual = Wide(kRows),
+                           .d_x = Half(kRows),
+                           .d_weight = Wide(1)},
+              (4 + 2 + 4 + 2) * kRows * kWidth, (4 + 2) * kRows * kWidth);
+}
+
+TEST_F(KernelTraffic, Activations) {
+  const Tensor hidden = Half(kTokens, 2 * kWidth);
+  ExpectMoves(ActivationForward{Activation::kSwiGlu, hidden, Half()},
+              4 * kElements, 2 * kElements, 0);
+  ExpectMoves(ActivationBackward{Activation::kSwiGlu, hidden, Half(), hidden},
+              6 * kElements, 4 * kElements, 0);
+  ExpectMoves(ActivationForward{Activation::kGeluTanh, Half(), Half()},
+              2 * kElements, 2 * kElements, 0);
+}
+
+TEST_F(KernelTraffic, Rope) {
+  ExpectMoves(Rope{Half(), Counting(kTokens, kTokens), Wide(kTokens, 64)},
+              2 * kElements, 2 * kElements, /*slack=*/0.4);
+}
+
+TEST_F(KernelTraffic, Embedding) {
+  const Tensor ids = Counting(kTokens, kTokens);
+  ExpectMoves(EmbeddingForward{ids, ids, Half(), Half(), Wide()}, 4 * kElements,
+              4 * kElements, /*slack=*/0.07);
+  ExpectMoves(EmbeddingBackward{ids, ids, Wide(), Wide(), {}}, 8 * kElements,
+              4 * kElements);
+}
+
+TEST_F(KernelTraffic, ClassifierReadsItsLogitsOnce) {
+  constexpr int64_t kPadded = 50304;
+  ExpectMoves(CrossEntropy{Half(2, kPadded), 50257, Counting(2, 2), Wide(1, 2),
+                           tensors_.Scalars(StepInputs{}),
+                           tensors_.Scalars(UpdateState{})},
+              2 * 2 * kPadded, 2 * 2 * kPadded);
+}
+
+TEST_F(KernelTraffic, SumsAndOptimizer) {
+  const auto flat = [&] { return Wide(1, kElements); };
+  ExpectMoves(AddRows{Half(), Wide(1)}, 2 * kElements, 0, /*slack=*/0.04);
+  ExpectMoves(Convert{flat(), Half(1, kElements)}, 4 * kElements, 2 * kElements,
+              0);
+  ExpectMoves(Sum{flat(), true, tensors_.Scalars(0.0)}, 4 * kElements, 0);
+  ExpectMoves(
+      AdamW{flat(), flat(), flat(), flat(), Half(1, kElements), 0.9, 0.9, 1, 0,
+            tensors_.Scalars(StepInputs{}), tensors_.Scalars(UpdateState{})},
+      16 * kElements, 18 * kElements);
+}
+
+class AttentionTraffic : public KernelTraffic,
+                         public testing::WithParamInterface<int64_t> {
+ protected:
+  static constexpr int64_t kLength = 512;
+
+  // Forward's and backward's, for one head.
+  std::array<harness::Traffic, 2> Attend(int64_t document_length) {
+    const auto head = [&] { return Half(kLength, GetParam()); };
+    const AttentionForward op{
+        head(),          head(),     head(), Counting(kLength, document_length),
+        kLength,         GetParam(), 0,      head(),
+        Wide(kLength, 1)};
+    return {Count(op),
+            Count(AttentionBackward{op, head(), head(), head(), head(),
+                                    Wide(kLength, 2 * GetParam())})};
+  }
+
+  // For one product over a whole square of tokens.
+  static int64_t Mmas(int64_t side) { return side * side * GetParam() / 2048; }
+};
+
+INSTANTIATE_TEST_SUITE_P(HeadSize, AttentionTraffic, testing::Values(64, 128),
+                         testing::PrintToStringParamName());
+
+TEST_P(AttentionTraffic, StoresOnlyItsResultsAndSkipsWhatIsMasked) {
+  const auto [forward, backward] = Attend(kLength);
+  const int64_t head_bytes = 2 * kLength * GetParam();
+  EXPECT_EQ(forward.stores.bytes, head_bytes + 4 * kLength);
+  EXPECT_EQ(backward.stores.bytes, 3 * head_bytes + 16 * kLength);
+  EXPECT_LT(forward.mmas, 0.57 * 2 * Mmas(kLength));
+  EXPECT_LT(backward.mmas, 0.57 * 7 * Mmas(kLength));
+  for (const harness::Traffic& traffic : {forward, backward}) {
+    EXPECT_EQ(traffic.bank_conflicts, 0);
+    EXPECT_LT(traffic.matrix_loads, 0.65 * traffic.mmas);
+    EXPECT_LT(32 * traffic.loads.sectors, 1.05 * traffic.loads.distinct_bytes);
+    EXPECT_LT(32 * traffic.stores.sectors, 1.05 * traffic.stores.bytes);
+  }
+}
+
+TEST_P(AttentionTraffic, PackedDocumentsCostOnlyTheirOwnSquares) {
+  const auto [forward, backward] = Attend(64);
+  EXPECT_LE(forward.mmas, kLength / 64 * 2 * Mmas(64));
+  EXPECT_LE(backward.mmas, kLength / 64 * 7 * Mmas(64));
+}
+
+}  // namespace
+}  // namespace lockstep

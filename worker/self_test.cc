@@ -1,0 +1,94 @@
+#include "worker/self_test.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "config/memory_plan.h"
+#include "config/parameter_layout.h"
+#include "kernels/selftest/scenarios.h"
+#include "kernels/selftest/suite.h"
+#include "worker/model/layer_kinds.h"
+
+namespace lockstep {
+namespace {
+
+// The reference's time sets these sizes: about a second in all.
+constexpr int64_t kFewTokens = 8;
+constexpr int64_t kMostProductSide = 128;
+constexpr int64_t kMostAttentionTokens = 136;
+
+std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
+  using Ending = ProductShape::Ending;
+  const v1::ModelShape& shape = job.shape();
+  const Workload work = WorkloadOf(job.spec());
+  const DType compute = work.compute;
+  const int64_t width = shape.width();
+  const int64_t side = std::min(width, kMostProductSide);
+  const double noise = job.spec().tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
+  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
+  const bool windowed = std::ranges::max(shape.windows()) > 0;
+  const bool grouped = shape.heads() > shape.key_value_heads();
+  std::vector<Scenario> all = {
+      Conversion(compute, kFewTokens, width),
+      Embedding(compute, 4 * kFewTokens, width, !shape.has_rope()),
+      ResidualNorm(compute, NormKindOf(shape), kFewTokens, width),
+      Product(compute, {side, side, side, false, true, Ending::kBias, noise}),
+      Product(compute,
+              {side, side, side, false, true, Ending::kCompute, noise}),
+      Product(compute,
+              {side, side, side, false, false, Ending::kCompute, noise}),
+      Product(compute,
+              {side, side, side, true, false, Ending::kAccumulate, noise}),
+      RowSum(compute, 2 * side, side),
+      RowSum(work.narrow_gradients ? DType::kBF16 : DType::kF32, 1, width),
+      Attention(compute, {1, length, grouped ? 2 : 1, 1, shape.head_size(),
+                          windowed ? length / 2 : 0, 0.005}),
+      Nonlinearity(compute, ActivationOf(shape), kFewTokens, shape.mlp_width(),
+                   2),
+      Classifier(compute, 3, shape.vocab_size(), /*gradient=*/true),
+      Sums(8192),
+      Updates(compute, 1024, 2)};
+  if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
+  if (shape.qk_norm())
+    all.push_back(HeadNorm(compute, kFewTokens, shape.head_size()));
+  for (const bool inverse : {false, true}) {
+    if (shape.has_rope())
+      all.push_back(Rotation(compute, kFewTokens, shape.head_size(), inverse));
+  }
+  return all;
+}
+
+}  // namespace
+
+absl::Status RunSelfTest(Device& device) {
+  fmt::print("{}\n", device.Description());
+  int cases = 0;
+  int failures = 0;
+  for (const ConformanceCase& test : ConformanceSuite()) {
+    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+      // Twice, to see that the bits repeat.
+      const absl::Status status =
+          CheckScenarios(test.scenarios(dtype), {&device, &device});
+      ++cases;
+      failures += status.ok() ? 0 : 1;
+      fmt::print("{:6} {:4} {}{}{}\n", status.ok() ? "ok" : "FAILED",
+                 NameOf(dtype), test.name, status.ok() ? "" : ": ",
+                 MessageOf(status));
+      std::fflush(stdout);
+    }
+  }
+  if (failures == 0) return absl::OkStatus();
+  return FailedPrecondition("{} of {} failed. Do not train on this device.",
+                            failures, Plural(cases, "case"));
+}
+
+absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device) {
+  const absl::Status status = CheckScenarios(ScenariosOf(job), {&device});
+  if (status.ok() || absl::IsResourceExhausted(status)) return status;
+  return FailedPrecondition(
+      "A kernel failed its self-test on {}, so nothing was trained. {}. "
+      "`lockstep selftest` on that node checks them all.",
+      device.Description(), MessageOf(status));
+}
+
+}  // namespace lockstep
