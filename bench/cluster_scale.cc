@@ -8,6 +8,8 @@
 #include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <span>
 #include <thread>
 
 #include "base/machine.h"
@@ -116,9 +118,10 @@ class LoadTest {
     Node(const Endpoint& endpoint, const FakeNode& node)
         : agent(endpoint, node.Hello()), reader([this] {
             while (const auto command = agent.Read()) {
-              if (!command->has_start() || started) continue;
+              if (!command->has_start()) continue;
               worker = command->start().id();
               started = true;
+              return;  // A thousand readers would delay the calls being timed.
             }
           }) {}
 
@@ -153,19 +156,37 @@ class LoadTest {
     return FailedPrecondition("The coordinator did not start.");
   }
 
-  absl::Status SubmitAll() {
+  absl::Status Submit(std::span<std::string> ids) {
     v1::CreateJobRequest request;
     *request.mutable_spec() = TinySpec(1, JoinPath(folder_, "log"));
-    const Stopwatch elapsed;
-    while (ids_.size() < kFakeWorkers + kMaxWaitingJobs) {
+    for (std::string& id : ids) {
       grpc::ClientContext context;
       SetTimeout(context, std::chrono::seconds(60));
       v1::Job job;
       RETURN_IF_ERROR(FromGrpc(stub_->CreateJob(&context, request, &job)));
-      ids_.push_back(job.id());
+      id = job.id();
     }
-    fmt::print("Submitted {} jobs, one by one, in {:.1f}s.\n", ids_.size(),
-               elapsed.Seconds());
+    return absl::OkStatus();
+  }
+
+  // The first to come are those that run.
+  absl::Status SubmitAll() {
+    constexpr size_t kClients = 20;
+    const Stopwatch elapsed;
+    ids_.resize(kFakeWorkers + kMaxWaitingJobs);
+    const std::span all(ids_);
+    for (const auto part :
+         {all.first(kFakeWorkers), all.last(kMaxWaitingJobs)}) {
+      const size_t share = part.size() / kClients;
+      std::vector<std::future<absl::Status>> clients(kClients);
+      for (size_t i = 0; i < kClients; ++i) {
+        clients[i] = std::async(std::launch::async, &LoadTest::Submit, this,
+                                part.subspan(i * share, share));
+      }
+      for (auto& client : clients) RETURN_IF_ERROR(client.get());
+    }
+    fmt::print("{} clients submitted {} jobs in {:.1f}s.\n", kClients,
+               ids_.size(), elapsed.Seconds());
     return absl::OkStatus();
   }
 
@@ -256,6 +277,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   lockstep::RaiseOpenFileLimit();
+  setlinebuf(stdout);
   const absl::Status status = mode == "load" ? lockstep::LoadTest().Run(number)
                                              : lockstep::RunSimulation(number);
   if (!status.ok()) fmt::print(stderr, "{}\n", lockstep::MessageOf(status));

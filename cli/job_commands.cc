@@ -128,6 +128,9 @@ absl::Status ListNodes(const ClientArguments& arguments, bool all) {
   ASSIGN_OR_RETURN(const v1::ListNodesResponse response, api.ListNodes(all));
   if (arguments.json) return PrintJson(response);
   Rows rows = {{"NAME", "ADDRESS", "SLOTS", "FREE", "MEMORY", "STATE", "GPUS"}};
+  // In a cluster of CPUs, having no GPU is not worth a remark.
+  const bool any_gpus =
+      std::ranges::any_of(response.nodes(), &v1::Node::gpus_size);
   std::string remarks;
   for (const v1::Node& node : response.nodes()) {
     rows.push_back({node.name(), node.address(),
@@ -135,9 +138,8 @@ absl::Status ListNodes(const ClientArguments& arguments, bool all) {
                     std::to_string(node.free_cpu_slots()),
                     FormatBytes(node.memory_bytes()), SpellEnum(node.state()),
                     GpusOn(node)});
-    // Having no GPU at all is a problem only to a job that asks for one.
     for (const std::string& remark :
-         {node.message(), node.gpus().empty() ? "" : node.gpu_problem()}) {
+         {node.message(), any_gpus ? node.gpu_problem() : ""}) {
       if (!remark.empty())
         remarks += fmt::format("\n{}: {}", node.name(), remark);
     }

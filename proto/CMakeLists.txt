@@ -40,6 +40,6 @@ lockstep_library(messages SOURCES ${message_sources} endpoint.cc message_io.cc
                  DEPS lockstep_base protobuf::libprotobuf)
 target_include_directories(lockstep_messages SYSTEM PUBLIC ${generated})
 lockstep_library(services SOURCES ${service_sources} rpc.cc
-                 DEPS lockstep_messages gRPC::grpc++)
+                 DEPS lockstep_messages absl::synchronization gRPC::grpc++)
 set_source_files_properties(${message_sources} ${service_sources}
                             PROPERTIES COMPILE_OPTIONS "-w;-O1")

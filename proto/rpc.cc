@@ -4,9 +4,17 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
+#include "absl/synchronization/mutex.h"
+
 namespace lockstep {
 
+void PrepareGrpc() {
+  // Debian's abseil looks for deadlocks, under one global lock, at each lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
 std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint) {
+  PrepareGrpc();
   grpc::ChannelArguments arguments;
   // A machine's http_proxy is for the internet, not for its own cluster.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

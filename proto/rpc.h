@@ -17,6 +17,9 @@ namespace lockstep {
 // Both ends ping at this interval, so that a vanished peer is noticed.
 inline constexpr int kKeepAliveMilliseconds = 20'000;
 
+// Call before using gRPC, as OpenChannel does.
+void PrepareGrpc();
+
 // Connects on first use, over a connection of its own.
 std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint);
 

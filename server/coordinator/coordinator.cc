@@ -62,7 +62,7 @@ absl::Status Coordinator::AttachAgent(const std::shared_ptr<AgentLink>& link,
   const Lock lock(mutex_);
   // The new link must be in place for the Welcome.
   Attachment previous = std::exchange(agents_[node.name()], {link});
-  const absl::Status status =
+  absl::Status status =
       Apply(Cluster::AgentSaid{node.name(), std::move(hello)});
   if (!status.ok()) {
     agents_[node.name()] = previous;

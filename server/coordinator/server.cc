@@ -56,6 +56,7 @@ class GrpcServer final : public CoordinatorServer {
  public:
   GrpcServer(const Options& options, std::unique_ptr<Coordinator> coordinator)
       : address_(options.listen), coordinator_(std::move(coordinator)) {
+    PrepareGrpc();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in.
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -1,12 +1,12 @@
 #include "tests/server/simulation.h"
 
 #include <algorithm>
+#include <ctime>
 #include <functional>
 #include <memory>
 #include <set>
 
 #include "base/random.h"
-#include "base/stopwatch.h"
 #include "tests/server/fake_jobs.h"
 #include "tests/server/invariants.h"
 
@@ -105,9 +105,10 @@ class Simulation {
   void Apply(Cluster::Event event) {
     Cluster::Now now{Seconds(now_)};
     now.time.set_seconds(static_cast<int64_t>(now_));
-    const Stopwatch deciding;
+    const std::clock_t before = std::clock();
     auto actions = cluster_->Apply(std::move(event), now);
-    const double seconds = deciding.Seconds();
+    const double seconds =
+        static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
     ++report_.events;
     if (!actions.ok()) return;
     if (wrong_.empty())

@@ -29,7 +29,7 @@ struct SimulationReport {
   double utilisation = 0;
   // The share that did work which reached a checkpoint.
   double goodput = 0;
-  // Of each event that started or stopped a worker, in wall time.
+  // Of each event that started or stopped a worker, in processor time.
   std::vector<double> decision_seconds;
 };
 

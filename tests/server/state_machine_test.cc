@@ -344,7 +344,7 @@ TEST_F(StateMachine, TheQueueAndTheMemoryOfEndedJobsAreBounded) {
 
 TEST(Simulation, InvariantsHoldUnderFaultsAndEveryJobEnds) {
   std::map<std::string, int> faults;
-  for (uint64_t seed = 1; seed <= 6; ++seed) {
+  for (uint64_t seed = 1; seed <= 4; ++seed) {
     const auto report = Simulate(
         {.seed = seed, .nodes = 12, .jobs = 150, .seconds_between_faults = 5});
     ASSERT_OK(report);

@@ -115,10 +115,11 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
   last_ = last;
   state_ = trainer_.update_state();
   folder_ = OutputFolder::CheckpointFolder(options_.attempt_folder, step);
-  const auto keep_checksum = [this](absl::StatusOr<std::string> written) {
-    checksum_ = written.value_or("");
-    return written.status();
-  };
+  const auto keep_checksum =
+      [this](const absl::StatusOr<std::string>& written) {
+        checksum_ = written.value_or("");
+        return written.status();
+      };
   if (!snapshot_) {
     options_.on_disk_wait(true);
     result_ = keep_checksum(share_.WriteFromDevice(trainer_, staging_.get(),
