@@ -49,6 +49,8 @@ void CheckpointSaver::Reserve(Device& device) {
             device.AllocateStaging(std::max<int64_t>(1, share_.bytes()));
         memory.ok()) {
       snapshot_ = *std::move(memory);
+      // Or the first save would wait for the kernel to find the pages.
+      std::memset(snapshot_.get(), 0, share_.bytes());
       return;
     }
   }
