@@ -83,7 +83,7 @@ absl::Status RunSelfTest(Device& device) {
 }
 
 absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device) {
-  const absl::Status status = CheckScenarios(ScenariosOf(job), {&device});
+  absl::Status status = CheckScenarios(ScenariosOf(job), {&device});
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   return FailedPrecondition(
       "A kernel failed its self-test on {}, so nothing was trained. {}. "

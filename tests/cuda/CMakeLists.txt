@@ -1,3 +1,6 @@
+# For the linter, which reads them.
+add_custom_target(generated_test_sources)
+
 if(NOT LOCKSTEP_HAVE_CUDA)
   lockstep_test(cuda_kernels SOURCES no_toolkit_test.cc)
   return()
@@ -22,6 +25,7 @@ add_custom_command(OUTPUT ${planted_flash} DEPENDS ${flash} plant.cmake VERBATIM
   COMMAND ${CMAKE_COMMAND} -DFROM=${flash} -DTO=${planted_flash}
           -P ${CMAKE_CURRENT_SOURCE_DIR}/plant.cmake)
 add_custom_target(planted_flash DEPENDS ${planted_flash})
+add_dependencies(generated_test_sources planted_flash)
 add_library(lockstep_planted OBJECT planted_calls.cu ${planted_flash})
 add_dependencies(lockstep_planted planted_flash)
 lockstep_emulate(lockstep_planted)
@@ -29,13 +33,14 @@ target_link_options(lockstep_planted INTERFACE
   LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate)
 
 lockstep_test(cuda_step
-  SOURCES attention_choice_test.cc gpu_ranks.cc planted_faults_test.cc step_test.cc
+  SOURCES attention_choice_test.cc gpu_ranks.cc machine_code_test.cc
+          planted_faults_test.cc step_test.cc
   DEPS lockstep_planted lockstep_cuda_backend lockstep_engine lockstep_emulated_cuda)
-target_sources(cuda_step_test PRIVATE machine_code_test.cc)
+
 get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)
 list(JOIN objects | objects)
 list(JOIN LOCKSTEP_CUDA_ARCHITECTURES | architectures)
-set_source_files_properties(machine_code_test.cc PROPERTIES COMPILE_DEFINITIONS
+target_compile_definitions(cuda_step_test PRIVATE
   "LOCKSTEP_CUDA_OBJECTS=\"${objects}\";LOCKSTEP_CUDA_ARCHITECTURES=\"${architectures}\";LOCKSTEP_CUOBJDUMP=\"${LOCKSTEP_CUOBJDUMP}\"")
 add_dependencies(cuda_step_test lockstep_cuda_kernels)
 

@@ -121,7 +121,8 @@ TEST(AttentionParts, CoverEachHeadOfEachSequenceOnceAtEverySize) {
   for (int64_t i = 0; i < std::ssize(queries); ++i) {
     const int64_t row = i / kHeads, head = i % kHeads;
     statistics[i] = static_cast<float>(i);
-    queries[i] = static_cast<float>((row / kLength * kHeads + head) * kLength +
+    const int64_t sequence = row / kLength;
+    queries[i] = static_cast<float>((sequence * kHeads + head) * kLength +
                                     row % kLength);
     if (head % kGroup == 0) keys[i / kGroup] = queries[i];
   }

@@ -167,9 +167,9 @@ TEST_F(OneGpuJob, PackedChatsScoreAsTheyDoOneByOne) {
     ASSERT_TRUE(Succeeded(Train(
         {"data.train=" + Golden("chats.jsonl"), "data.tokenizer=bytes",
          "data.chat_template=chatml", "data.sequence_length=256",
-         "training={steps: null, epochs: 1, global_batch_size: 16, "
-         "micro_batch_size: 1}",
-         "training.precision=" + precision, Set("output_dir", precision)})));
+         "training={steps: null, epochs: 1}", "training.global_batch_size=16",
+         "training.micro_batch_size=1", "training.precision=" + precision,
+         Set("output_dir", precision)})));
     EXPECT_NEAR(Column("loss", precision).at(0), Want("llama")["chats"]["loss"],
                 precision == "fp32" ? 1e-4 : 2e-2);
   }
