@@ -35,6 +35,8 @@ WorkerOutcome OutcomeOf(const absl::Status& status) {
 }
 
 WorkerOutcome Perform(const WorkerTask& task) {
+  if (task.has_self_test())
+    return OutcomeOf(RunSelfTest([&] { return OpenBackend(task); }));
   const auto backend = OpenBackend(task);
   if (!backend.ok()) {
     WorkerOutcome outcome = OutcomeOf(backend.status());
@@ -45,7 +47,7 @@ WorkerOutcome Perform(const WorkerTask& task) {
   }
   if (task.has_train()) return RunAttempt(task.train(), **backend);
   Device& device = (*backend)->device();
-  if (task.has_self_test()) return OutcomeOf(RunSelfTest(device));
+
   return OutcomeOf(task.has_eval() ? Evaluate(task.eval(), device)
                                    : Sample(task.sample(), device));
 }

@@ -60,21 +60,26 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
 
 }  // namespace
 
-absl::Status RunSelfTest(Device& device) {
-  fmt::print("{}\n", device.Description());
+absl::Status RunSelfTest(
+    const std::function<absl::StatusOr<std::unique_ptr<Backend>>()>& open) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, open());
+  fmt::print("{}\n", backend->device().Description());
   int cases = 0;
   int failures = 0;
   for (const ConformanceCase& test : ConformanceSuite()) {
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
       // Twice, to see that the bits repeat.
-      const absl::Status status =
-          CheckScenarios(test.scenarios(dtype), {&device, &device});
+      const absl::Status status = CheckScenarios(
+          test.scenarios(dtype), {&backend->device(), &backend->device()});
       ++cases;
-      failures += status.ok() ? 0 : 1;
       fmt::print("{:6} {:4} {}{}{}\n", status.ok() ? "ok" : "FAILED",
                  NameOf(dtype), test.name, status.ok() ? "" : ": ",
                  MessageOf(status));
       std::fflush(stdout);
+      if (status.ok()) continue;
+      ++failures;
+      backend.reset();
+      ASSIGN_OR_RETURN(backend, open());
     }
   }
   if (failures == 0) return absl::OkStatus();

@@ -1,14 +1,17 @@
 // A device's kernels against the FP64 reference.
 #pragma once
 
-#include "kernels/device.h"
-#include "lockstep/v1/job_spec.pb.h"
+#include <functional>
+
+#include "worker/backend.h"
 
 namespace lockstep {
 
 // `lockstep selftest`: the whole suite, with a line on standard output for each
-// case. It goes on past failures.
-absl::Status RunSelfTest(Device& device);
+// case. It goes on past a failure with a new back end, since an error may
+// stick.
+absl::Status RunSelfTest(
+    const std::function<absl::StatusOr<std::unique_ptr<Backend>>()>& open);
 
 // Each op that the job will use, at the model's widths but on few tokens. The
 // error names the op.

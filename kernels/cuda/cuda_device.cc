@@ -84,8 +84,10 @@ absl::StatusOr<Memory> CudaDevice::Allocate(int64_t bytes) {
 absl::StatusOr<Memory> CudaDevice::AllocateStaging(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   void* data = nullptr;
-  RETURN_IF_ERROR(StatusOf(cudaHostAlloc(&data, bytes, cudaHostAllocDefault),
-                           fmt::format("Pinning {}", FormatBytes(bytes))));
+  const cudaError_t error = cudaHostAlloc(&data, bytes, cudaHostAllocDefault);
+  if (error == cudaErrorMemoryAllocation) cudaGetLastError();
+  RETURN_IF_ERROR(
+      StatusOf(error, fmt::format("Pinning {}", FormatBytes(bytes))));
   std::memset(data, 0, bytes);
   return Track(data, bytes, cudaFreeHost);
 }

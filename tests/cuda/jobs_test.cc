@@ -192,6 +192,22 @@ TEST_F(OneGpuJob, EvalAndSampleAgreeWithTheCpu) {
   EXPECT_EQ(on("cuda", sample), on("cpu", sample));
 }
 
+TEST_F(OneGpuJob, AMachineWithNoUsableGpuSaysWhy) {
+  if (OnCpu()) GTEST_SKIP() << "it is about GPUs";
+  setenv("CUDA_VISIBLE_DEVICES", "99", 1);
+  for (const Result& result :
+       {Train({}), Lockstep({"selftest", "--device", "cuda"})}) {
+    EXPECT_NE(result.exit_code, 0);
+    EXPECT_TRUE(Mentions(result.err, {"CUDA_VISIBLE_DEVICES holds \"99\""}));
+  }
+}
+
+TEST(SelfTest, PassesOnTheCpuAndNamesEachCase) {
+  const Result result = Lockstep({"selftest", "--device", "cpu"});
+  EXPECT_TRUE(Succeeded(result));
+  EXPECT_TRUE(Mentions(result.out, {"CPU", "ok     F16  RopeBothWays"}));
+}
+
 // On an agent that is given two GPUs, out of their order.
 TEST_F(GpuJob, EachRankSeesItsJobsGpusAndTakesItsOwn) {
   if (OnCpu()) GTEST_SKIP() << "the CPU is not pinned";
