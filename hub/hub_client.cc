@@ -86,7 +86,7 @@ absl::Status HubClient::Refusal(const HttpResponse& response) const {
 }
 
 absl::StatusOr<RepoListing> HubClient::List() {
-  const absl::Status not_a_hub =
+  absl::Status not_a_hub =
       Error(Code::kUnavailable,
             "{} did not answer with a list of the model's files. Check "
             "HF_ENDPOINT and any proxy.",

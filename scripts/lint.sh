@@ -12,12 +12,13 @@ scripts/python.sh lint -m ruff check --quiet
 scripts/python.sh lint -m ruff format --check --quiet
 files '*.py' | xargs -0 scripts/python.sh lint -m mypy --no-error-summary
 
-# Every file is linted as the build compiles it, which is mostly in groups.
+# Every file is linted as the build compiles it, which is mostly in groups. From
+# version 22, clang-tidy skips other people's headers, which halves its time.
 scripts/install-cuda.sh
 scripts/build.sh lockstep_services generated_test_sources
 # Huge pages speed up the walks over syntax trees.
 export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' build/compile_commands.json | grep -v '\.pb\.cc$' |
-  xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-14 -p build --config-file=.clang-tidy --quiet \
+  xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy-22 -p build --config-file=.clang-tidy --quiet \
     2> >(grep -v 'warnings\? generated' >&2)
 echo "Lint is clean."

@@ -71,6 +71,7 @@ int32_t Choose(const std::vector<float>& logits,
                             });
   if (count == 1) return ids[0];
   std::vector<double> sums;
+  sums.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     sums.push_back(
         (i > 0 ? sums.back() : 0) +

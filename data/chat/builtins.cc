@@ -33,6 +33,7 @@ int64_t IntegerOr(const Value& value, int64_t otherwise) {
 const Value& DictOf(const Value& value) {
   RequireDefined(value);
   if (!value.is_dict()) Fail("expected an object, not {}", value.Describe());
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it only checks.
   return value;
 }
 

@@ -33,10 +33,8 @@ class CudnnAttention final : public AttentionEngine {
   }
 
  private:
-  static const AttentionForward& ForwardOf(const AttentionForward& op) {
-    return op;
-  }
-  static const AttentionForward& ForwardOf(const AttentionBackward& op) {
+  static AttentionForward ForwardOf(const AttentionForward& op) { return op; }
+  static AttentionForward ForwardOf(const AttentionBackward& op) {
     return op.forward;
   }
   auto Build(const AttentionForward& op) const {
@@ -48,7 +46,7 @@ class CudnnAttention final : public AttentionEngine {
 
   template <typename Attention>
   absl::StatusOr<CudnnPlan*> PlanFor(const Attention& op) {
-    const AttentionForward& forward = ForwardOf(op);
+    const AttentionForward forward = ForwardOf(op);
     std::vector<int64_t> key = {static_cast<int64_t>(forward.q.dtype),
                                 forward.sequence_length, forward.head_size,
                                 forward.window};
