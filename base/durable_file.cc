@@ -29,8 +29,8 @@ absl::Status DurableFile::Append(std::string_view bytes) {
   RETURN_IF_ERROR(WriteAll(fd_.get(), bytes, path_));
   // One sync of a huge file could take so long that it looked like a hang.
   constexpr int64_t kMostUnsyncedBytes = 256 << 20;
-  if ((unsynced_bytes_ += std::ssize(bytes)) < kMostUnsyncedBytes)
-    return absl::OkStatus();
+  unsynced_bytes_ += std::ssize(bytes);
+  if (unsynced_bytes_ < kMostUnsyncedBytes) return absl::OkStatus();
   unsynced_bytes_ = 0;
   return fdatasync(fd_.get()) == 0 ? absl::OkStatus()
                                    : SystemError("sync", path_);

@@ -9,6 +9,7 @@
 #include "config/resolve.h"
 #include "config/spec_fields.h"
 #include "proto/message_io.h"
+#include "server/agent/gpus.h"
 
 namespace lockstep::cli {
 namespace {
@@ -54,21 +55,27 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
   });
 }
 
+absl::StatusOr<Hardware> LocalHardware(const JobFile& file) {
+  const v1::ResourcesSpec::Device device = file.spec().resources().device();
+  const GpuInventory found =
+      device == v1::ResourcesSpec::DEVICE_CPU ? GpuInventory() : FindGpus();
+  if (!found.usable.empty())
+    return GpuNode(found.usable[0], static_cast<int>(found.usable.size()));
+  if (device != v1::ResourcesSpec::DEVICE_CUDA)
+    return CpuNode(PhysicalMemoryBytes(), kMaxWorkers);
+  return file.Locate(
+      InvalidArgument("resources.device is cuda. Name the GPU to plan for, "
+                      "as in --gpu a100-80gb."));
+}
+
 }  // namespace
 
 absl::Status Plan(const JobArguments& job, const std::string& gpu, bool json) {
   ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(job.file, job.overrides));
   ASSIGN_OR_RETURN(Resolution resolution,
                    ResolveJobFile(file, ResolveFor::kPlanning));
-  if (gpu.empty() && resolution.job.spec().resources().device() ==
-                         v1::ResourcesSpec::DEVICE_CUDA) {
-    return file.Locate(
-        InvalidArgument("resources.device is cuda. Name the GPU to plan for, "
-                        "as in --gpu a100-80gb."));
-  }
   ASSIGN_OR_RETURN(const Hardware hardware,
-                   gpu.empty() ? CpuNode(PhysicalMemoryBytes(), kMaxWorkers)
-                               : NamedGpu(gpu));
+                   gpu.empty() ? LocalHardware(file) : NamedGpu(gpu));
   const v1::Plan plan = FitJob(resolution.job, hardware);
   PrintResult(json ? ToJson(plan, JsonLayout::kIndented)
                    : Describe(plan, resolution.job));

@@ -10,7 +10,7 @@ declare -A groups=(
     libprotobuf-dev libsimde-dev libspdlog-dev libsqlite3-dev libssl-dev
     libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
     nlohmann-json3-dev libboost-context-dev zlib1g-dev"
-  [lint]="clang-format-14 clang-tidy-14 git libclang-rt-14-dev shellcheck"
+  [lint]="clang-format-14 clang-tidy-22 git libclang-rt-22-dev shellcheck"
   [python]="python3-venv"
   [fuzz]="clang libclang-rt-dev"
 )

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 scripts/install-cuda.sh
 scripts/build.sh all
-ctest --preset default --parallel "$(nproc)"
+# Many of them wait more than they compute.
+ctest --preset default --parallel "$((2 * $(nproc)))"
 
 PRESET=asan scripts/build.sh kernels_test cuda_kernels_test
 PRESET=tsan scripts/build.sh step_loop_test

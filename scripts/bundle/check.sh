@@ -83,7 +83,7 @@ for shape in "${shapes[@]}"; do
   ours[${words[0]}]=$(tokens_per_second)
   [[ -z ${ours[${words[0]}]} ]] || conclude "" "$(grep '^lockstep: ' "$scratch/last")"
 done
-jobs_against_pytorch "two workers against PyTorch's losses" '*_on2*:GpuJob.*:*SameBits'
+jobs_against_pytorch "two workers against PyTorch's losses" '*_on2*:GpuCluster.*:*SameBits'
 for mode in eager compiled; do
   for shape in "${shapes[@]}"; do
     read -ra words <<<"$shape"

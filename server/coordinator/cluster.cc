@@ -225,12 +225,12 @@ void Cluster::Index(JobRecord& record) {
 }
 
 void Cluster::Forget(JobRecord& record) {
-  const std::string id = record.id();
+  std::string id = record.id();  // It must outlast the record.
   by_age_.erase(record.stored.created());
   by_request_.erase(record.stored.request_id());
   ended_.erase(record.stored.ended());
   jobs_.erase(id);
-  actions_.emplace_back(JobChanged{id});
+  actions_.emplace_back(JobChanged{std::move(id)});
 }
 
 void Cluster::Schedule() {

@@ -2,6 +2,7 @@
 // the same weights and batches. One copy of this program sits beside the
 // emulated worker, and another beside the real one, where it needs GPUs.
 #include <algorithm>
+#include <csignal>
 
 #include "absl/strings/str_join.h"
 #include "base/environment.h"
@@ -132,6 +133,10 @@ TEST_F(ResumedJob, EndsWithTheSameBits) {
                          "tuning.sharding=optimizer",
                          "checkpoint.every_steps=3"};
   ASSERT_TRUE(Succeeded(Train(job)));
+  if (!OnCpu()) {
+    EXPECT_TRUE(Mentions(Contents(folder_.Path("out/kernel-choices.txt")),
+                         {"attention="}));
+  }
   const std::string undisturbed = Weights();
   RollBackTo(3);
   ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 3"}));
@@ -202,45 +207,103 @@ TEST_F(OneGpuJob, AMachineWithNoUsableGpuSaysWhy) {
   }
 }
 
+TEST_F(OneGpuJob, ThePlanIsForThisMachinesGpu) {
+  if (OnCpu()) GTEST_SKIP() << "it is about GPUs";
+  const auto hardware = [&](const std::string& device) {
+    Arguments plan = With("plan", {"resources.device=" + device});
+    plan.push_back("--json");
+    return Json::parse(Lockstep(plan).out)["hardware"];
+  };
+  EXPECT_EQ(hardware("auto"), gpus_[0].model());
+  EXPECT_EQ(hardware("cpu"), "cpu");
+}
+
 TEST(SelfTest, PassesOnTheCpuAndNamesEachCase) {
   const Result result = Lockstep({"selftest", "--device", "cpu"});
   EXPECT_TRUE(Succeeded(result));
   EXPECT_TRUE(Mentions(result.out, {"CPU", "ok     F16  RopeBothWays"}));
 }
 
-// On an agent that is given two GPUs, out of their order.
-TEST_F(GpuJob, EachRankSeesItsJobsGpusAndTakesItsOwn) {
-  if (OnCpu()) GTEST_SKIP() << "the CPU is not pinned";
-  const std::vector<std::string> allowed = {gpus_.back().uuid(),
-                                            gpus_.front().uuid()};
-  Command coordinator({"coordinator", "--state-dir", folder_.Path("state"),
-                       "--listen", "127.0.0.1:0"});
-  std::string address;
-  ASSERT_TRUE(Eventually([&] {
-    const std::string log = coordinator.ErrorsSoFar();
-    const size_t at = log.find("127.0.0.1:");
-    if (at == std::string::npos) return false;
-    address = log.substr(at, log.find_first_not_of("0123456789", at + 10) - at);
-    return true;
-  }));
-  setenv("LOCKSTEP_COORDINATOR", address.c_str(), 1);
-  setenv("CUDA_VISIBLE_DEVICES", (allowed[0] + "," + allowed[1]).c_str(), 1);
-  const Command agent({"agent"});
-  RestoreVisibleGpus();
+// A coordinator, and an agent that is given two GPUs, out of their order.
+class GpuCluster : public GpuJob {
+ protected:
+  ~GpuCluster() override { unsetenv("LOCKSTEP_COORDINATOR"); }
 
+  void SetUp() override {
+    if (OnCpu()) GTEST_SKIP() << "it is about GPUs";
+    GpuJob::SetUp();
+    if (IsSkipped() || HasFailure()) return;
+    coordinator_.emplace(Arguments{"coordinator", "--state-dir",
+                                   folder_.Path("state"), "--listen",
+                                   "127.0.0.1:0"});
+    ASSERT_TRUE(Eventually([&] {
+      const std::string log = coordinator_->ErrorsSoFar();
+      const size_t at = log.find("127.0.0.1:");
+      if (at == std::string::npos) return false;
+      const size_t end = log.find_first_not_of("0123456789", at + 10);
+      return setenv("LOCKSTEP_COORDINATOR", log.substr(at, end - at).c_str(),
+                    1) == 0;
+    }));
+    allowed_ = {gpus_.back().uuid(), gpus_.front().uuid()};
+    setenv("CUDA_VISIBLE_DEVICES", absl::StrJoin(allowed_, ",").c_str(), 1);
+    agent_.emplace(Arguments{"agent"});
+    RestoreVisibleGpus();
+  }
+
+  std::string Submit(Arguments settings) const {
+    settings.push_back("resources.device=cuda");
+    const Result submitted = Lockstep(With("submit", settings));
+    EXPECT_TRUE(Succeeded(submitted));
+    return submitted.out.substr(0, submitted.out.find('\n'));
+  }
+
+  static Json Status(const std::string& id) {
+    return Json::parse(Lockstep({"status", id, "--json"}).out);
+  }
+
+  std::vector<std::string> allowed_;
+  std::optional<Command> coordinator_;
+  std::optional<Command> agent_;
+};
+
+TEST_F(GpuCluster, AKilledRankIsBlamedAndTheJobGoesOnAsItWouldHave) {
+  const Arguments endless = {
+      "resources.workers=2", "training.steps=1000000", "schedule.kind=constant",
+      "checkpoint.every_steps=2", "tuning.sharding=optimizer"};
+  const std::string id = Submit(endless);
+  ASSERT_TRUE(
+      Eventually([&] { return Status(id).value("checkpoint_step", 0) > 0; }));
+  const Json before = Status(id);
+  const pid_t rank_1 = before["workers"][1]["pid"];
+  ASSERT_GT(rank_1, 0);
+  kill(rank_1, SIGKILL);
+  ASSERT_TRUE(Eventually([&] {
+    const Json job = Status(id);
+    return job["attempt"] == 2 &&
+           job["checkpoint_step"] > before["checkpoint_step"].get<int>() + 2;
+  }));
+  EXPECT_EQ(Status(id)["failures"][0]["rank"], 1);
+  ASSERT_TRUE(Succeeded(Lockstep({"cancel", id})));
+  Lockstep({"wait", id});
+
+  Arguments undisturbed = endless;
+  undisturbed[1] = fmt::format("training.steps={}", Metrics().size());
+  undisturbed.push_back(Set("output_dir", "undisturbed"));
+  ASSERT_TRUE(Succeeded(Lockstep({"wait", Submit(undisturbed)})));
+  EXPECT_EQ(Column("loss"), Column("loss", "undisturbed"));
+}
+
+TEST_F(GpuCluster, EachRankSeesItsJobsGpusAndTakesItsOwn) {
   for (const int workers : {2, 1}) {
-    const Result submitted =
-        Lockstep(With("submit", {"resources.device=cuda", "training.steps=2",
-                                 fmt::format("resources.workers={}", workers),
-                                 Set("output_dir", std::to_string(workers))}));
-    ASSERT_TRUE(Succeeded(submitted));
-    const std::string id = submitted.out.substr(0, submitted.out.find('\n'));
+    const std::string id = Submit({"training.steps=2",
+                                   fmt::format("resources.workers={}", workers),
+                                   Set("output_dir", std::to_string(workers))});
     ASSERT_TRUE(Succeeded(Lockstep({"wait", id})));
     std::vector<std::string> used;
-    const Json job = Json::parse(Lockstep({"status", id, "--json"}).out);
+    const Json job = Status(id);
     for (const Json& worker : job["workers"]) used.push_back(worker["gpu"]);
     ASSERT_EQ(used.size(), workers);
-    EXPECT_THAT(used, testing::IsSubsetOf(allowed));
+    EXPECT_THAT(used, testing::IsSubsetOf(allowed_));
     const std::string logs = Lockstep({"logs", id}).out;
     for (const std::string& uuid : used) {
       EXPECT_TRUE(
@@ -248,7 +311,6 @@ TEST_F(GpuJob, EachRankSeesItsJobsGpusAndTakesItsOwn) {
                                       uuid, absl::StrJoin(used, ","))}));
     }
   }
-  unsetenv("LOCKSTEP_COORDINATOR");
 }
 
 }  // namespace

@@ -200,8 +200,7 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
   absl::Status first_damage;
   for (const std::string& folder : folders) {
     if (!IsPublishedCheckpoint(folder)) continue;
-    const absl::Status status =
-        OpenCheckpoint(folder, Verify::kChecksums).status();
+    absl::Status status = OpenCheckpoint(folder, Verify::kChecksums).status();
     if (status.ok()) return folder;
     if (absl::IsFailedPrecondition(status) || absl::IsPermissionDenied(status))
       return status;
