@@ -21,6 +21,9 @@ if(LOCKSTEP_HAVE_CUDNN)
                              PRIVATE ${LOCKSTEP_CUDNN_FRONTEND_INCLUDE})
   target_compile_definitions(lockstep_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB
                              NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING)
+  # It is loaded only if a job can use it, from where the build found it.
+  cmake_path(GET LOCKSTEP_CUDNN_LIBRARY PARENT_PATH cudnn_folder)
+  target_link_options(lockstep_cudnn INTERFACE LINKER:-rpath,${cudnn_folder})
   # The frontend only describes graphs, and takes minutes to optimise.
   target_compile_options(lockstep_cudnn PRIVATE -O0)
 else()

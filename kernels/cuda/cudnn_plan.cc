@@ -170,6 +170,12 @@ absl::Status LoadCudnn() {
   fe::cudnn_dlhandle = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_LOCAL);
   if (fe::cudnn_dlhandle == nullptr)
     return FailedPrecondition("libcudnn.so.9 is not on the library path");
+  // cuDNN compiles with NVRTC, which in NVIDIA's wheels cannot find this part
+  // of itself unless it is already loaded.
+  dlopen(fmt::format("libnvrtc-builtins.so.{}.{}", CUDART_VERSION / 1000,
+                     CUDART_VERSION / 10 % 100)
+             .c_str(),
+         RTLD_NOW);
   // Before it, backward is not deterministic on every GPU.
   constexpr size_t kLeastVersion = 91800;
   const size_t version = fe::detail::get_backend_version();

@@ -57,7 +57,7 @@ if(LOCKSTEP_HAVE_CUDNN)
   set_target_properties(lockstep_driverless PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY driverless)
   lockstep_test(cudnn SOURCES cudnn_test.cc DEPS lockstep_cuda
-    -Wl,--no-as-needed lockstep_driverless ${LOCKSTEP_CUDNN_LIBRARY} -Wl,--as-needed)
+    -Wl,--no-as-needed lockstep_driverless -Wl,--as-needed)
 endif()
 
 # The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
