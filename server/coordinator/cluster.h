@@ -124,6 +124,11 @@ class Cluster {
  private:
   using Intent = internal::StoredJob::Intent;
   using Kind = internal::WorkerOutcome::Kind;
+  // Where a rank is to run.
+  struct Seat {
+    NodeRecord* node;
+    std::string gpu;  // Empty for any.
+  };
 
   absl::Status On(JobSubmitted& event);
   absl::Status On(const JobRequest& request);
@@ -161,7 +166,8 @@ class Cluster {
 
   JobRecord* FindLive(const internal::WorkerId& id);
   void Start(const Decisions::Start& start);
-  std::vector<NodeRecord*> Place(const Decisions::Start& start);
+  std::vector<Seat> FormerSeats(const Decisions::Start& start);
+  std::vector<Seat> Place(const Decisions::Start& start);
   void SendTasks(JobRecord& record, const v1::JobSpec& spec,
                  const std::vector<const v1::Gpu*>& gpus);
   void OnReport(JobRecord& record, const internal::WorkerReport& report);

@@ -66,7 +66,9 @@ JobRecord* Cluster::FindLive(const WorkerId& id) {
 void Cluster::Start(const Decisions::Start& start) {
   JobRecord& record = *start.job;
   const DevicePool& pool = nodes_.pools()[start.pool];
-  record.hosts = Place(start);
+  const std::vector<Seat> seats = Place(start);
+  record.hosts.clear();
+  for (const Seat& seat : seats) record.hosts.push_back(seat.node);
   record.pool = start.pool;
   record.hang_detector = {};
   record.started_at = now_.uptime;
@@ -90,7 +92,8 @@ void Cluster::Start(const Decisions::Start& start) {
     worker.set_node(node.name());
     if (pool.is_gpu())
       worker.set_gpu(
-          gpus.emplace_back(nodes_.FreeGpu(node, start.pool))->uuid());
+          gpus.emplace_back(nodes_.FreeGpu(node, start.pool, seats[rank].gpu))
+              ->uuid());
     nodes_.Occupy(node, KeyOf(record.IdOf(rank)), worker.gpu());
     record.attempt().add_live_ranks(rank);
     record.hang_detector.Add(rank, now_.uptime);
@@ -108,28 +111,50 @@ void Cluster::Start(const Decisions::Start& start) {
   SendTasks(record, spec, gpus);
 }
 
+// The last attempt's GPUs, if all are free. NCCL's sums then keep their order.
+std::vector<Cluster::Seat> Cluster::FormerSeats(const Decisions::Start& start) {
+  std::vector<Seat> seats;
+  if (start.job->job().workers_size() != start.workers) return {};
+  for (const v1::Worker& worker : start.job->job().workers()) {
+    NodeRecord* node = nodes_.Find(worker.node());
+    if (node == nullptr || !node->open() || worker.gpu().empty() ||
+        nodes_.FreeGpu(*node, start.pool, worker.gpu()) == nullptr)
+      return {};
+    seats.push_back({node, worker.gpu()});
+  }
+  return seats;
+}
+
 // Away from the nodes that failed or slowed this job, if the others have room.
-std::vector<NodeRecord*> Cluster::Place(const Decisions::Start& start) {
+// Within that, where it was before.
+std::vector<Cluster::Seat> Cluster::Place(const Decisions::Start& start) {
+  const auto is_suspect = [&](const NodeRecord* node) {
+    return std::ranges::count(start.job->stored.suspect_nodes(), node->name()) >
+               0 ||
+           std::ranges::count(start.job->stored.avoided_nodes(), node->name()) >
+               0;
+  };
+  std::vector<Seat> former = FormerSeats(start);
+  if (!former.empty() && std::ranges::none_of(former, is_suspect, &Seat::node))
+    return former;
   std::vector<NodeRecord*> candidates;
   std::vector<int> free;
   std::vector<int> free_if_trusted;
   for (auto& [name, node] : nodes_.records()) {
     for (const NodeRecord::Shelf& shelf : node.shelves) {
       if (shelf.pool != start.pool || shelf.free == 0 || !node.open()) continue;
-      const bool suspect =
-          std::ranges::count(start.job->stored.suspect_nodes(), name) > 0 ||
-          std::ranges::count(start.job->stored.avoided_nodes(), name) > 0;
       candidates.push_back(&node);
       free.push_back(shelf.free);
-      free_if_trusted.push_back(suspect ? 0 : shelf.free);
+      free_if_trusted.push_back(is_suspect(&node) ? 0 : shelf.free);
     }
   }
   std::vector<int> chosen = PlaceGang(free_if_trusted, start.workers);
+  if (chosen.empty() && !former.empty()) return former;
   if (chosen.empty()) chosen = PlaceGang(free, start.workers);
-  std::vector<NodeRecord*> hosts;
-  hosts.reserve(chosen.size());
-  for (const int index : chosen) hosts.push_back(candidates[index]);
-  return hosts;
+  std::vector<Seat> seats;
+  seats.reserve(chosen.size());
+  for (const int index : chosen) seats.push_back({candidates[index]});
+  return seats;
 }
 
 // A node's ranks are consecutive.
@@ -147,6 +172,9 @@ void Cluster::SendTasks(JobRecord& record, const v1::JobSpec& spec,
                                       policy_.allowed_paths.end());
     task.set_storage_wait_seconds(1.5 * policy_.hang.count());
     if (gpus.empty()) continue;
+    if (rank == 0) {
+      for (const v1::Gpu* gpu : gpus) task.add_gang_gpus(gpu->uuid());
+    }
     task.mutable_gpus()->set_local_rank(rank - first);
     for (int i = first; i < std::ssize(hosts) && hosts[i] == hosts[rank]; ++i)
       *task.mutable_gpus()->add_gpus() = *gpus[i];

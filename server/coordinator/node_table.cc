@@ -89,9 +89,11 @@ void NodeTable::Vacate(NodeRecord& node, const WorkerKey& worker) {
   if (node.occupants.erase(worker) > 0) Recount(node);
 }
 
-const v1::Gpu* NodeTable::FreeGpu(const NodeRecord& node, int pool) const {
+const v1::Gpu* NodeTable::FreeGpu(const NodeRecord& node, int pool,
+                                  const std::string& uuid) const {
   for (const v1::Gpu& gpu : node.stored.node().gpus()) {
-    if (gpu.model() == pools_[pool].gpu.model() &&
+    if ((uuid.empty() || gpu.uuid() == uuid) &&
+        gpu.model() == pools_[pool].gpu.model() &&
         CountHolders(node, gpu.uuid()) == 0)
       return &gpu;
   }

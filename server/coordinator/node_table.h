@@ -77,8 +77,9 @@ class NodeTable {
   void Occupy(NodeRecord& node, const WorkerKey& worker,
               const std::string& gpu);
   void Vacate(NodeRecord& node, const WorkerKey& worker);
-  // One of the pool that nobody holds, or null.
-  const v1::Gpu* FreeGpu(const NodeRecord& node, int pool) const;
+  // One of the pool that nobody holds, or null. With a `uuid`, only that one.
+  const v1::Gpu* FreeGpu(const NodeRecord& node, int pool,
+                         const std::string& uuid) const;
 
   static v1::Node::State StateOf(const NodeRecord& node);
   static v1::Node Describe(const NodeRecord& node);

@@ -214,6 +214,32 @@ TEST_F(StateMachine, AGangHasOneGpuModelAndEachRankItsOwnGpu) {
   EXPECT_TRUE(Mentions(NodeOf("twin").gpu_problem(), {"agent c already"}));
 }
 
+TEST_F(StateMachine, AGangGoesBackToItsOwnGpusWhileTheyAreFree) {
+  const auto gpus = [&] {
+    const auto& uuids = running_.at({"job", 0}).task.gang_gpus();
+    return std::vector<std::string>(uuids.begin(), uuids.end());
+  };
+  Join({"a", 1, 4});
+  Submit("other", 1);
+  Submit("job", 3);
+  const std::vector<std::string> first = {"GPU-a-1", "GPU-a-2", "GPU-a-3"};
+  ASSERT_EQ(gpus(), first);
+  ExitAll("other", WorkerOutcome::COMPLETED);
+  // Its node is now suspect, but there is no other.
+  ExitAll("job", WorkerOutcome::CRASHED);
+  EXPECT_EQ(gpus(), first);
+  ExitAll("job", WorkerOutcome::STOPPED);
+  EXPECT_EQ(gpus(), first);
+
+  Join({"b", 1, 3});
+  Join({"c", 1, 4});
+  ExitAll("job", WorkerOutcome::STOPPED);
+  EXPECT_THAT(gpus(), ElementsAre("GPU-b-0", "GPU-b-1", "GPU-b-2"));
+  Join({"ab", 1, 3});
+  ExitAll("job", WorkerOutcome::STOPPED);
+  EXPECT_THAT(gpus(), ElementsAre("GPU-b-0", "GPU-b-1", "GPU-b-2"));
+}
+
 TEST_F(StateMachine, AJobThatNoNodeCanHoldSaysWhy) {
   v1::JobSpec spec = TinySpec(1);
   spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_CUDA);
