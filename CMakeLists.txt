@@ -24,8 +24,8 @@ if(LOCKSTEP_BUILD_TESTS)
   enable_testing()
   include(cmake/python_tests.cmake)
   add_subdirectory(tests)
-  add_subdirectory(bench)
-  add_subdirectory(bench/step)
+  add_subdirectory(bench EXCLUDE_FROM_ALL)
+  add_subdirectory(bench/step EXCLUDE_FROM_ALL)
 endif()
 
 # `lockstep` looks for its workers in its own folder.

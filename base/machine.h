@@ -20,6 +20,9 @@ void RaiseOpenFileLimit();
 
 std::string HostName();
 
+// The same for two processes only if they share a loopback interface.
+std::string LoopbackIdentity();
+
 // The folder of the running executable.
 std::string ExecutableFolder();
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures the cluster: see docs/failures.md.
+# Measures the cluster: see docs/performance.md.
 # Usage: bench/cluster.sh recovery | stall [--set KEY=VALUE]... | simulate [SEED] | load [SECONDS]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)

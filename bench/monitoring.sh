@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures what monitoring costs a step: see docs/metrics.md.
+# Measures what monitoring costs a step: see docs/performance.md.
 # Usage: bench/monitoring.sh [--seconds N] [--set KEY=VALUE]...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)

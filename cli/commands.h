@@ -159,7 +159,7 @@ absl::Status Eval(const ModelArguments& model,
                   bool json);
 absl::Status Sample(const ModelArguments& model,
                     const SampleArguments& arguments);
-absl::Status SelfTest(const std::string& device);
+absl::Status SelfTest(const std::string& device, const std::string& only);
 absl::Status Doctor(const ClientArguments& client,
                     const DoctorArguments& arguments);
 

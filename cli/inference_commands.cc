@@ -75,11 +75,12 @@ absl::Status Sample(const ModelArguments& model,
   return Perform(task);
 }
 
-absl::Status SelfTest(const std::string& device) {
+absl::Status SelfTest(const std::string& device, const std::string& only) {
   ASSIGN_OR_RETURN(const GpuInventory gpus, GpusFor(device));
   internal::WorkerTask task;
   internal::SelfTestTask& test = *task.mutable_self_test();
   test.set_threads(UsableCores());
+  test.set_only(RepairUtf8(only));
   if (gpus.usable.empty()) return Perform(task);
   absl::Status status;
   for (const v1::Gpu& gpu : gpus.usable) {

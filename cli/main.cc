@@ -265,9 +265,11 @@ class CommandLine {
         ->check(CLI::Range(0, 1 << 24))
         ->capture_default_str();
     sample.add_option("--seed", sample_.seed)->capture_default_str();
-    WithDevice(
-        Add("selftest", "Check this machine's kernels against the reference",
-            {"--device cuda"}, [this] { return SelfTest(model_.device); }));
+    WithDevice(Add("selftest",
+                   "Check this machine's kernels against the reference",
+                   {"--device cuda"},
+                   [this] { return SelfTest(model_.device, only_); }))
+        .add_option("--only", only_, "Run the cases whose name holds this");
   }
 
   void AddSetUpCommands() {
@@ -495,6 +497,7 @@ class CommandLine {
   std::vector<std::string> files_;
   DoctorArguments doctor_;
   std::string shell_;
+  std::string only_;
   int examples_ = 3;
   int sequence_length_ = 0;
   bool follow_ = false;

@@ -4,6 +4,10 @@
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 set(LOCKSTEP_CUDA_ARCHITECTURES "80;86;89;90;100;120" CACHE STRING
     "GPUs to compile for; the first also gets PTX, which any later one can run")
+option(LOCKSTEP_FEW_ARCHITECTURES "Compile for sm_80 and sm_90 alone, as the tests do" OFF)
+if(LOCKSTEP_FEW_ARCHITECTURES)
+  set(LOCKSTEP_CUDA_ARCHITECTURES 80 90)
+endif()
 set(LOCKSTEP_CUDA_MAJOR 0)
 if(NOT LOCKSTEP_CUDA)
   return()
@@ -13,6 +17,7 @@ set(wheels "$ENV{XDG_CACHE_HOME}")
 if(NOT wheels)
   set(wheels "$ENV{HOME}/.cache")
 endif()
+set(test_wheels ${wheels}/lockstep/nvidia-test/wheels)
 string(APPEND wheels /lockstep/nvidia/wheels)
 find_program(LOCKSTEP_NVCC nvcc HINTS ENV CUDA_HOME
              PATHS /usr/local/cuda ${wheels}/nvidia/cu13 PATH_SUFFIXES bin)
@@ -47,6 +52,9 @@ find_nvidia_library(CUBLAS libcublasLt.so.${LOCKSTEP_CUDA_MAJOR})
 find_nvidia_library(NCCL libnccl.so.2)
 find_nvidia_library(CUDNN libcudnn.so.9)
 find_program(LOCKSTEP_CUOBJDUMP cuobjdump HINTS ${roots} PATH_SUFFIXES bin)
+find_path(LOCKSTEP_CUTLASS_INCLUDE cute/tensor.hpp HINTS ${test_wheels}/cutlass_library/source/include)
+find_path(LOCKSTEP_PINNED_CUDNN libcudnn.so.9 NO_DEFAULT_PATH
+          PATHS ${wheels}/nvidia/cudnn/lib ${test_wheels}/nvidia/cudnn/lib)
 
 set(missing "")
 foreach(part NVCC CUDART_INCLUDE CUDART_LIBRARY CUBLAS_INCLUDE CUBLAS_LIBRARY
@@ -83,22 +91,28 @@ if(LOCKSTEP_CUDNN_LIBRARY AND LOCKSTEP_CUDNN_INCLUDE AND LOCKSTEP_CUDNN_FRONTEND
   set(LOCKSTEP_HAVE_CUDNN ON)
 endif()
 
-# lockstep_compile_cuda(OBJECTS FILE.cu...) sets OBJECTS to nvcc's output for
-# each file, and leaves ptxas's report beside each as FILE.cu.o.txt. It calls
-# nvcc itself because Debian 12's CMake cannot ask it for C++20.
+# lockstep_compile_cuda(OBJECTS [ONLY_FOR ARCHITECTURE] SOURCES FILE.cu...) sets
+# OBJECTS to nvcc's output for each file, and leaves ptxas's report beside each
+# as FILE.cu.o.txt. It calls nvcc itself because Debian 12's CMake cannot ask it
+# for C++20.
 function(lockstep_compile_cuda objects)
+  cmake_parse_arguments(arg "" ONLY_FOR SOURCES ${ARGN})
   # One pass makes PTX for the oldest GPU, which ptxas assembles for each.
   list(GET LOCKSTEP_CUDA_ARCHITECTURES 0 oldest)
   list(TRANSFORM LOCKSTEP_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
   list(JOIN codes , codes)
+  set(code "arch=compute_${oldest},code=[${codes},compute_${oldest}]")
+  if(arg_ONLY_FOR)
+    set(code "arch=compute_${arg_ONLY_FOR},code=sm_${arg_ONLY_FOR}")
+  endif()
   set(flags -std=c++20 -O3 --expt-relaxed-constexpr -ccbin ${CMAKE_CXX_COMPILER}
             -I${PROJECT_SOURCE_DIR} -Xcompiler=-fPIE -Xptxas=-v -Xfatbin=-compress-all
-            "-gencode=arch=compute_${oldest},code=[${codes},compute_${oldest}]")
+            -gencode=${code})
   if(LOCKSTEP_WERROR)
     list(APPEND flags --Werror=all-warnings)
   endif()
   set(outputs "")
-  foreach(source ${ARGN})
+  foreach(source ${arg_SOURCES})
     cmake_path(GET source FILENAME name)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
     add_custom_command(OUTPUT ${object} BYPRODUCTS ${object}.txt

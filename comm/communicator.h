@@ -34,13 +34,20 @@ class Communicator {
   virtual void AllGather(const Tensor& data, Stream& stream) = 0;
 };
 
+enum class AllReduceAlgorithm : uint8_t {
+  kRing,
+  kTree,
+  kAuto,  // The library's own choice.
+};
+
 struct GangOptions {
   int rank = 0;
   int size = 1;
   // This machine's address or name, as the other ranks reach it.
   std::string address = "127.0.0.1";
-  // All-reduce over a tree, in place of a ring.
-  bool tree = false;
+  AllReduceAlgorithm algorithm = AllReduceAlgorithm::kRing;
+  // Whether collectives run beside computation, and so must share the device.
+  bool overlapped = false;
   // Long enough for one rank to wait while another loads or exports a model.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   // Asked often while a rank waits for the others. Once it says yes, the wait

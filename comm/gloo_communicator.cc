@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "base/half.h"
+#include "base/network.h"
+#include "comm/gang_addresses.h"
 #include "comm/gloo_transport.h"
 
 namespace lockstep {
@@ -90,7 +92,9 @@ class GlooCommunicator final : public Communicator {
   void SumEverywhere(T* elements, int64_t count) {
     using Algorithm = gloo::AllreduceOptions::Algorithm;
     gloo::AllreduceOptions sum(context_);
-    sum.setAlgorithm(options_.tree ? Algorithm::BCUBE : Algorithm::RING);
+    sum.setAlgorithm(options_.algorithm == AllReduceAlgorithm::kTree
+                         ? Algorithm::BCUBE
+                         : Algorithm::RING);
     sum.setOutput(elements, count);
     sum.setReduceFunction(&AddArrays<T>);
     gloo::allreduce(sum);
@@ -136,6 +140,8 @@ absl::StatusOr<std::unique_ptr<Communicator>> ConnectGloo(
     const GangOptions& options, Rendezvous& rendezvous) {
   if (options.size == 1)
     return std::make_unique<GlooCommunicator>(options, nullptr);
+  RETURN_IF_ERROR(CheckGangAddresses(
+      options, HostPort{options.address}.IsLoopback(), rendezvous));
   ASSIGN_OR_RETURN(SocketMesh mesh, SocketMesh::Connect(options, rendezvous));
   return std::make_unique<GlooCommunicator>(
       options, GlooContextOver(std::move(mesh), options));

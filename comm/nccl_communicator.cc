@@ -8,9 +8,13 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 #include <thread>
 
-#include "base/stopwatch.h"
+#include "absl/strings/match.h"
+#include "base/environment.h"
+#include "base/nccl_settings.h"
+#include "comm/gang_addresses.h"
 
 namespace lockstep {
 namespace {
@@ -42,13 +46,43 @@ std::string InterfaceWith(const std::string& address) {
 absl::Status NcclStatus(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress)
     return absl::OkStatus();
-  // A dead peer shows as a broken socket or queue pair.
-  const bool lost = result == ncclRemoteError || result == ncclSystemError;
+  const std::string detail = fmt::format("{:.500}", ncclGetLastError(nullptr));
+  const std::string what =
+      fmt::format("NCCL failed: {}. {}", ncclGetErrorString(result), detail);
+  constexpr const char* kAdvice = "Set NCCL_DEBUG=INFO on the agents for more.";
+  // A dead peer is a remote error, except at a few of NCCL's sockets.
+  const bool at_socket = absl::StrContains(detail, "connect to") ||
+                         absl::StrContains(detail, "Connect to") ||
+                         absl::StrContains(detail, "data over socket");
+  if (result == ncclRemoteError || (result == ncclSystemError && at_socket))
+    return Error(absl::StatusCode::kUnavailable,
+                 "Lost contact with another worker. {} {}", what, kAdvice);
   return Error(
-      lost ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
-      "{}NCCL failed: {}. {:.500} Set NCCL_DEBUG=INFO on the agents for more.",
-      lost ? "Lost contact with another worker. " : "",
-      ncclGetErrorString(result), ncclGetLastError(nullptr));
+      absl::StatusCode::kInternal, "{} {}{}", what,
+      result == ncclSystemError
+          ? "The usual causes are on this node: a full /dev/shm, or a limit on "
+            "locked memory. `lockstep doctor` checks both. "
+          : "",
+      kAdvice);
+}
+
+// ncclCommDestroy and ncclCommAbort wait for the node's other ranks, which may
+// never leave. So they run on a thread that can be left behind.
+void LeaveWithinLimit(int ordinal, std::function<void()> leave) {
+  constexpr std::chrono::seconds kPatience(2);
+  std::packaged_task<void()> task([ordinal, leave = std::move(leave)] {
+    cudaSetDevice(ordinal);
+    leave();
+  });
+  const std::future<void> left = task.get_future();
+  std::thread(std::move(task)).detach();
+  left.wait_for(kPatience);
+}
+
+ncclResult_t AsyncResultOf(ncclComm_t communicator) {
+  ncclResult_t result = ncclSuccess;
+  const ncclResult_t asked = ncclCommGetAsyncError(communicator, &result);
+  return asked == ncclSuccess ? result : asked;
 }
 
 ncclDataType_t NcclTypeOf(DType dtype) {
@@ -82,25 +116,22 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override {
     watchdog_ = {};
     if (communicator_ == nullptr) return;
-    // Finalizing waits for the peers, who may be gone.
-    constexpr double kPatienceSeconds = 5;
-    ncclResult_t result =
-        health_.ok() ? ncclCommFinalize(communicator_) : ncclInternalError;
-    for (const Stopwatch waited;
-         result == ncclInProgress && waited.Seconds() < kPatienceSeconds;
-         std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-      result = AsyncResult();
-    }
-    if (result == ncclSuccess) {
-      ncclCommDestroy(communicator_);
-    } else {
-      ncclCommAbort(communicator_);
-    }
+    LeaveWithinLimit(
+        ordinal_, [communicator = communicator_, healthy = health_.ok()] {
+          ncclResult_t result =
+              healthy ? ncclCommFinalize(communicator) : ncclInternalError;
+          for (; result == ncclInProgress; result = AsyncResultOf(communicator))
+            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+          result == ncclSuccess ? ncclCommDestroy(communicator)
+                                : ncclCommAbort(communicator);
+        });
   }
 
-  absl::Status Join(const ncclUniqueId& id) {
+  absl::Status Join(const ncclUniqueId& id, int multiprocessors) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    // No more than the step's kernels leave free.
+    if (options_.overlapped) config.maxCTAs = multiprocessors;
     const ncclResult_t result =
         ncclCommInitRankConfig(&communicator_, size(), id, rank(), &config);
     RETURN_IF_ERROR(NcclStatus(result));
@@ -146,12 +177,6 @@ class NcclCommunicator final : public Communicator {
     return data.data + data.bytes() / size() * rank();
   }
 
-  ncclResult_t AsyncResult() const {
-    ncclResult_t result = ncclSuccess;
-    const ncclResult_t asked = ncclCommGetAsyncError(communicator_, &result);
-    return asked == ncclSuccess ? result : asked;
-  }
-
   // Until a call has stopped being in progress its kernel is not on the stream,
   // and an event recorded meanwhile would come before it.
   template <typename Call>
@@ -161,8 +186,9 @@ class NcclCommunicator final : public Communicator {
         .Await([&] {
           const std::lock_guard lock(mutex_);
           if (communicator_ == nullptr) return true;
-          const ncclResult_t result =
-              std::exchange(called, true) ? AsyncResult() : call();
+          const ncclResult_t result = std::exchange(called, true)
+                                          ? AsyncResultOf(communicator_)
+                                          : call();
           health_.Update(NcclStatus(result));
           return result != ncclInProgress;
         })
@@ -177,7 +203,7 @@ class NcclCommunicator final : public Communicator {
                    "Lost contact with another worker: nothing ended for {} ms.",
                    options_.timeout.count());
     }
-    return NcclStatus(AsyncResult());
+    return NcclStatus(AsyncResultOf(communicator_));
   }
 
   // The abort is made here, since the main thread may be inside CUDA, behind a
@@ -193,7 +219,7 @@ class NcclCommunicator final : public Communicator {
     }
     ncclComm_t doomed = std::exchange(communicator_, nullptr);
     lock.unlock();
-    ncclCommAbort(doomed);
+    LeaveWithinLimit(ordinal_, [doomed] { ncclCommAbort(doomed); });
   }
 
   const int ordinal_;
@@ -207,12 +233,22 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 void ConfigureNccl(const GangOptions& options) {
+  const NcclSettings given = ReadNcclSettings();
+  // Our own value in the environment would outrank the site's nccl.conf.
+  const auto set_unless_given = [&](const char* name,
+                                    const std::string& value) {
+    setenv(name, (given.contains(name) ? given.at(name).value : value).c_str(),
+           1);
+  };
   // Only all-reduce has a tree, and NCCL would not fall back for the others.
-  setenv("NCCL_ALGO", options.tree ? "allreduce:tree" : "allreduce:ring", 0);
+  if (options.algorithm != AllReduceAlgorithm::kAuto)
+    set_unless_given("NCCL_ALGO", options.algorithm == AllReduceAlgorithm::kTree
+                                      ? "allreduce:tree"
+                                      : "allreduce:ring");
   // Left alone, NCCL listens on an interface of its own choosing.
   const std::string interface = InterfaceWith(options.address);
   if (!interface.empty())
-    setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), 0);
+    set_unless_given("NCCL_SOCKET_IFNAME", "=" + interface);
 }
 
 absl::StatusOr<std::unique_ptr<Communicator>> ConnectNccl(
@@ -226,10 +262,13 @@ absl::StatusOr<std::unique_ptr<Communicator>> ConnectNccl(
         "or put a newer one first in LD_LIBRARY_PATH.",
         version / 10000, version / 100 % 100);
   }
+  const std::string interfaces = Variable({"NCCL_SOCKET_IFNAME"});
+  RETURN_IF_ERROR(CheckGangAddresses(
+      options, interfaces == "=lo" || interfaces == "lo", rendezvous));
   ASSIGN_OR_RETURN(const ncclUniqueId id,
                    ShareUniqueId(options.rank, rendezvous));
   auto communicator = std::make_unique<NcclCommunicator>(device, options);
-  RETURN_IF_ERROR(communicator->Join(id));
+  RETURN_IF_ERROR(communicator->Join(id, device.collective_multiprocessors()));
   return communicator;
 }
 

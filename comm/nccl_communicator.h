@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// Sets the NCCL_* variables that the user has not. NCCL takes these settings in
+// Sets the NCCL_* variables that the user has not, in the environment or in an
+// nccl.conf. NCCL takes these settings in
 // no other way, so call it before any thread that reads the environment starts.
 void ConfigureNccl(const GangOptions& options);
 

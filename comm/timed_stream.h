@@ -51,6 +51,9 @@ class TimedStream final : public Stream {
   absl::Status Synchronize() override;
   void BeginPhase(const char* name) override { Begin({.name = name}); }
   void EndPhase() override { Begin({}); }
+  void ExpectCollectives(bool expected) override {
+    native_->ExpectCollectives(expected);
+  }
 
   // Ends the current activity, and returns it.
   Activity Begin(const Activity& next);

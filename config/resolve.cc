@@ -85,6 +85,7 @@ JobSpec DefaultsFor(const JobSpec& given) {
                               : v1::TuningSpec::REDUCE_DTYPE_FP32);
   tuning.set_algorithm(v1::TuningSpec::ALGORITHM_RING);
   tuning.set_attention(v1::TuningSpec::ATTENTION_AUTO);
+  tuning.set_measure_matmuls(true);
   tuning.set_cuda_graph(true);
   tuning.set_tf32(false);
   spec.mutable_checkpoint()->set_every_steps(200);

@@ -56,6 +56,11 @@ class Stream {
   // phase also ends at the next one, and at Synchronize.
   virtual void BeginPhase(const char* /*name*/) {}
   virtual void EndPhase() {}
+
+  // Says whether collectives may run beside the ops that are queued from here
+  // on, so that a GPU leaves them some multiprocessors. That can change an op's
+  // rounding, so it must not depend on timing.
+  virtual void ExpectCollectives(bool /*expected*/) {}
 };
 
 // Work that was captured once, to be queued many times at little cost.

@@ -136,7 +136,7 @@ absl::Status Check(const AttentionForward& op) {
       "Attention",
       {RULE(Divides(op.k.cols, op.q.cols) && op.k.rows == op.q.rows),
        RULE(Like(op.v, op.k) && Like(op.out, op.q)),
-       RULE(Divides(op.sequence_length, op.q.rows)),
+       RULE(Divides(op.sequence_length, op.q.rows)), RULE(op.scale > 0),
        RULE(IsIndex(op.positions, op.q.rows)),
        RULE(Is(op.log_sum_exp, op.q.rows, op.q.cols / op.head_size))});
 }

@@ -7,6 +7,7 @@
 // comment allows it. No result depends on timing or on the number of threads.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <variant>
 
@@ -117,8 +118,8 @@ struct Rope {
   bool inverse = false;
 };
 
-// Causal attention with scores scaled by 1/sqrt(d). Query head h uses key and
-// value head h / (H/K). The N tokens are whole sequences. Positions count up
+// Causal attention: softmax(scale · q·kᵀ)·v. Query head h uses key and value
+// head h / (H/K). The N tokens are whole sequences. Positions count up
 // from 0 in each document, and each sequence starts one. Token i sees the
 // tokens of its document in (i - window, i].
 struct AttentionForward {
@@ -131,7 +132,12 @@ struct AttentionForward {
   int64_t window = 0;  // 0 for no limit.
   Tensor out;          // [N, H·d] compute
   Tensor log_sum_exp;  // [N, H] wide
+  float scale = 0;     // Positive.
 };
+
+inline float UsualAttentionScale(int64_t head_size) {
+  return 1 / std::sqrt(static_cast<float>(head_size));
+}
 
 struct AttentionBackward {
   AttentionForward forward;  // As it ran; all of it is only read.

@@ -10,7 +10,7 @@ declare -A groups=(
     libprotobuf-dev libsimde-dev libspdlog-dev libsqlite3-dev libssl-dev
     libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
     nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev"
-  [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core strace systemd zsh"
+  [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core git strace systemd zsh"
   [bootstrap]="debootstrap iproute2"
   [package]="dpkg-dev file"
   [lint]="clang-format-14 clang-tidy-22 git libclang-rt-22-dev shellcheck"

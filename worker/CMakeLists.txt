@@ -1,6 +1,6 @@
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine
-  SOURCES arena.cc model/activations.cc model/parameter_source.cc
+  SOURCES arena.cc dry_run.cc model/activations.cc model/parameter_source.cc
           model/rope_table.cc model/transformer.cc optimizer/optimizer.cc
           optimizer/parameter_shards.cc optimizer/schedule.cc speed_probe.cc
           step_times.cc trainer.cc
@@ -13,7 +13,7 @@ lockstep_library(storage
           checkpoint/hf_export.cc checkpoint/hf_tensors.cc checkpoint/hf_weights.cc
           checkpoint/job_identity.cc checkpoint/metrics_file.cc
           checkpoint/output_folder.cc checkpoint/replica_check.cc
-          checkpoint/tensorboard_events.cc loaded_model.cc
+          checkpoint/tensorboard_events.cc kernel_choices.cc loaded_model.cc
   DEPS lockstep_data lockstep_engine lockstep_safetensors OpenSSL::Crypto)
 
 # A worker, but for its back end.

@@ -1,5 +1,8 @@
 #include "worker/attempt.h"
 
+#include <unistd.h>
+
+#include "absl/strings/str_join.h"
 #include "base/logging.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -45,6 +48,7 @@ class Attempt {
                             metrics_file_ ? &*metrics_file_ : nullptr},
                   step_);
     ASSIGN_OR_RETURN(step_, loop_->Run());
+    ReportMemoryInUse();
     link_.Enter(Progress::CONFERRING);
     if (step_ == total_steps_) RETURN_IF_ERROR(Export());
     // A rank that hung up early could fail another's last real collective. This
@@ -61,6 +65,16 @@ class Attempt {
 
   bool has_trained() const { return loop_.has_value(); }
 
+  int Report(const WorkerOutcome& outcome) {
+    const int exit_status = ReportOutcome(outcome, /*log_failure=*/true);
+    link_.Close();
+    return exit_status;
+  }
+
+  void AwaitCheckpointFiles() {
+    if (saver_) saver_->AwaitFiles();
+  }
+
  private:
   absl::Status Prepare() {
     ASSIGN_OR_RETURN(inputs_,
@@ -69,17 +83,54 @@ class Attempt {
                      }));
     total_steps_ = inputs_.length.steps();
     ASSIGN_OR_RETURN(output_, OpenGangOutput(task_, inputs_, link_));
-    // Rank 0 picks the kernels for all, and for later attempts too.
-    ASSIGN_OR_RETURN(const std::string kept,
-                     output_.folder ? output_.folder->ReadKernelChoices()
-                                    : link_.Get("choices"));
+    return PrepareKernels();
+  }
+
+  // Rank 0 picks the kernels for all, and for later attempts too.
+  absl::Status PrepareKernels() {
+    Preparation preparation{
+        .decides = output_.folder.has_value(),
+        .keep =
+            [this](const KernelChoices& choices) {
+              return output_.folder->KeepKernelChoices(choices);
+            },
+        .notify = [this](const std::string& text) { link_.Notify(text); },
+        .end_attempt =
+            [this](const WorkerOutcome& outcome) { _exit(Report(outcome)); }};
+    if (preparation.decides) {
+      ASSIGN_OR_RETURN(preparation.choices,
+                       output_.folder->ReadKernelChoices());
+    } else {
+      ASSIGN_OR_RETURN(const std::string text, link_.Get("choices"));
+      ASSIGN_OR_RETURN(preparation.choices,
+                       ParseKernelChoices(text, "rank 0's kernel choices"));
+    }
     link_.Enter(Progress::PREPARING);
-    ASSIGN_OR_RETURN(const std::string choices,
-                     backend_.Prepare(task_.job(), kept));
-    if (!output_.folder) return absl::OkStatus();
-    if (!choices.empty() && choices != kept)
-      RETURN_IF_ERROR(output_.folder->KeepKernelChoices(choices));
-    return link_.Put("choices", choices);
+    if (WorkloadOf(spec_).on_gpu) {
+      ASSIGN_OR_RETURN(preparation.packed_positions,
+                       SamplePackedPositions(task_.job(), inputs_));
+    }
+    const KernelChoices before = preparation.choices;
+    RETURN_IF_ERROR(backend_.Prepare(task_.job(), preparation));
+    if (!preparation.decides) return absl::OkStatus();
+    NotePlacement(preparation.choices);
+    if (preparation.choices != before)
+      RETURN_IF_ERROR(preparation.keep(preparation.choices));
+    return link_.Put("choices", FormatKernelChoices(preparation.choices));
+  }
+
+  // NCCL lays its rings along the links between the GPUs, which orders its
+  // sums. A sum of two has only one order.
+  void NotePlacement(KernelChoices& choices) {
+    if (task_.gang_gpus().empty()) return;
+    const std::string gpus = absl::StrJoin(task_.gang_gpus(), ",");
+    const std::string before = std::exchange(choices["gpus"], gpus);
+    if (workers_ > 2 && !before.empty() && before != gpus) {
+      link_.Notify(
+          "The workers are on other GPUs than last time. NCCL may add their "
+          "gradients in another order, so results can differ in their "
+          "rounding.");
+    }
   }
 
   absl::Status CreateTrainer() {
@@ -164,6 +215,13 @@ class Attempt {
     if (step_ > 0) link_.Notify(fmt::format("Resuming from step {}.", step_));
   }
 
+  void ReportMemoryInUse() {
+    const std::optional<int64_t> used = backend_.UsedBytes();
+    if (rank_ == 0 && used)
+      link_.Notify(fmt::format("{} of rank 0's GPU memory is in use.",
+                               FormatBytes(*used)));
+  }
+
   absl::Status Export() {
     if (!output_.folder || output_.folder->HasModel(step_))
       return absl::OkStatus();
@@ -195,17 +253,27 @@ class Attempt {
 
 }  // namespace
 
-WorkerOutcome RunAttempt(const internal::TrainTask& task, Backend& backend) {
-  Attempt attempt(task, backend);
-  const absl::Status status = attempt.Run();
+void RunAttemptAndExit(const internal::TrainTask& task, Backend& backend) {
+  auto attempt = std::make_unique<Attempt>(task, backend);
+  const absl::Status status = attempt->Run();
   WorkerOutcome outcome = OutcomeOf(status);
-  if (!attempt.has_trained() && StopSignalPending() &&
+  if (!attempt->has_trained() && StopSignalPending() &&
       (absl::IsCancelled(status) || absl::IsUnavailable(status))) {
     outcome.set_kind(WorkerOutcome::INTERRUPTED);
     if (absl::IsUnavailable(status))
       outcome.set_message("Stopped while it was starting.");
   }
-  return outcome;
+  const int exit_status = attempt->Report(outcome);
+  attempt->AwaitCheckpointFiles();
+  // After a failure the peers may be inside a collective, and only this
+  // process's end frees them.
+  if (exit_status == 0) {
+    constexpr unsigned kTeardownSeconds = 10;
+    alarm(kTeardownSeconds);
+    attempt.reset();
+  }
+  std::fflush(nullptr);
+  _exit(exit_status);
 }
 
 }  // namespace lockstep

@@ -6,8 +6,9 @@
 namespace lockstep {
 
 // Runs one rank of one start of a job, from opening its inputs to exporting its
-// model, and says how that ended.
-internal::WorkerOutcome RunAttempt(const internal::TrainTask& task,
-                                   Backend& backend);
+// model. It reports how that ended before it lets go of anything, since that
+// can wait for other ranks or for a GPU that has hung.
+[[noreturn]] void RunAttemptAndExit(const internal::TrainTask& task,
+                                    Backend& backend);
 
 }  // namespace lockstep

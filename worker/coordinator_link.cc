@@ -35,8 +35,9 @@ CoordinatorLink::CoordinatorLink(bool on_gpu) : on_gpu_(on_gpu) {
   sender_ = std::jthread([this] { Send(); });
 }
 
-CoordinatorLink::~CoordinatorLink() {
+void CoordinatorLink::Close() {
   std::unique_lock lock(mutex_);
+  if (closing_) return;
   progress_.set_phase(internal::Progress::EXITING);
   queue_.push_back(NextBeat());
   closing_ = true;

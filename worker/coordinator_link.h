@@ -20,8 +20,10 @@ namespace lockstep {
 class CoordinatorLink final : public Rendezvous {
  public:
   explicit CoordinatorLink(bool on_gpu);
-  // Gives what is queued a moment to leave.
-  ~CoordinatorLink() override;
+  ~CoordinatorLink() override { Close(); }
+
+  // Gives what is queued a moment to leave. Later reports are dropped.
+  void Close();
 
   absl::Status Put(const std::string& key, const std::string& value) override;
   // Waits for as long as the attempt lives, since another rank may be

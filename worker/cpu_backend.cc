@@ -13,10 +13,9 @@ class CpuBackend final : public Backend {
 
   Device& device() override { return *device_; }
 
-  absl::StatusOr<std::string> Prepare(
-      const v1::ResolvedJob& /*job*/,
-      const std::string& /*kept_choices*/) override {
-    return "";
+  absl::Status Prepare(const v1::ResolvedJob& /*job*/,
+                       Preparation& /*preparation*/) override {
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<Communicator>> Connect(

@@ -11,8 +11,9 @@ if(NOT LOCKSTEP_HAVE_CUDA)
   return()
 endif()
 lockstep_library(cuda_backend
-  SOURCES cuda/attention_choice.cc cuda/cuda_backend.cc cuda/numa.cc
-  DEPS lockstep_data lockstep_nccl lockstep_self_test)
+  SOURCES cuda/attention_choice.cc cuda/attention_contest.cc cuda/cuda_backend.cc
+          cuda/matmul_choice.cc cuda/numa.cc
+  DEPS lockstep_engine lockstep_nccl lockstep_self_test)
 
 # lockstep_cuda_worker(NAME LIBRARY...) links it with kernels and NVIDIA's
 # libraries, or with stand-ins for them.

@@ -80,4 +80,18 @@ absl::StatusOr<JobInputs> OpenJobInputs(
   return inputs;
 }
 
+absl::StatusOr<std::vector<int32_t>> SamplePackedPositions(
+    const v1::ResolvedJob& job, const JobInputs& inputs) {
+  if (ReadsOnlyTokenShards(job)) return std::vector<int32_t>();
+  const int64_t sequences = job.spec().training().micro_batch_size();
+  const int64_t tokens = sequences * inputs.data.train->sequence_length();
+  std::vector<int32_t> memory(3 * tokens);
+  const SequenceArrays arrays = SequenceArrays::Over(memory.data(), tokens);
+  RETURN_IF_ERROR(
+      inputs.data.train
+          ->ReadBatch({0, sequences}, /*rank=*/0, /*workers=*/1, arrays)
+          .status());
+  return std::vector(arrays.positions, arrays.positions + tokens);
+}
+
 }  // namespace lockstep

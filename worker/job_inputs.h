@@ -26,4 +26,9 @@ absl::StatusOr<JobInputs> OpenJobInputs(
     const internal::TrainTask& task,
     const std::function<void(const std::string&)>& notify);
 
+// The positions in the job's first micro-batch; empty if no sequence of the job
+// holds more than one document.
+absl::StatusOr<std::vector<int32_t>> SamplePackedPositions(
+    const v1::ResolvedJob& job, const JobInputs& inputs);
+
 }  // namespace lockstep

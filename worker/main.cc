@@ -15,7 +15,6 @@
 namespace lockstep {
 namespace {
 
-using internal::WorkerOutcome;
 using internal::WorkerTask;
 
 // The control socket closes when the parent dies, however it dies.
@@ -26,16 +25,19 @@ void ExitWithParent() {
   }).detach();
 }
 
-WorkerOutcome Perform(const WorkerTask& task) {
+int Perform(const WorkerTask& task) {
+  const auto report = [&](const absl::Status& status) {
+    return ReportOutcome(OutcomeOf(status), task.has_train());
+  };
   if (task.has_self_test())
-    return OutcomeOf(RunSelfTest([&] { return OpenBackend(task); }));
+    return report(RunSelfTest(task.self_test().only(),
+                              [&] { return OpenBackend(task); }));
   const auto backend = OpenBackend(task);
-  if (!backend.ok()) return OutcomeOf(backend.status());
-  if (task.has_train()) return RunAttempt(task.train(), **backend);
+  if (!backend.ok()) return report(backend.status());
+  if (task.has_train()) RunAttemptAndExit(task.train(), **backend);
   Device& device = (*backend)->device();
-
-  return OutcomeOf(task.has_eval() ? Evaluate(task.eval(), device)
-                                   : Sample(task.sample(), device));
+  return report(task.has_eval() ? Evaluate(task.eval(), device)
+                                : Sample(task.sample(), device));
 }
 
 int Main() {
@@ -49,11 +51,7 @@ int Main() {
   ExitWithParent();
   std::signal(SIGPIPE, SIG_IGN);
   SetUpLogging("worker", LogLevel::kInfo);
-  const WorkerOutcome outcome = Perform(task);
-  const bool failed = outcome.kind() != WorkerOutcome::COMPLETED &&
-                      outcome.kind() != WorkerOutcome::STOPPED;
-  if (failed && task.has_train()) WriteLog(LogLevel::kError, outcome.message());
-  return SendMessage(kWorkerControlFd, outcome).ok() && !failed ? 0 : 1;
+  return Perform(task);
 }
 
 }  // namespace

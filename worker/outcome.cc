@@ -1,6 +1,8 @@
 #include "worker/outcome.h"
 
+#include "base/logging.h"
 #include "base/text.h"
+#include "proto/message_io.h"
 
 namespace lockstep {
 namespace {
@@ -33,6 +35,13 @@ WorkerOutcome OutcomeOf(const absl::Status& status) {
   outcome.set_kind(KindOf(status.code()));
   outcome.set_message(RepairUtf8(MessageOf(status)));
   return outcome;
+}
+
+int ReportOutcome(const WorkerOutcome& outcome, bool log_failure) {
+  const bool failed = outcome.kind() != WorkerOutcome::COMPLETED &&
+                      outcome.kind() != WorkerOutcome::STOPPED;
+  if (failed && log_failure) WriteLog(LogLevel::kError, outcome.message());
+  return SendMessage(kWorkerControlFd, outcome).ok() && !failed ? 0 : 1;
 }
 
 }  // namespace lockstep

@@ -8,4 +8,7 @@ namespace lockstep {
 // How a task ended and, by the status's code, whose fault an error is.
 internal::WorkerOutcome OutcomeOf(const absl::Status& status);
 
+// Tells the process that started this one, and returns the status to exit with.
+int ReportOutcome(const internal::WorkerOutcome& outcome, bool log_failure);
+
 }  // namespace lockstep

@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kFewTokens = 8;
 constexpr int64_t kMostProductSide = 128;
 constexpr int64_t kMostAttentionTokens = 136;
+constexpr int64_t kSmallestTile = 16;
+constexpr int64_t kLargestTile = 128;
 
 std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   using Ending = ProductShape::Ending;
@@ -25,9 +27,6 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   const int64_t width = shape.width();
   const int64_t side = std::min(width, kMostProductSide);
   const double noise = job.spec().tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
-  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
-  const bool windowed = std::ranges::max(shape.windows()) > 0;
-  const bool grouped = shape.heads() > shape.key_value_heads();
   std::vector<Scenario> all = {
       Conversion(compute, kFewTokens, width),
       Embedding(compute, 4 * kFewTokens, width, !shape.has_rope()),
@@ -41,13 +40,13 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
               {side, side, side, true, false, Ending::kAccumulate, noise}),
       RowSum(compute, 2 * side, side),
       RowSum(work.narrow_gradients ? DType::kBF16 : DType::kF32, 1, width),
-      Attention(compute, {1, length, grouped ? 2 : 1, 1, shape.head_size(),
-                          windowed ? length / 2 : 0, 0.005}),
       Nonlinearity(compute, ActivationOf(shape), kFewTokens, shape.mlp_width(),
                    2),
       Classifier(compute, 3, shape.vocab_size(), /*gradient=*/true),
       Sums(8192),
       Updates(compute, 1024, 2)};
+  for (Scenario& scenario : AttentionScenariosOf(job))
+    all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
   if (shape.qk_norm())
     all.push_back(HeadNorm(compute, kFewTokens, shape.head_size()));
@@ -60,28 +59,62 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
 
 }  // namespace
 
+std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job) {
+  const v1::ModelShape& shape = job.shape();
+  const Workload work = WorkloadOf(job.spec());
+  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
+  const bool windowed = std::ranges::max(shape.windows()) > 0;
+  const bool grouped = shape.heads() > shape.key_value_heads();
+  std::vector<Scenario> all = {
+      Attention(work.compute, {1, length, grouped ? 2 : 1, 1, shape.head_size(),
+                               windowed ? length / 2 : 0, 0.005})};
+  // Tensor Cores' kernels have shortcuts for whole tiles.
+  if (work.compute != DType::kF32 && shape.head_size() % 8 == 0)
+    all.push_back(DocumentsAcrossEdge(
+        work.compute, shape.head_size(),
+        work.sequence_length > kLargestTile ? kLargestTile : kSmallestTile));
+  return all;
+}
+
 absl::Status RunSelfTest(
+    const std::string& only,
     const std::function<absl::StatusOr<std::unique_ptr<Backend>>()>& open) {
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, open());
   fmt::print("{}\n", backend->device().Description());
+  std::vector<std::string> engines = backend->OtherAttentionEngines();
+  engines.insert(engines.begin(), "");  // The one that it starts with.
   int cases = 0;
   int failures = 0;
-  for (const ConformanceCase& test : ConformanceSuite()) {
-    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-      // Twice, to see that the bits repeat.
-      const absl::Status status = CheckScenarios(
-          test.scenarios(dtype), {&backend->device(), &backend->device()});
-      ++cases;
-      fmt::print("{:6} {:4} {}{}{}\n", status.ok() ? "ok" : "FAILED",
-                 NameOf(dtype), test.name, status.ok() ? "" : ": ",
-                 MessageOf(status));
-      std::fflush(stdout);
-      if (status.ok()) continue;
-      ++failures;
-      backend.reset();
-      ASSIGN_OR_RETURN(backend, open());
+  for (const std::string& engine : engines) {
+    for (const ConformanceCase& test : ConformanceSuite()) {
+      const std::string name =
+          fmt::format("{}{}", test.name, engine.empty() ? "" : " on " + engine);
+      if ((!engine.empty() && !test.is_attention()) ||
+          name.find(only) == std::string::npos)
+        continue;
+      for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+        // The engines share one kernel for FP32.
+        if (!engine.empty() && dtype == DType::kF32) continue;
+        backend->UseAttention(engine);
+        // Twice, to see that the bits repeat.
+        const absl::Status status = CheckScenarios(
+            test.scenarios(dtype), {&backend->device(), &backend->device()});
+        ++cases;
+        fmt::print("{:6} {:4} {}{}{}\n", status.ok() ? "ok" : "FAILED",
+                   NameOf(dtype), name, status.ok() ? "" : ": ",
+                   MessageOf(status));
+        std::fflush(stdout);
+        if (status.ok()) continue;
+        ++failures;
+        backend.reset();
+        ASSIGN_OR_RETURN(backend, open());
+      }
     }
   }
+  if (cases == 0)
+    return InvalidArgument(
+        "No case's name holds \"{:.60}\". Leave out --only to see them all.",
+        only);
   if (failures == 0) return absl::OkStatus();
   return FailedPrecondition("{} of {} failed. Do not train on this device.",
                             failures, Plural(cases, "case"));

@@ -3,18 +3,23 @@
 
 #include <functional>
 
+#include "kernels/selftest/workbench.h"
 #include "worker/backend.h"
 
 namespace lockstep {
 
-// `lockstep selftest`: the whole suite, with a line on standard output for each
-// case. It goes on past a failure with a new back end, since an error may
-// stick.
+// `lockstep selftest`: the cases whose name holds `only`, with a line on
+// standard output for each. It goes on past a failure with a new back end,
+// since an error may stick.
 absl::Status RunSelfTest(
+    const std::string& only,
     const std::function<absl::StatusOr<std::unique_ptr<Backend>>()>& open);
 
 // Each op that the job will use, at the model's widths but on few tokens. The
 // error names the op.
 absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device);
+
+// The part of that which tests attention.
+std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job);
 
 }  // namespace lockstep

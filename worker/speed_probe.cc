@@ -3,25 +3,11 @@
 #include <algorithm>
 
 #include "base/stopwatch.h"
+#include "worker/dry_run.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
 namespace {
-
-// A rank of a gang that it never hears from.
-class AbsentPeers final : public Communicator {
- public:
-  explicit AbsentPeers(const Communicator& gang) : gang_(gang) {}
-
-  int rank() const override { return gang_.rank(); }
-  int size() const override { return gang_.size(); }
-  void AllReduce(const Tensor& /*data*/, Stream& /*stream*/) override {}
-  void ReduceScatter(const Tensor& /*data*/, Stream& /*stream*/) override {}
-  void AllGather(const Tensor& /*data*/, Stream& /*stream*/) override {}
-
- private:
-  const Communicator& gang_;
-};
 
 // On weights of zero, which take as long as any.
 absl::StatusOr<StepTimes> TimeOnePass(v1::ResolvedJob job, Device& device,
@@ -31,7 +17,7 @@ absl::StatusOr<StepTimes> TimeOnePass(v1::ResolvedJob job, Device& device,
   spec.mutable_training()->set_global_batch_size(sequences *
                                                  communicator.size());
   spec.mutable_tuning()->set_cuda_graph(false);
-  AbsentPeers alone(communicator);
+  AbsentPeers alone(communicator.rank(), communicator.size());
   const int64_t length = spec.data().sequence_length();
   const int64_t tokens = sequences * length;
   ASSIGN_OR_RETURN(const Memory staging,

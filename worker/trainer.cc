@@ -30,6 +30,7 @@ Trainer::Trainer(const v1::ResolvedJob& job, Device& device,
                  Memory staging)
     : device_(device),
       work_(WorkloadOf(job.spec())),
+      overlaps_(work_.workers > 1 && job.spec().tuning().overlap()),
       layout_(job.shape(), work_.workers),
       stop_requested_(std::move(stop_requested)),
       arena_(std::move(arena)),
@@ -61,7 +62,8 @@ absl::Status Trainer::Rehearse(const v1::JobSpec& spec) {
       std::max<int64_t>(1, CeilDiv(sequences, work_.micro_batch_size));
   for (const int64_t micro_batch :
        std::set{sequences / passes, CeilDiv(sequences, passes)}) {
-    QueueStep(micro_batch);
+    QueueStep(micro_batch, /*shared=*/false);
+    if (overlaps_) QueueStep(micro_batch, /*shared=*/true);
   }
   RETURN_IF_ERROR(Drain());
   lane_.SetMuted(false);
@@ -127,17 +129,23 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
                     .times = SumStepTimes(spans_)};
 }
 
-void Trainer::QueueStep(int64_t sequences) {
+void Trainer::QueueStep(int64_t sequences, std::optional<bool> shared) {
   auto* totals = totals_.As<Totals>();
   optimizer_.GatherBlocks();
   compute_.Copy(&host_.inputs, inputs_, sizeof(StepInputs));
   compute_.Run(Zero{totals_});
   for (int64_t pass = 0; pass < PassCount(); ++pass) {
-    optimizer_.reducer().BeginPass(
-        pass + 1 == PassCount() ? &totals->gradient_squares : nullptr);
+    const bool last = pass + 1 == PassCount();
+    optimizer_.reducer().BeginPass(last ? &totals->gradient_squares : nullptr);
     if (const auto micro_batch = MicroBatchOf(sequences, pass)) {
+      // By the pass and not by the bucket, which must not decide the rounding.
+      const bool gathering = work_.shard_optimizer && pass == 0;
+      const bool reducing = work_.shard_gradients || last;
+      compute_.ExpectCollectives(shared.value_or(overlaps_ && gathering));
       model_->Forward(*micro_batch);
+      compute_.ExpectCollectives(shared.value_or(overlaps_ && reducing));
       model_->Backward(&totals->loss_sum, inputs_, state_, optimizer_);
+      compute_.ExpectCollectives(false);
     }
     optimizer_.reducer().EndPass();
   }

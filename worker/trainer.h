@@ -99,7 +99,8 @@ class Trainer {
   absl::Status Rehearse(const v1::JobSpec& spec);
   void Upload(const Batch& batch);
   // For `sequences` that are already on the device.
-  void QueueStep(int64_t sequences);
+  // `shared` overrides whether its kernels leave room for collectives.
+  void QueueStep(int64_t sequences, std::optional<bool> shared = std::nullopt);
   bool Owns(const Tensor& part) const;
   int64_t PassCount() const {
     return CeilDiv(work_.batch_size, work_.micro_batch_size);
@@ -111,6 +112,7 @@ class Trainer {
 
   Device& device_;
   Workload work_;
+  bool overlaps_;  // Whether collectives run beside computation.
   ParameterLayout layout_;
   std::function<bool()> stop_requested_;
   bool loaded_ = false;

@@ -14,6 +14,21 @@ if(LOCKSTEP_HAVE_CUDA)
   add_executable(step-speed-cuda)
   target_link_libraries(step-speed-cuda PRIVATE step_speed lockstep_cuda_backend lockstep_cuda)
 
+  add_library(attention_speed OBJECT attention_speed.cc)
+  target_link_libraries(attention_speed PUBLIC lockstep_cuda_host)
+  add_executable(attention-speed-cuda)
+  target_link_libraries(attention-speed-cuda PRIVATE attention_speed lockstep_cuda)
+
+  # For trying the bundle's check on the harness.
+  add_executable(emulated-step-speed)
+  target_link_libraries(emulated-step-speed PRIVATE step_speed lockstep_cuda_backend lockstep_emulated_cuda)
+  add_executable(emulated-attention-speed)
+  target_link_libraries(emulated-attention-speed PRIVATE attention_speed lockstep_emulated_cuda)
+  foreach(name step-speed attention-speed)
+    set_target_properties(emulated-${name} PROPERTIES
+      OUTPUT_NAME ${name}-cuda RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated)
+  endforeach()
+
   add_executable(gpu-census gpu_census.cc launch_recorder.cc)
   target_link_libraries(gpu-census PRIVATE lockstep_lone_step lockstep_cuda_kernels)
   target_compile_options(gpu-census PRIVATE -O0)
@@ -21,7 +36,7 @@ if(LOCKSTEP_HAVE_CUDA)
   list(JOIN objects | objects)
   target_compile_definitions(gpu-census PRIVATE "LOCKSTEP_CUDA_OBJECTS=\"${objects}\"")
   foreach(call __cudaRegisterFunction cudaFuncSetAttribute cudaLaunchKernelExC
-               cudaMemset2DAsync cudaMemsetAsync)
+               cudaGetDriverEntryPointByVersion cudaMemset2DAsync cudaMemsetAsync)
     target_link_options(gpu-census PRIVATE LINKER:--wrap=${call})
   endforeach()
 endif()

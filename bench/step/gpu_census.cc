@@ -3,7 +3,6 @@
 // bytes and bound, and its main kernel's registers and occupancy. The trainer
 // and the launching code are the real ones.
 #include <cuda_occupancy.h>
-#include <sys/mman.h>
 
 #include <cstring>
 #include <fstream>
@@ -15,8 +14,9 @@
 #include "bench/step/op_cost.h"
 #include "config/fit.h"
 #include "config/memory_plan.h"
-#include "kernels/cuda/cuda_ops.h"
+#include "kernels/cuda/attention/kernels.h"
 #include "kernels/op_check.h"
+#include "worker/dry_run.h"
 
 namespace lockstep {
 namespace {
@@ -51,7 +51,7 @@ struct Census {
   int64_t host_waits = 0;
 };
 
-class CountingStream final : public Stream {
+class CountingStream final : public DryRunStream {
  public:
   CountingStream(Census& census, Roofline roofline)
       : census_(census), roofline_(roofline) {}
@@ -66,9 +66,10 @@ class CountingStream final : public Stream {
     std::visit([&](const auto& typed) { Launch(typed, row); }, op);
     for (const RecordedLaunch& launch : TakeLaunches()) {
       ++row.launches;
-      // Not the small kernels that sum the main one's parts.
-      if (row.widest.kernel.empty() || (launch.kernel == row.widest.kernel &&
-                                        launch.blocks > row.widest.blocks))
+      // Not the small kernels that prepare for the main one, or sum its parts.
+      if (row.widest.kernel.empty() || launch.threads > row.widest.threads ||
+          (launch.kernel == row.widest.kernel &&
+           launch.blocks > row.widest.blocks))
         row.widest = launch;
     }
   }
@@ -79,8 +80,6 @@ class CountingStream final : public Stream {
   void Call(std::function<absl::Status()> /*function*/) override {
     ++census_.host_calls;
   }
-  void Record(Event& /*event*/) override {}
-  void Wait(const Event& /*event*/) override {}
   absl::Status Synchronize() override {
     ++census_.host_waits;
     return absl::OkStatus();
@@ -92,7 +91,7 @@ class CountingStream final : public Stream {
     if constexpr (std::is_same_v<Typed, MatMul>) {
       ++row.launches;  // cuBLASLt may make more.
     } else if constexpr (requires { cuda::RunFlash(op, queue_); }) {
-      cuda::FlashSupports(op) ? cuda::RunFlash(op, queue_)
+      cuda::FlashSupports(op) ? cuda::RunHopper(op, queue_)
                               : cuda::RunPlain(op, queue_);
     } else {
       cuda::Run(op, queue_);
@@ -108,43 +107,6 @@ class CountingStream final : public Stream {
       .max_shared_bytes = static_cast<int>(H100().sharedMemPerBlockOptin)};
 };
 
-class CountingDevice final : public Device {
- public:
-  CountingDevice(Census& census, Roofline roofline)
-      : census_(census), roofline_(roofline) {}
-
-  std::string Description() const override { return "a census"; }
-  // Addresses that nothing touches.
-  absl::StatusOr<Memory> Allocate(int64_t bytes) override {
-    return Map(bytes, PROT_NONE);
-  }
-  absl::StatusOr<Memory> AllocateStaging(int64_t bytes) override {
-    return Map(bytes, PROT_READ | PROT_WRITE);
-  }
-  std::unique_ptr<Stream> CreateStream(StreamRole /*role*/) override {
-    return std::make_unique<CountingStream>(census_, roofline_);
-  }
-  std::unique_ptr<Event> CreateEvent() override {
-    return std::make_unique<Instant>();
-  }
-
- private:
-  struct Instant final : Event {
-    double SecondsSince(const Event& /*earlier*/) const override { return 0; }
-  };
-
-  static absl::StatusOr<Memory> Map(int64_t bytes, int protection) {
-    void* data =
-        mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) return SystemError("reserve", "addresses");
-    return Memory(static_cast<std::byte*>(data),
-                  [bytes](std::byte* block) { munmap(block, bytes); });
-  }
-
-  Census& census_;
-  Roofline roofline_;
-};
-
 // From ptxas's reports; 0 if this build has no code for sm_90.
 int RegistersOf(const std::string& kernel) {
   const std::vector<std::string> objects =
@@ -153,7 +115,8 @@ int RegistersOf(const std::string& kernel) {
     std::ifstream report(object + ".txt");
     bool found = false;
     for (std::string line; std::getline(report, line);) {
-      found = found || line.ends_with("'" + kernel + "' for 'sm_90'");
+      found = found ||
+              line.find("'" + kernel + "' for 'sm_90") != std::string::npos;
       const size_t used = line.find("Used ");
       if (found && used != std::string::npos)
         return std::stoi(line.substr(used + 5));
@@ -215,8 +178,10 @@ absl::Status CountStep(const std::vector<std::string>& arguments) {
   const v1::Plan plan = FitJob(job, hardware);
   if (!plan.fits()) return FailedPrecondition("{}", plan.advice());
   Census census;
-  CountingDevice device(
-      census, NominalRoofline(hardware, WorkloadOf(job.spec()).compute));
+  const Roofline roofline =
+      NominalRoofline(hardware, WorkloadOf(job.spec()).compute);
+  DryRunDevice device(
+      [&] { return std::make_unique<CountingStream>(census, roofline); });
   // Taken as a second step starts, so that shutting down is not counted.
   Census first_step;
   RETURN_IF_ERROR(TimeSteps(job, device, 2, /*load_weights=*/false, [&] {

@@ -48,6 +48,13 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config,
        static_cast<int>(count(config->blockDim)), config->dynamicSmemBytes});
 }
 
+// Only cuTensorMapEncodeTiled is looked up.
+cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char*,
+                                                    void** function) {
+  *function = reinterpret_cast<void*>(+[] { return 0; });
+  return cudaSuccess;
+}
+
 cudaError_t __wrap_cudaFuncSetAttribute() { return cudaSuccess; }
 cudaError_t __wrap_cudaMemsetAsync() { return lockstep::RecordLaunch({}); }
 cudaError_t __wrap_cudaMemset2DAsync() { return lockstep::RecordLaunch({}); }

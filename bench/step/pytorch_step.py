@@ -8,7 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -114,8 +114,11 @@ def main() -> None:
     parser.add_argument("length", type=int)
     parser.add_argument("mode", choices=["eager", "compiled"])
     parser.add_argument("device", choices=["cuda", "cpu"], help="the CPU runs in FP32")
+    parser.add_argument("--toy", action="store_true", help="shrink it, only to try this program")
     args = parser.parse_args()
     shape = SHAPES[args.preset]
+    if args.toy:
+        shape = replace(shape, vocab=64, layers=1, width=8 * shape.heads, mlp_width=32)
     with torch.device(args.device):
         model = Model(shape, args.length)
         batch = torch.randint(shape.vocab, (args.sequences, args.length + 1))

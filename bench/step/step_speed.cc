@@ -105,9 +105,11 @@ absl::Status Measure(const std::vector<std::string>& arguments) {
   fmt::print("{}, {} x {} tokens a step, on {}\n", arguments[1], arguments[2],
              arguments[3], backend->device().Description());
   std::fflush(stdout);
-  RETURN_IF_ERROR(backend->Prepare(job, "").status());
+  Preparation preparation;
+  RETURN_IF_ERROR(backend->Prepare(job, preparation));
+  const bool long_steps = hardware.shared || plan.tokens_per_step() > 200'000;
   ASSIGN_OR_RETURN(const std::vector<double> seconds,
-                   TimeSteps(job, backend->device(), hardware.shared ? 4 : 8,
+                   TimeSteps(job, backend->device(), long_steps ? 4 : 8,
                              /*load_weights=*/true, [] {}));
   PrintSpeed(job, plan, hardware, seconds);
 

@@ -25,6 +25,9 @@ class TimingDevice::TimingStream final : public Stream {
   }
   void Record(Event& event) override { stream_->Record(event); }
   void Wait(const Event& event) override { stream_->Wait(event); }
+  void ExpectCollectives(bool expected) override {
+    stream_->ExpectCollectives(expected);
+  }
   absl::Status Synchronize() override { return stream_->Synchronize(); }
 
  private:

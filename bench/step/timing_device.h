@@ -26,6 +26,9 @@ class TimingDevice final : public Device {
   std::unique_ptr<Event> CreateEvent() override {
     return device_.CreateEvent();
   }
+  std::unique_ptr<Event> CreateTimedEvent() override {
+    return device_.CreateTimedEvent();
+  }
 
   // By op, and for products by shape, since the last call. Synchronize first.
   std::map<std::string, OpCost> TakeCosts();

@@ -1,5 +1,5 @@
 lockstep_library(doctor
-  SOURCES cuda_libraries.cc gpu_checks.cc nccl_checks.cc nccl_settings.cc
+  SOURCES cuda_libraries.cc gpu_checks.cc nccl_checks.cc
           network_checks.cc peer_access.cc route.cc survey.cc
   DEPS lockstep_gpus)
 target_sources(lockstep PRIVATE doctor_command.cc)

@@ -98,8 +98,9 @@ void AddLibraryChecks(const Survey& survey, Checks& checks) {
         "in LD_LIBRARY_PATH.";
   }
   if (found.cudnn.path.empty()) {
-    checks.push_back({"cudnn", Verdict::kSkipped,
-                      "No cuDNN 9, so attention is the built-in kernel."});
+    checks.push_back(
+        {"cudnn", Verdict::kSkipped,
+         "No cuDNN 9, so attention runs on Lockstep's own kernels."});
     return;
   }
   checks.push_back(CheckLibrary("cudnn", "cuDNN", found.cudnn));

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/nccl_settings.h"
 #include "cli/doctor/cuda_libraries.h"
-#include "cli/doctor/nccl_settings.h"
 #include "cli/doctor/peer_access.h"
 #include "server/agent/gpus.h"
 #include "server/agent/nvml.h"

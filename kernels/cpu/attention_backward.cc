@@ -85,7 +85,7 @@ class BackwardPass {
       : kernel_(kernel),
         queries_(task.queries),
         d_q_(group.OfQueries(op.d_q, task.head, queries_)),
-        scale_(AttentionGroup::ScoreScale(op.forward)),
+        scale_(op.forward.scale),
         block_(ScratchCutter::Cut<QueryBlock>(
             kernel, d_q_.cols,
             scratch.op.Get<Cell>(

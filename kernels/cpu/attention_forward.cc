@@ -87,7 +87,7 @@ class ForwardPass {
         kernel_(kernel),
         group_(group),
         task_(task),
-        scale_(AttentionGroup::ScoreScale(op) * kLog2E),
+        scale_(op.scale * kLog2E),
         block_(ScratchCutter::Cut<QueryBlock>(
             kernel, op.head_size,
             scratch.op.Get<Cell>(

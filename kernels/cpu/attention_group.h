@@ -25,9 +25,6 @@ class AttentionGroup {
   static int64_t HeadsInEach(const AttentionForward& op) {
     return op.q.cols / op.k.cols;
   }
-  static float ScoreScale(const AttentionForward& op) {
-    return 1 / std::sqrt(static_cast<float>(op.head_size));
-  }
 
   // It never decreases from one query to the next.
   int64_t FirstKey(int64_t query) const {

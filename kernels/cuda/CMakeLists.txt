@@ -1,22 +1,25 @@
 # The host's side, which needs kernels and NVIDIA's libraries from whoever links
 # it: the real ones below, or the tests' harness.
 lockstep_library(cuda_host
-  SOURCES attention_trial.cc builtin_attention.cc cuda_device.cc cuda_graph.cc
-          cuda_stream.cc health.cc matmul.cc
+  SOURCES attention/cudnn_engine.cc attention/own_engines.cc attention/trial.cc
+          cuda_device.cc cuda_graph.cc cuda_stream.cc health.cc matmul.cc trial_bench.cc
   DEPS lockstep_cuda_headers lockstep_kernels ${CMAKE_DL_LIBS})
 
-set(sources activation.cu cross_entropy.cu elementwise.cu embedding.cu
-            flash_backward.cu flash_forward.cu norm.cu optimizer.cu
-            plain_attention.cu rope.cu)
+set(sources activation.cu attention/document_table.cu attention/flash_backward.cu
+            attention/flash_forward.cu attention/plain_attention.cu cross_entropy.cu
+            elementwise.cu embedding.cu norm.cu optimizer.cu rope.cu)
+set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
-lockstep_compile_cuda(objects ${sources})
-lockstep_library(cuda_kernels SOURCES ${objects} DEPS lockstep_nvidia)
+list(TRANSFORM hopper_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+lockstep_compile_cuda(objects SOURCES ${sources})
+lockstep_compile_cuda(hopper_objects ONLY_FOR 90a SOURCES ${hopper_sources})
+lockstep_library(cuda_kernels SOURCES ${objects} ${hopper_objects} DEPS lockstep_nvidia)
 set_target_properties(lockstep_cuda_kernels PROPERTIES LINKER_LANGUAGE CXX
-                      CUDA_SOURCES "${sources}" CUDA_OBJECTS "${objects}")
+  CUDA_SOURCES "${sources};${hopper_sources}" CUDA_OBJECTS "${objects};${hopper_objects}")
 
-lockstep_library(no_cudnn SOURCES cudnn_absent.cc DEPS lockstep_cuda_host)
+lockstep_library(no_cudnn SOURCES attention/cudnn_absent.cc DEPS lockstep_cuda_host)
 if(LOCKSTEP_HAVE_CUDNN)
-  lockstep_library(cudnn SOURCES cudnn_attention.cc cudnn_plan.cc DEPS lockstep_cuda_host)
+  lockstep_library(cudnn SOURCES attention/cudnn_plan.cc DEPS lockstep_cuda_host)
   target_include_directories(lockstep_cudnn SYSTEM PUBLIC ${LOCKSTEP_CUDNN_INCLUDE}
                              PRIVATE ${LOCKSTEP_CUDNN_FRONTEND_INCLUDE})
   target_compile_definitions(lockstep_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB

@@ -38,12 +38,17 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Open(int ordinal) {
                            "Reading properties"));
   std::unique_ptr<CudaDevice> device(new CudaDevice);
   device->ordinal_ = ordinal;
+  device->architecture_ = 10 * properties.major + properties.minor;
+  device->total_bytes_ = static_cast<int64_t>(properties.totalGlobalMem);
+  device->model_ = properties.name;
   device->uuid_ = SpellUuid(properties.uuid);
-  device->description_ = fmt::format(
-      "{}, sm_{}{}, {}", properties.name, properties.major, properties.minor,
-      FormatBytes(static_cast<int64_t>(properties.totalGlobalMem)));
+  device->description_ =
+      fmt::format("{}, sm_{}{}, {}", properties.name, properties.major,
+                  properties.minor, FormatBytes(device->total_bytes_));
   DeviceState& state = device->state_;
   state.multiprocessors = properties.multiProcessorCount;
+  // NCCL runs a block on each. NVLS takes 16 of an H100's 132 by default.
+  device->SetCollectiveMultiprocessors(std::min(16, state.multiprocessors / 8));
   state.max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
   ASSIGN_OR_RETURN(state.matmul, MatMulEngine::Create());
   state.attention = CreateBuiltinAttention();
@@ -56,22 +61,26 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Open(int ordinal) {
 // The engine may hold memory, which is tracked in the state beside it.
 CudaDevice::~CudaDevice() { state_.attention.reset(); }
 
+absl::StatusOr<int64_t> CudaDevice::FreeBytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  RETURN_IF_ERROR(StatusOf(cudaMemGetInfo(&free, &total), "Measuring memory"));
+  return static_cast<int64_t>(free);
+}
+
 absl::StatusOr<Memory> CudaDevice::Allocate(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   void* data = nullptr;
   const cudaError_t error = cudaMalloc(&data, bytes);
-  size_t free = 0;
-  size_t total = 0;
-  if (error == cudaErrorMemoryAllocation &&
-      cudaMemGetInfo(&free, &total) == cudaSuccess) {
+  if (error == cudaErrorMemoryAllocation) {
     cudaGetLastError();  // This one does not stick.
     return Error(absl::StatusCode::kResourceExhausted,
                  "{} of GPU memory is needed, but {} has {} free of {}. Stop "
                  "what else `nvidia-smi` shows on it, or lower "
                  "training.micro_batch_size.",
                  FormatBytes(bytes), uuid_,
-                 FormatBytes(static_cast<int64_t>(free)),
-                 FormatBytes(static_cast<int64_t>(total)));
+                 FormatBytes(FreeBytes().value_or(0)),
+                 FormatBytes(total_bytes_));
   }
   RETURN_IF_ERROR(StatusOf(error, "Allocating memory"));
   Memory memory = Track(data, bytes, cudaFree);

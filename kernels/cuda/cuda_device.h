@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
@@ -28,11 +29,26 @@ class CudaDevice final : public Device {
   int ordinal() const { return ordinal_; }
   // As NVML spells it.
   const std::string& uuid() const { return uuid_; }
+  int architecture() const { return architecture_; }  // 90 for sm_90.
+  const std::string& model() const { return model_; }
   Health& health() { return state_.health; }
+  int64_t total_bytes() const { return total_bytes_; }
+  absl::StatusOr<int64_t> FreeBytes() const;
 
-  void AllowTf32(bool allowed) { state_.matmul->AllowTf32(allowed); }
-  void UseAttention(std::unique_ptr<AttentionEngine> engine) {
-    state_.attention = std::move(engine);
+  // How many multiprocessors a stream that expects collectives leaves them.
+  int collective_multiprocessors() const {
+    return state_.collective_multiprocessors;
+  }
+  void SetCollectiveMultiprocessors(int count) {
+    state_.collective_multiprocessors =
+        std::max(1, std::min(count, state_.multiprocessors - 1));
+  }
+
+  MatMulEngine& matmul() { return *state_.matmul; }
+  // Returns the engine that it had.
+  std::unique_ptr<AttentionEngine> UseAttention(
+      std::unique_ptr<AttentionEngine> engine) {
+    return std::exchange(state_.attention, std::move(engine));
   }
 
  private:
@@ -41,7 +57,10 @@ class CudaDevice final : public Device {
   Memory Track(void* data, int64_t bytes, cudaError_t (*release)(void*));
 
   int ordinal_ = 0;
+  int architecture_ = 0;
+  int64_t total_bytes_ = 0;
   std::string description_;
+  std::string model_;
   std::string uuid_;
   DeviceState state_;
   int captures_ = 0;

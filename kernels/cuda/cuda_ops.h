@@ -21,6 +21,8 @@ struct Queue {
   std::byte* scratch = nullptr;
   int multiprocessors = 0;
   int max_shared_bytes = 0;  // For one block.
+  // Of `multiprocessors`, how many to leave for collectives.
+  int reserved_multiprocessors = 0;
 };
 
 cudaError_t Run(const Zero& op, const Queue& queue);
@@ -37,14 +39,5 @@ cudaError_t Run(const CrossEntropy& op, const Queue& queue);
 cudaError_t Run(const Sum& op, const Queue& queue);
 cudaError_t Run(const PlanUpdate& op, const Queue& queue);
 cudaError_t Run(const AdamW& op, const Queue& queue);
-
-// On Tensor Cores, for 16-bit types with aligned heads of up to 128.
-bool FlashSupports(const AttentionForward& op);
-bool FlashSupports(const AttentionBackward& op);
-cudaError_t RunFlash(const AttentionForward& op, const Queue& queue);
-cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue);
-// In FP32, for everything else.
-cudaError_t RunPlain(const AttentionForward& op, const Queue& queue);
-cudaError_t RunPlain(const AttentionBackward& op, const Queue& queue);
 
 }  // namespace lockstep::cuda

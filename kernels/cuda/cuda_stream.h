@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 
-#include "kernels/cuda/attention_engine.h"
+#include "kernels/cuda/attention/engine.h"
 #include "kernels/cuda/health.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/device.h"
@@ -20,6 +20,7 @@ struct DeviceState {
 
   Health health;
   int multiprocessors = 0;
+  int collective_multiprocessors = 0;
   int max_shared_bytes = 0;
   std::unique_ptr<MatMulEngine> matmul;
   std::unique_ptr<AttentionEngine> attention;
@@ -59,6 +60,10 @@ class CudaStream final : public Stream {
   absl::Status Synchronize() override;
   void BeginPhase(const char* name) override;
   void EndPhase() override;
+  void ExpectCollectives(bool expected) override {
+    queue_.reserved_multiprocessors =
+        expected ? state_.collective_multiprocessors : 0;
+  }
 
   const Queue& queue() const { return queue_; }
   cudaStream_t native() const { return queue_.stream; }

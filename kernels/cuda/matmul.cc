@@ -6,8 +6,8 @@
 
 #include <array>
 #include <map>
-#include <optional>
 #include <span>
+#include <vector>
 
 #include "kernels/cuda/health.h"
 
@@ -47,12 +47,6 @@ absl::Status Set(cublasLtMatmulPreference_t preference,
                                                    &value, sizeof(T)));
 }
 
-// In bytes, up to the 256 that cuBLASLt assumes unless told otherwise.
-uint32_t AlignmentOf(const Tensor& tensor) {
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data) | 256;
-  return bits & -bits;
-}
-
 absl::StatusOr<BlasOwned<cublasLtMatrixLayout_t>> LayoutOf(const Tensor& t) {
   const cudaDataType type = t.dtype == DType::kBF16  ? CUDA_R_16BF
                             : t.dtype == DType::kF16 ? CUDA_R_16F
@@ -86,8 +80,9 @@ absl::StatusOr<BlasOwned<cublasLtMatmulPreference_t>> PreferenceFor(
 struct MatMulPlan {
   BlasOwned<cublasLtMatmulDesc_t> product;
   BlasOwned<cublasLtMatrixLayout_t> a, b, out;
-  // None if cuBLASLt has no kernel for it.
-  std::optional<cublasLtMatmulAlgo_t> algorithm;
+  // Empty if cuBLASLt has no kernel for it.
+  std::vector<cublasLtMatmulAlgo_t> offers;
+  const size_t* chosen = nullptr;  // In the engine's table.
 };
 
 class CublasEngine final : public MatMulEngine {
@@ -97,12 +92,34 @@ class CublasEngine final : public MatMulEngine {
 
   void AllowTf32(bool allowed) override { tf32_ = allowed; }
 
+  std::string KindOf(const MatMul& op, const Queue& queue) const override {
+    std::string kind = fmt::format("{}{}", op.transpose_a ? 'T' : 'N',
+                                   op.transpose_b ? 'T' : 'N');
+    for (const Tensor& t : {op.a, op.b, op.out, op.bias}) {
+      if (t.present())
+        kind += fmt::format(" {}[{}x{}/{}@{}]", NameOf(t.dtype), t.rows, t.cols,
+                            t.stride, AlignmentOf(t));
+    }
+    return fmt::format("{}{} on {} SMs", kind, tf32_ ? " TF32" : "",
+                       TargetOf(queue));
+  }
+
+  absl::StatusOr<int> CountOffers(const MatMul& op,
+                                  const Queue& queue) override {
+    ASSIGN_OR_RETURN(const MatMulPlan* plan, PlanFor(op, queue));
+    return static_cast<int>(plan->offers.size());
+  }
+
+  void ChooseOffer(const std::string& kind, int offer) override {
+    chosen_offers_[kind] = offer;
+  }
+
   absl::Status Run(const MatMul& op, const Queue& queue) override {
     if (!op.bias.present()) return Multiply(op, queue);
     // The epilogue wants an aligned bias of the output's type.
     if (op.bias.dtype == op.out.dtype && AlignmentOf(op.bias) >= 16) {
-      ASSIGN_OR_RETURN(const MatMulPlan* plan, PlanFor(op));
-      if (plan->algorithm) return Multiply(op, queue);
+      ASSIGN_OR_RETURN(const MatMulPlan* plan, PlanFor(op, queue));
+      if (!plan->offers.empty()) return Multiply(op, queue);
     }
     // Adding the product to rows of the bias still rounds only once.
     Tensor rows = op.bias;
@@ -117,11 +134,15 @@ class CublasEngine final : public MatMulEngine {
   }
 
  private:
-  using Key = std::array<int64_t, 23>;
+  using Key = std::array<int64_t, 24>;
+
+  static int32_t TargetOf(const Queue& queue) {
+    return queue.multiprocessors - queue.reserved_multiprocessors;
+  }
 
   absl::Status Multiply(const MatMul& op, const Queue& queue) {
-    ASSIGN_OR_RETURN(const MatMulPlan* plan, PlanFor(op));
-    if (!plan->algorithm) {
+    ASSIGN_OR_RETURN(const MatMulPlan* plan, PlanFor(op, queue));
+    if (plan->offers.empty()) {
       return Error(absl::StatusCode::kInternal,
                    "cuBLASLt has no kernel for {} x {} by {} x {} in {}.",
                    op.a.rows, op.a.cols, op.b.rows, op.b.cols,
@@ -131,18 +152,21 @@ class CublasEngine final : public MatMulEngine {
       RETURN_IF_ERROR(Set(plan->product.get(),
                           CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data));
     }
+    const size_t offer =
+        *plan->chosen < plan->offers.size() ? *plan->chosen : 0;
     const float alpha = 1;
     const float beta = op.accumulate ? 1 : 0;
     return Blas(cublasLtMatmul(
         handle_.get(), plan->product.get(), &alpha, op.b.data, plan->b.get(),
         op.a.data, plan->a.get(), &beta, op.out.data, plan->out.get(),
-        op.out.data, plan->out.get(), &*plan->algorithm, queue.scratch,
+        op.out.data, plan->out.get(), &plan->offers[offer], queue.scratch,
         kScratchBytes, queue.stream));
   }
 
-  absl::StatusOr<const MatMulPlan*> PlanFor(const MatMul& op) {
-    Key key = {op.transpose_a, op.transpose_b, tf32_};
-    size_t next = 3;
+  absl::StatusOr<const MatMulPlan*> PlanFor(const MatMul& op,
+                                            const Queue& queue) {
+    Key key = {op.transpose_a, op.transpose_b, tf32_, TargetOf(queue)};
+    size_t next = 4;
     for (const Tensor& t : {op.a, op.b, op.bias, op.out}) {
       for (const int64_t fact : {static_cast<int64_t>(t.dtype), t.rows, t.cols,
                                  t.stride, int64_t{AlignmentOf(t)}}) {
@@ -151,14 +175,16 @@ class CublasEngine final : public MatMulEngine {
     }
     auto found = plans_.find(key);
     if (found == plans_.end()) {
-      ASSIGN_OR_RETURN(MatMulPlan plan, Describe(op));
-      RETURN_IF_ERROR(ChooseAlgorithm(op, plan));
+      ASSIGN_OR_RETURN(MatMulPlan plan, Describe(op, queue));
+      RETURN_IF_ERROR(AskForOffers(op, plan));
+      plan.chosen = &chosen_offers_[KindOf(op, queue)];
       found = plans_.emplace(key, std::move(plan)).first;
     }
     return &found->second;
   }
 
-  absl::StatusOr<MatMulPlan> Describe(const MatMul& op) const {
+  absl::StatusOr<MatMulPlan> Describe(const MatMul& op,
+                                      const Queue& queue) const {
     const bool tf32 = tf32_ && op.a.dtype == DType::kF32;
     ASSIGN_OR_RETURN(
         auto product,
@@ -172,6 +198,11 @@ class CublasEngine final : public MatMulEngine {
                         operation(op.transpose_b)));
     RETURN_IF_ERROR(Set(product.get(), CUBLASLT_MATMUL_DESC_TRANSB,
                         operation(op.transpose_a)));
+    // A kernel that planned on every multiprocessor would run a second wave for
+    // the blocks that a collective displaced.
+    if (queue.reserved_multiprocessors > 0)
+      RETURN_IF_ERROR(Set(product.get(), CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+                          TargetOf(queue)));
     if (op.bias.present()) {
       RETURN_IF_ERROR(Set(product.get(), CUBLASLT_MATMUL_DESC_EPILOGUE,
                           uint32_t{CUBLASLT_EPILOGUE_BIAS}));
@@ -186,7 +217,7 @@ class CublasEngine final : public MatMulEngine {
                       std::move(out)};
   }
 
-  absl::Status ChooseAlgorithm(const MatMul& op, MatMulPlan& plan) const {
+  absl::Status AskForOffers(const MatMul& op, MatMulPlan& plan) const {
     ASSIGN_OR_RETURN(const auto preference, PreferenceFor(op));
     std::array<cublasLtMatmulHeuristicResult_t, 4> offers{};
     int count = 0;
@@ -197,8 +228,8 @@ class CublasEngine final : public MatMulEngine {
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return absl::OkStatus();
     RETURN_IF_ERROR(Blas(status));
     for (const auto& offer : std::span(offers).first(count)) {
-      if (!plan.algorithm && offer.state == CUBLAS_STATUS_SUCCESS)
-        plan.algorithm = offer.algo;
+      if (offer.state == CUBLAS_STATUS_SUCCESS)
+        plan.offers.push_back(offer.algo);
     }
     return absl::OkStatus();
   }
@@ -206,6 +237,7 @@ class CublasEngine final : public MatMulEngine {
   BlasOwned<cublasLtHandle_t> handle_;
   bool tf32_ = false;
   std::map<Key, MatMulPlan> plans_;
+  std::map<std::string, size_t> chosen_offers_;  // By KindOf.
 };
 
 }  // namespace

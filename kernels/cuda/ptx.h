@@ -24,8 +24,10 @@ LOCKSTEP_PTX T Load(const T* global);
 template <typename T>
 LOCKSTEP_PTX void Store(T* global, T value);
 
-// The block's dynamic shared memory, aligned to 128 bytes.
+// The block's dynamic shared memory, aligned to 1,024 bytes.
 LOCKSTEP_PTX std::byte* SharedMemory();
+// A pointer into it, as instructions name it.
+LOCKSTEP_PTX uint32_t SharedAddress(const void* shared);
 
 // Starts to copy 16 bytes; if not `valid`, it reads nothing and writes zeros.
 LOCKSTEP_PTX void CopyAsync(void* shared, const void* global, bool valid);
@@ -81,7 +83,7 @@ LOCKSTEP_PTX void Store(T* global, T value) {
 }
 
 LOCKSTEP_PTX std::byte* SharedMemory() {
-  extern __shared__ __align__(128) std::byte shared_bytes[];
+  extern __shared__ __align__(1024) std::byte shared_bytes[];
   return shared_bytes;
 }
 

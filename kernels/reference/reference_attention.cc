@@ -71,8 +71,8 @@ Query Weigh(const AttentionForward& op, Heads& q, Heads& k, int64_t row,
     --query.first_key;
   }
   for (int64_t key = query.first_key; key <= row; ++key) {
-    query.weights.push_back(Dot(q(row, head), k(key, query.key_head)) /
-                            std::sqrt(op.head_size));
+    query.weights.push_back(Dot(q(row, head), k(key, query.key_head)) *
+                            op.scale);
   }
   const double largest =
       *std::max_element(query.weights.begin(), query.weights.end());
@@ -121,8 +121,7 @@ void Run(const AttentionBackward& op) {
       expected += query.weights[key - query.first_key] * d_weight(key);
     for (int64_t key = query.first_key; key <= row; ++key) {
       const double weight = query.weights[key - query.first_key];
-      const double d_score =
-          weight * (d_weight(key) - expected) / std::sqrt(in.head_size);
+      const double d_score = weight * (d_weight(key) - expected) * in.scale;
       AddScaled(d_v(key, query.key_head), weight, d_out(row, head));
       AddScaled(d_q(row, head), d_score, k(key, query.key_head));
       AddScaled(d_k(key, query.key_head), d_score, q(row, head));

@@ -16,6 +16,21 @@ Tensor RandomIndexes(Workbench& bench, int64_t count, int64_t low,
   return bench.Values(DType::kI32, 1, values);
 }
 
+// Adds random values, and whatever else `op` lacks after its queries and keys.
+void AttendBothWays(Workbench& bench, AttentionForward op) {
+  const DType compute = op.q.dtype;
+  const int64_t tokens = op.q.rows;
+  op.v = bench.Normal(compute, tokens, op.k.cols);
+  op.out = bench.Output(compute, tokens, op.q.cols);
+  op.log_sum_exp = bench.Output(kWide, tokens, op.q.cols / op.head_size);
+  bench.Run(op);
+  bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, op.q.cols),
+                              bench.Output(compute, tokens, op.q.cols),
+                              bench.Output(compute, tokens, op.k.cols),
+                              bench.Output(compute, tokens, op.k.cols),
+                              bench.Workspace(tokens, 2 * op.q.cols)});
+}
+
 }  // namespace
 
 Scenario Conversion(DType compute, int64_t rows, int64_t cols, double deviation,
@@ -150,8 +165,6 @@ Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
 Scenario Attention(DType compute, const AttentionCase& shape) {
   return [=](Workbench& bench) {
     const int64_t tokens = shape.sequences * shape.length;
-    const int64_t width = shape.heads * shape.head_size;
-    const int64_t key_width = shape.key_heads * shape.head_size;
     std::vector<double> positions(tokens);
     for (int64_t i = 0; i < tokens; ++i) {
       const bool starts =
@@ -159,26 +172,61 @@ Scenario Attention(DType compute, const AttentionCase& shape) {
           bench.random().Uniform() < shape.chance_of_new_document;
       positions[i] = starts ? 0 : positions[i - 1] + 1;
     }
-    const AttentionForward op{
-        .q = bench.Normal(compute, tokens, width, shape.deviation),
-        .k = bench.Normal(compute, tokens, key_width),
-        .v = bench.Normal(compute, tokens, key_width),
-        .positions = bench.Values(DType::kI32, 1, positions),
-        .sequence_length = shape.length,
-        .head_size = shape.head_size,
-        .window = shape.window,
-        .out = bench.Output(compute, tokens, width),
-        .log_sum_exp = bench.Output(kWide, tokens, shape.heads)};
     // Weights may be rounded to the operands' type for their products, and
     // backward reads the rounded output. Larger scores also lose more to FP32.
     bench.AllowNoise((Epsilon(compute) + 3e-6) * shape.deviation);
-    bench.Run(op);
-    bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, width),
-                                bench.Output(compute, tokens, width),
-                                bench.Output(compute, tokens, key_width),
-                                bench.Output(compute, tokens, key_width),
-                                bench.Workspace(tokens, 2 * width)});
+    AttendBothWays(
+        bench,
+        {.q = bench.Normal(compute, tokens, shape.heads * shape.head_size,
+                           shape.deviation),
+         .k = bench.Normal(compute, tokens, shape.key_heads * shape.head_size),
+         .positions = bench.Values(DType::kI32, 1, positions),
+         .sequence_length = shape.length,
+         .head_size = shape.head_size,
+         .window = shape.window,
+         .scale = shape.scale > 0 ? shape.scale
+                                  : UsualAttentionScale(shape.head_size)});
   };
+}
+
+// Key j is a unit vector in column j % period, and a query points at four keys.
+Scenario AttentionAtEdges(DType compute, const AttentionEdges& shape) {
+  return [=](Workbench& bench) {
+    const auto& [tokens, head_size, window, starts] = shape;
+    // No tile is a multiple of it, and few other keys share a column.
+    const int64_t period = std::min<int64_t>(61, head_size);
+    std::vector<double> positions(tokens);
+    std::vector<double> q(tokens * head_size);
+    std::vector<double> k(tokens * head_size);
+    for (int64_t i = 0, start = 0; i < tokens; ++i) {
+      if (std::ranges::count(starts, i) > 0) start = i;
+      positions[i] = static_cast<double>(i - start);
+      const int64_t first =
+          window > 0 ? std::max(start, i - window + 1) : start;
+      k[i * head_size + i % period] = 1;
+      for (const int64_t key : {first - 1, first, i, i + 1})
+        q[i * head_size + (key + period) % period] = 1;
+    }
+    // A first key's gradient gathers the roundings of its whole document.
+    bench.AllowNoise(4 * (Epsilon(compute) + 3e-6));
+    AttendBothWays(bench, {.q = bench.Values(compute, tokens, q),
+                           .k = bench.Values(compute, tokens, k),
+                           .positions = bench.Values(DType::kI32, 1, positions),
+                           .sequence_length = tokens,
+                           .head_size = head_size,
+                           .window = window,
+                           .scale = 6});
+  };
+}
+
+Scenario DocumentsAcrossEdge(DType compute, int64_t head_size, int64_t edge,
+                             int64_t distance) {
+  AttentionEdges shape{.tokens = edge - distance, .head_size = head_size};
+  for (int64_t i = -distance; i <= distance; ++i) {
+    shape.starts.push_back(shape.tokens);
+    shape.tokens += 2 * edge + 1;
+  }
+  return AttentionAtEdges(compute, shape);
 }
 
 Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,

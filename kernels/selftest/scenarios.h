@@ -41,8 +41,22 @@ struct AttentionCase {
   int64_t sequences, length, heads, key_heads, head_size, window;
   double chance_of_new_document;
   double deviation = 1;
+  float scale = 0;  // 0 for the usual one.
 };
 Scenario Attention(DType compute, const AttentionCase& shape);
+
+// One head of one sequence. Each query gives most of its weight to the keys on
+// both sides of both ends of what it may see, so that one wrong key shows.
+struct AttentionEdges {
+  int64_t tokens, head_size;
+  int64_t window = 0;
+  std::vector<int64_t> starts;  // Of the documents after the first.
+};
+Scenario AttentionAtEdges(DType compute, const AttentionEdges& shape);
+// Documents of two tiles and a token, which start and end at each place within
+// `distance` of an odd multiple of `edge`.
+Scenario DocumentsAcrossEdge(DType compute, int64_t head_size, int64_t edge,
+                             int64_t distance = 1);
 
 Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
                     bool gradient);

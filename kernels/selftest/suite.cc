@@ -157,7 +157,47 @@ Scenarios AttentionWithAlignedHeads(DType compute) {
                                {1, 300, 1, 1, 24, 70, 0},
                                {1, 129, 2, 1, 64, 0, 0},
                                {2, 96, 1, 1, 72, 0, 0.01},
-                               {1, 161, 2, 1, 128, 100, 0}});
+                               {1, 161, 2, 1, 128, 100, 0},
+                               {2, 75, 2, 1, 256, 0, 0.01, 1, 0.1F},
+                               {1, 70, 1, 1, 136, 40, 0}});
+}
+
+// A GPU's tiles are powers of two from 16 to 128, and differ by head size.
+Scenarios EdgesFor(DType compute, int64_t head_size,
+                   std::initializer_list<int64_t> edges) {
+  Scenarios all;
+  for (const int64_t edge : edges) {
+    all.push_back(DocumentsAcrossEdge(compute, head_size, edge));
+    // The last token sweeps an edge as the window does.
+    for (const int64_t beyond : {-1, 0, 1, 2}) {
+      all.push_back(AttentionAtEdges(compute, {.tokens = 3 * edge + beyond,
+                                               .head_size = head_size,
+                                               .window = edge + beyond}));
+    }
+  }
+  return all;
+}
+
+Scenarios AttentionAtTileEdges(DType compute) {
+  Scenarios all = EdgesFor(compute, 64, {16, 32, 64, 128});
+  all.push_back(
+      AttentionAtEdges(compute, {.tokens = 130, .head_size = 64, .window = 2}));
+  all.push_back(
+      AttentionAtEdges(compute, {.tokens = 258,
+                                 .head_size = 64,
+                                 .starts = {126, 127, 128, 129, 130, 257}}));
+  return all;
+}
+
+// The types share their masks, so one is enough where heads are this costly.
+Scenarios AttentionAtTileEdgesOfWideHeads(DType compute) {
+  if (compute != DType::kBF16)
+    return {DocumentsAcrossEdge(compute, 128, 16),
+            DocumentsAcrossEdge(compute, 256, 16)};
+  Scenarios all = EdgesFor(compute, 128, {16, 32, 64, 128});
+  for (Scenario& scenario : EdgesFor(compute, 256, {16, 32, 64}))
+    all.push_back(std::move(scenario));
+  return all;
 }
 
 Scenarios CrossEntropyWithMaskAndPadding(DType compute) {
@@ -205,6 +245,8 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(AttentionWithGroupsWindowsAndDocuments),
           CASE(AttentionOverManyTiles),
           CASE(AttentionWithAlignedHeads),
+          CASE(AttentionAtTileEdges),
+          CASE(AttentionAtTileEdgesOfWideHeads),
           CASE(CrossEntropyWithMaskAndPadding),
           CASE(NaNReachesTheLoss),
           CASE(SumsAddToTheirTotal),

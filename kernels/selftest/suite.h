@@ -9,6 +9,9 @@
 namespace lockstep {
 
 struct ConformanceCase {
+  // Such a case is run on each of a device's attention engines.
+  bool is_attention() const { return name.starts_with("Attention"); }
+
   std::string_view name;
   std::vector<Scenario> (*scenarios)(DType compute);
 };

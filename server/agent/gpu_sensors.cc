@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/logging.h"
+#include "proto/worker_task.h"
 
 namespace lockstep {
 namespace {
@@ -31,7 +32,8 @@ GpuSensors::GpuSensors(const std::vector<v1::Gpu>& gpus) {
     Sensor& sensor = sensors_.emplace_back();
     sensor.kept.set_uuid(gpu.uuid());
     sensor.kept.set_model(gpu.model());
-    nvml_.Call("nvmlDeviceGetHandleByUUID", gpu.uuid().c_str(), &sensor.handle);
+    nvml_.Call("nvmlDeviceGetHandleByUUID", PhysicalUuid(gpu).c_str(),
+               &sensor.handle);
     if (events_ != nullptr && sensor.handle != nullptr &&
         nvml_.Call("nvmlDeviceRegisterEvents", sensor.handle, kNvmlXidEvent,
                    events_) == kNvmlSuccess)

@@ -8,9 +8,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/text.h"
+#include "proto/worker_task.h"
 #include "server/agent/nvml.h"
 
 namespace lockstep {
@@ -144,6 +146,14 @@ GpuInventory FindGpus() {
     gpu.set_compute_capability(found.compute_capability);
     if (const int node = NumaNodeOf(found); node >= 0) gpu.set_numa_node(node);
   }
+  if (inventory.usable.size() == 1 &&
+      !Variable({"LOCKSTEP_CHECK_SHARES_GPU"}).empty()) {
+    v1::Gpu& gpu = inventory.usable[0];
+    gpu.set_memory_bytes(gpu.memory_bytes() / 2);
+    v1::Gpu second = gpu;
+    second.mutable_uuid()->append(kSecondShareSuffix);
+    inventory.usable.push_back(std::move(second));
+  }
   inventory.problem = RepairUtf8(absl::StrJoin(problems, " "));
   return inventory;
 }
@@ -158,7 +168,16 @@ std::map<std::string, std::string> WorkerEnvironment(
   if (assignment.gpus().empty()) return {};
   // A rank sees its peers' GPUs too, or NCCL might not use NVLink to them.
   std::vector<std::string> uuids;
-  for (const v1::Gpu& gpu : assignment.gpus()) uuids.push_back(gpu.uuid());
+  for (const v1::Gpu& gpu : assignment.gpus())
+    uuids.push_back(PhysicalUuid(gpu));
+  if (uuids.size() == 2 && uuids[0] == uuids[1]) {
+    // NCCL refuses two ranks on one GPU unless they seem to be on two hosts. It
+    // then joins them through sockets.
+    return {{"CUDA_VISIBLE_DEVICES", uuids[0]},
+            {"NCCL_HOSTID",
+             fmt::format("lockstep-check-{}", assignment.local_rank())},
+            {"NCCL_NET", "Socket"}};
+  }
   return {{"CUDA_VISIBLE_DEVICES", absl::StrJoin(uuids, ",")}};
 }
 

@@ -32,6 +32,14 @@ class Hosts(ClusterCase):
         ended = self.assert_recovers(job["id"], "resources.workers=3", restarts=1)
         self.assert_blames(ended, 2, "c", "was lost")
 
+    def test_a_gang_over_two_hosts_is_refused_if_one_listens_on_loopback(self) -> None:
+        self.add_hosts("b")
+        self.start("b")
+        self.cluster.start_agent("a", 1, "--advertise-address", "127.0.0.1")
+        result = self.cluster.run("watch", self.cluster.submit())
+        self.assert_exits(result, 1, "several machines", "127.0.0.1", "--advertise-address")
+        self.assertNotIn("Restarting", result.stderr + result.stdout)
+
     def test_workers_that_lose_only_each_other_are_restarted(self) -> None:
         self.add_hosts("ab")
         self.start("ab", "--hang-seconds=3")

@@ -19,23 +19,33 @@ lockstep_test(cuda_kernels
   SOURCES conformance_test.cc large_index_test.cc traffic_test.cc
   DEPS lockstep_conformance lockstep_emulated_cuda)
 
-set(planted_flash ${CMAKE_CURRENT_BINARY_DIR}/planted_flash.cu)
-set(flash ${PROJECT_SOURCE_DIR}/kernels/cuda/flash_forward.cu)
-add_custom_command(OUTPUT ${planted_flash} DEPENDS ${flash} plant.cmake VERBATIM
-  COMMAND ${CMAKE_COMMAND} -DFROM=${flash} -DTO=${planted_flash}
+if(LOCKSTEP_CUTLASS_INCLUDE)
+  lockstep_test(cutlass_layout SOURCES cutlass_layout_test.cu cutlass_layouts.cc DEPS lockstep_emulated_cuda)
+  target_include_directories(cutlass_layout_test SYSTEM PRIVATE ${LOCKSTEP_CUTLASS_INCLUDE})
+  set_target_properties(cutlass_layout_test PROPERTIES UNITY_BUILD OFF)
+  lockstep_emulate(cutlass_layout_test)
+endif()
+
+set(planted ${CMAKE_CURRENT_BINARY_DIR}/planted_attention.cu)
+set(attention ${PROJECT_SOURCE_DIR}/kernels/cuda/attention)
+file(GLOB originals ${attention}/*.h ${attention}/*.cu)
+add_custom_command(OUTPUT ${planted} DEPENDS ${originals} plant.cmake VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DFROM=${attention} -DTO=${planted}
           -P ${CMAKE_CURRENT_SOURCE_DIR}/plant.cmake)
-add_custom_target(planted_flash DEPENDS ${planted_flash})
-add_dependencies(generated_test_sources planted_flash)
-add_library(lockstep_planted OBJECT planted_calls.cu ${planted_flash})
-add_dependencies(lockstep_planted planted_flash)
+add_custom_target(planted_attention DEPENDS ${planted})
+add_dependencies(generated_test_sources planted_attention)
+add_library(lockstep_planted OBJECT planted_calls.cu ${planted})
+add_dependencies(lockstep_planted planted_attention)
+set_target_properties(lockstep_planted PROPERTIES UNITY_BUILD OFF)
+target_compile_options(lockstep_planted PRIVATE -O1)
 lockstep_emulate(lockstep_planted)
 target_link_options(lockstep_planted INTERFACE
   LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate)
 
 lockstep_test(cuda_step
-  SOURCES attention_choice_test.cc gpu_ranks.cc machine_code_test.cc
-          planted_faults_test.cc step_test.cc
-  DEPS lockstep_planted lockstep_cuda_backend lockstep_engine lockstep_emulated_cuda)
+  SOURCES cudnn_engine_test.cc gpu_ranks.cc kernel_choice_test.cc machine_code_test.cc
+          nccl_communicator_test.cc planted_faults_test.cc step_test.cc
+  DEPS lockstep_planted lockstep_cuda_backend lockstep_storage lockstep_emulated_cuda)
 
 get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)
 list(JOIN objects | objects)
@@ -58,11 +68,17 @@ if(LOCKSTEP_HAVE_CUDNN)
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY driverless)
   lockstep_test(cudnn SOURCES cudnn_test.cc DEPS lockstep_cuda
     -Wl,--no-as-needed lockstep_driverless -Wl,--as-needed)
+  # Where the toolkit has a cuDNN of its own, the pinned one is tested too.
+  if(LOCKSTEP_PINNED_CUDNN AND NOT LOCKSTEP_CUDNN_LIBRARY MATCHES "^${LOCKSTEP_PINNED_CUDNN}")
+    add_test(NAME PinnedCudnn COMMAND cudnn_test --gtest_filter=*/90:*/100)
+    set_tests_properties(PinnedCudnn PROPERTIES
+      LABELS cudnn_test ENVIRONMENT LD_LIBRARY_PATH=${LOCKSTEP_PINNED_CUDNN})
+  endif()
 endif()
 
 # The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
 # where a copy of `lockstep` finds the worker that is built on the harness.
-lockstep_test(gpu_jobs SOURCES jobs_test.cc ../end_to_end/command.cc DEPS lockstep_gpus)
+lockstep_test(gpu_jobs SOURCES job_faults_test.cc jobs_test.cc ../end_to_end/command.cc DEPS lockstep_gpus)
 add_dependencies(gpu_jobs_test lockstep)
 if(TARGET lockstep_fake_nvml)
   set(emulated ${PROJECT_BINARY_DIR}/emulated)
@@ -80,4 +96,6 @@ if(TARGET lockstep_fake_nvml)
   gtest_discover_tests(emulated_jobs_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
     TEST_PREFIX Emulated/ PROPERTIES LABELS emulated_jobs_test
     ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:lockstep_fake_nvml>)
+  add_dependencies(emulated_jobs_test emulated-attention-speed emulated-step-speed)
+  lockstep_python_tests(bundle LOCKSTEP_FAKE_NVML=$<TARGET_FILE_DIR:lockstep_fake_nvml>)
 endif()

@@ -1,18 +1,19 @@
 // The real cuDNN compiles our graphs for GPUs that are only described to it.
 // That shows that it accepts them, and nothing about their numbers.
-#include "kernels/cuda/attention_parts.h"
-#include "kernels/cuda/cudnn_plan.h"
+#include "kernels/cuda/attention/cudnn_parts.h"
+#include "kernels/cuda/attention/cudnn_plan.h"
 #include "tests/support/status_matchers.h"
 
 namespace lockstep {
 namespace {
 
-cuda::CudnnTarget Described(int architecture) {
+std::unique_ptr<cuda::CudnnPlanner> PlannerFor(int architecture) {
   const int shared_kib = architecture == 80    ? 163
                          : architecture == 120 ? 99
                                                : 227;
-  return {
-      .description = fmt::format(
+  return ValueOf(cuda::CudnnPlanner::Create(
+      architecture,
+      fmt::format(
           R"({{"deviceVer": {}, "driverVer": 13000, "deviceName": "described",
       "cudaDeviceId": 0, "pciDeviceId": 0, "multiProcessorCount": 108, "warpSize": 32,
       "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": {},
@@ -21,9 +22,9 @@ cuda::CudnnTarget Described(int architecture) {
       "maxThreadsPerSM": 2048, "maxBlockSize": [1024, 1024, 64],
       "maxGridSize": [2147483647, 65535, 65535], "totalGlobalMem": 85899345920,
       "l2CacheSize": 41943040, "smClockRateKHz": 1410000, "memClockRateKHz": 1593000,
-      "isTccDriver": 0, "supportCoopLaunch": 1}})",
-          10 * architecture, shared_kib << 10),
-      .architecture = architecture};
+      "isTccDriver": 0, "memoryBusWidth": 5120, "oversizedSharedMemoryPerBlock": 0,
+      "smCountOrigin": 0, "supportCoopLaunch": 1}})",
+          10 * architecture, shared_kib << 10)));
 }
 
 // Laid out as the transformer's is. Plans never look at the memory.
@@ -45,7 +46,8 @@ AttentionBackward OpOf(DType dtype, int64_t sequences, int64_t length,
            head_size,
            window,
            out,
-           Tensor::Dense(&somewhere, DType::kF32, tokens, heads)},
+           Tensor::Dense(&somewhere, DType::kF32, tokens, heads),
+           UsualAttentionScale(head_size)},
           out,
           qkv.Cols(q),
           qkv.Cols(k),
@@ -54,12 +56,15 @@ AttentionBackward OpOf(DType dtype, int64_t sequences, int64_t length,
 
 class Cudnn : public testing::TestWithParam<int> {
  protected:
-  void SetUp() override { ASSERT_OK(cuda::LoadCudnn()); }
-
-  static void ExpectAccepted(const AttentionBackward& op) {
-    EXPECT_OK(cuda::CudnnPlan::Forward(op.forward, Described(GetParam())));
-    EXPECT_OK(cuda::CudnnPlan::Backward(op, Described(GetParam())));
+  // Returns the backward plan's workspace.
+  int64_t ExpectAccepted(const AttentionBackward& op, int slots = 0) const {
+    EXPECT_OK(planner_->Plan(op.forward, slots));
+    const auto backward = planner_->Plan(op, slots);
+    EXPECT_OK(backward);
+    return backward.ok() ? (*backward)->workspace_bytes() : 0;
   }
+
+  const std::unique_ptr<cuda::CudnnPlanner> planner_ = PlannerFor(GetParam());
 };
 
 INSTANTIATE_TEST_SUITE_P(Sm, Cudnn, testing::Values(80, 90, 100, 120),
@@ -69,16 +74,30 @@ TEST_P(Cudnn, AcceptsOurGraphs) {
   ExpectAccepted(OpOf(DType::kBF16, 8, 2048, 12, 2, 128, 0));
   ExpectAccepted(OpOf(DType::kF16, 16, 1024, 12, 12, 64, 256));
   EXPECT_TRUE(FailsWith(
-      cuda::CudnnPlan::Forward(OpOf(DType::kBF16, 1, 64, 1, 1, 512, 0).forward,
-                               Described(GetParam())),
+      planner_->Plan(OpOf(DType::kBF16, 1, 64, 1, 1, 512, 0).forward, 0),
       {"head size"}));
 }
 
-TEST_F(Cudnn, NeedsLessWorkspaceForFewerHeads) {
+TEST_P(Cudnn, TakesPackedDocumentsOnlyWhereItsBackwardRepeats) {
+  const AttentionBackward op = OpOf(DType::kBF16, 2, 8192, 32, 8, 128, 0);
+  const int version = planner_->version();
+  if (!(GetParam() == 90 && version >= 92500) &&
+      !(GetParam() == 100 && version >= 91801)) {
+    EXPECT_TRUE(
+        FailsWith(planner_->Plan(op, 32), {"packed documents", "9.25"}));
+    return;
+  }
+  // A workspace that was quadratic in each slot would take 128 GiB.
+  EXPECT_LT(ExpectAccepted(op, 32), int64_t{4} << 30);
+  ExpectAccepted(
+      OpOf(DType::kF16, 16, 1024, 4, 4, version >= 92500 ? 256 : 64, 256), 64);
+}
+
+TEST(CudnnWorkspace, IsLessForFewerHeads) {
   const AttentionBackward op = OpOf(DType::kBF16, 1, 4096, 32, 8, 128, 0);
-  const auto workspace_of = [](const AttentionBackward& part) {
-    return ValueOf(cuda::CudnnPlan::Backward(part, Described(90)))
-        ->workspace_bytes();
+  const auto planner = PlannerFor(90);
+  const auto workspace_of = [&](const AttentionBackward& part) {
+    return ValueOf(planner->Plan(part, 0))->workspace_bytes();
   };
   EXPECT_LT(workspace_of(cuda::CutIntoParts(op, {1, 2})[1]),
             workspace_of(op) / 3);

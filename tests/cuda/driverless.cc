@@ -19,6 +19,7 @@ extern "C" {
 
 int cuLibraryLoadData(void** library) { return Pretend(library); }
 int cuLibraryGetKernel(void** kernel) { return Pretend(kernel); }
+int cuKernelGetFunction(void** function) { return Pretend(function); }
 int cuLibraryUnload() { return kSuccess; }
 int cuKernelSetAttribute() { return kSuccess; }
 int cuFuncSetAttribute() { return kSuccess; }

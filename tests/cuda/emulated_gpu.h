@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/cuda_device.h"
 #include "tests/harness/harness.h"
+#include "tests/support/scoped_variable.h"
 #include "tests/support/status_matchers.h"
 
 namespace lockstep {
@@ -12,6 +13,21 @@ inline std::unique_ptr<cuda::CudaDevice> EmulatedGpu(uint64_t seed = 1,
   harness::Reset();
   harness::SetSeed(seed);
   return ValueOf(cuda::CudaDevice::Open(ordinal));
+}
+
+// The same on a machine of this description: see harness.h.
+inline std::unique_ptr<cuda::CudaDevice> EmulatedGpuOf(
+    const std::string& machine, uint64_t seed = 1) {
+  const ScopedVariable described("LOCKSTEP_HARNESS_MACHINE", machine);
+  return EmulatedGpu(seed);
+}
+
+// An H100 that uses the Hopper attention engine.
+inline std::unique_ptr<cuda::CudaDevice> EmulatedHopper(
+    uint64_t seed = 1, const std::string& machine = "") {
+  auto gpu = EmulatedGpuOf(machine, seed);
+  gpu->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu, {})));
+  return gpu;
 }
 
 // Zeroed tensors on a device, and a stream to use them on.

@@ -1,65 +1,13 @@
-// `device: cuda` jobs through the real `lockstep`, against what PyTorch made of
-// the same weights and batches. One copy of this program sits beside the
-// emulated worker, and another beside the real one, where it needs GPUs.
-#include <algorithm>
-#include <csignal>
-
-#include "absl/strings/str_join.h"
-#include "base/environment.h"
-#include "base/machine.h"
-#include "server/agent/gpus.h"
-#include "tests/end_to_end/command.h"
+// Jobs on GPUs, against what PyTorch and the CPU make of the same weights and
+// batches.
+#include "base/random.h"
+#include "tests/cuda/gpu_job.h"
 
 namespace lockstep {
 namespace {
 
 using testing::DoubleNear;
 using testing::Pointwise;
-
-// So that the bundle's check can be tried on a machine with no GPU.
-bool OnCpu() { return Variable({"LOCKSTEP_TEST_DEVICE"}) == "cpu"; }
-
-const char* const kGivenGpus = [] {
-  const char* given = std::getenv("CUDA_VISIBLE_DEVICES");
-  return given != nullptr ? strdup(given) : nullptr;
-}();
-
-void RestoreVisibleGpus() {
-  kGivenGpus != nullptr ? setenv("CUDA_VISIBLE_DEVICES", kGivenGpus, 1)
-                        : unsetenv("CUDA_VISIBLE_DEVICES");
-}
-
-class GpuJob : public JobTest {
- protected:
-  explicit GpuJob(int workers = 2) : workers_(workers) {}
-
-  void SetUp() override {
-    RestoreVisibleGpus();  // JobTest hides them.
-    const GpuInventory found = FindGpus();
-    gpus_ = found.usable;
-    if (OnCpu() || std::ssize(gpus_) >= workers_) return;
-    ASSERT_FALSE(ExecutableFolder().ends_with("/emulated")) << found.problem;
-    GTEST_SKIP() << "it needs " << workers_ << " GPUs. " << found.problem;
-  }
-
-  // Later settings win.
-  Result Train(Arguments settings) const {
-    settings.insert(settings.begin(),
-                    {OnCpu() ? "resources.device=cpu" : "resources.device=cuda",
-                     fmt::format("resources.workers={}", workers_)});
-    return Run(settings);
-  }
-
-  static Json Want(const std::string& family) {
-    return ValueOf(ReadJsonObject(Golden(family + "/expected.json")));
-  }
-  static std::vector<double> Losses(const std::string& family) {
-    return Want(family)["losses"];
-  }
-
-  const int workers_;
-  std::vector<v1::Gpu> gpus_;
-};
 
 struct GoldenCase {
   std::string family;
@@ -98,7 +46,10 @@ TEST_P(GoldenJob, FollowsPyTorch) {
   const auto& [family, precision, workers, graph] = GetParam();
   ASSERT_TRUE(Succeeded(
       Train({"model.path=" + Golden(family), "training.precision=" + precision,
-             fmt::format("tuning.cuda_graph={}", graph)})));
+             fmt::format("tuning.cuda_graph={}", graph),
+             // Left alone, it might never be chosen.
+             precision == "fp16" ? "tuning.attention=builtin"
+                                 : "tuning.attention=auto"})));
   const double tolerance = precision == "fp32" ? 1e-4 : 2e-2;
   EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(tolerance), Losses(family)));
   EXPECT_THAT(Column("workers"), testing::Each(workers));
@@ -115,23 +66,7 @@ TEST_P(GoldenJob, FollowsPyTorch) {
               tolerance);
 }
 
-class ResumedJob : public GpuJob {
- protected:
-  // Leaves only the checkpoint of `step` in "out", as if the job had died
-  // there.
-  void RollBackTo(int step) const {
-    const std::string checkpoints = folder_.Path("out/checkpoints");
-    for (const std::string& attempt : ValueOf(ListFolder(checkpoints))) {
-      const std::string folder = JoinPath(checkpoints, attempt);
-      for (const std::string& name : ListFolder(folder).value_or(Arguments())) {
-        if (!name.starts_with("step-") || std::stoi(name.substr(5)) <= step)
-          continue;
-        ASSERT_OK(RemoveRecursively(JoinPath(folder, name)));
-      }
-    }
-    ASSERT_OK(RemoveRecursively(folder_.Path("out/model")));
-  }
-};
+using ResumedJob = GpuJob;
 
 TEST_F(ResumedJob, EndsWithTheSameBits) {
   const Arguments job = {"training={precision: bf16, steps: 6}",
@@ -150,10 +85,12 @@ TEST_F(ResumedJob, EndsWithTheSameBits) {
 
 TEST_F(ResumedJob, MeasuredBucketsGiveTheBitsOfAnyOthers) {
   const std::string job = "training={precision: bf16, steps: 3}";
-  ASSERT_TRUE(Succeeded(Train({job})));
+  const std::string untimed =
+      "tuning={attention: builtin, measure_matmuls: false}";
+  ASSERT_TRUE(Succeeded(Train({job, untimed})));
   EXPECT_TRUE(PathExists(folder_.Path("out/bucket-choices.json")));
-  ASSERT_TRUE(Succeeded(
-      Train({job, "tuning.bucket_mib=0.001", Set("output_dir", "given")})));
+  ASSERT_TRUE(Succeeded(Train(
+      {job, untimed, "tuning.bucket_mib=0.001", Set("output_dir", "given")})));
   EXPECT_TRUE(Weights() == Weights("given"));
 }
 
@@ -165,7 +102,8 @@ TEST_F(ResumedJob, MovesBetweenShardingModesWorkerCountsAndDevices) {
            {"resources.workers=1"},
            {"tuning={sharding: optimizer, algorithm: tree}"},
            {"resources={device: cpu, workers: 3}"},
-           {"tuning={sharding: gradients, cuda_graph: false}"}}) {
+           {"tuning={sharding: gradients, cuda_graph: false, algorithm: "
+            "auto}"}}) {
     layout.push_back("checkpoint={every_steps: 4, keep: 10}");
     const Result result = Train(layout);
     ASSERT_TRUE(
@@ -176,10 +114,58 @@ TEST_F(ResumedJob, MovesBetweenShardingModesWorkerCountsAndDevices) {
   }
 }
 
-class OneGpuJob : public GpuJob {
+// Documents and chats of many lengths, some longer than a tile.
+class PackedJob : public GpuJob,
+                  public testing::WithParamInterface<std::string> {
  protected:
-  OneGpuJob() : GpuJob(1) {}
+  std::string WriteRecords() const {
+    Random random(1);
+    const auto words = [&] {
+      std::string text;
+      for (int64_t count = random.Between(1, 7) * random.Between(1, 5);
+           count > 0; --count)
+        text +=
+            std::array{"to ", "be ", "or ", "not "}.at(random.Between(0, 3));
+      return text;
+    };
+    std::string lines;
+    for (int i = 0; i < 60; ++i) {
+      const Json chat =
+          Json::array({{{"role", "user"}, {"content", "Go on."}},
+                       {{"role", "assistant"}, {"content", words()}}});
+      lines += (GetParam() == "text" ? Json{{"text", words() + words()}}
+                                     : Json{{"messages", chat}})
+                   .dump() +
+               "\n";
+    }
+    return folder_.Write("records.jsonl", lines);
+  }
 };
+
+INSTANTIATE_TEST_SUITE_P(Each, PackedJob, testing::Values("text", "chats"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(PackedJob, FollowsTheCpuOnTheFastestEngineAndResumesToTheSameBits) {
+  Arguments job = {"data.train=" + WriteRecords(),
+                   "data.tokenizer=bytes",
+                   "data.chat_template=plain",
+                   "data.sequence_length=200",
+                   "training={precision: bf16, steps: 4, global_batch_size: 3}",
+                   "checkpoint.every_steps=2"};
+  ASSERT_TRUE(Succeeded(Train(job)));
+  if (OnHarness()) {
+    EXPECT_TRUE(Mentions(Contents(folder_.Path("out/kernel-choices.txt")),
+                         {"attention=hopper"}));
+  }
+  const std::string undisturbed = Weights();
+  RollBackTo(2);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 2"}));
+  EXPECT_TRUE(Weights() == undisturbed);
+  job.insert(job.end(), {"resources.device=cpu", Set("output_dir", "cpu")});
+  ASSERT_TRUE(Succeeded(Train(job)));
+  EXPECT_THAT(Column("loss"),
+              Pointwise(DoubleNear(1e-2), Column("loss", "cpu")));
+}
 
 TEST_F(OneGpuJob, PackedChatsScoreAsTheyDoOneByOne) {
   for (const std::string precision : {"fp32", "bf16"}) {
@@ -242,98 +228,14 @@ TEST_F(GpuJob, ThePlanIsForAsManyWorkersAsRunTakes) {
 }
 
 TEST(SelfTest, PassesOnTheCpuAndNamesEachCase) {
-  const Result result = Lockstep({"selftest", "--device", "cpu"});
+  const Result result =
+      Lockstep({"selftest", "--device", "cpu", "--only", "Ways"});
   EXPECT_TRUE(Succeeded(result));
   EXPECT_TRUE(Mentions(result.out, {"CPU", "ok     F16  RopeBothWays"}));
-}
-
-// A coordinator, and an agent that is given two GPUs, out of their order.
-class GpuCluster : public GpuJob {
- protected:
-  ~GpuCluster() override { unsetenv("LOCKSTEP_COORDINATOR"); }
-
-  void SetUp() override {
-    if (OnCpu()) GTEST_SKIP() << "it is about GPUs";
-    GpuJob::SetUp();
-    if (IsSkipped() || HasFailure()) return;
-    coordinator_.emplace(Arguments{"coordinator", "--state-dir",
-                                   folder_.Path("state"), "--listen",
-                                   "127.0.0.1:0"});
-    ASSERT_TRUE(Eventually([&] {
-      const std::string log = coordinator_->ErrorsSoFar();
-      const size_t at = log.find("127.0.0.1:");
-      if (at == std::string::npos) return false;
-      const size_t end = log.find_first_not_of("0123456789", at + 10);
-      return setenv("LOCKSTEP_COORDINATOR", log.substr(at, end - at).c_str(),
-                    1) == 0;
-    }));
-    allowed_ = {gpus_.back().uuid(), gpus_.front().uuid()};
-    setenv("CUDA_VISIBLE_DEVICES", absl::StrJoin(allowed_, ",").c_str(), 1);
-    agent_.emplace(Arguments{"agent"});
-    RestoreVisibleGpus();
-  }
-
-  std::string Submit(Arguments settings) const {
-    settings.push_back("resources.device=cuda");
-    const Result submitted = Lockstep(With("submit", settings));
-    EXPECT_TRUE(Succeeded(submitted));
-    return submitted.out.substr(0, submitted.out.find('\n'));
-  }
-
-  static Json Status(const std::string& id) {
-    return Json::parse(Lockstep({"status", id, "--json"}).out);
-  }
-
-  std::vector<std::string> allowed_;
-  std::optional<Command> coordinator_;
-  std::optional<Command> agent_;
-};
-
-TEST_F(GpuCluster, AKilledRankIsBlamedAndTheJobGoesOnAsItWouldHave) {
-  const Arguments endless = {
-      "resources.workers=2", "training.steps=1000000", "schedule.kind=constant",
-      "checkpoint.every_steps=2", "tuning.sharding=optimizer"};
-  const std::string id = Submit(endless);
-  ASSERT_TRUE(
-      Eventually([&] { return Status(id).value("checkpoint_step", 0) > 0; }));
-  const Json before = Status(id);
-  const pid_t rank_1 = before["workers"][1]["pid"];
-  ASSERT_GT(rank_1, 0);
-  kill(rank_1, SIGKILL);
-  ASSERT_TRUE(Eventually([&] {
-    const Json job = Status(id);
-    return job["attempt"] == 2 &&
-           job["checkpoint_step"] > before["checkpoint_step"].get<int>() + 2;
-  }));
-  EXPECT_EQ(Status(id)["failures"][0]["rank"], 1);
-  ASSERT_TRUE(Succeeded(Lockstep({"cancel", id})));
-  Lockstep({"wait", id});
-
-  Arguments undisturbed = endless;
-  undisturbed[1] = fmt::format("training.steps={}", Metrics().size());
-  undisturbed.push_back(Set("output_dir", "undisturbed"));
-  ASSERT_TRUE(Succeeded(Lockstep({"wait", Submit(undisturbed)})));
-  EXPECT_EQ(Column("loss"), Column("loss", "undisturbed"));
-}
-
-TEST_F(GpuCluster, EachRankSeesItsJobsGpusAndTakesItsOwn) {
-  for (const int workers : {2, 1}) {
-    const std::string id = Submit({"training.steps=2",
-                                   fmt::format("resources.workers={}", workers),
-                                   Set("output_dir", std::to_string(workers))});
-    ASSERT_TRUE(Succeeded(Lockstep({"wait", id})));
-    std::vector<std::string> used;
-    const Json job = Status(id);
-    for (const Json& worker : job["workers"]) used.push_back(worker["gpu"]);
-    ASSERT_EQ(used.size(), workers);
-    EXPECT_THAT(used, testing::IsSubsetOf(allowed_));
-    const std::string logs = Lockstep({"logs", id}).out;
-    for (const std::string& uuid : used) {
-      EXPECT_TRUE(
-          Mentions(logs, {fmt::format("Using {} of CUDA_VISIBLE_DEVICES={}.",
-                                      uuid, absl::StrJoin(used, ","))}));
-    }
-  }
+  EXPECT_THAT(result.out, testing::Not(testing::HasSubstr("Attention")));
+  EXPECT_TRUE(
+      Mentions(Lockstep({"selftest", "--device", "cpu", "--only", "ways"}).err,
+               {"No case", "--only"}));
 }
 
 }  // namespace

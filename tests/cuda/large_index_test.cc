@@ -119,7 +119,11 @@ TEST_F(LargeIndexes, RowsFarApart) {
               Each(3 - 3 * 9));
 
   // Each token is a document, so it attends to itself alone.
-  for (const int64_t head_size : {64, 2}) {
+  for (const auto& [head_size, hopper] :
+       {std::pair<int64_t, bool>{64, false}, {2, false}, {64, true}}) {
+    if (hopper)
+      gpu_->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu_, {})));
+    tensors_.stream().Run(Zero{Last(d_x)});
     const Range head{0, head_size};
     const Tensor in = half.Cols(head);
     const AttentionForward op{in,
@@ -130,7 +134,8 @@ TEST_F(LargeIndexes, RowsFarApart) {
                               head_size,
                               0,
                               d_x.Cols(head),
-                              Small(DType::kF32, 0, 2, 1)};
+                              Small(DType::kF32, 0, 2, 1),
+                              0.1F};
     EXPECT_THAT(After(op, op.out), Each(3));
     const auto beside = [&](int64_t index) {
       return d_x.Cols(head.Shifted(64 * index));

@@ -60,16 +60,19 @@ std::map<std::string, std::map<std::string, Resources>> Reports() {
 int MostThreadsOf(const std::string& kernel) {
   if (Holds(kernel, "CrossEntropy")) return 1024;
   if (Holds(kernel, "Norm")) return 512;
+  if (Holds(kernel, "Hopper") && !Holds(kernel, "QueryNotes")) return 384;
   // Two blocks of 128, so that one computes while the other waits for tiles.
   return 256;
 }
 
 TEST(Ptxas, NoHotKernelSpillsAndEveryKernelFitsItsBlock) {
   const auto reports = Reports();
-  ASSERT_EQ(reports.size(), Architectures().size());
-  for (const std::string& architecture : Architectures()) {
+  ASSERT_EQ(reports.size(), Architectures().size() + 1);
+  EXPECT_EQ(reports.at("90a").size(), 24);
+  for (const std::string& architecture : Architectures())
     EXPECT_GT(reports.at(architecture).size(), 100);
-    for (const auto& [kernel, used] : reports.at(architecture)) {
+  for (const auto& [architecture, kernels] : reports) {
+    for (const auto& [kernel, used] : kernels) {
       SCOPED_TRACE(fmt::format("{} on sm_{}", kernel, architecture));
       EXPECT_GT(used.registers, 0);
       EXPECT_LE(used.registers * MostThreadsOf(kernel), 65536);
@@ -82,6 +85,22 @@ TEST(Ptxas, NoHotKernelSpillsAndEveryKernelFitsItsBlock) {
   }
 }
 
+TEST(Ptxas, KeepsEveryWgmmaAsynchronousAndHonoursTheRegisterLimits) {
+  for (const std::string& object : Objects()) {
+    const std::string report = Contents(object + ".txt");
+    for (const char* complaint :
+         {"serialized", "Performance Loss", "ignored", "injected"})
+      EXPECT_FALSE(Holds(report, complaint)) << report;
+  }
+  // With any other number, setmaxnreg would wait for ever or fault.
+  const auto reports = Reports();
+  for (const auto& [kernel, used] : reports.at("90a")) {
+    if (!Holds(kernel, "QueryNotes")) {
+      EXPECT_EQ(used.registers, 168) << kernel;
+    }
+  }
+}
+
 // By mangled name.
 std::map<std::string, std::string> Disassemble(
     const std::string& architecture) {
@@ -89,6 +108,8 @@ std::map<std::string, std::string> Disassemble(
   const UniqueFd out =
       ValueOf(OpenFile(folder.Path("sass"), O_WRONLY | O_CREAT));
   for (const std::string& object : Objects()) {
+    if (!Holds(Contents(object + ".txt"), "'sm_" + architecture + "'"))
+      continue;
     const auto process = ValueOf(Subprocess::Start(
         {.arguments = {LOCKSTEP_CUOBJDUMP, "-sass", "-arch",
                        "sm_" + architecture, object},
@@ -144,7 +165,29 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
     }
   }
   EXPECT_EQ(instances.size(), wanted.size());
-  EXPECT_EQ(instances["Flash"], 12);
+  EXPECT_EQ(instances["Flash"], 18);
+}
+
+TEST(HopperDisassembly, UsesWgmmaAndTmaAndOverlapsItsExponentials) {
+  if (!PathExists(LOCKSTEP_CUOBJDUMP)) GTEST_SKIP() << "cuobjdump is missing";
+  int instances = 0;
+  for (const auto& [kernel, code] : Disassemble("90a")) {
+    EXPECT_FALSE(Holds(code, " ATOM") || Holds(code, " RED")) << kernel;
+    if (Holds(kernel, "QueryNotes")) continue;
+    ++instances;
+    for (const char* instruction :
+         {"HGMMA.64x", "UTMALDG.3D", "USETMAXREG", "STG.E.128"})
+      EXPECT_TRUE(Holds(code, instruction))
+          << kernel << " lacks " << instruction;
+    // From the wait that leaves one matmul running to the wait for that one.
+    const size_t begin = code.find("DEPBAR.LE gsb0, 0x1");
+    ASSERT_NE(begin, std::string::npos) << kernel;
+    const Words pieces = absl::StrSplit(
+        code.substr(begin, code.find("DEPBAR.LE gsb0, 0x0", begin) - begin),
+        "MUFU.EX2");
+    EXPECT_GE(pieces.size(), 16) << kernel;
+  }
+  EXPECT_EQ(instances, 18);
 }
 
 }  // namespace

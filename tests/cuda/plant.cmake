@@ -1,7 +1,17 @@
-# cmake -DFROM=flash_forward.cu -DTO=copy.cu -P plant.cmake
-# Writes the copy with two faults that planted_faults.h can switch on.
+# cmake -DFROM=kernels/cuda/attention -DTO=copy.cu -P plant.cmake
+# Writes the Tensor Core attention kernels as one file, in a namespace of their
+# own, with faults that planted_faults.h can switch on.
 
-file(READ ${FROM} text)
+set(text "")
+foreach(name fragments.h flash_tiles.h hopper_tiles.h hopper_pipeline.h flash_forward.cu
+             flash_backward.cu hopper_forward.cu hopper_backward.cu)
+  file(READ ${FROM}/${name} part)
+  # scripts/reached.py follows the first line.
+  string(APPEND text "// Made from \"kernels/cuda/attention/${name}\"\n${part}")
+endforeach()
+string(REGEX REPLACE "#pragma once|#include \"kernels/cuda/attention/(frag|flash|hopper)[a-z_]*.h\""
+       "" text "${text}")
+
 function(plant old new)
   string(FIND "${text}" "${old}" at)
   if(at EQUAL -1)
@@ -11,12 +21,31 @@ function(plant old new)
   set(text "${text}" PARENT_SCOPE)
 endfunction()
 
-plant("AwaitTiles();\n    if (key + kKeys < end)"
+plant("namespace lockstep::cuda" "namespace lockstep::cuda::faulty")
+# One instance of each kernel is enough, and is quick to compile.
+foreach(call "function(Instance<T, 256>())" "function(Instance<T, 128>())"
+             "with_type(Instance<__half>())")
+  plant("return ${call};" "return cudaErrorInvalidValue;")
+endforeach()
+
+plant("AwaitTiles();\n    if (key + kKeys < end) tiles.k"
       "CommitCopies();
     WaitCopies<0>();
-    if (planted != Fault::kDroppedBarrier) __syncthreads();
-    if (key + kKeys < end)")
-plant("query < a.tokens)" "query < a.tokens + (planted == Fault::kIndexOffByOne ? 1 : 0))")
-plant("RunFlash(" "RunPlantedFlash(")
-plant("FlashSupports(" "PlantedFlashSupports(")
-file(WRITE ${TO} "#include \"tests/cuda/planted_faults.h\"\n${text}")
+    if (!Planted(Fault::kDroppedBarrier)) __syncthreads();
+    if (key + kKeys < end) tiles.k")
+plant("== 0 && query < a.tokens)" "== 0 && query < a.tokens + Planted(Fault::kIndexOffByOne))")
+plant("key >= latest_first_key" "key + Planted(Fault::kUnmaskedKey) >= latest_first_key")
+plant("first >= latest_first_key" "first + Planted(Fault::kUnmaskedKeyInBackward) >= latest_first_key")
+plant("first + Tiles::kKeys - 1)" "first + Tiles::kKeys - 1 - Planted(Fault::kQueriesEndEarly))")
+plant("piece.first + kKeys - 1)" "piece.first + kKeys - 1 - Planted(Fault::kQueriesEndEarly))")
+plant("WaitForPhase(filled" "if (!Planted(Fault::kNoWaitForTile)) WaitForPhase(filled")
+plant("WaitForPhase(released" "if (!Planted(Fault::kNoWaitForSlot)) WaitForPhase(released")
+plant("AwaitSums<0>(d_v, d_k);\n        ring.Release(turn);"
+      "if (Planted(Fault::kSlotReleasedEarly)) ring.Release(turn);
+        AwaitSums<0>(d_v, d_k);
+        if (!Planted(Fault::kSlotReleasedEarly)) ring.Release(turn);")
+plant("CU_TENSOR_MAP_SWIZZLE_128B"
+      "Planted(Fault::kWrongSwizzle) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B")
+plant("AwaitSums<0>(d_weights);" "if (!Planted(Fault::kSumsReadEarly)) AwaitSums<0>(d_weights);")
+file(WRITE ${TO} "// Made from \"tests/cuda/plant.cmake\"
+#include \"tests/cuda/planted_faults.h\"\n${text}")

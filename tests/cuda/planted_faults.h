@@ -1,5 +1,5 @@
-// Faults that a test can switch on in the production code. The build plants two
-// in a copy of flash_forward.cu, and the rest between us and NVIDIA's
+// Faults that a test can switch on in the production code. The build plants
+// most in a copy of the attention kernels, and the rest between us and NVIDIA's
 // libraries.
 #pragma once
 
@@ -13,6 +13,14 @@ enum class Fault : uint8_t {
   kNone,
   kDroppedBarrier,
   kIndexOffByOne,
+  kUnmaskedKey,
+  kUnmaskedKeyInBackward,
+  kQueriesEndEarly,
+  kNoWaitForTile,
+  kNoWaitForSlot,
+  kSlotReleasedEarly,
+  kWrongSwizzle,
+  kSumsReadEarly,
   kMissingEventWait,
   kWrongLeadingDimension,
   kFrozenScalar,
@@ -20,7 +28,18 @@ enum class Fault : uint8_t {
 
 inline Fault planted = Fault::kNone;
 
-// RunFlash, from that copy.
-cudaError_t RunPlantedFlash(const AttentionForward& op, const Queue& queue);
+inline bool Planted(Fault fault) { return planted == fault; }
+
+// That copy.
+namespace faulty {
+
+cudaError_t RunFlash(const AttentionForward& op, const Queue& queue,
+                     const int32_t* done_tokens);
+cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
+                     const int32_t* done_tokens);
+cudaError_t RunHopper(const AttentionForward& op, const Queue& queue);
+cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue);
+
+}  // namespace faulty
 
 }  // namespace lockstep::cuda

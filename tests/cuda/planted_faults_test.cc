@@ -7,6 +7,7 @@
 
 #include "comm/nccl_communicator.h"
 #include "kernels/selftest/scenarios.h"
+#include "kernels/selftest/suite.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
 #include "worker/self_test.h"
@@ -23,22 +24,38 @@ class PlantedFault : public testing::Test {
   ~PlantedFault() override { cuda::planted = Fault::kNone; }
 };
 
+enum class Kernels : uint8_t { kFlash, kHopper };
+
 class PlantedAttention final : public cuda::AttentionEngine {
  public:
+  explicit PlantedAttention(Kernels kernels) : kernels_(kernels) {}
+
   absl::Status Run(const AttentionForward& op,
                    const cuda::Queue& queue) override {
-    return cuda::StatusOf(cuda::RunPlantedFlash(op, queue), "AttentionForward");
+    return Queue(op, queue);
   }
   absl::Status Run(const AttentionBackward& op,
                    const cuda::Queue& queue) override {
-    return cuda::StatusOf(cuda::RunFlash(op, queue), "AttentionBackward");
+    return Queue(op, queue);
   }
+
+ private:
+  template <typename Attention>
+  absl::Status Queue(const Attention& op, const cuda::Queue& queue) const {
+    return cuda::StatusOf(kernels_ == Kernels::kHopper
+                              ? cuda::faulty::RunHopper(op, queue)
+                              : cuda::faulty::RunFlash(op, queue, nullptr),
+                          "Attention");
+  }
+
+  const Kernels kernels_;
 };
 
-std::unique_ptr<cuda::CudaDevice> GpuWith(Fault fault, uint64_t seed = 1) {
+std::unique_ptr<cuda::CudaDevice> GpuWith(Fault fault, uint64_t seed = 1,
+                                          Kernels kernels = Kernels::kFlash) {
   cuda::planted = fault;
   auto gpu = EmulatedGpu(seed);
-  gpu->UseAttention(std::make_unique<PlantedAttention>());
+  gpu->UseAttention(std::make_unique<PlantedAttention>(kernels));
   return gpu;
 }
 
@@ -64,6 +81,44 @@ TEST_F(PlantedFault, ADroppedBarrier) {
 TEST_F(PlantedFault, AnIndexOffByOne) {
   EXPECT_TRUE(FailsWith(CheckAttention(Fault::kIndexOffByOne, 1),
                         {"AttentionForward", "overwritten"}));
+}
+
+TEST_F(PlantedFault, AMaskThatIsOneTokenOffAtATilesEdge) {
+  const std::vector<ConformanceCase> suite = ConformanceSuite();
+  const std::vector<Scenario> edges =
+      std::ranges::find(suite, "AttentionAtTileEdges", &ConformanceCase::name)
+          ->scenarios(DType::kBF16);
+  for (const Kernels kernels : {Kernels::kFlash, Kernels::kHopper}) {
+    EXPECT_OK(CheckScenarios(edges, {GpuWith(Fault::kNone, 1, kernels).get()}));
+    for (const Fault fault : {Fault::kUnmaskedKey, Fault::kQueriesEndEarly})
+      EXPECT_TRUE(
+          FailsWith(CheckScenarios(edges, {GpuWith(fault, 1, kernels).get()}),
+                    {"should be"}));
+  }
+  EXPECT_TRUE(FailsWith(
+      CheckScenarios(
+          edges,
+          {GpuWith(Fault::kUnmaskedKeyInBackward, 1, Kernels::kHopper).get()}),
+      {"should be"}));
+}
+
+TEST_F(PlantedFault, HoppersPipeline) {
+  // Long enough to go round each ring.
+  const Scenario scenario = Attention(DType::kBF16, {1, 400, 3, 1, 8, 0, 0});
+  for (uint64_t seed = 1; seed <= 3; ++seed) {
+    const auto check = [&](Fault fault) {
+      return CheckScenarios({scenario},
+                            {GpuWith(fault, seed, Kernels::kHopper).get()});
+    };
+    EXPECT_OK(check(Fault::kNone));
+    for (const Fault fault : {Fault::kNoWaitForTile, Fault::kNoWaitForSlot}) {
+      EXPECT_TRUE(FailsWith(check(fault), {"failed on the GPU"}));
+      EXPECT_TRUE(Mentions(harness::LastErrorText(), {"Hopper"}));
+    }
+    EXPECT_TRUE(FailsWith(check(Fault::kSlotReleasedEarly), {"should be"}));
+    EXPECT_TRUE(FailsWith(check(Fault::kWrongSwizzle), {"should be"}));
+    EXPECT_TRUE(FailsWith(check(Fault::kSumsReadEarly), {"AttentionBackward"}));
+  }
 }
 
 TEST_F(PlantedFault, AWrongLeadingDimension) {

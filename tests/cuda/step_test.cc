@@ -2,8 +2,6 @@
 // is lost.
 #include <unistd.h>
 
-#include <atomic>
-
 #include "comm/nccl_communicator.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
@@ -100,71 +98,6 @@ TEST(GpuStep, IsOneLaunchAndOneWaitFromTheFirstOn) {
       EXPECT_OK(rank.status());
     }
   }
-}
-
-// Rank 1 stays alive but silent, from before it connects or from just after,
-// until rank 0 has given up.
-absl::Status WaitForASilentPeer(bool peer_connects, bool abandon) {
-  return OnGpuRanks(
-             2, 1,
-             [&](cuda::CudaDevice& gpu, int rank,
-                 Rendezvous& rendezvous) -> absl::StatusOr<Numbers> {
-               GangOptions options{.rank = rank, .size = 2};
-               if (rank == 1) {
-                 const auto nccl = peer_connects
-                                       ? ConnectNccl(gpu, options, rendezvous)
-                                       : nullptr;
-                 RETURN_IF_ERROR(rendezvous.Get("gave up").status());
-                 return Numbers();
-               }
-               std::atomic<bool> waiting = !peer_connects;
-               options.abandoned = [&] { return abandon && waiting; };
-               if (!abandon)
-                 options.timeout = std::chrono::seconds(peer_connects ? 3 : 0);
-               const auto nccl = ConnectNccl(gpu, options, rendezvous);
-               absl::Status status = nccl.status();
-               if (nccl.ok()) {
-                 GpuTensors tensors(gpu);
-                 (*nccl)->AllReduce(tensors.New(DType::kF32, 1, 8),
-                                    tensors.stream());
-                 waiting = true;
-                 status = tensors.stream().Synchronize();
-               }
-               RETURN_IF_ERROR(rendezvous.Put("gave up", ""));
-               RETURN_IF_ERROR(status);
-               return Numbers();
-             })[0]
-      .status();
-}
-
-TEST(Nccl, SetUpAndCollectivesCanBeAbandonedAndTimeOut) {
-  for (const bool peer_connects : {false, true}) {
-    EXPECT_TRUE(
-        FailsWith(WaitForASilentPeer(peer_connects, true), {"given up"}));
-    EXPECT_TRUE(
-        FailsWith(WaitForASilentPeer(peer_connects, false), {"nothing ended"}));
-  }
-}
-
-TEST(Nccl, TheJobSetsItsVariablesUnlessTheUserHas) {
-  const auto forget = [] {
-    unsetenv("NCCL_ALGO");
-    unsetenv("NCCL_SOCKET_IFNAME");
-  };
-  forget();
-  ConfigureNccl({.address = "127.0.0.1", .tree = true});
-  EXPECT_STREQ(getenv("NCCL_ALGO"), "allreduce:tree");
-  EXPECT_STREQ(getenv("NCCL_SOCKET_IFNAME"), "=lo");
-  EXPECT_OK(RunOnGpus(TinyGpuJob("gpt2",
-                                 "resources {workers: 2} tuning {sharding: "
-                                 "SHARDING_OPTIMIZER}"))[0]
-                .status());
-  setenv("NCCL_ALGO", "NVLS", 1);
-  setenv("NCCL_SOCKET_IFNAME", "ib", 1);
-  ConfigureNccl({.address = "127.0.0.1"});
-  EXPECT_STREQ(getenv("NCCL_ALGO"), "NVLS");
-  EXPECT_STREQ(getenv("NCCL_SOCKET_IFNAME"), "ib");
-  forget();
 }
 
 TEST(CudaDevice, RunningOutOfMemorySaysWhatToDoAndDoesNotStick) {

@@ -118,10 +118,16 @@ class AttentionTraffic : public KernelTraffic,
   // Forward's and backward's, for one head.
   std::array<harness::Traffic, 2> Attend(int64_t document_length) {
     const auto head = [&] { return Half(kLength, GetParam()); };
-    const AttentionForward op{
-        head(),          head(),     head(), Counting(kLength, document_length),
-        kLength,         GetParam(), 0,      head(),
-        Wide(kLength, 1)};
+    const AttentionForward op{head(),
+                              head(),
+                              head(),
+                              Counting(kLength, document_length),
+                              kLength,
+                              GetParam(),
+                              0,
+                              head(),
+                              Wide(kLength, 1),
+                              1};
     return {Count(op),
             Count(AttentionBackward{op, head(), head(), head(), head(),
                                     Wide(kLength, 2 * GetParam())})};
@@ -147,6 +153,20 @@ TEST_P(AttentionTraffic, StoresOnlyItsResultsAndSkipsWhatIsMasked) {
     EXPECT_LT(32 * traffic.loads.sectors, 1.05 * traffic.loads.distinct_bytes);
     EXPECT_LT(32 * traffic.stores.sectors, 1.05 * traffic.stores.bytes);
   }
+}
+
+TEST_P(AttentionTraffic, HopperSkipsHiddenTilesAndLoadsByTma) {
+  gpu_->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu_, {})));
+  const int64_t head_bytes = 2 * kLength * GetParam();
+  const auto [forward, backward] = Attend(kLength);
+  // Of 16 pairs of tiles, 10 are on or below the diagonal.
+  EXPECT_EQ(forward.mmas, 10 * 2 * Mmas(128));
+  EXPECT_EQ(backward.mmas, 10 * 7 * Mmas(128));
+  EXPECT_EQ(forward.bulk_copied_bytes, head_bytes + 10 * 2 * head_bytes / 4);
+  EXPECT_EQ(forward.stores.bytes, head_bytes + 4 * kLength);
+  EXPECT_LT(32 * forward.stores.sectors, 1.05 * forward.stores.bytes);
+  const auto [packed_forward, packed_backward] = Attend(128);
+  EXPECT_EQ(packed_forward.mmas + packed_backward.mmas, 4 * 9 * Mmas(128));
 }
 
 TEST_P(AttentionTraffic, PackedDocumentsCostOnlyTheirOwnSquares) {

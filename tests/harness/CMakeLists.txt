@@ -9,8 +9,8 @@ lockstep_library(harness
           lt_matmul.cc lt_problem.cc lt_product.cc nccl_algorithms.cc
           nccl_collective.cc nccl_communicator.cc peer_mesh.cc process_state.cc
           request_log.cc runtime_devices.cc runtime_launch.cc runtime_memory.cc
-          simt_block.cc simt_memory.cc simt_warp.cc streams.cc tile_product.cc
-          work_queue.cc
+          simt_block.cc simt_mbarrier.cc simt_memory.cc simt_warp.cc simt_wgmma.cc
+          streams.cc tensor_map.cc tile_product.cc work_queue.cc
   DEPS lockstep_cuda_headers absl::symbolize Boost::context Threads::Threads)
 set_target_properties(lockstep_harness PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 if(LOCKSTEP_SANITIZE)

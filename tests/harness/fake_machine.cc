@@ -96,7 +96,6 @@ FakeMachine ReadFakeMachine() {
   int count = 2;
   int lost = -1;
   int mig = -1;
-  std::string host;
   for (const std::string& setting :
        SplitText(Variable({"LOCKSTEP_HARNESS_MACHINE"}), ',')) {
     const std::vector<std::string> parts = SplitText(setting, '=');
@@ -128,13 +127,13 @@ FakeMachine ReadFakeMachine() {
     } else if (key == "mig") {
       mig = number(value);
     } else if (key == "host") {
-      host = value;
+      machine.host = value;
     } else {
       RejectSetting(setting);
     }
   }
   for (int i = 0; i < count; ++i) {
-    machine.gpus.push_back(MakeGpu(host, i));
+    machine.gpus.push_back(MakeGpu(machine.host, i));
     machine.gpus[i].lost = i == lost;
     machine.gpus[i].mig = i == mig;
   }

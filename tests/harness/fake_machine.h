@@ -24,7 +24,8 @@ struct FakeMachine {
   size_t memory_bytes = size_t{80} << 30;
   int sm_count = 4;
   std::string driver = "580.65.06";  // Empty if there is none.
-  std::vector<FakeGpu> gpus;         // In PCI order.
+  std::string host;
+  std::vector<FakeGpu> gpus;  // In PCI order.
 
   // The newest CUDA that the driver runs, as 1000 * major + 10 * minor, or 0.
   int DriverCudaVersion() const;

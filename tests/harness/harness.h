@@ -4,11 +4,17 @@
 // Queued work runs only inside a call that waits for it or polls it, in a
 // seeded order, so a rank that stops polling also stalls its peers. Every
 // refusal and fault is explained on standard error. Timed events see each
-// kernel, copy or collective take a microsecond.
+// kernel, copy, collective and mma.sync take a microsecond.
 //
 // Environment, read at the first call and by Reset():
 //   LOCKSTEP_HARNESS_SEED              a number; 1 if unset
 //   LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE  if set, as OfferBiasEpilogue(false)
+//   LOCKSTEP_HARNESS_FASTEST_OFFER     0, 1 or 2: cuBLASLt offers three
+//                                      algorithms, and the others are slower
+//   LOCKSTEP_HARNESS_NCCL_FAULT        "shm:RANK" or "registration:RANK": what
+//                                      that rank's machine refuses NCCL
+//   LOCKSTEP_HARNESS_WGMMA             "wrong", "faults" or "hangs": what a
+//                                      kernel that uses the instruction does
 //   LOCKSTEP_HARNESS_MACHINE           comma-separated key=value, such as
 //                                      "gpus=4,capability=8.6,lost=2":
 //     gpus        2
@@ -70,6 +76,8 @@ struct Traffic {
   int64_t mmas = 0;            // Counted once a warp, as are the next two.
   int64_t matrix_loads = 0;    // ldmatrix instructions.
   int64_t bank_conflicts = 0;  // Passes beyond one for each 8x8 matrix.
+  int64_t bulk_copied_bytes =
+      0;  // By TMA. A wgmma counts as the mmas that it equals.
 };
 
 // Counting slows kernels down, so it is on only between these two. It covers
@@ -88,6 +96,8 @@ struct CallCounts {
   int64_t graph_launches = 0;
   int64_t heuristic_queries = 0;
   int64_t matmuls = 0;
+  int64_t matmuls_by_offer[3] = {};
+  int64_t matmuls_on_fewer_sms = 0;
   int64_t collectives = 0;
 };
 

@@ -29,6 +29,7 @@ struct LtAlgorithm {
   uint64_t family = 0;
   uint64_t workspace_bytes = 0;
   bool split_in_output_type = false;
+  int offer = 0;
 };
 
 // Everything that a queued product holds, frozen at the call.
@@ -69,7 +70,7 @@ uint64_t FamilyOf(const LtProblem& p) {
   uint64_t family = p.operation.epilogue;
   for (const int32_t setting :
        {p.operation.compute_type, p.operation.transpose_a,
-        p.operation.transpose_b}) {
+        p.operation.transpose_b, p.operation.sm_count_target}) {
     family = DeriveSeed(family, setting);
   }
   for (const LtLayout* layout : {&p.a, &p.b, &p.c, &p.d}) {
@@ -265,6 +266,9 @@ Task MatmulTask(const std::shared_ptr<const LtCall>& call) {
       }
     }
     RunMatmul(*call);
+    if (State().fastest_offer >= 0 &&
+        call->algorithm.offer != State().fastest_offer)
+      ++State().microseconds;
     return Progress::kDone;
   };
 }
@@ -281,6 +285,9 @@ cublasStatus_t QueueMatmul(const std::shared_ptr<const LtCall>& call,
                   "the stream is on another device");
   }
   ++State().calls.matmuls;
+  ++State().calls.matmuls_by_offer[call->algorithm.offer];
+  if (call->problem.operation.sm_count_target > 0)
+    ++State().calls.matmuls_on_fewer_sms;
   Submit(stream, [call] { return MatmulTask(call); });
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -355,15 +362,20 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     std::fill_n(heuristicResultsArray, requestedAlgoCount,
                 cublasLtMatmulHeuristicResult_t{
                     .state = CUBLAS_STATUS_NOT_INITIALIZED});
-    cublasLtMatmulHeuristicResult_t& best = heuristicResultsArray[0];
     if (problem.UsesBias() && !State().offer_bias_epilogue) {
-      return OfferNothing(best, *returnAlgoCount);
+      return OfferNothing(heuristicResultsArray[0], *returnAlgoCount);
     }
-    best = {.workspaceSize = wishes.workspace_bytes,
-            .state = CUBLAS_STATUS_SUCCESS,
-            .wavesCount = 1};
-    WriteOpaque(&best.algo, BestAlgorithm(problem, wishes));
-    *returnAlgoCount = 1;
+    *returnAlgoCount =
+        std::min(requestedAlgoCount, State().fastest_offer < 0 ? 1 : 3);
+    for (LtAlgorithm algorithm = BestAlgorithm(problem, wishes);
+         algorithm.offer < *returnAlgoCount; ++algorithm.offer) {
+      cublasLtMatmulHeuristicResult_t& result =
+          heuristicResultsArray[algorithm.offer];
+      result = {.workspaceSize = wishes.workspace_bytes,
+                .state = CUBLAS_STATUS_SUCCESS,
+                .wavesCount = 1};
+      WriteOpaque(&result.algo, algorithm);
+    }
     return CUBLAS_STATUS_SUCCESS;
   });
 }

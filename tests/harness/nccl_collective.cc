@@ -1,5 +1,6 @@
 #include "tests/harness/nccl_collective.h"
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <utility>
@@ -132,7 +133,13 @@ class CollectiveTask {
                        kDescriptionBytes + owner * share);
     }
     if (c.function != kAllGather) {
-      ReduceInputs(inputs, c.count, c.type, c.op, c.algorithm, owner, output);
+      std::vector<std::byte*> ordered;
+      ordered.reserve(inputs.size());
+      for (const int rank : self_->ring) ordered.push_back(inputs[rank]);
+      const auto last =
+          std::ranges::find(self_->ring, owner) - self_->ring.begin();
+      ReduceInputs(ordered, c.count, c.type, c.op, c.algorithm,
+                   static_cast<int>(last), output);
       return;
     }
     for (size_t i = 0; i < inputs.size(); ++i) {

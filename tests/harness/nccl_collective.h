@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "tests/harness/nccl_algorithms.h"
 #include "tests/harness/peer_mesh.h"
@@ -20,6 +21,7 @@ struct NcclRank {
   int rank = 0;
   int rank_count = 1;
   int device = 0;
+  std::vector<int> ring;           // The ranks, in the order of a sum.
   std::unique_ptr<PeerMesh> mesh;  // Null once it is aborted or destroyed.
   ncclResult_t async_error = ncclSuccess;
   // Collectives run in the order they were queued, whatever their streams.

@@ -3,9 +3,11 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <set>
@@ -14,6 +16,7 @@
 #include "base/environment.h"
 #include "tests/harness/nccl_collective.h"
 #include "tests/harness/process_state.h"
+#include "tests/harness/split_text.h"
 
 namespace lockstep::harness {
 namespace {
@@ -27,6 +30,10 @@ struct Communicator {
   bool blocking = true;
   bool finalized = false;
   bool has_run = false;
+  // A socket that shows that this rank still uses its node's proxies, and the
+  // addresses of the other such ranks' sockets.
+  int proxy_use = -1;
+  std::vector<std::string> node_peers;
   // The rest of a call that returned ncclInProgress. Each poll runs it, until
   // it returns something else.
   std::function<ncclResult_t()> unfinished_call;
@@ -107,18 +114,99 @@ ncclResult_t CheckNoGraphs(const NcclRank& self) {
                 "communicator is destroyed: destroy those first");
 }
 
-// Each rank greets the others with "<rank count> <UUID>".
-ncclResult_t CheckGreetings(const std::vector<std::string>& greetings) {
-  const std::string count = std::to_string(greetings.size()) + " ";
-  for (const std::string& greeting : greetings) {
-    if (!greeting.starts_with(count)) {
-      return Refuse(ncclInvalidUsage, "the ranks disagree on their number");
-    }
+// The environment outranks NCCL_CONF_FILE, which stands for every nccl.conf.
+std::string NcclParameter(const std::string& name) {
+  if (const char* value = std::getenv(name.c_str())) return value;
+  std::ifstream file(Variable({"NCCL_CONF_FILE"}));
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(name + "=")) return line.substr(name.size() + 1);
   }
-  if (std::set(greetings.begin(), greetings.end()).size() < greetings.size()) {
-    return Refuse(ncclInvalidUsage, "two ranks are on one GPU");
+  return "";
+}
+
+// What each rank tells the others.
+struct Greeting {
+  static Greeting Parse(const std::string& text) {
+    const std::vector<std::string> words = SplitText(text, '\n');
+    return {std::stoi(words[0]), words[1], words[2], words[3], words[4] == "1"};
+  }
+  std::string Text() const {
+    return Printed("%d\n%s\n%s\n%s\n%d", rank_count, uuid.c_str(),
+                   machine.c_str(), host_id.c_str(), on_loopback ? 1 : 0);
+  }
+
+  int rank_count;
+  std::string uuid;
+  std::string machine;
+  std::string host_id;  // Whom NCCL takes for its node.
+  bool on_loopback;
+};
+
+Greeting GreetingOf(const NcclRank& self) {
+  const std::string machine = "machine " + State().machine.host;
+  const std::string host_id = NcclParameter("NCCL_HOSTID");
+  return {self.rank_count, State().gpus[self.device].uuid, machine,
+          host_id.empty() ? machine : host_id,
+          NcclParameter("NCCL_SOCKET_IFNAME") == "=lo"};
+}
+
+ncclResult_t CheckGreetings(const std::vector<Greeting>& greetings) {
+  std::set<std::string> gpus;
+  for (const Greeting& greeting : greetings) {
+    if (greeting.rank_count != std::ssize(greetings))
+      return Refuse(ncclInvalidUsage, "the ranks disagree on their number");
+    if (!gpus.insert(greeting.host_id + greeting.uuid).second)
+      return Refuse(ncclInvalidUsage, "two ranks are on one GPU");
+    if (greeting.on_loopback &&
+        std::ranges::count(greetings, greeting.machine, &Greeting::machine) <
+            greeting.rank_count)
+      return Refuse(ncclRemoteError,
+                    "connect to 127.0.0.1 returned Connection refused");
   }
   return ncclSuccess;
+}
+
+// In NCCL's own words.
+ncclResult_t CheckMachine(int rank) {
+  const std::string fault = Variable({"LOCKSTEP_HARNESS_NCCL_FAULT"});
+  if (fault == Printed("shm:%d", rank))
+    return Refuse(ncclSystemError,
+                  "Error while creating shared memory segment /dev/shm/nccl-x, "
+                  "error: No space left on device (28)");
+  if (fault == Printed("registration:%d", rank))
+    return Refuse(
+        ncclSystemError,
+        "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory");
+  return ncclSuccess;
+}
+
+// Rings follow the links between the GPUs, for which their UUIDs stand here.
+void LearnTopology(Communicator& comm, const std::string& id,
+                   const std::vector<Greeting>& greetings) {
+  NcclRank& self = *comm.self;
+  for (int rank = 0; rank < self.rank_count; ++rank) {
+    self.ring.push_back(rank);
+    if (rank != self.rank &&
+        greetings[rank].host_id == greetings[self.rank].host_id)
+      comm.node_peers.push_back(PeerMesh::RankAddress(id, rank) + "-proxy");
+  }
+  std::ranges::stable_sort(self.ring, {},
+                           [&](int rank) { return greetings[rank].uuid; });
+}
+
+void LeaveProxies(Communicator& comm) {
+  if (comm.proxy_use >= 0) close(std::exchange(comm.proxy_use, -1));
+}
+
+// A rank's proxy thread ends only once the node's other ranks have let go of
+// it.
+void AwaitNodePeers(Communicator& comm) {
+  LeaveProxies(comm);
+  for (const std::string& address : std::exchange(comm.node_peers, {})) {
+    int probe = -1;
+    while ((probe = ListenAt(address)) < 0) PauseUnlocked();
+    close(probe);
+  }
 }
 
 ncclResult_t JoinMesh(NcclRank& self, const std::string& id) {
@@ -138,8 +226,8 @@ ncclResult_t JoinMesh(NcclRank& self, const std::string& id) {
 std::function<ncclResult_t()> Initialization(Communicator& comm,
                                              const std::string& id) {
   NcclRank& self = *comm.self;
-  const std::string greeting =
-      Printed("%d %s", self.rank_count, State().gpus[self.device].uuid.c_str());
+  const std::string greeting = GreetingOf(self).Text();
+  comm.proxy_use = ListenAt(PeerMesh::RankAddress(id, self.rank) + "-proxy");
   // Peers hear from this rank even if it never polls, as with a real thread.
   const ncclResult_t joined = JoinMesh(self, id);
   if (joined == ncclSuccess) self.mesh->SendToAll(greeting);
@@ -153,8 +241,13 @@ std::function<ncclResult_t()> Initialization(Communicator& comm,
     }
     if (const auto root = Nccl().roots.extract(id)) close(root.mapped());
     (*greetings)[self.rank] = greeting;
-    HARNESS_TRY(CheckGreetings(*greetings));
-    return ParseAlgorithms(Variable({"NCCL_ALGO"}), comm.algorithms);
+    std::vector<Greeting> all;
+    for (const std::string& text : *greetings)
+      all.push_back(Greeting::Parse(text));
+    HARNESS_TRY(CheckGreetings(all));
+    LearnTopology(comm, id, all);
+    HARNESS_TRY(CheckMachine(self.rank));
+    return ParseAlgorithms(NcclParameter("NCCL_ALGO"), comm.algorithms);
   };
 }
 
@@ -181,13 +274,17 @@ ncclResult_t DrainCollectives(const NcclRank& self) {
   return self.finished == self.queued ? ncclSuccess : ncclInProgress;
 }
 
-// The real call blocks on live graphs even if the communicator is non-blocking.
+// The real call blocks on live graphs and on the node's other ranks, even if
+// the communicator is non-blocking. Its own collectives end at once, but the
+// others learn nothing meanwhile.
 ncclResult_t RemoveCommunicator(ncclComm_t handle, Communicator& comm) {
   comm.unfinished_call = nullptr;
-  comm.self->mesh = nullptr;
+  const std::unique_ptr<PeerMesh> mesh = std::move(comm.self->mesh);
   comm.self->async_error = ncclInternalError;  // For a thread still inside.
   Nccl().communicators.erase(handle);
-  return CheckNoGraphs(*comm.self);
+  const ncclResult_t graphs = CheckNoGraphs(*comm.self);
+  graphs == ncclSuccess ? AwaitNodePeers(comm) : LeaveProxies(comm);
+  return graphs;
 }
 
 ncclResult_t SubmitCollective(const Collective& collective,
@@ -242,8 +339,10 @@ ncclResult_t CallCollective(Collective collective, ncclComm_t handle,
 }  // namespace
 
 void DropCommunicators() {
-  for (const auto& [handle, comm] : Nccl().communicators)
+  for (const auto& [handle, comm] : Nccl().communicators) {
     comm->self->mesh = nullptr;
+    LeaveProxies(*comm);
+  }
   Nccl().communicators.clear();
   for (const auto& [id, root] : Nccl().roots) close(root);
   Nccl().roots.clear();
@@ -365,8 +464,12 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     if (std::exchange(found.finalized, true)) {
       return Refuse(ncclInvalidArgument, "it is already finalized");
     }
-    return BeginCall(found,
-                     [self = found.self] { return DrainCollectives(*self); });
+    // It is local: it waits for no other rank.
+    return BeginCall(found, [&found] {
+      const ncclResult_t result = DrainCollectives(*found.self);
+      if (result == ncclSuccess) LeaveProxies(found);
+      return result;
+    });
   });
 }
 

@@ -6,6 +6,8 @@
 
 #include <cmath>
 #include <functional>
+#include <future>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -49,7 +51,7 @@ class NcclTest : public HarnessTest {
  protected:
   // Returns the last rank's result.
   ncclResult_t Join(int count, bool one_gpu = false) {
-    StartWith("LOCKSTEP_HARNESS_MACHINE", "gpus=4");
+    StartWith("LOCKSTEP_HARNESS_MACHINE", "gpus=4,host=" + host_);
     EXPECT_CUDA(ncclGetUniqueId(&id_));
     ranks_.assign(count, {});
     OnEachRank([&](TestRank& self, int rank) {
@@ -84,6 +86,7 @@ class NcclTest : public HarnessTest {
     return sums;
   }
 
+  std::string host_ = "a";
   ncclUniqueId id_{};
   std::vector<TestRank> ranks_;
 };
@@ -106,20 +109,32 @@ TEST_F(NcclTest, ScattersAndGathersInPlace) {
     });
     const auto want = count == 1 ? std::vector{1, 10, 100, 1000, 2, 0}
                                  : std::vector{6, 30, 300, 3000, 6, -3};
-    OnEachRank([&](TestRank& self, int rank) {
+    OnEachRank([&](TestRank& self, int /*rank*/) {
       EXPECT_CUDA(Settle(self.comm, ncclCommFinalize(self.comm)));
+    });
+    OnEachRank([&](TestRank& self, int rank) {
       EXPECT_CUDA(ncclCommDestroy(self.comm));
       EXPECT_EQ(Download(data[rank], 6, self.stream), want);
     });
   }
 }
 
-TEST_F(NcclTest, RoundsBf16AtEachAdditionInTheAlgorithmsOrder) {
+TEST_F(NcclTest, RoundsBf16AtEachAdditionInAnOrderThatFollowsTheGpus) {
   // The exact sum is 260, and above 256 BF16 holds only even numbers.
   const std::vector<float> values = {2, 256, 1, 1};
-  EXPECT_THAT(Bf16Sums(values), testing::Each(258));
-  StartWith("NCCL_ALGO", "allreduce:tree");
-  EXPECT_THAT(Bf16Sums(values), testing::Each(260));
+  std::map<std::string, std::vector<float>> sums;
+  for (const char* algorithm : {"allreduce:ring", "allreduce:tree"}) {
+    StartWith("NCCL_ALGO", algorithm);
+    for (const char* host :
+         {"a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"}) {
+      host_ = host;
+      const std::vector<float> ranks = Bf16Sums(values);
+      EXPECT_THAT(ranks, testing::Each(ranks[0]));
+      sums[algorithm].push_back(ranks[0]);
+    }
+  }
+  EXPECT_THAT(sums["allreduce:ring"], testing::IsSupersetOf({258, 260}));
+  EXPECT_NE(sums["allreduce:ring"], sums["allreduce:tree"]);
 }
 
 TEST_F(NcclTest, ParsesTheAlgorithmVariable) {
@@ -170,6 +185,18 @@ TEST_F(NcclTest, InitializationWaitsForAllRanksAndCanBeAborted) {
                  "in progress");
   EXPECT_CUDA(ncclCommAbort(self.comm));
   EXPECT_REFUSED(ncclCommAbort(self.comm), ncclInvalidArgument, "destroyed");
+}
+
+TEST_F(NcclTest, FinalizeIsLocalButDestroyAndAbortWaitForTheNode) {
+  for (const auto leave : {ncclCommDestroy, ncclCommAbort}) {
+    ASSERT_CUDA(Join(2));
+    EXPECT_CUDA(Settle(ranks_[0].comm, ncclCommFinalize(ranks_[0].comm)));
+    auto left = std::async(std::launch::async, leave, ranks_[0].comm);
+    EXPECT_EQ(left.wait_for(std::chrono::milliseconds(100)),
+              std::future_status::timeout);
+    EXPECT_CUDA(ncclCommAbort(ranks_[1].comm));
+    EXPECT_CUDA(left.get());
+  }
 }
 
 TEST_F(NcclTest, TheEnvironmentOverridesNonBlocking) {

@@ -22,6 +22,12 @@ ProcessState StateFromEnvironment() {
   state.eager_loading = Variable({"CUDA_MODULE_LOADING"}) == "EAGER";
   state.offer_bias_epilogue =
       Variable({"LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE"}).empty();
+  const std::string fastest = Variable({"LOCKSTEP_HARNESS_FASTEST_OFFER"});
+  if (!fastest.empty()) state.fastest_offer = std::atoi(fastest.c_str());
+  const std::string wgmma = Variable({"LOCKSTEP_HARNESS_WGMMA"});
+  if (wgmma == "wrong") state.wgmma = WgmmaBehaviour::kWrong;
+  if (wgmma == "faults") state.wgmma = WgmmaBehaviour::kFaults;
+  if (wgmma == "hangs") state.wgmma = WgmmaBehaviour::kHangs;
   return state;
 }
 

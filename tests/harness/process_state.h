@@ -26,6 +26,8 @@ namespace lockstep::harness {
 // In every byte, this makes a NaN of every floating-point type.
 constexpr int kPoison = 0xFF;
 
+enum class WgmmaBehaviour { kSound, kWrong, kFaults, kHangs };
+
 struct ProcessState {
   FakeMachine machine;
   std::vector<FakeGpu> gpus;  // By CUDA ordinal.
@@ -36,6 +38,10 @@ struct ProcessState {
   bool offer_bias_epilogue = true;
   bool counting_traffic = false;
   int edge_blocks = 0;
+  WgmmaBehaviour wgmma = WgmmaBehaviour::kSound;
+  bool hung = false;         // A kernel has begun that never ends.
+  int64_t microseconds = 0;  // What timed events read.
+  int fastest_offer = -1;    // Of cuBLASLt's three; -1 if it has only one.
   Traffic traffic;
   CallCounts calls;
   cudaError_t sticky_error = cudaSuccess;

@@ -90,7 +90,13 @@ cudaError_t QueueKernel(const cudaLaunchConfig_t* config, const void* kernel,
               .device = stream.device,
               .edge_blocks = State().edge_blocks};
     return Submit(config->stream,
-                  SimpleWork([grid = std::move(grid)] { RunGrid(grid); }));
+                  [shared = std::make_shared<const Grid>(std::move(grid))] {
+                    return [shared] {
+                      if (!State().hung) RunGrid(*shared);
+                      return State().hung ? Progress::kBlocked
+                                          : Progress::kDone;
+                    };
+                  });
   };
   return RuntimeCall(queue, "cudaLaunchKernelEx");
 }

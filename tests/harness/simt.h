@@ -49,4 +49,31 @@ void StartAsyncCopy(void* shared, const void* global, bool valid);
 void CommitAsyncCopies();
 void FinishAsyncCopies(int groups_left_pending);
 
+// As on hardware, a block's dynamic shared memory starts here.
+constexpr uint32_t kFirstSharedAddress = 1024;
+
+void InitMbarrier(void* barrier, int arrivals);
+void ArriveAtMbarrier(void* barrier, int expected_bytes);
+void WaitAtMbarrier(void* barrier, uint32_t parity);
+void StartBoxCopy(void* shared, const void* tensor_map, int x, int y, int z,
+                  void* barrier);
+void StartBulkCopy(void* shared, const void* global, int bytes, void* barrier);
+
+// One thread's part in a wgmma of 64 x `columns` x 16.
+struct WarpgroupMatmul {
+  float* d;
+  int columns;
+  bool bf16;
+  bool accumulate;
+  const uint32_t* a_registers;  // Null if `a` is in shared memory.
+  uint64_t a;
+  uint64_t b;
+  bool b_is_mn_major;
+};
+
+void FenceMatmuls();
+void StartMatmul(const WarpgroupMatmul& matmul);
+void CommitMatmuls();
+void FinishMatmuls(int groups_left_pending);
+
 }  // namespace lockstep::harness

@@ -10,6 +10,7 @@
 #include "absl/debugging/symbolize.h"
 #include "tests/harness/process_state.h"
 #include "tests/harness/sanitizer.h"
+#include "tests/harness/simt_hopper.h"
 
 namespace lockstep::harness {
 
@@ -28,18 +29,25 @@ struct Meeting {
   uint32_t arrived;
 };
 
+struct Warp {
+  uint32_t runnable_lanes = 0;
+  uint32_t sleeping_lanes = 0;
+  Meeting meetings[kWarpLanes];
+  int meeting_count = 0;
+  void* operands[kWarpLanes];
+};
+
 struct Block {
   SimtThread threads[kMaxBlockThreads];
   int thread_count = 0;
   int exited = 0;
   Random random{0};
 
-  std::vector<int> warps_to_run;  // Before the next barrier.
+  Warp warps[kMaxBlockThreads / kWarpLanes];
+  // The others that have runnable lanes. The last goes next.
+  std::vector<int> warps_to_run;
   int warp = 0;
-  uint32_t runnable_lanes = 0;
-  Meeting meetings[kWarpLanes];
-  int meeting_count = 0;
-  void* operands[kWarpLanes];
+  int sleepers = 0;
 
   int at_barrier = 0;
   int barrier_line = 0;
@@ -50,9 +58,7 @@ struct Block {
   std::deque<Fiber> fibers;
   std::vector<Fiber*> idle_fibers;
 
-  // Offset so that the start is aligned to 128 bytes and no more.
-  alignas(
-      256) std::byte shared[128 + kMostSharedBytes + 2 * kSharedMarginBytes];
+  alignas(1024) std::byte shared[kMostSharedBytes + 2 * kSharedMarginBytes];
 };
 
 Block* this_block = nullptr;
@@ -73,6 +79,9 @@ uint3 Unflatten(uint64_t index, dim3 shape) {
 void ReleaseAllWarps() {
   Block& block = *this_block;
   for (int warp = 0; warp * kWarpLanes < block.thread_count; ++warp) {
+    const int lanes =
+        std::min(kWarpLanes, block.thread_count - warp * kWarpLanes);
+    block.warps[warp].runnable_lanes = ~0U >> (kWarpLanes - lanes);
     block.warps_to_run.push_back(warp);
   }
   ShuffleOrder(block.warps_to_run);
@@ -81,8 +90,10 @@ void ReleaseAllWarps() {
 // Returns false once the whole block has exited.
 bool StartNextWarp() {
   Block& block = *this_block;
-  if (block.meeting_count > 0) {
-    const Meeting& stuck = block.meetings[0];
+  if (const Warp& last = block.warps[block.warp];
+      last.meeting_count > 0 &&
+      (last.runnable_lanes | last.sleeping_lanes) == 0) {
+    const Meeting& stuck = last.meetings[0];
     FaultKernel(cudaErrorIllegalInstruction,
                 Printed("%s waits for lanes 0x%08x, which have exited, do not "
                         "exist or wait elsewhere",
@@ -91,6 +102,11 @@ bool StartNextWarp() {
   if (running.traffic != nullptr) running.requests.Flush(*running.traffic);
   if (block.warps_to_run.empty()) {
     if (block.exited == block.thread_count) return false;
+    if (block.sleepers > 0) {
+      FaultKernel(cudaErrorLaunchFailure,
+                  Printed("%d threads would wait for ever at an mbarrier",
+                          block.sleepers));
+    }
     if (block.exited > 0) {
       FaultKernel(cudaErrorLaunchFailure,
                   Printed("%d threads exited without reaching the "
@@ -103,21 +119,20 @@ bool StartNextWarp() {
   }
   block.warp = block.warps_to_run.back();
   block.warps_to_run.pop_back();
-  const int lanes =
-      std::min(kWarpLanes, block.thread_count - block.warp * kWarpLanes);
-  block.runnable_lanes = ~0U >> (kWarpLanes - lanes);
   return true;
 }
 
 // Makes another thread the running one. Returns false if none is left.
-bool ChooseThread() {
+bool ChooseThread(bool leave_warp = false) {
   Block& block = *this_block;
-  if (block.runnable_lanes == 0 && !StartNextWarp()) return false;
+  if ((leave_warp || block.warps[block.warp].runnable_lanes == 0) &&
+      !StartNextWarp())
+    return false;
+  uint32_t& runnable = block.warps[block.warp].runnable_lanes;
   const int start = block.random.Bits() % kWarpLanes;
   const int lane =
-      (start + std::countr_zero(std::rotr(block.runnable_lanes, start))) %
-      kWarpLanes;
-  block.runnable_lanes &= ~(1U << lane);
+      (start + std::countr_zero(std::rotr(runnable, start))) % kWarpLanes;
+  runnable &= ~(1U << lane);
   running.thread = &block.threads[block.warp * kWarpLanes + lane];
   thread_place.thread_index = running.thread->index;
   return true;
@@ -129,6 +144,11 @@ bool ChooseThread() {
   Block& block = *this_block;
   while (true) {
     running.grid->thread_body();
+    CheckNoMatmulsPending();
+    if (block.exited + 1 == block.thread_count) {
+      CheckNoBulkCopiesPending();
+      CheckWarpgroupsAgreed();
+    }
     ++block.exited;
     Fiber* self = running.thread->fiber;
     const bool more = ChooseThread();
@@ -154,9 +174,9 @@ void SwitchToChosenThread(Fiber& from) {
   if (fiber != &from) from.SwitchTo(*fiber);
 }
 
-void Suspend() {
+void Suspend(bool leave_warp = false) {
   Fiber& self = *running.thread->fiber;
-  ChooseThread();
+  ChooseThread(leave_warp);
   SwitchToChosenThread(self);
 }
 
@@ -167,13 +187,16 @@ void RunBlock() {
     block.threads[i].copies.clear();
     block.threads[i].committed_groups = 0;
   }
-  block.exited = block.at_barrier = block.meeting_count = 0;
-  block.runnable_lanes = 0;
+  for (Warp& warp : block.warps)
+    warp.runnable_lanes = warp.sleeping_lanes = warp.meeting_count = 0;
+  block.exited = block.at_barrier = block.sleepers = 0;
+  ForgetBarriers();
+  ForgetWarpgroups();
   block.barrier_votes = false;
   block.warps_to_run.clear();
   std::memset(running.shared, kPoison, running.grid->shared_bytes);
   ReleaseAllWarps();
-  ChooseThread();
+  ChooseThread(/*leave_warp=*/true);
   SwitchToChosenThread(block.host);
 }
 
@@ -195,7 +218,7 @@ std::vector<uint64_t> BlocksToRun(const Grid& grid) {
 void FenceSharedMemory() {
   Block& block = *this_block;
   const size_t bytes = running.grid->shared_bytes;
-  running.shared = block.shared + 128 + kSharedMarginBytes;
+  running.shared = block.shared + kSharedMarginBytes;
   std::memset(running.shared - kSharedMarginBytes, kPoison, kSharedMarginBytes);
   std::memset(running.shared + bytes, kPoison, kSharedMarginBytes);
   SetTouchable(block.shared, sizeof(block.shared), false);
@@ -228,6 +251,7 @@ void RunGrid(const Grid& grid) {
   block.thread_count = grid.threads.x * grid.threads.y * grid.threads.z;
   for (int i = 0; i < block.thread_count; ++i) {
     block.threads[i].index = Unflatten(i, grid.threads);
+    block.threads[i].warp = i / kWarpLanes;
     block.threads[i].lane = i % kWarpLanes;
   }
   thread_place.block_shape = grid.threads;
@@ -284,31 +308,55 @@ bool BlockBarrier(bool predicate, int line) {
   return block.barrier_result;
 }
 
-void MeetLanes(const WarpOperation& operation, uint32_t mask, void* operands) {
+void Sleep() {
   Block& block = *this_block;
+  block.warps[block.warp].sleeping_lanes |= 1U << running.thread->lane;
+  ++block.sleepers;
+  Suspend();
+}
+
+void Wake(const SimtThread& thread) {
+  Block& block = *this_block;
+  Warp& warp = block.warps[thread.warp];
+  if (warp.runnable_lanes == 0 && thread.warp != block.warp)
+    block.warps_to_run.push_back(thread.warp);
+  warp.runnable_lanes |= 1U << thread.lane;
+  warp.sleeping_lanes &= ~(1U << thread.lane);
+  --block.sleepers;
+}
+
+void YieldWarp() {
+  Block& block = *this_block;
+  block.warps[block.warp].runnable_lanes |= 1U << running.thread->lane;
+  block.warps_to_run.insert(block.warps_to_run.begin(), block.warp);
+  Suspend(/*leave_warp=*/true);
+}
+
+void MeetLanes(const WarpOperation& operation, uint32_t mask, void* operands) {
+  Warp& warp = this_block->warps[this_block->warp];
   const int lane = running.thread->lane;
   if ((mask >> lane & 1) == 0) {
     FaultKernel(cudaErrorIllegalInstruction,
                 Printed("the mask of %s, 0x%08x, omits the calling lane",
                         operation.name, mask));
   }
-  Meeting* meeting = block.meetings;
-  Meeting* const end = block.meetings + block.meeting_count;
+  Meeting* meeting = warp.meetings;
+  Meeting* const end = warp.meetings + warp.meeting_count;
   while (meeting != end && meeting->mask != mask) ++meeting;
   if (meeting == end) {
     *meeting = {&operation, mask, 0};
-    ++block.meeting_count;
+    ++warp.meeting_count;
   } else if (meeting->operation != &operation) {
     FaultKernel(cudaErrorIllegalInstruction,
                 Printed("lanes diverged to %s and %s", meeting->operation->name,
                         operation.name));
   }
-  block.operands[lane] = operands;
+  warp.operands[lane] = operands;
   meeting->arrived |= 1U << lane;
   if (meeting->arrived == mask) {
-    *meeting = block.meetings[--block.meeting_count];
-    operation.complete(block.operands, mask);
-    block.runnable_lanes |= mask;
+    *meeting = warp.meetings[--warp.meeting_count];
+    operation.complete(warp.operands, mask);
+    warp.runnable_lanes |= mask;
     if (running.traffic != nullptr && mask == ~0U) {
       running.requests.Flush(*running.traffic);
     }

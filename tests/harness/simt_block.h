@@ -1,5 +1,5 @@
 // Runs a grid, one block at a time, with a fiber for each thread that waits.
-// Each warp runs alone from one __syncthreads() to the next, so a missing
+// Each warp runs alone until it must wait for another, so a missing
 // barrier leaves it as far ahead of the others as it could ever be.
 #pragma once
 
@@ -42,6 +42,7 @@ struct AsyncCopy {
 
 struct SimtThread {
   uint3 index;
+  int warp = 0;
   int lane = 0;
   Fiber* fiber = nullptr;  // Null before it starts.
   std::vector<AsyncCopy> copies;
@@ -63,6 +64,13 @@ extern RunningKernel running;
 
 // Faults unless `address` is a 16-byte aligned piece of shared memory.
 void CheckSharedChunk(const void* address, const char* instruction);
+
+// Sleep returns once another thread has called Wake for this one. A block whose
+// threads are all asleep faults, where hardware would hang.
+void Sleep();
+void Wake(const SimtThread& thread);
+// Lets every other warp run as far as it can, first the one woken last.
+void YieldWarp();
 
 // Lanes meet only in the same operation, which is told by its address.
 struct WarpOperation {

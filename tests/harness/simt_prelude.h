@@ -18,7 +18,7 @@
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 
-#include "kernels/cuda/ptx.h"
+#include "kernels/cuda/hopper_ptx.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 inline constexpr const uint3& threadIdx =
@@ -214,5 +214,66 @@ inline void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
 }
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline uint32_t SharedAddress(const void* shared) {
+  return harness::kFirstSharedAddress +
+         (static_cast<const std::byte*>(shared) - SharedMemory());
+}
+
+inline void InitBarrier(Barrier& barrier, int arrivals) {
+  harness::InitMbarrier(&barrier, arrivals);
+}
+inline void Arrive(Barrier& barrier) { harness::ArriveAtMbarrier(&barrier, 0); }
+inline void ArriveExpecting(Barrier& barrier, int bytes) {
+  harness::ArriveAtMbarrier(&barrier, bytes);
+}
+inline void WaitForPhase(Barrier& barrier, uint32_t parity) {
+  harness::WaitAtMbarrier(&barrier, parity);
+}
+
+inline void CopyBox(void* shared, const CUtensorMap& map, int x, int y, int z,
+                    Barrier& landed) {
+  harness::StartBoxCopy(shared, &map, x, y, z, &landed);
+}
+
+inline void CopyBytes(void* shared, const void* global, int bytes,
+                      Barrier& landed) {
+  harness::StartBulkCopy(shared, global, bytes, &landed);
+}
+
+inline void WgmmaFence() { harness::FenceMatmuls(); }
+inline void WgmmaCommit() { harness::CommitMatmuls(); }
+inline void PinRegister(float& /*value*/) {}
+
+template <int kPending>
+inline void WgmmaWait() {
+  harness::FinishMatmuls(kPending);
+}
+
+template <typename Half, int N>
+inline void WgmmaFromShared(float* d, uint64_t a, uint64_t b, bool accumulate) {
+  harness::StartMatmul({.d = d,
+                        .columns = N,
+                        .bf16 = std::is_same_v<Half, __nv_bfloat16>,
+                        .accumulate = accumulate,
+                        .a = a,
+                        .b = b});
+}
+
+template <typename Half, int N>
+inline void WgmmaFromRegisters(float* d, const uint32_t (&a)[4], uint64_t b) {
+  harness::StartMatmul({.d = d,
+                        .columns = N,
+                        .bf16 = std::is_same_v<Half, __nv_bfloat16>,
+                        .accumulate = true,
+                        .a_registers = a,
+                        .b = b,
+                        .b_is_mn_major = true});
+}
+
+template <int kRegisters>
+inline void LowerRegisterLimit() {}
+template <int kRegisters>
+inline void RaiseRegisterLimit() {}
 
 }  // namespace lockstep::cuda

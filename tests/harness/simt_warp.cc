@@ -162,6 +162,7 @@ void CompleteMma(void* const* operands, uint32_t /*mask*/) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) own[i] = d[d_index(lane, i)];
   }
+  ++State().microseconds;
   if (running.traffic != nullptr) ++running.traffic->mmas;
 }
 

@@ -15,8 +15,8 @@ std::vector<NodePtr>& ReadyNodes() {
 
 void Retire(const NodePtr& node) {
   node->done = true;
-  static int64_t tasks_done = 0;
-  node->finish_time = node->task ? ++tasks_done : tasks_done;
+  if (node->task) ++State().microseconds;
+  node->finish_time = State().microseconds;
   node->task = nullptr;
   node->prerequisites.clear();
   std::erase(ReadyNodes(), node);

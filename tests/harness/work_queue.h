@@ -25,7 +25,7 @@ struct Node {
   int64_t lane = 0;  // The stream that it was queued on or captured from.
   bool done = false;
   bool polled = false;
-  // Counts the tasks done before it, so that timers do not depend on the host.
+  // On the harness's own clock, so that timers do not depend on the host.
   int64_t finish_time = 0;
   std::vector<NodePtr> prerequisites;
   std::vector<NodePtr> dependents;

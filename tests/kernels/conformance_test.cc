@@ -61,6 +61,27 @@ std::vector<ConformanceCase> CpuCases() {
          all.push_back(Attention(compute, {16, 520, 2, 1, 1, 9, 0}));
          return all;
        }});
+  // The CPU's tiles do not depend on the head size.
+  std::erase_if(cases, [](const ConformanceCase& test) {
+    return test.name == "AttentionAtTileEdgesOfWideHeads";
+  });
+  cases.push_back(
+      {"AttentionAtTheCpusTileEdges", [](DType compute) {
+         std::vector<Scenario> all = {DocumentsAcrossEdge(compute, 32, 96)};
+         for (const int64_t edge : {96, 192, 256, 512}) {
+           for (const int64_t beyond : {-1, 0, 1}) {
+             all.push_back(
+                 AttentionAtEdges(compute, {.tokens = edge + 100,
+                                            .head_size = 32,
+                                            .starts = {edge + beyond}}));
+             all.push_back(
+                 AttentionAtEdges(compute, {.tokens = edge + 100,
+                                            .head_size = 32,
+                                            .window = edge + beyond}));
+           }
+         }
+         return all;
+       }});
   return cases;
 }
 

@@ -27,8 +27,12 @@ void OnEachRank(int size, bool tree,
   ranks.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
-      const auto communicator = ValueOf(
-          ConnectGloo({.rank = rank, .size = size, .tree = tree}, rendezvous));
+      const auto communicator =
+          ValueOf(ConnectGloo({.rank = rank,
+                               .size = size,
+                               .algorithm = tree ? AllReduceAlgorithm::kTree
+                                                 : AllReduceAlgorithm::kRing},
+                              rendezvous));
       body(*device, *communicator);
       together.arrive_and_wait();
     });

@@ -59,6 +59,10 @@ class CheckpointSaver {
   // Waits for the save in flight, if any.
   absl::Status Finish();
   absl::Status SaveLast(int step);
+  // Waits for the files that this rank is writing, and for no other rank.
+  void AwaitFiles() const {
+    if (task_.valid()) task_.wait();
+  }
 
  private:
   enum class Stage { kIdle, kWriting, kPublishing };

@@ -195,14 +195,18 @@ std::string OutputFolder::TensorBoardFolder() const {
   return JoinPath(path_, "tensorboard");
 }
 
-absl::StatusOr<std::string> OutputFolder::ReadKernelChoices() const {
+absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices() const {
   const std::string path = JoinPath(path_, kChoicesName);
-  return PathExists(path) ? ReadFile(path, 1 << 20) : "";
+  if (!PathExists(path)) return KernelChoices();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
+  return ParseKernelChoices(text, path);
 }
 
-absl::Status OutputFolder::KeepKernelChoices(const std::string& choices) const {
+absl::Status OutputFolder::KeepKernelChoices(
+    const KernelChoices& choices) const {
   RETURN_IF_ERROR(CheckCurrent());
-  return WriteFileDurably(JoinPath(path_, kChoicesName), choices);
+  return WriteFileDurably(JoinPath(path_, kChoicesName),
+                          FormatKernelChoices(choices));
 }
 
 absl::StatusOr<double> OutputFolder::ReadBucketChoice(

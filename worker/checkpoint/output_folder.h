@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "lockstep/internal/storage.pb.h"
+#include "worker/kernel_choices.h"
 
 namespace lockstep {
 
@@ -43,9 +44,9 @@ class OutputFolder {
   // Whether an earlier start of the same job had it last, and may still run.
   bool taken_over() const { return taken_over_; }
 
-  // The back end's choice of kernels, which later attempts must repeat; or "".
-  absl::StatusOr<std::string> ReadKernelChoices() const;
-  absl::Status KeepKernelChoices(const std::string& choices) const;
+  // Empty until some are kept.
+  absl::StatusOr<KernelChoices> ReadKernelChoices() const;
+  absl::Status KeepKernelChoices(const KernelChoices& choices) const;
 
   // The tuning.bucket_mib that was picked for `layout`; or 0.
   absl::StatusOr<double> ReadBucketChoice(const std::string& layout) const;

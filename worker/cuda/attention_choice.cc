@@ -1,92 +1,244 @@
 #include "worker/cuda/attention_choice.h"
 
-#include <set>
+#include <condition_variable>
+#include <thread>
 
-#include "base/logging.h"
+#include "absl/strings/str_join.h"
+#include "base/stopwatch.h"
 #include "config/memory_plan.h"
-#include "data/job_data.h"
-#include "kernels/cuda/attention_trial.h"
+#include "config/spec_fields.h"
+#include "worker/cuda/attention_contest.h"
 
 namespace lockstep {
 namespace {
 
-// Output folders store these.
-constexpr const char* kBuiltinChoice = "attention=builtin";
-constexpr const char* kCudnnChoice = "attention=cudnn";
+using internal::WorkerOutcome;
 
-struct Contender {
-  std::unique_ptr<cuda::AttentionEngine> engine;
-  cuda::AttentionTimes times;  // Over all layers.
-};
-
-absl::StatusOr<Contender> TryCudnn(const v1::ResolvedJob& job,
-                                   cuda::CudaDevice& device,
-                                   const AttentionFactory& create_cudnn) {
-  if (!ReadsOnlyTokenShards(job)) {
-    return FailedPrecondition(
-        "it cannot keep packed documents apart, so it takes only token shards");
-  }
-  const Workload work = WorkloadOf(job.spec());
-  if (work.compute == DType::kF32) return FailedPrecondition("it has no FP32");
-  Contender cudnn;
-  ASSIGN_OR_RETURN(cudnn.engine, create_cudnn(device));
-  const v1::ModelShape& shape = job.shape();
-  for (const int window :
-       std::set(shape.windows().begin(), shape.windows().end())) {
-    ASSIGN_OR_RETURN(const cuda::AttentionTimes times,
-                     cuda::TryAttention(device, *cudnn.engine,
-                                        {.dtype = work.compute,
-                                         .sequences = work.micro_batch_size,
-                                         .length = work.sequence_length,
-                                         .heads = shape.heads(),
-                                         .key_heads = shape.key_value_heads(),
-                                         .head_size = shape.head_size(),
-                                         .window = window}));
-    const auto layers =
-        static_cast<double>(std::ranges::count(shape.windows(), window));
-    cudnn.times.builtin_seconds += layers * times.builtin_seconds;
-    cudnn.times.rival_seconds += layers * times.rival_seconds;
-  }
-  return cudnn;
+// Output folders store these keys.
+constexpr const char* kAttentionKey = "attention";
+std::string UnusableKey(const std::string& engine) {
+  return "unusable " + engine;
 }
+
+// Until it is destroyed, it calls `on_hang` if the host waits too long for the
+// GPU.
+std::jthread WatchForHang(const cuda::Health& health, double patience_seconds,
+                          std::function<void()> on_hang) {
+  return std::jthread([&health, patience_seconds, on_hang = std::move(on_hang)](
+                          const std::stop_token& stop) {
+    // For a hang on the host. Loading cuDNN from a cold disk and compiling is
+    // slow.
+    constexpr double kHostSeconds = 120;
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    for (const Stopwatch total; !stop.stop_requested();
+         never.wait_for(lock, stop, std::chrono::milliseconds(100),
+                        [] { return false; })) {
+      if (health.Waited() > std::chrono::duration<double>(patience_seconds) ||
+          total.Seconds() > kHostSeconds + 10 * patience_seconds)
+        return on_hang();
+    }
+  });
+}
+
+class AttentionChooser {
+ public:
+  AttentionChooser(const v1::ResolvedJob& job, cuda::CudaDevice& device,
+                   const std::vector<cuda::AttentionRival>& rivals,
+                   Preparation& preparation)
+      : job_(job),
+        device_(device),
+        rivals_(rivals),
+        preparation_(preparation),
+        choices_(preparation.choices) {
+    const v1::TuningSpec::Attention asked = job.spec().tuning().attention();
+    if (asked > v1::TuningSpec::ATTENTION_AUTO) forced_ = SpellEnum(asked);
+  }
+
+  absl::Status Choose() {
+    if (const std::string why = WhyNoTensorCores(); !why.empty()) {
+      if (!forced_.empty() && forced_ != cuda::kBuiltinAttention)
+        return Refusal(why);
+      Notify(fmt::format(
+          "Attention runs without Tensor Cores, and so many times slower: {}.",
+          why));
+      return Use({cuda::kBuiltinAttention});
+    }
+    const std::string settled =
+        forced_.empty() ? choices_[kAttentionKey] : forced_;
+    if (settled == cuda::kBuiltinAttention) return UseBuiltin();
+    ASSIGN_OR_RETURN(
+        AttentionContest contest,
+        AttentionContest::Create(job_, device_, preparation_.packed_positions));
+    const auto rival =
+        std::ranges::find(rivals_, settled, &cuda::AttentionRival::name);
+    if (rival != rivals_.end()) {
+      absl::StatusOr<Entrant> entrant = Enter(contest, *rival, /*timed=*/false);
+      if (entrant.ok()) return Use(*std::move(entrant));
+      RETURN_IF_ERROR(device_.health().status());
+      if (!forced_.empty()) return Refusal(MessageOf(entrant.status()));
+      preparation_.notify(fmt::format(
+          "The job chose the {} attention engine, but {}. Another takes its "
+          "place, so results will differ in their rounding.",
+          settled, MessageOf(entrant.status())));
+    }
+    return preparation_.decides ? UseFastest(contest)
+                                : Use({cuda::kBuiltinAttention});
+  }
+
+ private:
+  struct Entrant {
+    std::string name;
+    std::unique_ptr<cuda::AttentionEngine> engine =
+        cuda::CreateBuiltinAttention();
+    double seconds = 0;
+  };
+
+  std::string WhyNoTensorCores() const {
+    if (WorkloadOf(job_.spec()).compute == DType::kF32)
+      return "training.precision is fp32, and they need bf16 or fp16";
+    if (job_.shape().head_size() % 8 == 0) return "";
+    return fmt::format("the model's heads of {} are no multiple of 8",
+                       job_.shape().head_size());
+  }
+
+  absl::Status Refusal(const std::string& why) const {
+    return FailedPrecondition(
+        "tuning.attention is {}, but {}. Use auto or builtin.", forced_, why);
+  }
+
+  // Every rank would say the same.
+  void Notify(const std::string& text) const {
+    if (preparation_.decides) preparation_.notify(text);
+  }
+
+  absl::Status UseFastest(AttentionContest& contest) {
+    Entrant best{cuda::kBuiltinAttention};
+    ASSIGN_OR_RETURN(best.seconds, contest.Seconds(*best.engine));
+    std::string times =
+        fmt::format("{:.3f} ms in {}", 1e3 * best.seconds, best.name);
+    choices_.erase(kAttentionKey);
+    for (const cuda::AttentionRival& rival : rivals_) {
+      // Written first, since an engine can also crash the process.
+      if (!choices_
+               .try_emplace(UnusableKey(rival.name),
+                            "the worker died in its trial")
+               .second)
+        continue;
+      RETURN_IF_ERROR(preparation_.keep(choices_));
+      absl::StatusOr<Entrant> entrant = Enter(contest, rival, /*timed=*/true);
+      RETURN_IF_ERROR(device_.health().status());
+      if (absl::IsDataLoss(entrant.status()))
+        Notify(fmt::format("The {} attention engine is left out: {}.",
+                           rival.name, MessageOf(entrant.status())));
+      if (!entrant.ok()) continue;
+      times +=
+          fmt::format(", {:.3f} ms in {}", 1e3 * entrant->seconds, rival.name);
+      if (entrant->seconds < best.seconds) best = *std::move(entrant);
+    }
+    LogInfo("A micro-batch's attention takes {}.", times);
+    return best.name == cuda::kBuiltinAttention ? UseBuiltin()
+                                                : Use(std::move(best));
+  }
+
+  // Notes in the choices whether the rival can be used.
+  absl::StatusOr<Entrant> Enter(AttentionContest& contest,
+                                const cuda::AttentionRival& rival, bool timed) {
+    auto entrant = [&]() -> absl::StatusOr<Entrant> {
+      const std::jthread watchdog =
+          WatchForHang(device_.health(), contest.patience_seconds(),
+                       [&] { EndAttempt(rival.name, "it hung in its trial"); });
+      Entrant admitted{rival.name};
+      ASSIGN_OR_RETURN(admitted.engine, contest.Admit(rival));
+      if (timed) {
+        ASSIGN_OR_RETURN(admitted.seconds, contest.Seconds(*admitted.engine));
+      }
+      return admitted;
+    }();
+    // A fault may first show as a refused launch, before the device is asked.
+    if (!entrant.ok())
+      device_.CreateStream(StreamRole::kTransfer)->Synchronize().IgnoreError();
+    if (!device_.health().ok()) {
+      EndAttempt(rival.name, fmt::format("it faulted in its trial ({})",
+                                         MessageOf(device_.health().status())));
+    } else if (entrant.ok()) {
+      choices_.erase(UnusableKey(rival.name));
+    } else {
+      choices_[UnusableKey(rival.name)] = MessageOf(entrant.status());
+    }
+    return entrant;
+  }
+
+  // Only a new process can use the GPU again.
+  void EndAttempt(const std::string& engine, const std::string& why) {
+    WorkerOutcome outcome;
+    outcome.set_message(
+        fmt::format("The {} attention engine is left out: {}.", engine, why));
+    choices_[UnusableKey(engine)] = why;
+    choices_.erase(kAttentionKey);
+    if (!preparation_.decides) {
+      // It worked on rank 0's GPU, so this node is in doubt.
+      outcome.set_kind(WorkerOutcome::FAULTED);
+      outcome.set_message(
+          fmt::format("The {} attention engine works on rank 0, but here {}.",
+                      engine, why));
+    } else if (!forced_.empty()) {
+      outcome.set_kind(WorkerOutcome::FAILED);
+      outcome.set_message(MessageOf(Refusal(why)));
+    } else {
+      // Such a restart is not counted, so the record must make it the last.
+      outcome.set_kind(preparation_.keep(choices_).ok()
+                           ? WorkerOutcome::INTERRUPTED
+                           : WorkerOutcome::FAULTED);
+      Notify(outcome.message() + " The workers start again without it.");
+    }
+    preparation_.end_attempt(outcome);
+  }
+
+  absl::Status UseBuiltin() {
+    std::vector<std::string> reasons;
+    for (const cuda::AttentionRival& rival : rivals_) {
+      if (const auto found = choices_.find(UnusableKey(rival.name));
+          found != choices_.end())
+        reasons.push_back(
+            fmt::format("Not {}: {}.", rival.name, found->second));
+    }
+    // Elsewhere mma.sync is all that the Tensor Cores have.
+    const bool has_faster_instructions =
+        device_.architecture() == 90 || device_.architecture() / 10 == 10;
+    if (has_faster_instructions && forced_.empty() &&
+        reasons.size() == rivals_.size()) {
+      Notify(
+          "Attention runs on the built-in engine, which is slow for this "
+          "GPU. " +
+          absl::StrJoin(reasons, " "));
+    }
+    return Use({cuda::kBuiltinAttention});
+  }
+
+  absl::Status Use(Entrant winner) {
+    LogInfo("Attention runs on the {} engine.", winner.name);
+    choices_[kAttentionKey] = winner.name;
+    device_.UseAttention(std::move(winner.engine));
+    return absl::OkStatus();
+  }
+
+  const v1::ResolvedJob& job_;
+  cuda::CudaDevice& device_;
+  const std::vector<cuda::AttentionRival>& rivals_;
+  Preparation& preparation_;
+  KernelChoices& choices_;
+  std::string forced_;  // By tuning.attention.
+};
 
 }  // namespace
 
-absl::StatusOr<std::string> ChooseAttention(
-    const v1::ResolvedJob& job, const std::string& kept_choice,
-    cuda::CudaDevice& device, const AttentionFactory& create_cudnn) {
-  const v1::TuningSpec::Attention asked = job.spec().tuning().attention();
-  const bool forced = asked == v1::TuningSpec::ATTENTION_CUDNN;
-  if (asked == v1::TuningSpec::ATTENTION_BUILTIN ||
-      (!forced && kept_choice == kBuiltinChoice))
-    return kBuiltinChoice;
-
-  absl::StatusOr<Contender> cudnn = TryCudnn(job, device, create_cudnn);
-  RETURN_IF_ERROR(device.health().status());
-  const bool kept = kept_choice == kCudnnChoice;
-  if (!cudnn.ok()) {
-    const std::string reason = MessageOf(cudnn.status());
-    if (forced) {
-      return FailedPrecondition(
-          "tuning.attention is cudnn, but {}. Use auto or builtin.", reason);
-    }
-    WriteLog(kept ? LogLevel::kWarning : LogLevel::kInfo,
-             fmt::format(
-                 "Attention is the built-in kernel, not cuDNN's: {}.{}", reason,
-                 kept ? " The job chose cuDNN's before, so results will "
-                        "differ in their rounding."
-                      : ""));
-    return kBuiltinChoice;
-  }
-  const auto [builtin_seconds, cudnn_seconds] = cudnn->times;
-  const bool wins = forced || kept || cudnn_seconds < builtin_seconds;
-  LogInfo(
-      "Attention is {}. A micro-batch's takes {:.3f} ms built in, and "
-      "{:.3f} ms in cuDNN.",
-      wins ? "cuDNN's" : "the built-in kernel", builtin_seconds * 1e3,
-      cudnn_seconds * 1e3);
-  if (wins) device.UseAttention(std::move(cudnn->engine));
-  return wins ? kCudnnChoice : kBuiltinChoice;
+absl::Status ChooseAttention(const v1::ResolvedJob& job,
+                             cuda::CudaDevice& device,
+                             const std::vector<cuda::AttentionRival>& rivals,
+                             Preparation& preparation) {
+  return AttentionChooser(job, device, rivals, preparation).Choose();
 }
 
 }  // namespace lockstep

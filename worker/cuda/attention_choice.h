@@ -1,22 +1,19 @@
 #pragma once
 
-#include <functional>
-#include <string>
+#include <vector>
 
 #include "kernels/cuda/cuda_device.h"
-#include "lockstep/v1/job_spec.pb.h"
+#include "worker/backend.h"
 
 namespace lockstep {
 
-using AttentionFactory =
-    std::function<absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>>(
-        Device& device)>;
-
-// Gives the device cuDNN's attention or ours, as tuning.attention says, and
-// returns the choice as Backend::Prepare does. cuDNN's is used only once it has
-// agreed with ours on this GPU; left to itself, only if it is also faster.
-absl::StatusOr<std::string> ChooseAttention(
-    const v1::ResolvedJob& job, const std::string& kept_choice,
-    cuda::CudaDevice& device, const AttentionFactory& create_cudnn);
+// Gives the device an attention engine: the one that tuning.attention names, or
+// else the one that the job chose before, or else the fastest. A rival is used
+// only once it has agreed with the built-in engine on this GPU. One that faults
+// or hangs ends the attempt, and later attempts do without it.
+absl::Status ChooseAttention(const v1::ResolvedJob& job,
+                             cuda::CudaDevice& device,
+                             const std::vector<cuda::AttentionRival>& rivals,
+                             Preparation& preparation);
 
 }  // namespace lockstep

@@ -1,10 +1,12 @@
 #include "base/environment.h"
 #include "base/logging.h"
+#include "base/nccl_settings.h"
 #include "comm/gloo_communicator.h"
 #include "comm/nccl_communicator.h"
 #include "proto/worker_task.h"
 #include "worker/backend.h"
 #include "worker/cuda/attention_choice.h"
+#include "worker/cuda/matmul_choice.h"
 #include "worker/cuda/numa.h"
 #include "worker/self_test.h"
 
@@ -18,8 +20,8 @@ class CudaBackend final : public Backend {
 
   Device& device() override { return *device_; }
 
-  absl::StatusOr<std::string> Prepare(
-      const v1::ResolvedJob& job, const std::string& kept_choices) override {
+  absl::Status Prepare(const v1::ResolvedJob& job,
+                       Preparation& preparation) override {
     const v1::ModelShape& shape = job.shape();
     if (shape.width() > cuda::kMaxNormWidth ||
         shape.head_size() > cuda::kMaxHeadSize) {
@@ -31,10 +33,34 @@ class CudaBackend final : public Backend {
     }
     LogInfo("Using {} of CUDA_VISIBLE_DEVICES={}.", device_->uuid(),
             Variable({"CUDA_VISIBLE_DEVICES"}));
-    device_->AllowTf32(job.spec().tuning().tf32());
+    device_->matmul().AllowTf32(job.spec().tuning().tf32());
     RETURN_IF_ERROR(CheckKernelsOf(job, *device_));
-    return ChooseAttention(job, kept_choices, *device_,
-                           cuda::CreateCudnnAttention);
+    if (preparation.decides) ForgetChoicesOfAnotherModel(preparation);
+    RETURN_IF_ERROR(
+        ChooseAttention(job, *device_, cuda::AttentionRivals(), preparation));
+    return ChooseMatMuls(job, *device_, preparation);
+  }
+
+  std::vector<std::string> OtherAttentionEngines() override {
+    std::vector<std::string> names;
+    for (const cuda::AttentionRival& rival : cuda::AttentionRivals()) {
+      if (rival.takes_every_op && rival.create(*device_, {}).ok())
+        names.push_back(rival.name);
+    }
+    return names;
+  }
+
+  void UseAttention(const std::string& engine) override {
+    for (const cuda::AttentionRival& rival : cuda::AttentionRivals()) {
+      if (rival.name == engine)
+        device_->UseAttention(rival.create(*device_, {}).value());
+    }
+  }
+
+  std::optional<int64_t> UsedBytes() override {
+    const auto free = device_->FreeBytes();
+    return free.ok() ? std::optional(device_->total_bytes() - *free)
+                     : std::nullopt;
   }
 
   absl::StatusOr<std::unique_ptr<Communicator>> Connect(
@@ -45,6 +71,20 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  // No choice would keep the rounding, and they may be slow or unusable here.
+  void ForgetChoicesOfAnotherModel(Preparation& preparation) const {
+    constexpr const char* kModelKey = "gpu_model";
+    const std::string before = preparation.choices[kModelKey];
+    if (!before.empty() && before != device_->model()) {
+      preparation.choices.clear();
+      preparation.notify(
+          fmt::format("The job last ran on {}, and now on {}, so results will "
+                      "differ in their rounding.",
+                      before, device_->model()));
+    }
+    preparation.choices[kModelKey] = device_->model();
+  }
+
   std::unique_ptr<cuda::CudaDevice> device_;
 };
 
@@ -59,9 +99,17 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(
       LogWarning("Not bound to the GPU's NUMA node. {}", MessageOf(bound));
   }
   ConfigureNccl(GangOptionsOf(task.train()));
-  ASSIGN_OR_RETURN(auto device,
-                   cuda::CudaDevice::Open(assignment.local_rank()));
-  if (device->uuid() != gpu.uuid()) {
+  // Ranks that share a GPU see it once.
+  const bool sees_it_first =
+      PhysicalUuid(gpu) == PhysicalUuid(assignment.gpus(0));
+  ASSIGN_OR_RETURN(
+      auto device,
+      cuda::CudaDevice::Open(sees_it_first ? 0 : assignment.local_rank()));
+  if (const int blocks =
+          std::atoi(NcclValue(ReadNcclSettings(), "NCCL_MAX_CTAS").c_str());
+      blocks > 0)
+    device->SetCollectiveMultiprocessors(blocks);
+  if (device->uuid() != PhysicalUuid(gpu)) {
     return Error(absl::StatusCode::kInternal,
                  "CUDA opened {} in place of {}. Restart the agent, so that it "
                  "looks for its GPUs again.",

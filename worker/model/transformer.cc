@@ -126,7 +126,8 @@ AttentionForward Transformer::AttentionOf(int block) const {
           .head_size = shape_.head_size(),
           .window = shape_.windows(block),
           .out = Live(a.attended),
-          .log_sum_exp = Live(a.log_sum_exp)};
+          .log_sum_exp = Live(a.log_sum_exp),
+          .scale = UsualAttentionScale(shape_.head_size())};
 }
 
 void Transformer::Rotate(const Tensor& qkv, bool inverse) {

@@ -2,8 +2,7 @@
 // regard to sequences, since the positions alone say who sees whom.
 #pragma once
 
-#include <cmath>
-
+#include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/launch.h"
 
 namespace lockstep::cuda {
@@ -22,13 +21,18 @@ struct AttentionArgs {
             .group = static_cast<int>(op.q.cols / op.k.cols),
             .reach = static_cast<int>(
                 op.window > 0 ? std::min(op.window - 1, op.q.rows) : op.q.rows),
-            .scale = static_cast<float>(1 / std::sqrt(op.head_size))};
+            .scale = op.scale};
   }
 
   // The earliest key that a query sees. It never falls as the query rises, and
   // a query past the end sees only itself.
   __device__ int FirstKey(int query) const {
     return query < tokens ? query - min(Load(positions + query), reach) : query;
+  }
+
+  // Whether the tile that starts at `first` was left to another engine.
+  __device__ bool IsDone(int first) const {
+    return done_tokens != nullptr && first < Load(done_tokens);
   }
 
   Matrix<T> q, k, v, out;
@@ -39,6 +43,7 @@ struct AttentionArgs {
   int group;  // Query heads for each key head.
   int reach;  // How far back the window lets a query see.
   float scale;
+  const int32_t* done_tokens;  // See RunFlash.
 };
 
 // Backward is two kernels, so that no sum is shared between blocks: one owns

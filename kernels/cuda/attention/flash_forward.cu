@@ -2,61 +2,23 @@
 // keeps the softmax's running maximum, its sum and the output in registers.
 // Values arrive while scores are computed, and the next keys while they are
 // applied. Tiles that the mask hides whole are never loaded.
-#include "kernels/cuda/flash_tiles.h"
+#include "kernels/cuda/attention/flash_tiles.h"
 
 namespace lockstep::cuda {
 namespace {
 
 // With two 16-row tiles a warp, each operand read from shared memory feeds four
-// Tensor Core instructions; with one, shared memory would set the pace.
+// Tensor Core instructions; with one, shared memory would set the pace. Heads
+// of 256 leave registers for only one.
 template <typename T, int D>
 struct ForwardTiles {
-  static constexpr int kWarpRows = 32;
+  static constexpr int kWarpRows = D == 256 ? 16 : 32;
   static constexpr int kQueries = kFlashWarps * kWarpRows;
   static constexpr int kKeys = D == 64 ? 64 : 32;
 
   Tile<T, kQueries, D> q;
   Tile<T, kKeys, D> k;
   Tile<T, kKeys, D> v;
-};
-
-template <int kWarpRows>
-struct RunningSoftmax {
-  static constexpr int kOwnRows = kWarpRows / 8;
-
-  __device__ RunningSoftmax() {
-    for (float& value : largest) value = -INFINITY;
-  }
-
-  // Turns scores into weights, and shrinks `out` to their new maximum.
-  template <int kKeys, int D>
-  __device__ __forceinline__ void Absorb(Fragment<kWarpRows, kKeys>& scores,
-                                         Fragment<kWarpRows, D>& out,
-                                         float scale) {
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      float raised = largest[r];
-#pragma unroll
-      for (int c = 0; c < scores.kOwnCols; ++c)
-        raised = fmaxf(raised, scores(r, c));
-      raised = ReduceLanes(raised, kQuad, Larger());
-      // A query whose document starts in a later tile has seen nothing yet.
-      const float base = raised == -INFINITY ? 0 : raised;
-      const float shrink = Exp2((largest[r] - base) * scale);
-      largest[r] = raised;
-      sum[r] *= shrink;
-#pragma unroll
-      for (int c = 0; c < scores.kOwnCols; ++c) {
-        scores(r, c) = Exp2(scores(r, c) * scale - base * scale);
-        sum[r] += scores(r, c);
-      }
-#pragma unroll
-      for (int c = 0; c < out.kOwnCols; ++c) out(r, c) *= shrink;
-    }
-  }
-
-  float largest[kOwnRows];
-  float sum[kOwnRows] = {};  // Of this lane's columns only.
 };
 
 template <typename T, int D>
@@ -69,6 +31,7 @@ __global__ void __launch_bounds__(kFlashThreads)
   // Late queries have the most keys, so they start first.
   const int first =
       static_cast<int>(gridDim.x - 1 - blockIdx.x) * Tiles::kQueries;
+  if (a.IsDone(first)) return;
   const auto head = static_cast<int>(blockIdx.y);
   const int top = Warp() * kWarpRows;
   const Head<T> keys(a, a.k, head / a.group);
@@ -91,41 +54,34 @@ __global__ void __launch_bounds__(kFlashThreads)
     if (key + kKeys < end) tiles.k.Fetch(keys, key + kKeys);
     if (!sees) continue;
     visibility.Mask(a, key, scores);
-    softmax.Absorb(scores, out, a.scale * kLog2E);
+    softmax.Absorb(scores, a.scale * kLog2E);
+    softmax.Rescale(out);
     AddProduct(out, scores, tiles.v);
   }
 
-#pragma unroll
-  for (int r = 0; r < out.kOwnRows; ++r) {
-    const float sum = ReduceLanes(softmax.sum[r], kQuad, Plus());
-    const float share = __fdividef(1, sum);
-#pragma unroll
-    for (int c = 0; c < out.kOwnCols; ++c) out(r, c) *= share;
-    const int query = first + top + out.Row(r);
-    if (Lane() % kQuad == 0 && query < a.tokens) {
-      Store(a.log_sum_exp.At(query, head),
-            softmax.largest[r] * a.scale + logf(sum));
-    }
-  }
+  softmax.Finish(a, head, first + top, out);
   tiles.q.Deliver(out, top, Head<T>(a, a.out, head), first);
 }
 
 }  // namespace
 
 bool FlashSupports(const AttentionForward& op) {
-  return SizeOf(op.q.dtype) == 2 && op.head_size <= 128 &&
+  return SizeOf(op.q.dtype) == 2 && op.head_size <= kMaxHeadSize &&
          op.head_size % kChunk == 0 &&
          Vectorizes(kChunk, {op.q, op.k, op.v, op.out});
 }
 
-cudaError_t RunFlash(const AttentionForward& op, const Queue& queue) {
+cudaError_t RunFlash(const AttentionForward& op, const Queue& queue,
+                     const int32_t* done_tokens) {
   return WithHeadSize(op, [&]<typename T, int D>(Instance<T, D>) {
+    auto args = AttentionArgs<T>::Of(op);
+    args.done_tokens = done_tokens;
     return Launch(queue, FlashForwardKernel<T, D>,
                   {.blocks = CeilDiv(op.q.rows, ForwardTiles<T, D>::kQueries),
                    .blocks_y = op.q.cols / op.head_size,
                    .threads = kFlashThreads,
                    .shared_bytes = sizeof(ForwardTiles<T, D>)},
-                  AttentionArgs<T>::Of(op));
+                  args);
   });
 }
 

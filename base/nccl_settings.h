@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-namespace lockstep::doctor {
+namespace lockstep {
 
 struct NcclSetting {
   std::string value;
@@ -36,4 +36,4 @@ inline bool NcclPeerAccessIsOff(const NcclSettings& settings) {
 // device. `port` is 0 for a network interface.
 bool NcclListSelects(std::string list, const std::string& device, int port = 0);
 
-}  // namespace lockstep::doctor
+}  // namespace lockstep

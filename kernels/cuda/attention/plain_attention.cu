@@ -1,7 +1,7 @@
 // Attention in FP32 arithmetic, for any head size and alignment. A block has a
 // thread for each of 16 x 16 pairs of tokens, and keeps its operands and sums
 // in shared memory. threadIdx.y is the token that the block owns.
-#include "kernels/cuda/attention_args.h"
+#include "kernels/cuda/attention/args.h"
 #include "kernels/cuda/reduce.h"
 
 namespace lockstep::cuda {

@@ -1,4 +1,4 @@
-#include "cli/doctor/nccl_settings.h"
+#include "base/nccl_settings.h"
 
 #include <pwd.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 #include "base/environment.h"
 #include "base/file.h"
 
-namespace lockstep::doctor {
+namespace lockstep {
 namespace {
 
 // NCCL trims nothing, and the first value of a name stands.
@@ -78,4 +78,4 @@ bool NcclListSelects(std::string list, const std::string& device, int port) {
   return empty != inverted;
 }
 
-}  // namespace lockstep::doctor
+}  // namespace lockstep

@@ -1,6 +1,6 @@
 // Both kernels rebuild the weights P from the saved log-sum-exp, and find the
 // scores' gradient as P ∘ (d_out · vᵀ - expected).
-#include "kernels/cuda/flash_tiles.h"
+#include "kernels/cuda/attention/flash_tiles.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -26,7 +26,7 @@ template <typename T, int D>
 struct QueryTiles {
   static constexpr int kWarpRows = D == 64 ? 32 : 16;
   static constexpr int kQueries = kFlashWarps * kWarpRows;
-  static constexpr int kKeys = D == 64 ? 32 : 64;
+  static constexpr int kKeys = D == 128 ? 64 : 32;
 
   Tile<T, kQueries, D> q;
   Tile<T, kQueries, D> d_out;
@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kFlashThreads)
   // Late queries have the most keys, so they start first.
   const int first =
       static_cast<int>(gridDim.x - 1 - blockIdx.x) * Tiles::kQueries;
+  if (a.IsDone(first)) return;
   const auto head = static_cast<int>(blockIdx.y);
   const int top = Warp() * kWarpRows;
   const Head<T> keys(a, a.k, head / a.group);
@@ -112,7 +113,7 @@ template <typename T, int D>
 struct KeyTiles {
   static constexpr int kWarpRows = 16;
   static constexpr int kKeys = kFlashWarps * kWarpRows;
-  static constexpr int kQueries = D == 64 ? 64 : 32;
+  static constexpr int kQueries = 4096 / D;
 
   struct Stage {
     __device__ __forceinline__ void Fetch(const AttentionGradientArgs<T>& a,
@@ -135,19 +136,6 @@ struct KeyTiles {
   Stage stages[2];  // One is filled while the other is used.
 };
 
-// The first of `first`, `first` + `step`... from which no query sees `last_key`
-// or any key before it. A whole warp must call it.
-template <typename T>
-__device__ int EndOfQueries(const AttentionArgs<T>& a, int first, int step,
-                            int last_key) {
-  for (;; first += kWarpSize * step) {
-    const int query = first + Lane() * step;
-    const unsigned past = __ballot_sync(
-        kWholeWarp, query >= a.tokens || a.FirstKey(query) > last_key);
-    if (past != 0) return first + (__ffs(static_cast<int>(past)) - 1) * step;
-  }
-}
-
 // A block takes its keys past the queries of every head that shares them. Rows
 // are keys here, and columns queries.
 template <typename T, int D>
@@ -156,9 +144,13 @@ __global__ void __launch_bounds__(kFlashThreads)
   using Tiles = KeyTiles<T, D>;
   constexpr int kWarpRows = Tiles::kWarpRows;
   constexpr int kQueries = Tiles::kQueries;
+  constexpr int kCols = D / kKeyGradientSlices<D>;
   auto& tiles = *reinterpret_cast<Tiles*>(SharedMemory());
   const int first = static_cast<int>(blockIdx.x) * Tiles::kKeys;
-  const auto key_head = static_cast<int>(blockIdx.y);
+  if (a.IsDone(first)) return;
+  const auto key_head = static_cast<int>(blockIdx.y / kKeyGradientSlices<D>);
+  const auto left =
+      static_cast<int>(blockIdx.y % kKeyGradientSlices<D>) * kCols;
   const int top = Warp() * kWarpRows;
   int head = key_head * a.group;
   tiles.k.Fetch(Head<T>(a, a.k, key_head), first);
@@ -166,8 +158,8 @@ __global__ void __launch_bounds__(kFlashThreads)
   tiles.stages[0].Fetch(a, head, first);
   const int end = EndOfQueries(a, first, kQueries, first + Tiles::kKeys - 1);
 
-  Fragment<kWarpRows, D> d_k;
-  Fragment<kWarpRows, D> d_v;
+  Fragment<kWarpRows, kCols> d_k;
+  Fragment<kWarpRows, kCols> d_v;
   const float scale = a.scale * kLog2E;
   const int end_head = head + a.group;
   for (int next = first, turn = 0; head < end_head; turn ^= 1) {
@@ -192,17 +184,17 @@ __global__ void __launch_bounds__(kFlashThreads)
       const bool seen = key >= note.first_key && key <= query + weights.Col(c);
       score = Exp2(seen ? score * scale - note.log2_sum_exp : -INFINITY);
     });
-    AddProduct(d_v, weights, stage.d_out);
+    AddProduct(d_v, weights, stage.d_out, left);
     Fragment<kWarpRows, kQueries> d_scores;
     AddProductWithTranspose(d_scores, tiles.v, top, stage.d_out);
     d_scores.ForEach([&](int r, int c, float& value) {
       value = weights(r, c) * (value - stage.notes[weights.Col(c)].expected);
     });
-    AddProduct(d_k, d_scores, stage.q);
+    AddProduct(d_k, d_scores, stage.q, left);
   }
   d_k.ForEach([&](int /*r*/, int /*c*/, float& value) { value *= a.scale; });
-  tiles.k.Deliver(d_k, top, Head<T>(a, a.d_k, key_head), first);
-  tiles.v.Deliver(d_v, top, Head<T>(a, a.d_v, key_head), first);
+  tiles.k.Deliver(d_k, top, Head<T>(a, a.d_k, key_head), first, left);
+  tiles.v.Deliver(d_v, top, Head<T>(a, a.d_v, key_head), first, left);
 }
 
 }  // namespace
@@ -212,10 +204,12 @@ bool FlashSupports(const AttentionBackward& op) {
          Vectorizes(kChunk, {op.d_out, op.d_q, op.d_k, op.d_v, op.workspace});
 }
 
-cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue) {
+cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
+                     const int32_t* done_tokens) {
   const AttentionForward& in = op.forward;
   return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
-    const auto args = AttentionGradientArgs<T>::Of(op);
+    auto args = AttentionGradientArgs<T>::Of(op);
+    args.done_tokens = done_tokens;
     const cudaError_t error =
         Launch(queue, FlashQueryGradientKernel<T, D>,
                {.blocks = CeilDiv(in.q.rows, QueryTiles<T, D>::kQueries),
@@ -226,7 +220,7 @@ cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue) {
     if (error != cudaSuccess) return error;
     return Launch(queue, FlashKeyGradientKernel<T, D>,
                   {.blocks = CeilDiv(in.q.rows, KeyTiles<T, D>::kKeys),
-                   .blocks_y = in.k.cols / in.head_size,
+                   .blocks_y = in.k.cols / in.head_size * kKeyGradientSlices<D>,
                    .threads = kFlashThreads,
                    .shared_bytes = sizeof(KeyTiles<T, D>)},
                   args);

@@ -1,0 +1,14 @@
+// In place of cudnn_plan.cc, where the build has no cuDNN.
+#include "kernels/cuda/attention/engine.h"
+
+namespace lockstep::cuda {
+
+AttentionRival CudnnAttention() {
+  return {
+      .name = "cudnn",
+      .create = [](CudaDevice& /*device*/, const AttentionNeeds& /*needs*/) {
+        return FailedPrecondition("this Lockstep was built without cuDNN");
+      }};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/cuda/cuda_ops.h"
+
+namespace lockstep::cuda {
+
+class CudaDevice;
+
+// One implementation of attention. Backward must follow a forward of the same
+// engine, which may lay out `log_sum_exp` in its own way.
+class AttentionEngine {
+ public:
+  virtual ~AttentionEngine() = default;
+
+  virtual absl::Status Run(const AttentionForward& op, const Queue& queue) = 0;
+  virtual absl::Status Run(const AttentionBackward& op, const Queue& queue) = 0;
+};
+
+// Our kernels for every GPU, which take every op.
+inline constexpr const char* kBuiltinAttention = "builtin";
+std::unique_ptr<AttentionEngine> CreateBuiltinAttention();
+
+// What an engine is told of a job.
+struct AttentionNeeds {
+  // How many documents of several tokens a typical micro-batch has; 0 if every
+  // sequence is one document.
+  int64_t packed_documents = 0;
+  // The GPU memory that it may take.
+  int64_t spare_bytes = 0;
+};
+
+// An engine that may be faster than the built-in one.
+struct AttentionRival {
+  std::string name;  // As tuning.attention and output folders spell it.
+  // Whether it takes every op with the built-in engine's layouts, so that the
+  // conformance suite can run on it.
+  bool takes_every_op = false;
+  // The error says why this GPU or build cannot have it. The engine borrows the
+  // device.
+  std::function<absl::StatusOr<std::unique_ptr<AttentionEngine>>(
+      CudaDevice&, const AttentionNeeds&)>
+      create;
+};
+
+AttentionRival HopperAttention();
+AttentionRival CudnnAttention();
+inline std::vector<AttentionRival> AttentionRivals() {
+  return {HopperAttention(), CudnnAttention()};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,212 @@
+// What the attention kernels on Tensor Cores share: matrices in a warp's
+// registers, which mma.sync and wgmma lay out alike, the mask and the softmax.
+#pragma once
+
+#include <climits>
+
+#include "kernels/cuda/attention/args.h"
+#include "kernels/cuda/reduce.h"
+
+namespace lockstep::cuda {
+
+// The elements of one 16-byte access.
+inline constexpr int kChunk = 8;
+// The lanes that share a fragment's rows.
+inline constexpr int kQuad = 4;
+
+__device__ __forceinline__ int Lane() {
+  return static_cast<int>(threadIdx.x % kWarpSize);
+}
+__device__ __forceinline__ int Warp() {
+  return static_cast<int>(threadIdx.x / kWarpSize);
+}
+
+// One head's columns of a matrix.
+template <typename T>
+struct Head {
+  __device__ Head(const AttentionArgs<T>& a, const Matrix<T>& whole, int index)
+      : matrix{whole.At(0, int64_t{index} * a.head_size), whole.stride},
+        tokens(a.tokens),
+        size(a.head_size) {}
+
+  __device__ bool Has(int token, int chunk) const {
+    return token < tokens && chunk * kChunk < size;
+  }
+
+  Matrix<T> matrix;
+  int tokens;
+  int size;
+};
+
+// A warp's FP32 matrix of kRows x kCols. A lane holds kRows / 8 rows, 8 apart,
+// and of each two columns in every 8.
+template <int kRows, int kCols>
+struct Fragment {
+  static constexpr int kOwnRows = kRows / 8;
+  static constexpr int kOwnCols = kCols / kQuad;
+
+  // Where a lane's r-th row and c-th column are in the matrix.
+  static __device__ int Row(int r) { return 8 * r + Lane() / kQuad; }
+  static __device__ int Col(int c) {
+    return c / 2 * 8 + Lane() % kQuad * 2 + c % 2;
+  }
+
+  __device__ float& operator()(int r, int c) {
+    return tiles[r / 2][c / 2][r % 2 * 2 + c % 2];
+  }
+
+  // Calls function(r, c, element).
+  template <typename Function>
+  __device__ __forceinline__ void ForEach(Function function) {
+#pragma unroll
+    for (int c = 0; c < kOwnCols; ++c) {
+#pragma unroll
+      for (int r = 0; r < kOwnRows; ++r) function(r, c, (*this)(r, c));
+    }
+  }
+
+  // The 16 x 16 block (m, k), rounded, as a matmul's left operand. That is laid
+  // out as a result is, so it never leaves the lane's registers.
+  template <typename T>
+  __device__ __forceinline__ void PackOperand(int m, int k,
+                                              uint32_t (&words)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int r = 2 * m + i % 2;
+      const int c = 4 * k + i / 2 * 2;
+      words[i] = PackPair<T>((*this)(r, c), (*this)(r, c + 1));
+    }
+  }
+
+  float tiles[kRows / 16][kCols / 8][4] = {};
+};
+
+// Which keys the queries of a warp see.
+template <int kWarpRows>
+struct Visibility {
+  template <typename T>
+  __device__ Visibility(const AttentionArgs<T>& a, int first_query)
+      : first(first_query),
+        earliest_key(first < a.tokens ? a.FirstKey(first) : INT_MAX),
+        latest_first_key(a.FirstKey(first + kWarpRows - 1)) {}
+
+  __device__ bool SeesAny(int key, int count) const {
+    return key < first + kWarpRows && key + count > earliest_key;
+  }
+
+  // Most tiles are seen whole, so the rest may read the positions again.
+  template <typename T, int kKeys>
+  __device__ __forceinline__ void Mask(
+      const AttentionArgs<T>& a, int key,
+      Fragment<kWarpRows, kKeys>& scores) const {
+    if (key + kKeys - 1 <= first && key >= latest_first_key) return;
+#pragma unroll
+    for (int r = 0; r < scores.kOwnRows; ++r) {
+      const int query = first + scores.Row(r);
+      const int first_key = a.FirstKey(query);
+#pragma unroll
+      for (int c = 0; c < scores.kOwnCols; ++c) {
+        const int own_key = key + scores.Col(c);
+        if (own_key < first_key || own_key > query) scores(r, c) = -INFINITY;
+      }
+    }
+  }
+
+  int first;
+  int earliest_key;
+  int latest_first_key;
+};
+
+// The first of `first`, `first` + `step`... from which no query sees `last_key`
+// or any key before it. A whole warp must call it.
+template <typename T>
+__device__ int EndOfQueries(const AttentionArgs<T>& a, int first, int step,
+                            int last_key) {
+  for (;; first += kWarpSize * step) {
+    const int query = first + Lane() * step;
+    const unsigned past = __ballot_sync(
+        kWholeWarp, query >= a.tokens || a.FirstKey(query) > last_key);
+    if (past != 0) return first + (__ffs(static_cast<int>(past)) - 1) * step;
+  }
+}
+
+// The online softmax of a warp's queries, over one tile of keys after another.
+template <int kWarpRows>
+struct RunningSoftmax {
+  static constexpr int kOwnRows = kWarpRows / 8;
+
+  __device__ RunningSoftmax() {
+    for (float& value : largest) value = -INFINITY;
+  }
+
+  // Turns scores into weights, relative to the largest score so far.
+  template <int kKeys>
+  __device__ __forceinline__ void Absorb(Fragment<kWarpRows, kKeys>& scores,
+                                         float log2_scale) {
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      float raised = largest[r];
+#pragma unroll
+      for (int c = 0; c < scores.kOwnCols; ++c)
+        raised = fmaxf(raised, scores(r, c));
+      raised = ReduceLanes(raised, kQuad, Larger());
+      // A query whose document starts in a later tile has seen nothing yet.
+      const float base = raised == -INFINITY ? 0 : raised;
+      shrink[r] = Exp2((largest[r] - base) * log2_scale);
+      largest[r] = raised;
+      sum[r] *= shrink[r];
+#pragma unroll
+      for (int c = 0; c < scores.kOwnCols; ++c) {
+        scores(r, c) = Exp2(scores(r, c) * log2_scale - base * log2_scale);
+        sum[r] += scores(r, c);
+      }
+    }
+  }
+
+  // Brings the earlier tiles' output to the scale of the last Absorb.
+  template <int D>
+  __device__ __forceinline__ void Rescale(Fragment<kWarpRows, D>& out) const {
+    out.ForEach([&](int r, int /*c*/, float& value) { value *= shrink[r]; });
+  }
+
+  // Normalizes `out`, and stores the log-sum-exp of the queries from `first`.
+  template <typename T, int D>
+  __device__ __forceinline__ void Finish(const AttentionArgs<T>& a, int head,
+                                         int first,
+                                         Fragment<kWarpRows, D>& out) const {
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      const float total = ReduceLanes(sum[r], kQuad, Plus());
+      const float share = __fdividef(1, total);
+#pragma unroll
+      for (int c = 0; c < out.kOwnCols; ++c) out(r, c) *= share;
+      const int query = first + out.Row(r);
+      if (Lane() % kQuad == 0 && query < a.tokens)
+        Store(a.log_sum_exp.At(query, head),
+              largest[r] * a.scale + logf(total));
+    }
+  }
+
+  float largest[kOwnRows];
+  float shrink[kOwnRows];
+  float sum[kOwnRows] = {};  // Of this lane's columns only.
+};
+
+// A thread's registers hold d_k and d_v for at most 128 columns, so wider heads
+// are cut into slices, each of which computes the scores again.
+template <int D>
+inline constexpr int kKeyGradientSlices = D == 256 ? 2 : 1;
+
+// Calls function(Instance<T, D>), with heads padded to D.
+template <typename Function>
+cudaError_t WithHeadSize(const AttentionForward& op, const Function& function) {
+  const auto with_type = [&]<typename T>(Instance<T>) {
+    if (op.head_size > 128) return function(Instance<T, 256>());
+    if (op.head_size > 64) return function(Instance<T, 128>());
+    return function(Instance<T, 64>());
+  };
+  if (op.q.dtype == DType::kF16) return with_type(Instance<__half>());
+  return with_type(Instance<__nv_bfloat16>());
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,337 @@
+// Three kernels: one writes a note on each query, one owns queries and finds
+// d_q, and one owns keys and finds d_k and d_v. The last two rebuild the
+// weights P from the saved log-sum-exp, and find the scores' gradient as P ∘
+// (d_out · vᵀ - expected).
+#include "kernels/cuda/attention/hopper_pipeline.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// On 64 queries of one head. Those past the last token have zeros, which with a
+// zero query and gradient add nothing.
+struct alignas(16) QueryNotes {
+  static constexpr int kQueries = 64;
+
+  float log2_sum_exp[kQueries];
+  float expected[kQueries];  // d_out · out
+  int first_key[kQueries];
+};
+
+template <int D>
+constexpr int kKeyRows = kBlockRows / kKeyGradientSlices<D>;
+
+template <typename T, int D>
+struct HopperGradientArgs : AttentionGradientArgs<T> {
+  __device__ QueryNotes* NotesOn(int head, int query) const {
+    return notes +
+           (int64_t{head} * padded_tokens + query) / QueryNotes::kQueries;
+  }
+
+  Schedule<kBlockRows> query_schedule;
+  Schedule<kKeyRows<D>> key_schedule;
+  int padded_tokens;  // To whole blocks.
+  QueryNotes* notes;
+  QkvMaps maps;
+  CUtensorMap d_out_map;
+};
+
+// D / 8 neighbouring lanes take one query. It reads `out` and `d_out` once.
+template <typename T, int D>
+__global__ void __launch_bounds__(kBlockThreads)
+    QueryNotesKernel(const __grid_constant__ HopperGradientArgs<T, D> a) {
+  constexpr int kLanes = D / kChunk;
+  const auto head = static_cast<int>(blockIdx.y);
+  const auto query = static_cast<int>(blockIdx.x * (kBlockThreads / kLanes) +
+                                      threadIdx.x / kLanes);
+  const int chunk = Lane() % kLanes;
+  const Head<T> out(a, a.out, head);
+  float expected = 0;
+  if (out.Has(query, chunk)) {
+    const auto values = out.matrix.template Read<kChunk>(query, chunk * kChunk);
+    const auto gradients =
+        Head<T>(a, a.d_out, head)
+            .matrix.template Read<kChunk>(query, chunk * kChunk);
+    for (int i = 0; i < kChunk; ++i) expected += values[i] * gradients[i];
+  }
+  expected = ReduceLanes(expected, kLanes, Plus());
+  if (chunk != 0) return;
+  QueryNotes* notes = a.NotesOn(head, query);
+  const int at = query % QueryNotes::kQueries;
+  Store(&notes->log2_sum_exp[at],
+        query < a.tokens ? Load(a.log_sum_exp.At(query, head)) * kLog2E : 0);
+  Store(&notes->expected[at], expected);
+  Store(&notes->first_key[at], a.FirstKey(query));
+}
+
+// The same tokens of two matrices.
+template <typename T, int kRows, int D>
+struct TilePair {
+  static constexpr int kBytes = 2 * SwizzledTile<T, kRows, D>::kBytes;
+
+  __device__ __forceinline__ void Fetch(const CUtensorMap& first_map,
+                                        const CUtensorMap& second_map, int head,
+                                        int token, Barrier& landed) {
+    first.Fetch(first_map, head, token, landed);
+    second.Fetch(second_map, head, token, landed);
+  }
+
+  SwizzledTile<T, kRows, D> first, second;
+};
+
+// A piece is 128 queries of one head, and keys and values stream past them.
+template <typename T, int D>
+struct HopperQueryGradient {
+  static constexpr int kProducerThreads = 1;
+  static constexpr int kKeys = D == 256 ? 64 : 128;
+  using Queries = TilePair<T, kBlockRows, D>;
+  using Shared = Rings<Ring<Queries, D == 64 ? 2 : 1>,
+                       Ring<SwizzledTile<T, kKeys, D>, D == 64    ? 8
+                                                       : D == 128 ? 4
+                                                                  : 3>>;
+
+  __device__ __forceinline__ void Produce(const Piece& piece) {
+    auto& [queries, ring] = shared;
+    const KeyRange<kKeys> keys(a, piece.first);
+    const int key_head = piece.head / a.group;
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += kKeys) {
+      // Values first, since their slot is released first.
+      ring.Fetch(turn++, a.maps.v, key_head, key);
+      ring.Fetch(turn++, a.maps.k, key_head, key);
+      // Not before those, which need not wait for the last piece to end.
+      if (key != keys.begin) continue;
+      queries.Fill(
+          piece.turn, Queries::kBytes, [&](Queries& tiles, Barrier& landed) {
+            tiles.Fetch(a.maps.q, a.d_out_map, piece.head, piece.first, landed);
+          });
+    }
+  }
+
+  __device__ __forceinline__ void Consume(const Piece& piece, int consumer) {
+    auto& [queries, ring] = shared;
+    const int top = consumer * kWarpgroupRows;
+    const KeyRange<kKeys> keys(a, piece.first);
+    const int first = piece.first + top + WarpTop();
+    const Visibility<16> visibility(a, first);
+    const float log2_scale = a.scale * kLog2E;
+    WarpgroupSums<kKeys> scores;
+    WarpgroupSums<kKeys> d_weights;
+    WarpgroupSums<D> d_q;
+    const QueryNotes* notes = a.NotesOn(piece.head, first);
+    float log2_sum_exp[2];
+    float expected[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      log2_sum_exp[r] = Load(&notes->log2_sum_exp[WarpTop() + d_q.Row(r)]);
+      expected[r] = Load(&notes->expected[WarpTop() + d_q.Row(r)]);
+    }
+
+    const auto& [q, d_out] = queries.Acquire(piece.turn);
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += kKeys, turn += 2) {
+      const auto& k = ring.Acquire(turn + 1);
+      StartProductWithTranspose(scores, q, top, k);
+      StartProductWithTranspose(d_weights, d_out, top, ring.Acquire(turn));
+      AwaitSums<1>(scores);
+      visibility.Mask(a, key, scores);
+      scores.ForEach([&](int r, int /*c*/, float& score) {
+        score = Exp2(score * log2_scale - log2_sum_exp[r]);
+      });
+      ring.ComputeFirst(scores, turn);
+      AwaitSums<0>(d_weights);
+      ring.Release(turn);
+      if (key + kKeys >= keys.end) queries.Release(piece.turn);
+      scores.ForEach([&](int r, int c, float& weight) {
+        weight *= d_weights(r, c) - expected[r];
+      });
+      RoundedSums<T, kKeys> d_scores;
+      d_scores.Set(scores);
+      StartAddingProduct(d_q, d_scores, k);
+      AwaitSums<0>(d_q);
+      ring.Release(turn + 1);
+    }
+    StoreSums(d_q, a.scale, Head<T>(a, a.d_q, piece.head), first);
+  }
+
+  const HopperGradientArgs<T, D>& a;
+  Shared& shared;
+  uint32_t turn = 0;  // Of the streaming ring.
+};
+
+// A piece is a tile of keys, and the queries of every head that shares them
+// stream past. Rows are keys here, and columns queries. The consumers take 64
+// keys each, or with wide heads a slice of the columns each.
+template <typename T, int D>
+struct HopperKeyGradient {
+  static constexpr int kProducerThreads = kWarpSize;  // For EndOfQueries.
+  static constexpr int kKeys = kKeyRows<D>;
+  static constexpr int kCols = D / kKeyGradientSlices<D>;
+  static constexpr int kQueries = D == 64 ? 128 : 64;
+  using Keys = TilePair<T, kKeys, D>;
+
+  struct Stage {
+    __device__ const QueryNotes& NotesOn(int c) const {
+      return notes[c / (QueryNotes::kQueries / kQuad)];
+    }
+    // A lane's c-th column, among the queries of NotesOn(c).
+    static __device__ int At(int c) {
+      return WarpgroupSums<kQueries>::Col(c % (QueryNotes::kQueries / kQuad));
+    }
+
+    TilePair<T, kQueries, D> tiles;
+    QueryNotes notes[kQueries / QueryNotes::kQueries];
+  };
+  using Shared =
+      Rings<Ring<Keys, D == 64 ? 2 : 1>, Ring<Stage, D == 256 ? 2 : 4>>;
+
+  __device__ __forceinline__ int EndOf(const Piece& piece) const {
+    return EndOfQueries(a, piece.first, kQueries, piece.first + kKeys - 1);
+  }
+
+  __device__ __forceinline__ void Produce(const Piece& piece) {
+    auto& [keys, ring] = shared;
+    const int end = EndOf(piece);
+    if (Lane() != 0) return;
+    keys.Fill(piece.turn, Keys::kBytes, [&](Keys& tiles, Barrier& landed) {
+      tiles.Fetch(a.maps.k, a.maps.v, piece.head, piece.first, landed);
+    });
+#pragma unroll 1
+    for (int head = piece.head * a.group; head < (piece.head + 1) * a.group;
+         ++head) {
+#pragma unroll 1
+      for (int query = piece.first; query < end; query += kQueries) {
+        ring.Fill(turn++, decltype(Stage::tiles)::kBytes + sizeof(Stage::notes),
+                  [&](Stage& stage, Barrier& landed) {
+                    stage.tiles.Fetch(a.maps.q, a.d_out_map, head, query,
+                                      landed);
+                    CopyBytes(stage.notes, a.NotesOn(head, query),
+                              sizeof(stage.notes), landed);
+                  });
+      }
+    }
+  }
+
+  // For the warp's 16 keys from `first`, and the stage's queries from `query`.
+  static __device__ __forceinline__ void Mask(const Stage& stage, int first,
+                                              int query,
+                                              WarpgroupSums<kQueries>& scores) {
+    const int latest_first_key =
+        stage.NotesOn(scores.kOwnCols - 1).first_key[QueryNotes::kQueries - 1];
+    if (first + 15 <= query && first >= latest_first_key) return;
+    scores.ForEach([&](int r, int c, float& score) {
+      const int key = first + scores.Row(r);
+      if (key < stage.NotesOn(c).first_key[stage.At(c)] ||
+          key > query + scores.Col(c))
+        score = -INFINITY;
+    });
+  }
+
+  __device__ __forceinline__ void Consume(const Piece& piece, int consumer) {
+    auto& [keys, ring] = shared;
+    const int top = kCols == D ? consumer * kWarpgroupRows : 0;
+    const int left = kCols == D ? 0 : consumer * kCols;
+    const int first = piece.first + top + WarpTop();
+    const int end = EndOf(piece);
+    const float log2_scale = a.scale * kLog2E;
+    WarpgroupSums<kQueries> scores;
+    WarpgroupSums<kQueries> d_weights;
+    WarpgroupSums<kCols> d_k;
+    WarpgroupSums<kCols> d_v;
+
+    const auto& [k, v] = keys.Acquire(piece.turn);
+#pragma unroll 1
+    for (int head = 0; head < a.group; ++head) {
+#pragma unroll 1
+      for (int query = piece.first; query < end; query += kQueries, ++turn) {
+        const Stage& stage = ring.Acquire(turn);
+        const auto& [q, d_out] = stage.tiles;
+        StartProductWithTranspose(scores, k, top, q);
+        StartProductWithTranspose(d_weights, v, top, d_out);
+        AwaitSums<1>(scores);
+        Mask(stage, first, query, scores);
+        scores.ForEach([&](int /*r*/, int c, float& score) {
+          score = Exp2(score * log2_scale -
+                       stage.NotesOn(c).log2_sum_exp[stage.At(c)]);
+        });
+        ring.ComputeFirst(scores, turn);
+        AwaitSums<0>(d_weights);
+        d_weights.ForEach([&](int r, int c, float& value) {
+          value =
+              scores(r, c) * (value - stage.NotesOn(c).expected[stage.At(c)]);
+        });
+        RoundedSums<T, kQueries> weights;
+        RoundedSums<T, kQueries> d_scores;
+        weights.Set(scores);
+        d_scores.Set(d_weights);
+        StartAddingProduct(d_v, weights, d_out, left);
+        StartAddingProduct(d_k, d_scores, q, left);
+        AwaitSums<0>(d_v, d_k);
+        ring.Release(turn);
+      }
+    }
+    keys.Release(piece.turn);
+    StoreSums(d_k, a.scale, Head<T>(a, a.d_k, piece.head), first, left);
+    StoreSums(d_v, 1, Head<T>(a, a.d_v, piece.head), first, left);
+  }
+
+  const HopperGradientArgs<T, D>& a;
+  Shared& shared;
+  uint32_t turn = 0;  // Of the streaming ring.
+};
+
+template <typename T, int D>
+__global__ void __launch_bounds__(kHopperThreads, 1) HopperQueryGradientKernel(
+    const __grid_constant__ HopperGradientArgs<T, D> a) {
+  RunPieces<HopperQueryGradient<T, D>>(a, a.query_schedule);
+}
+
+template <typename T, int D>
+__global__ void __launch_bounds__(kHopperThreads, 1) HopperKeyGradientKernel(
+    const __grid_constant__ HopperGradientArgs<T, D> a) {
+  RunPieces<HopperKeyGradient<T, D>>(a, a.key_schedule);
+}
+
+}  // namespace
+
+cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue) {
+  const AttentionForward& in = op.forward;
+  const int64_t heads = in.q.cols / in.head_size;
+  const int64_t key_heads = in.k.cols / in.head_size;
+  const int64_t padded_tokens = RoundUp(in.q.rows, kBlockRows);
+  // Padding outgrows the op's workspace only if it has a handful of tokens.
+  const bool notes_fit = heads * padded_tokens / QueryNotes::kQueries *
+                             int64_t{sizeof(QueryNotes)} <=
+                         op.workspace.bytes();
+  return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
+    HopperGradientArgs<T, D> args{
+        AttentionGradientArgs<T>::Of(op),
+        ScheduleQueries(in),
+        {in, key_heads, 2 * in.q.cols / key_heads,
+         /*late_tiles_cost_more=*/false},
+        static_cast<int>(padded_tokens),
+        reinterpret_cast<QueryNotes*>(notes_fit ? op.workspace.data
+                                                : queue.scratch)};
+    if (const cudaError_t error = args.maps.Describe(in)) return error;
+    if (const cudaError_t error =
+            MapHeads(op.d_out, in.head_size, args.d_out_map))
+      return error;
+    if (const cudaError_t error =
+            Launch(queue, QueryNotesKernel<T, D>,
+                   {.blocks = padded_tokens * D / kChunk / kBlockThreads,
+                    .blocks_y = heads},
+                   args))
+      return error;
+    if (const cudaError_t error = Launch(
+            queue, HopperQueryGradientKernel<T, D>,
+            args.query_schedule.GridOn(
+                queue, sizeof(typename HopperQueryGradient<T, D>::Shared)),
+            args))
+      return error;
+    return Launch(queue, HopperKeyGradientKernel<T, D>,
+                  args.key_schedule.GridOn(
+                      queue, sizeof(typename HopperKeyGradient<T, D>::Shared)),
+                  args);
+  });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,48 @@
+// The engines that run our own kernels.
+#include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/cuda_device.h"
+
+namespace lockstep::cuda {
+namespace {
+
+class OwnEngine final : public AttentionEngine {
+ public:
+  explicit OwnEngine(bool hopper) : hopper_(hopper) {}
+
+  absl::Status Run(const AttentionForward& op, const Queue& queue) override {
+    return StatusOf(Dispatch(op, queue), "AttentionForward");
+  }
+
+  absl::Status Run(const AttentionBackward& op, const Queue& queue) override {
+    return StatusOf(Dispatch(op, queue), "AttentionBackward");
+  }
+
+ private:
+  template <typename Attention>
+  cudaError_t Dispatch(const Attention& op, const Queue& queue) const {
+    if (!FlashSupports(op)) return RunPlain(op, queue);
+    return hopper_ ? RunHopper(op, queue) : RunFlash(op, queue);
+  }
+
+  const bool hopper_;
+};
+
+}  // namespace
+
+std::unique_ptr<AttentionEngine> CreateBuiltinAttention() {
+  return std::make_unique<OwnEngine>(/*hopper=*/false);
+}
+
+AttentionRival HopperAttention() {
+  return {.name = "hopper",
+          .takes_every_op = true,
+          .create = [](CudaDevice& device, const AttentionNeeds& /*needs*/)
+              -> absl::StatusOr<std::unique_ptr<AttentionEngine>> {
+            if (device.architecture() == 90)
+              return std::make_unique<OwnEngine>(/*hopper=*/true);
+            return FailedPrecondition("it needs sm_90, and this GPU is sm_{}",
+                                      device.architecture());
+          }};
+}
+
+}  // namespace lockstep::cuda

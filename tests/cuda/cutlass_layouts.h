@@ -1,0 +1,29 @@
+// Hopper's layouts as CUTLASS's own host code computes them, for a tile of
+// 128 x 128 BF16 with the 128-byte swizzle.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep::cutlass_layouts {
+
+inline constexpr int kSide = 128;
+
+// In elements, after the swizzle.
+int OffsetInTile(int row, int col);
+
+// The descriptor of the operand that starts at (row, col), in a tile at address
+// 0. Its rows are the matmul's M or N in the first, and its K in the second.
+uint64_t KMajorDescriptor(int row, int col);
+uint64_t MnMajorDescriptor(int row, int col);
+
+struct Place {
+  int row;
+  int col;
+};
+
+// Of a thread's i-th sum in 64 x 128, and of its i-th element of an A in
+// registers.
+Place PlaceOfSum(int thread, int i);
+Place PlaceInLeftOperand(int thread, int i);
+
+}  // namespace lockstep::cutlass_layouts

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/cuda/attention/trial.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+// Tries attention engines on a job's micro-batch, with each of its model's
+// windows. Ownership: borrows the job and the device.
+class AttentionContest {
+ public:
+  // `packed_positions` is empty if each sequence is one document.
+  static absl::StatusOr<AttentionContest> Create(
+      const v1::ResolvedJob& job, cuda::CudaDevice& device,
+      std::vector<int32_t> packed_positions);
+
+  // Returns the engine if it is right.
+  // Errors: DATA_LOSS if it is wrong. After a fault, the device has failed too.
+  absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>> Admit(
+      const cuda::AttentionRival& rival);
+
+  // A micro-batch's forward and backward passes, over all layers.
+  absl::StatusOr<double> Seconds(cuda::AttentionEngine& engine);
+
+  // Far longer than any sound engine keeps the host waiting.
+  double patience_seconds() const { return patience_seconds_; }
+
+ private:
+  struct Window {
+    int64_t layers;
+    std::unique_ptr<cuda::AttentionTrial> trial;
+  };
+
+  AttentionContest(const v1::ResolvedJob& job, cuda::CudaDevice& device)
+      : job_(job), device_(device) {}
+
+  const v1::ResolvedJob& job_;
+  cuda::CudaDevice& device_;
+  cuda::AttentionNeeds needs_;
+  std::vector<Window> windows_;
+  double patience_seconds_ = 0;
+};
+
+}  // namespace lockstep
