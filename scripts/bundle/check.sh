@@ -1,13 +1,43 @@
 #!/usr/bin/env bash
 # Checks and times Lockstep on this machine's GPUs, or else on its CPU, in under
 # 8 minutes. It goes on past failures, and writes one report.
-# Usage: [PYTHON=a Python with torch] ./check [REPORT]
+# Usage: [PYTHON=a Python with torch] ./check [--only STAGE,...] [--toy] [REPORT]
+# --toy shrinks every size, to try the check itself.
 set -uo pipefail
 root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
-report=${1:-lockstep-report.txt}
 python=${PYTHON:-python3}
-readonly budget_seconds=465
+# The most telling come first, in case time runs out.
+readonly all_stages=(hopper selftest speed jobs ranks run engines pytorch llmq sanitizer)
+stages=("${all_stages[@]}")
+toy=()
+report=lockstep-report.txt
+
+refuse() {
+  echo "$1 Usage: check [--only STAGE,...] [--toy] [REPORT]. The stages: ${all_stages[*]}." >&2
+  exit 2
+}
+while (($# > 0)); do
+  case $1 in
+    --only)
+      [[ -n ${2:-} ]] || refuse "--only needs a stage."
+      IFS=, read -ra stages <<<"$2"
+      shift
+      ;;
+    --toy) toy=(--toy) ;;
+    -*) refuse "There is no option $1." ;;
+    *) report=$1 ;;
+  esac
+  shift
+done
+for name in "${stages[@]}"; do
+  [[ " ${all_stages[*]} " == *" $name "* ]] || refuse "There is no stage \"$name\"."
+done
+
+is_toy() { ((${#toy[@]} > 0)); }
+budget_seconds=465
+# Toy sizes are for an emulator, which is slow.
+if is_toy; then budget_seconds=1500; fi
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 : >"$report" || exit 2
@@ -16,15 +46,17 @@ failures=0
 
 say() { printf '%s\n' "$@" | tee -a "$report"; }
 conclude() { summary+=("$(printf '%-8s %s' "$1" "$2")"); }
+# Repeats in the summary the last command's lines that match.
+quote() { while read -r line; do conclude "" "$line"; done < <(grep -E "$1" "$scratch/last"); }
 
-# stage TITLE SECONDS COMMAND... leaves the command's output in $scratch/last.
-stage() {
-  local title=$1 limit=$2 start=$SECONDS status
+# attempt TITLE SECONDS COMMAND... leaves the command's output in $scratch/last.
+attempt() {
+  local title="$stage: $1" limit=$2 start=$SECONDS status
   shift 2
-  ((limit < budget_seconds - SECONDS)) || limit=$((budget_seconds - SECONDS))
+  if is_toy || ((limit > budget_seconds - SECONDS)); then limit=$((budget_seconds - SECONDS)); fi
   : >"$scratch/last"
   if ((limit < 5)); then
-    conclude skipped "$title: no time was left"
+    conclude skipped "$title: no time was left. Run \`check --only $stage\`."
     return
   fi
   say "" "== $title"
@@ -38,58 +70,128 @@ stage() {
   ((status == 0)) || failures=$((failures + 1))
 }
 
-tokens_per_second() { sed -n 's/^[a-z ]*: \([0-9]*\) tokens\/s.*/\1/p' "$scratch/last"; }
-
-# jobs_against_pytorch TITLE FILTER
-jobs_against_pytorch() {
-  stage "$1" 100 env LOCKSTEP_SOURCE_DIR="$root" LOCKSTEP_TEST_DEVICE="$device" \
-    "$bin/gpu_jobs_test" --gtest_brief=1 --gtest_filter="$2"
-  if grep -q SKIPPED "$scratch/last" && grep -q 'PASSED  \] 0 ' "$scratch/last"; then
-    summary[-1]=$(printf '%-8s %s' skipped "$1: too few GPUs")
-  fi
+needs_gpu() {
+  [[ $device == cuda ]] && return
+  conclude skipped "$stage: there is no GPU"
+  return 1
 }
 
-# against_pytorch PRESET SEQUENCES LENGTH MODE
-against_pytorch() {
-  if [[ -z $has_torch ]]; then
-    conclude skipped "PyTorch $4, $1: $python has no torch for $device"
+# job_tests TITLE FILTER [VARIABLE=VALUE]...
+job_tests() {
+  attempt "$1" 120 env LOCKSTEP_SOURCE_DIR="$root" LOCKSTEP_TEST_DEVICE="$device" "${@:3}" \
+    "$bin/gpu_jobs_test" --gtest_brief=1 --gtest_filter="$2"
+  if [[ ${summary[-1]} == ok* ]] && grep -q 'PASSED  \] 0 ' "$scratch/last"; then
+    summary[-1]=$(printf '%-8s %s' skipped "$stage: $1: no test could run")
+  fi
+  quote '^\[  (FAILED|SKIPPED) +\] [0-9]'
+}
+
+# time_engine ENGINE
+time_engine() {
+  attempt "attention alone, $1" 60 "$bin/attention-speed-cuda" "$1" "${toy[@]}"
+  quote "^$1: "
+  if [[ ${summary[*]} != *"$1: "*TFLOP* ]]; then conclude skipped "$stage: $1 timed nothing here"; fi
+}
+
+tokens_per_second() { sed -n 's/^[a-z ]*: \([0-9]*\) tokens\/s.*/\1/p' "$scratch/last"; }
+
+# time_step PRESET SEQUENCES LENGTH
+time_step() {
+  local model=$1
+  if is_toy; then model=$root/tests/golden/${1%%[.-]*}; fi
+  attempt "a step of $*" 100 "$bin/$speed" "$model" "${@:2}"
+  our_speed[$*]=$(tokens_per_second)
+  quote '^lockstep: '
+}
+
+stage_hopper() { needs_gpu && time_engine hopper; }
+
+stage_selftest() { attempt "conformance suite" 120 "$bin/lockstep" selftest --device "$device" "${few_cases[@]}"; }
+
+stage_speed() {
+  for shape in "${shapes[@]}"; do
+    read -ra words <<<"$shape"
+    time_step "${words[@]}"
+  done
+}
+
+stage_jobs() {
+  local filter='*bf16_on1*:*llama*_on1*:OneGpuJob.*'
+  if is_toy; then filter='*gpt2_bf16_on1*'; fi
+  job_tests "one worker against PyTorch's losses" "$filter"
+}
+
+# With one GPU, two real ranks share it.
+stage_ranks() {
+  local filter='*bf16_on2*:*PackedJob*:GpuCluster.*:*SameBits:*MovesBetween*:*FailsAlone*'
+  if is_toy; then filter='*bf16_on2:GpuCluster.AKilled*:*EndsWithTheSameBits:*FailsAlone*'; fi
+  job_tests "overlap, sharding, graphs, a killed rank and a rank that fails alone" "$filter" \
+    LOCKSTEP_CHECK_SHARES_GPU=1
+}
+
+stage_run() {
+  for job in "${runs[@]}"; do
+    read -ra words <<<"$job"
+    attempt "lockstep run on packed $job" 100 "$root/time-run" "$device" "${words[@]}"
+    quote '^run: '
+  done
+}
+
+stage_engines() { needs_gpu && time_engine builtin && time_engine cudnn; }
+
+stage_pytorch() {
+  local torch_device=$device theirs
+  if is_toy; then torch_device=cpu; fi
+  if ! "$python" -c "import torch; torch.zeros(1, device='$torch_device')" 2>/dev/null; then
+    conclude skipped "$stage: $python has no torch for $torch_device"
     return
   fi
-  stage "PyTorch $4, $1" 130 "$python" "$root/pytorch_step.py" "$@" "$device"
-  local theirs
-  theirs=$(tokens_per_second)
-  [[ -z ${ours[$1]} || -z $theirs ]] ||
-    conclude "" "Lockstep is $(awk "BEGIN {printf \"%.2f\", ${ours[$1]} / $theirs}") times that"
+  for shape in "${shapes[@]}"; do
+    read -ra words <<<"$shape"
+    [[ -v our_speed[$shape] ]] || time_step "${words[@]}"
+    for mode in compiled eager; do
+      attempt "$mode, $shape" 150 "$python" "$root/pytorch_step.py" "${words[@]}" "$mode" "$torch_device" "${toy[@]}"
+      theirs=$(tokens_per_second)
+      [[ -z ${our_speed[$shape]} || -z $theirs ]] ||
+        conclude "" "Lockstep is $(awk "BEGIN {printf \"%.2f\", ${our_speed[$shape]} / $theirs}") times that"
+    done
+  done
+}
+
+# The step of llmq's published benchmark.
+stage_llmq() {
+  needs_gpu || return
+  if is_toy; then time_step qwen2.5-1.5b 4 16; else time_step qwen2.5-1.5b 512 1024; fi
+}
+
+stage_sanitizer() {
+  local sanitizer
+  needs_gpu || return
+  if sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer); then
+    attempt "the suite under compute-sanitizer" 300 "$sanitizer" --target-processes all --error-exitcode 1 \
+      "$bin/lockstep" selftest --device cuda "${few_cases[@]}"
+  else
+    conclude skipped "$stage: compute-sanitizer is not on the PATH"
+  fi
 }
 
 say "$("$bin/lockstep" --version), $(cat "$root/commit"), $(date -u +%FT%TZ)"
+few_cases=()
 if gpus=$(nvidia-smi --query-gpu=name,driver_version,memory.total,power.limit --format=csv 2>&1); then
-  device=cuda speed=step-speed-cuda shapes=("gpt2-124m 64 1024" "qwen2.5-1.5b 32 2048")
+  device=cuda speed=step-speed-cuda shapes=("qwen2.5-1.5b 32 2048" "gpt2-124m 64 1024")
+  runs=("text gpt2-124m 64 1024" "chats smollm2-135m 32 2048")
   say "$gpus"
 else
-  device=cpu speed=step-speed shapes=("gpt2-124m 2 128")
+  device=cpu speed=step-speed shapes=("gpt2-124m 2 128") runs=("text tiny 8 256" "chats tiny 8 256")
   say "nvidia-smi lists no GPU, so this checks the CPU back end."
-  conclude skipped "everything on a GPU, and Qwen2.5-1.5B"
 fi
-has_torch=$("$python" -c "import torch; torch.zeros(1, device='$device'); print(1)" 2>/dev/null)
+if is_toy; then
+  shapes=("qwen2.5-1.5b 2 16" "gpt2-124m 2 16") runs=("text tiny 1 32" "chats tiny 1 64")
+  few_cases=(--only AttentionWithGroups)
+fi
 
-# The most telling come first, in case time runs out.
-stage "conformance suite" 100 "$bin/lockstep" selftest --device "$device"
-jobs_against_pytorch "one worker against PyTorch's losses" '*bf16_on1*:*llama*_on1*:OneGpuJob.*'
-declare -A ours
-for shape in "${shapes[@]}"; do
-  read -ra words <<<"$shape"
-  stage "speed, ${words[0]}" 100 "$bin/$speed" "${words[@]}"
-  ours[${words[0]}]=$(tokens_per_second)
-  [[ -z ${ours[${words[0]}]} ]] || conclude "" "$(grep '^lockstep: ' "$scratch/last")"
-done
-jobs_against_pytorch "two workers against PyTorch's losses" '*_on2*:GpuCluster.*:*SameBits'
-for mode in eager compiled; do
-  for shape in "${shapes[@]}"; do
-    read -ra words <<<"$shape"
-    against_pytorch "${words[@]}" "$mode"
-  done
-done
+declare -A our_speed
+for stage in "${stages[@]}"; do "stage_$stage"; done
 
 say "" "== Summary, after $SECONDS s" "${summary[@]}"
 echo "The report is $report."

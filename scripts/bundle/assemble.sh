@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Lays out a bundle: these programs, their libraries, and the check.
+# Usage: scripts/bundle/assemble.sh FOLDER PROGRAM...
+set -euo pipefail
+source=$(cd "$(dirname "$0")/../.." && pwd)
+root=$1
+shift
+
+mkdir -p "$root"/{bin,lib,libexec,tests}
+for program in "$@"; do
+  strip -o "$root/libexec/${program##*/}" "$program"
+  install "$source/scripts/bundle/launch.sh" "$root/bin/${program##*/}"
+done
+
+needed=$(ldd "$@")
+sed -n 's/.* => \(.*\) (0x.*/\1/p' <<<"$needed" | sort -u | grep -Ev '/lib(cudart|cublas|nccl|nv)[^/]*$' |
+  xargs -d '\n' cp -L -t "$root/lib"
+loader=$(sed -n 's/^\s*\(\/.*\/ld-linux[^ ]*\) (0x.*/\1/p' <<<"$needed" | sort -u)
+cp -L "$loader" "$root/bin/ld.so"
+# NVIDIA's libraries want these parts of the C library, which must match it.
+for part in libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1; do
+  cp -L "$(dirname "$(readlink -f "$loader")")/$part" "$root/lib"
+done
+
+install "$source/scripts/bundle/check.sh" "$root/check"
+install "$source/scripts/bundle/time_run.sh" "$root/time-run"
+cp -r "$source/tests/golden" "$root/tests"
+cp -r "$source"/{bench/step/pytorch_step.py,config/examples,docs,LICENSE} "$root"
+git -C "$source" describe --always --dirty >"$root/commit" 2>/dev/null || echo unknown >"$root/commit"
