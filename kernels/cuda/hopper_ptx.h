@@ -43,6 +43,7 @@ template <int kPending>
 LOCKSTEP_PTX void WgmmaWait();
 // Keeps the compiler from moving a use of `value` across a fence or a wait.
 LOCKSTEP_PTX void PinRegister(float& value);
+LOCKSTEP_PTX void PinRegister(uint32_t& value);
 
 // Both take N of 64 or 128. Each warp has 16 rows of `d`, as N / 8 of Mma's
 // results side by side. Operands in shared memory are matrix descriptors.
@@ -138,6 +139,10 @@ LOCKSTEP_PTX void WgmmaWait() {
 
 LOCKSTEP_PTX void PinRegister(float& value) {
   asm volatile("" : "+f"(value) : : "memory");
+}
+
+LOCKSTEP_PTX void PinRegister(uint32_t& value) {
+  asm volatile("" : "+r"(value) : : "memory");
 }
 
 // Inline assembly must name every register, and its text must be a literal.

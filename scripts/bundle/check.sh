@@ -49,6 +49,16 @@ conclude() { summary+=("$(printf '%-8s %s' "$1" "$2")"); }
 # Repeats in the summary the last command's lines that match.
 quote() { while read -r line; do conclude "" "$line"; done < <(grep -E "$1" "$scratch/last"); }
 
+# within SECONDS COMMAND... also ends whatever the command leaves in its process
+# group, since a job that hung would keep the GPU from the stages that follow.
+within() {
+  timeout --kill-after=3 "$@" &
+  wait $!
+  local status=$?
+  kill -KILL -- "-$!" 2>/dev/null
+  return "$status"
+}
+
 # attempt TITLE SECONDS COMMAND... leaves the command's output in $scratch/last.
 attempt() {
   local title="$stage: $1" limit=$2 start=$SECONDS status
@@ -60,7 +70,7 @@ attempt() {
     return
   fi
   say "" "== $title"
-  timeout --kill-after=3 "$limit" "$@" 2>&1 </dev/null | tee -a "$report" "$scratch/last"
+  within "$limit" "$@" 2>&1 </dev/null | tee -a "$report" "$scratch/last"
   status=${PIPESTATUS[0]}
   case $status in
     0) conclude ok "$title ($((SECONDS - start)) s)" ;;

@@ -176,6 +176,8 @@ TEST_F(AttentionChoice, ASlowPathSaysSoInEveryAttempt) {
       ElementsAre(HasSubstr("hopper attention engine is left out"), slow));
   ASSERT_OK(Choose({Twist::kFaster, Twist::kFaster}, preparation_.choices));
   EXPECT_THAT(notices_, ElementsAre(slow));
+  ASSERT_OK(Choose({Twist::kFaster}, {{"attention", "builtin"}}));
+  EXPECT_THAT(notices_, ElementsAre(HasSubstr("the job began without it")));
   ASSERT_OK(
       Choose({Twist::kFaster}, {}, "training {precision: PRECISION_FP32}"));
   EXPECT_THAT(notices_, ElementsAre(HasSubstr("without Tensor Cores")));

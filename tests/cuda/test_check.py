@@ -58,8 +58,8 @@ class EveryStageTest(Check):
         for kind in ("text", "chats"):
             self.assertRegex(
                 summary,
-                rf"run: {kind}: step 1 ended after [\d.]+ s; [1-9]\d* tokens/s .* stalled it \d+ ms;"
-                r" [\d.]+ \w+ in use against a plan of 2\.5\d GiB",
+                rf"run: {kind}: step 1 ended after [\d.]+ s; [1-9]\d* tokens/s .*"
+                r" stalled it \d+ ms; [\d.]+ \w+ in use against a plan of 2\.5\d GiB",
             )
 
 
@@ -79,7 +79,7 @@ class ChosenStagesTest(Check):
 @unittest.skipUnless(os.environ.get("LOCKSTEP_TEST_EVERYTHING"), "it installs PyTorch")
 class PyTorchStageTest(Check):
     def test_both_modes_run_on_both_models(self) -> None:
-        where = [ROOT / "scripts/python.sh", "peer", "-c", "import sys; print(sys.executable)"]
+        where = [f"{ROOT}/scripts/python.sh", "peer", "-c", "import sys; print(sys.executable)"]
         python = subprocess.check_output(where, text=True).strip()
         status, summary = self.check("--only", "pytorch", PYTHON=python)
         self.assertEqual(status, 0)

@@ -244,6 +244,7 @@ inline void CopyBytes(void* shared, const void* global, int bytes,
 inline void WgmmaFence() { harness::FenceMatmuls(); }
 inline void WgmmaCommit() { harness::CommitMatmuls(); }
 inline void PinRegister(float& /*value*/) {}
+inline void PinRegister(uint32_t& /*value*/) {}
 
 template <int kPending>
 inline void WgmmaWait() {

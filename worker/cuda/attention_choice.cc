@@ -19,6 +19,9 @@ constexpr const char* kAttentionKey = "attention";
 std::string UnusableKey(const std::string& engine) {
   return "unusable " + engine;
 }
+std::string TimeKey(const std::string& engine) {
+  return "milliseconds " + engine;
+}
 
 // Until it is destroyed, it calls `on_hang` if the host waits too long for the
 // GPU.
@@ -116,8 +119,7 @@ class AttentionChooser {
   absl::Status UseFastest(AttentionContest& contest) {
     Entrant best{cuda::kBuiltinAttention};
     ASSIGN_OR_RETURN(best.seconds, contest.Seconds(*best.engine));
-    std::string times =
-        fmt::format("{:.3f} ms in {}", 1e3 * best.seconds, best.name);
+    NoteTime(best);
     choices_.erase(kAttentionKey);
     for (const cuda::AttentionRival& rival : rivals_) {
       // Written first, since an engine can also crash the process.
@@ -133,13 +135,18 @@ class AttentionChooser {
         Notify(fmt::format("The {} attention engine is left out: {}.",
                            rival.name, MessageOf(entrant.status())));
       if (!entrant.ok()) continue;
-      times +=
-          fmt::format(", {:.3f} ms in {}", 1e3 * entrant->seconds, rival.name);
+      NoteTime(*entrant);
       if (entrant->seconds < best.seconds) best = *std::move(entrant);
     }
-    LogInfo("A micro-batch's attention takes {}.", times);
     return best.name == cuda::kBuiltinAttention ? UseBuiltin()
                                                 : Use(std::move(best));
+  }
+
+  void NoteTime(const Entrant& entrant) {
+    LogInfo("A micro-batch's attention takes {:.3f} ms on the {} engine.",
+            1e3 * entrant.seconds, entrant.name);
+    choices_[TimeKey(entrant.name)] =
+        fmt::format("{:.3f}", 1e3 * entrant.seconds);
   }
 
   // Notes in the choices whether the rival can be used.
@@ -197,12 +204,18 @@ class AttentionChooser {
   }
 
   absl::Status UseBuiltin() {
+    // For the rivals that it has not beaten.
     std::vector<std::string> reasons;
     for (const cuda::AttentionRival& rival : rivals_) {
       if (const auto found = choices_.find(UnusableKey(rival.name));
-          found != choices_.end())
+          found != choices_.end()) {
         reasons.push_back(
             fmt::format("Not {}: {}.", rival.name, found->second));
+      } else if (!choices_.contains(TimeKey(rival.name))) {
+        reasons.push_back(fmt::format(
+            "Not {}: the job began without it, as kernel-choices.txt records.",
+            rival.name));
+      }
     }
     // Elsewhere mma.sync is all that the Tensor Cores have.
     const bool has_faster_instructions =

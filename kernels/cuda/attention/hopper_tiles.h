@@ -105,6 +105,7 @@ template <typename T, int kRowsA, int kRowsB, int D>
 __device__ __forceinline__ void StartProductWithTranspose(
     WarpgroupSums<kRowsB>& out, const SwizzledTile<T, kRowsA, D>& a, int top,
     const SwizzledTile<T, kRowsB, D>& b) {
+  Pin(out);
   WgmmaFence();
 #pragma unroll
   for (int k = 0; k < D; k += 16)
@@ -118,8 +119,12 @@ template <typename T, int kCols>
 struct RoundedSums {
   __device__ __forceinline__ void Set(WarpgroupSums<kCols>& sums) {
 #pragma unroll
-    for (int k = 0; k < kCols / 16; ++k)
+    for (int k = 0; k < kCols / 16; ++k) {
       sums.template PackOperand<T>(0, k, words[k]);
+      // They must be written before the matmul's fence.
+#pragma unroll
+      for (uint32_t& word : words[k]) PinRegister(word);
+    }
   }
 
   uint32_t words[kCols / 16][4];
