@@ -29,11 +29,9 @@ absl::Status CheckGangAddresses(const GangOptions& options,
   if (!several_machines || complaint.empty()) return absl::OkStatus();
   return FailedPrecondition(
       "The workers are on several machines, but {}, where the others cannot "
-      "reach it. Start that agent with "
-      "--advertise-address and its machine's network address. It takes "
-      "loopback by itself if the coordinator's "
-      "name resolves there, as a machine's own name does in Debian's "
-      "/etc/hosts.",
+      "reach it. Start that agent with --advertise-address and its machine's "
+      "network address. It takes loopback by itself if the coordinator's name "
+      "resolves there, as a machine's own name does in Debian's /etc/hosts.",
       complaint);
 }
 

@@ -57,13 +57,12 @@ absl::Status NcclStatus(ncclResult_t result) {
   if (result == ncclRemoteError || (result == ncclSystemError && at_socket))
     return Error(absl::StatusCode::kUnavailable,
                  "Lost contact with another worker. {} {}", what, kAdvice);
-  return Error(
-      absl::StatusCode::kInternal, "{} {}{}", what,
-      result == ncclSystemError
-          ? "The usual causes are on this node: a full /dev/shm, or a limit on "
-            "locked memory. `lockstep doctor` checks both. "
-          : "",
-      kAdvice);
+  return Error(absl::StatusCode::kInternal, "{} {}{}", what,
+               result == ncclSystemError
+                   ? "The usual causes are on this node: a full /dev/shm, or a "
+                     "limit on locked memory. `lockstep doctor` checks both. "
+                   : "",
+               kAdvice);
 }
 
 // ncclCommDestroy and ncclCommAbort wait for the node's other ranks, which may

@@ -9,8 +9,8 @@
 namespace lockstep {
 
 // Sets the NCCL_* variables that the user has not, in the environment or in an
-// nccl.conf. NCCL takes these settings in
-// no other way, so call it before any thread that reads the environment starts.
+// nccl.conf. NCCL takes these settings in no other way, so call it before any
+// thread that reads the environment starts.
 void ConfigureNccl(const GangOptions& options);
 
 // It returns once all ranks have connected. A thread then watches for a lost

@@ -119,9 +119,9 @@ struct Rope {
 };
 
 // Causal attention: softmax(scale · q·kᵀ)·v. Query head h uses key and value
-// head h / (H/K). The N tokens are whole sequences. Positions count up
-// from 0 in each document, and each sequence starts one. Token i sees the
-// tokens of its document in (i - window, i].
+// head h / (H/K). The N tokens are whole sequences. Positions count up from 0
+// in each document, and each sequence starts one. Token i sees the tokens of
+// its document in (i - window, i].
 struct AttentionForward {
   Tensor q;          // [N, H·d] compute
   Tensor k;          // [N, K·d] compute

@@ -1,5 +1,5 @@
-// Hopper's layouts as CUTLASS's own host code computes them, for a tile of
-// 128 x 128 BF16 with the 128-byte swizzle.
+// Hopper's layouts as CUTLASS's own host code computes them, for a square BF16
+// tile with the 128-byte swizzle.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
 // Runs a grid, one block at a time, with a fiber for each thread that waits.
-// Each warp runs alone until it must wait for another, so a missing
-// barrier leaves it as far ahead of the others as it could ever be.
+// Each warp runs alone until it must wait for another, so a missing barrier
+// leaves it as far ahead of the others as it could ever be.
 #pragma once
 
 #include <cuda_runtime_api.h>
