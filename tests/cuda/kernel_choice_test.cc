@@ -88,6 +88,7 @@ class AttentionChoice : public testing::Test {
     calls_.assign(twists.size(), 0);
     notices_.clear();
     std::vector<cuda::AttentionRival> rivals;
+    rivals.reserve(twists.size());
     for (size_t i = 0; i < twists.size(); ++i) {
       rivals.push_back(
           {.name = std::array{"hopper", "cudnn", "third"}.at(i),

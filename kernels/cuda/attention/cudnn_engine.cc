@@ -49,10 +49,8 @@ class CudnnEngine final : public AttentionEngine {
   }
 
  private:
-  static const AttentionForward& ForwardOf(const AttentionForward& op) {
-    return op;
-  }
-  static const AttentionForward& ForwardOf(const AttentionBackward& op) {
+  static AttentionForward ForwardOf(const AttentionForward& op) { return op; }
+  static AttentionForward ForwardOf(const AttentionBackward& op) {
     return op.forward;
   }
 
@@ -75,7 +73,7 @@ class CudnnEngine final : public AttentionEngine {
 
   template <typename Attention>
   absl::StatusOr<CudnnPlan*> PlanFor(const Attention& op) {
-    const AttentionForward& forward = ForwardOf(op);
+    const AttentionForward forward = ForwardOf(op);
     std::vector<int64_t> key = {static_cast<int64_t>(forward.q.dtype),
                                 forward.sequence_length, forward.head_size,
                                 forward.window,
