@@ -1,10 +1,10 @@
 lockstep_library(base
   SOURCES allowed_paths.cc checksum.cc dtype.cc durable_file.cc file.cc file_lock.cc
-          file_pattern.cc json.cc
-          logging.cc machine.cc mapped_file.cc nccl_settings.cc network.cc secrets.cc
-          signals.cc status.cc subprocess.cc text.cc units.cc
+          file_pattern.cc file_stamp.cc input_file.cc json.cc logging.cc machine.cc
+          nccl_settings.cc network.cc secrets.cc signals.cc status.cc subprocess.cc text.cc
+          text_decoder.cc units.cc
   DEPS absl::status absl::statusor absl::strings fmt::fmt nlohmann_json::nlohmann_json
-       spdlog::spdlog PkgConfig::utf8proc PkgConfig::xxhash Threads::Threads)
+       OpenSSL::Crypto spdlog::spdlog PkgConfig::utf8proc PkgConfig::xxhash Threads::Threads)
 if(LOCKSTEP_SANITIZE)
   # Tests convert every element that they make or check.
   set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS -O1)

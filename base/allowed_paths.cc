@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <deque>
 #include <filesystem>
+#include <utility>
 
+#include "base/file.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -36,11 +38,7 @@ std::string FollowLinks(const std::string& path) {
   return resolved;
 }
 
-bool IsAtOrUnder(const std::string& path, const std::string& folder) {
-  return !path.empty() && !folder.empty() && path.starts_with(folder) &&
-         (path.size() == folder.size() || folder == "/" ||
-          path[folder.size()] == '/');
-}
+thread_local const AllowedPaths* thread_confinement = nullptr;
 
 AllowedPaths& ProcessConfinement() {
   // Never destroyed, since threads may use files until the process ends.
@@ -92,6 +90,15 @@ void ConfineFiles(AllowedPaths allowed) {
   ProcessConfinement() = std::move(allowed);
 }
 
-const AllowedPaths& FileConfinement() { return ProcessConfinement(); }
+const AllowedPaths& FileConfinement() {
+  return thread_confinement != nullptr ? *thread_confinement
+                                       : ProcessConfinement();
+}
+
+ScopedFileConfinement::ScopedFileConfinement(AllowedPaths allowed)
+    : allowed_(std::move(allowed)),
+      outer_(std::exchange(thread_confinement, &allowed_)) {}
+
+ScopedFileConfinement::~ScopedFileConfinement() { thread_confinement = outer_; }
 
 }  // namespace lockstep

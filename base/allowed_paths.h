@@ -36,4 +36,16 @@ class AllowedPaths {
 void ConfineFiles(AllowedPaths allowed);
 const AllowedPaths& FileConfinement();
 
+// The same for one thread, while it lives.
+class ScopedFileConfinement {
+ public:
+  explicit ScopedFileConfinement(AllowedPaths allowed);
+  ScopedFileConfinement(const ScopedFileConfinement&) = delete;
+  ~ScopedFileConfinement();
+
+ private:
+  const AllowedPaths allowed_;
+  const AllowedPaths* outer_;
+};
+
 }  // namespace lockstep

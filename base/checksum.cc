@@ -1,9 +1,10 @@
 #include "base/checksum.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <openssl/evp.h>
 #include <xxhash.h>
 
-#include "base/file_scan.h"
+#include <array>
 
 namespace lockstep {
 
@@ -22,10 +23,27 @@ uint64_t Checksum::Value() const { return XXH3_64bits_digest(state_.get()); }
 
 std::string Checksum::Hex() const { return fmt::format("{:016x}", Value()); }
 
-std::string ChecksumOf(const MappedFile& file, std::string_view part) {
+absl::StatusOr<std::string> ChecksumOf(const InputFile& file, Range bytes) {
   Checksum checksum;
-  ScanFile(file, part, [&](std::string_view piece) { checksum.Add(piece); });
+  RETURN_IF_ERROR(
+      file.Scan(bytes, [&](std::string_view piece) { checksum.Add(piece); }));
   return checksum.Hex();
+}
+
+absl::StatusOr<std::string> Sha256Of(const std::string& path) {
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(
+      EVP_MD_CTX_new(), &EVP_MD_CTX_free);
+  bool ok = EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1;
+  RETURN_IF_ERROR(file.Scan(file.whole(), [&](std::string_view piece) {
+    ok = ok && EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1;
+  }));
+  std::array<unsigned char, 32> digest{};
+  if (!ok || EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) != 1) {
+    return Error(absl::StatusCode::kInternal,
+                 "OpenSSL cannot compute the SHA-256 of {}.", path);
+  }
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// XXH3-64 checksums: they catch damage and change, not forgery.
+// Checksums of bytes and of files.
 #pragma once
 
 #include <cstdint>
@@ -6,12 +6,13 @@
 #include <string>
 #include <string_view>
 
-#include "base/mapped_file.h"
+#include "base/input_file.h"
 
 struct XXH3_state_s;
 
 namespace lockstep {
 
+// XXH3-64: it catches damage and change, not forgery.
 class Checksum {
  public:
   Checksum();
@@ -25,7 +26,8 @@ class Checksum {
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
-// Of `part` of the file's bytes, read in constant memory.
-std::string ChecksumOf(const MappedFile& file, std::string_view part);
+// Both are in hexadecimal, and read in constant memory.
+absl::StatusOr<std::string> ChecksumOf(const InputFile& file, Range bytes);
+absl::StatusOr<std::string> Sha256Of(const std::string& path);
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -39,6 +40,17 @@ absl::StatusOr<UniqueFd> OpenFile(const std::string& path, int flags) {
   return fd;
 }
 
+absl::StatusOr<UniqueFd> OpenToRead(const std::string& path, Pipes pipes) {
+  if (pipes == Pipes::kAllowed) return OpenFile(path, O_RDONLY);
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDONLY | O_NONBLOCK));
+  struct stat facts {};
+  if (fstat(fd.get(), &facts) != 0) return SystemError("inspect", path);
+  if (S_ISREG(facts.st_mode)) return fd;
+  return InvalidArgument("{} is not a regular file. Name a file on disk.",
+                         path);
+}
+
 absl::Status WriteAll(int fd, std::string_view bytes, std::string_view path) {
   while (!bytes.empty()) {
     const ssize_t written = write(fd, bytes.data(), bytes.size());
@@ -66,9 +78,9 @@ absl::StatusOr<std::string> ReadUpTo(int fd, int64_t max_bytes,
   return bytes;
 }
 
-absl::StatusOr<std::string> ReadFile(const std::string& path,
-                                     int64_t max_bytes) {
-  ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(path, O_RDONLY));
+absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t max_bytes,
+                                     Pipes pipes) {
+  ASSIGN_OR_RETURN(const UniqueFd fd, OpenToRead(path, pipes));
   ASSIGN_OR_RETURN(std::string bytes, ReadUpTo(fd.get(), max_bytes + 1, path));
   if (std::ssize(bytes) > max_bytes) {
     return InvalidArgument(
@@ -106,6 +118,18 @@ std::string FileName(const std::string& path) {
   return fs::path(path).filename();
 }
 
+std::string RealPath(const std::string& path) {
+  std::error_code error;
+  const fs::path real = fs::weakly_canonical(AbsolutePath(path), error);
+  return error ? AbsolutePath(path) : real.string();
+}
+
+bool IsAtOrUnder(const std::string& path, const std::string& folder) {
+  return !path.empty() && !folder.empty() && path.starts_with(folder) &&
+         (path.size() == folder.size() || folder == "/" ||
+          path[folder.size()] == '/');
+}
+
 bool PathExists(const std::string& path) {
   std::error_code error;
   return fs::exists(path, error);
@@ -120,6 +144,13 @@ absl::Status CreateFolders(const std::string& path) {
   RETURN_IF_ERROR(FileConfinement().Check(path));
   std::error_code error;
   fs::create_directories(path, error);
+  return ToStatus(error, "create the folder", path);
+}
+
+absl::Status CreateFolder(const std::string& path) {
+  RETURN_IF_ERROR(FileConfinement().Check(path));
+  std::error_code error;
+  fs::create_directory(path, error);
   return ToStatus(error, "create the folder", path);
 }
 

@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace lockstep {
 namespace {
@@ -39,12 +40,9 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text,
     if (json.is_object()) return json;
     return InvalidArgument("{} must hold a JSON object.", path);
   } catch (const Json::exception& error) {
-    // The library's message is "[its id] where and what; last read: '...'".
-    std::string_view cause = error.what();
-    cause.remove_prefix(cause.find("] ") + 2);
     return InvalidArgument(
-        "{} is not valid JSON: {}. Repair or replace the file.", path,
-        cause.substr(0, cause.find("; last read")));
+        "{} is not valid JSON ({}). Repair or replace the file.", path,
+        Excerpt(error.what(), kMaxJsonErrorBytes));
   }
 }
 

@@ -11,6 +11,9 @@ namespace lockstep {
 
 using Json = nlohmann::json;
 
+// The parser's messages quote the input, which may be of any length.
+inline constexpr size_t kMaxJsonErrorBytes = 300;
+
 // The text must hold one object. `path` only names it in errors.
 absl::StatusOr<Json> ParseJsonObject(std::string_view text,
                                      std::string_view path);

@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/structured_logging.h"
+#include "base/text.h"
 
 namespace lockstep {
 namespace {
@@ -32,7 +33,8 @@ std::string RestOfLine(const LogContext& context, std::string_view message) {
   nlohmann::ordered_json fields = FieldsOf(context);
   if (log_format == LogFormat::kJson) {
     fields["message"] = message;
-    return fields.dump(-1, ' ', false, Json::error_handler_t::replace)
+    return fields
+        .dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace)
         .substr(1);
   }
   std::string line;
@@ -41,7 +43,8 @@ std::string RestOfLine(const LogContext& context, std::string_view message) {
         "{}{}={}", line.empty() ? "[" : " ", key,
         value.is_string() ? value.get<std::string>() : value.dump());
   }
-  return fmt::format("{}{}{}", line, line.empty() ? "" : "] ", message);
+  return OneLine(
+      fmt::format("{}{}{}", line, line.empty() ? "" : "] ", message));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/logging.h"
-#include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace lockstep {
 
@@ -22,7 +22,8 @@ std::string RandomHex(int bytes) {
 absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path) {
   constexpr size_t kLeastBytes = 16;
   constexpr size_t kMostBytes = 256;
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, 1 << 20));
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadTextFile(path, 1 << 20, Pipes::kAllowed));
   std::istringstream lines(text);
   std::vector<std::string> tokens;
   int number = 1;

@@ -11,6 +11,9 @@ sigset_t StopSignals() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  struct sigaction hang_up {};
+  sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);
   return signals;
 }
 
@@ -23,24 +26,22 @@ void BlockStopSignals() {
 bool StopSignalPending() {
   sigset_t pending;
   sigpending(&pending);
-  return sigismember(&pending, SIGINT) == 1 ||
-         sigismember(&pending, SIGTERM) == 1;
-}
-
-void WaitForStopSignal() {
   const sigset_t signals = StopSignals();
-  int number = 0;
-  sigwait(&signals, &number);
+  sigandset(&pending, &pending, &signals);
+  return sigisemptyset(&pending) == 0;
 }
 
 StopSignalListener::StopSignalListener(std::function<void(int)> on_signal)
     : thread_([notify = std::move(on_signal)](const std::stop_token& stop) {
+        const sigset_t signals = StopSignals();
         Stopwatch since_last;
         for (int count = 0;;) {
-          WaitForStopSignal();
+          int number = 0;
+          sigwait(&signals, &number);
           if (stop.stop_requested()) return;
           // `timeout` and others signal a process and then its whole group.
-          if (count > 0 && since_last.Seconds() < 0.5) continue;
+          if (count > 0 && (number == SIGHUP || since_last.Seconds() < 0.5))
+            continue;
           since_last.Lap();
           notify(++count);
         }

@@ -1,5 +1,6 @@
-// SIGINT and SIGTERM as requests to stop. They stay blocked in every thread and
-// are collected on purpose, so there are no handlers and no interrupted calls.
+// SIGINT, SIGTERM and SIGHUP as requests to stop. They stay blocked in every
+// thread and are collected on purpose, so there are no handlers and no
+// interrupted calls.
 #pragma once
 
 #include <csignal>
@@ -8,6 +9,7 @@
 
 namespace lockstep {
 
+// Without SIGHUP if that is ignored, as under nohup.
 sigset_t StopSignals();
 
 // Call before starting any thread. Also ignores SIGPIPE, so that a closed peer
@@ -17,11 +19,9 @@ void BlockStopSignals();
 // Whether a stop signal has arrived that no listener took.
 bool StopSignalPending();
 
-void WaitForStopSignal();
-
 // Calls `on_signal` on its own thread with 1 for the first stop signal, 2 for
 // the second and so on, until it is destroyed. Signals that come together count
-// as one.
+// as one, and a hang-up never counts as a second.
 class StopSignalListener {
  public:
   explicit StopSignalListener(std::function<void(int count)> on_signal);

@@ -4,6 +4,11 @@
 #include <system_error>
 
 namespace lockstep {
+namespace {
+
+constexpr const char* kBlameKey = "lockstep/blame";
+
+}  // namespace
 
 absl::Status SystemError(std::string_view action, std::string_view path) {
   const int number = errno;
@@ -17,7 +22,22 @@ std::string MessageOf(const absl::Status& status) {
 
 absl::Status WithContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
-  return Error(status.code(), "{}: {}", context, MessageOf(status));
+  absl::Status longer =
+      Error(status.code(), "{}: {}", context, MessageOf(status));
+  const std::optional<Blame> blame = BlameOf(status);
+  return blame ? WithBlame(*blame, longer) : longer;
+}
+
+absl::Status WithBlame(Blame blame, absl::Status status) {
+  status.SetPayload(kBlameKey,
+                    absl::Cord(blame == Blame::kNode ? "node" : "nobody"));
+  return status;
+}
+
+std::optional<Blame> BlameOf(const absl::Status& status) {
+  const auto payload = status.GetPayload(kBlameKey);
+  if (!payload) return std::nullopt;
+  return *payload == "node" ? Blame::kNode : Blame::kNobody;
 }
 
 }  // namespace lockstep

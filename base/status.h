@@ -3,6 +3,8 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -66,7 +68,13 @@ absl::Status SystemError(std::string_view action, std::string_view path);
 
 std::string MessageOf(const absl::Status& status);
 
-// "<context>: <message>" under the same code. OK stays OK.
+// "<context>: <message>" under the same code and blame. OK stays OK.
 absl::Status WithContext(std::string_view context, const absl::Status& status);
+
+// Says that an error is not the job's own fault, so that another attempt may
+// succeed: on another node, or on any.
+enum class Blame : uint8_t { kNode, kNobody };
+absl::Status WithBlame(Blame blame, absl::Status status);
+std::optional<Blame> BlameOf(const absl::Status& status);
 
 }  // namespace lockstep

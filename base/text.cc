@@ -1,6 +1,5 @@
 #include "base/text.h"
 
-#include <iconv.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -8,43 +7,38 @@
 #include <bit>
 #include <numeric>
 
-#include "base/file.h"
-
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
-
-absl::StatusOr<std::string> FromUtf16(std::string input,
-                                      std::string_view path) {
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    return SystemError("convert from UTF-16 the file", path);
-  }
-  std::string output(input.size() * 2, '\0');
-  char* from = input.data();
-  char* to = output.data();
-  size_t from_left = input.size();
-  size_t to_left = output.size();
-  iconv(converter, &from, &from_left, &to, &to_left);
-  iconv_close(converter);
-  if (from_left != 0) {
-    return InvalidArgument(
-        "{}: byte {} is not valid UTF-16. Save the file as UTF-8.", path,
-        input.size() - from_left);
-  }
-  output.resize(output.size() - to_left);
-  return output;
+bool IsControl(int32_t code) {
+  return code < ' ' || (code >= 0x7F && code <= 0x9F) ||
+         // Line and paragraph separators, and bidirectional controls.
+         code == 0x061C || code == 0x200E || code == 0x200F ||
+         (code >= 0x2028 && code <= 0x202E) ||
+         (code >= 0x2066 && code <= 0x2069);
 }
 
-std::string WithUnixLineEnds(std::string_view text) {
-  std::string result;
-  result.reserve(text.size());
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text.substr(i, 2) == "\r\n") continue;
-    result += text[i] == '\r' ? '\n' : text[i];
+std::string EscapeControls(std::string_view bytes, bool keep_layout) {
+  std::string shown;
+  while (!bytes.empty()) {
+    utf8proc_int32_t code = 0;
+    const utf8proc_ssize_t size = utf8proc_iterate(
+        reinterpret_cast<const utf8proc_uint8_t*>(bytes.data()),
+        std::ssize(bytes), &code);
+    if (size < 0) {
+      shown += "\uFFFD";
+    } else if (!IsControl(code) ||
+               (keep_layout && (code == '\n' || code == '\t'))) {
+      shown += bytes.substr(0, size);
+    } else if (code == '\n') {
+      shown += "\\n";
+    } else {
+      shown += code < 0x100 ? fmt::format("\\x{:02x}", code)
+                            : fmt::format("\\u{:04x}", code);
+    }
+    bytes.remove_prefix(std::max<utf8proc_ssize_t>(1, size));
   }
-  return result;
+  return shown;
 }
 
 size_t EditDistance(std::string_view a, std::string_view b) {
@@ -78,41 +72,11 @@ size_t TextBytes(std::string_view bytes) {
   return at;
 }
 
-absl::Status NotText(std::string_view path, int64_t line, char byte) {
-  return InvalidArgument(
-      "{}:{}: byte 0x{:02X} is not UTF-8 text. Save the file as UTF-8, for "
-      "example with `iconv -f {} -t UTF-8`.",
-      path, line, static_cast<uint8_t>(byte),
-      byte == '\0' ? "UTF-16LE" : "WINDOWS-1252");
-}
-
 void AppendCharacter(char32_t code, std::string& text) {
   std::array<utf8proc_uint8_t, 4> bytes{};
   const auto size =
       utf8proc_encode_char(static_cast<int32_t>(code), bytes.data());
   text.append(reinterpret_cast<const char*>(bytes.data()), size);
-}
-
-absl::StatusOr<std::string> NormalizeText(std::string_view bytes,
-                                          std::string_view path) {
-  std::string converted;
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    ASSIGN_OR_RETURN(converted, FromUtf16(std::string(bytes), path));
-    bytes = converted;
-  }
-  if (bytes.starts_with(kUtf8Mark)) bytes.remove_prefix(kUtf8Mark.size());
-  if (const size_t valid = TextBytes(bytes); valid < bytes.size()) {
-    return NotText(path,
-                   1 + std::count(bytes.begin(), bytes.begin() + valid, '\n'),
-                   bytes[valid]);
-  }
-  return WithUnixLineEnds(bytes);
-}
-
-absl::StatusOr<std::string> ReadTextFile(const std::string& path,
-                                         int64_t max_bytes) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, max_bytes));
-  return NormalizeText(bytes, path);
 }
 
 std::string RepairUtf8(std::string_view bytes) {
@@ -124,6 +88,21 @@ std::string RepairUtf8(std::string_view bytes) {
     result += "\uFFFD";
     bytes.remove_prefix(valid + 1);
   }
+}
+
+std::string Printable(std::string_view bytes) {
+  return EscapeControls(bytes, /*keep_layout=*/true);
+}
+
+std::string OneLine(std::string_view bytes) {
+  return EscapeControls(bytes, /*keep_layout=*/false);
+}
+
+std::string Excerpt(std::string_view bytes, size_t max_bytes) {
+  if (bytes.size() <= max_bytes) return OneLine(bytes);
+  bytes = bytes.substr(0, max_bytes);
+  bytes.remove_suffix(UnfinishedUtf8Bytes(bytes));
+  return OneLine(bytes) + "...";
 }
 
 size_t UnfinishedUtf8Bytes(std::string_view bytes) {

@@ -1,4 +1,4 @@
-// Text as people save it.
+// UTF-8 text, and users' text in messages.
 #pragma once
 
 #include <cstdint>
@@ -13,21 +13,19 @@ namespace lockstep {
 // The length of the longest prefix that is UTF-8 with no NUL.
 size_t TextBytes(std::string_view bytes);
 
-// The error for the byte at which TextBytes stopped.
-absl::Status NotText(std::string_view path, int64_t line, char byte);
-
 void AppendCharacter(char32_t code, std::string& text);
-
-// UTF-8 with "\n" line ends and no byte-order mark, from UTF-8 or from UTF-16
-// with a mark. Anything else is refused, naming `path` and the line.
-absl::StatusOr<std::string> NormalizeText(std::string_view bytes,
-                                          std::string_view path);
-
-absl::StatusOr<std::string> ReadTextFile(const std::string& path,
-                                         int64_t max_bytes);
 
 // Replaces each byte that is not UTF-8, and each NUL, with U+FFFD.
 std::string RepairUtf8(std::string_view bytes);
+
+// Text that cannot drive a terminal or forge a line of a log: control
+// characters, and those that reorder text, become escapes such as \x1b.
+// Printable keeps line ends and tabs.
+std::string Printable(std::string_view bytes);
+std::string OneLine(std::string_view bytes);
+
+// OneLine of the start of `bytes`, with "..." if there is more.
+std::string Excerpt(std::string_view bytes, size_t max_bytes = 40);
 
 // How many of the last bytes begin a character without finishing it.
 size_t UnfinishedUtf8Bytes(std::string_view bytes);

@@ -156,7 +156,7 @@ absl::Status Tokenize(const TokenizeArguments& arguments);
 
 absl::Status Eval(const ModelArguments& model,
                   const std::vector<std::string>& files, int sequence_length,
-                  bool json);
+                  const std::string& dtype, bool json);
 absl::Status Sample(const ModelArguments& model,
                     const SampleArguments& arguments);
 absl::Status SelfTest(const std::string& device, const std::string& only);

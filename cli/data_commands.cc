@@ -1,17 +1,18 @@
 // `preview` and `tokenize`: data as the model would get it, with no model.
 #include <filesystem>
 
-#include "base/file_pattern.h"
 #include "base/machine.h"
 #include "base/stopwatch.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "config/data_files.h"
 #include "config/job_file.h"
+#include "config/output_record.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
 #include "data/shard_writer.h"
-#include "hub/hub_download.h"
 
 namespace lockstep::cli {
 namespace {
@@ -57,13 +58,14 @@ std::string Mark(std::span<const MarkedToken> tokens,
   return Printable(text);
 }
 
-void ShowExamples(const OpenSource& source, int64_t length, int wanted,
-                  const Tokenizer* tokenizer) {
+absl::Status ShowExamples(const OpenSource& source, int64_t length, int wanted,
+                          const Tokenizer* tokenizer) {
   constexpr size_t kMostTokensOfText = 200;
   int shown = 0;
   for (int64_t sequence = 0; sequence < source.sequences && shown < wanted;
        ++sequence) {
-    std::vector<MarkedToken> window = source.stream->Window(sequence, length);
+    ASSIGN_OR_RETURN(std::vector<MarkedToken> window,
+                     source.stream->Window(sequence, length));
     window[0] &= ~kTrained;
     for (auto begin = window.begin();
          begin != window.end() && shown < wanted;) {
@@ -83,9 +85,11 @@ void ShowExamples(const OpenSource& source, int64_t length, int wanted,
           shortened ? " ..." : ""));
     }
   }
+  return absl::OkStatus();
 }
 
-std::string DescribeCounts(const OpenSource& source, int64_t length) {
+std::string DescribeSource(const OpenSource& source, const RowLayout& layout) {
+  const int64_t length = layout.sequence_length;
   std::vector<std::vector<std::string>> rows;
   const auto add = [&](const std::string& name, int64_t count) {
     rows.push_back({"  " + name, std::to_string(count)});
@@ -97,26 +101,30 @@ std::string DescribeCounts(const OpenSource& source, int64_t length) {
   add("tokens", counts ? counts->tokens : source.stream->size());
   if (counts) add("trained tokens", counts->trained_tokens);
   add(fmt::format("sequences of {}", length), source.sequences);
-  if (counts && counts->examples > 0) {
+  if (counts && (counts->examples > 0 || !layout.packing)) {
     add("padding tokens", source.sequences * length - counts->tokens);
-    add("too long, and cut", counts->cut.count);
+    add(layout.drops_long_examples ? "too long, and left out"
+                                   : "too long, and cut",
+        counts->too_long);
   } else {
     add("tokens after the last sequence",
         std::max<int64_t>(
             0, source.stream->size() - 1 - source.sequences * length));
   }
-  if (counts) add("nothing to train, and left out", counts->untrained.count);
-  return FormatTable(rows);
+  if (counts) add("nothing to train, and left out", counts->untrained);
+  if (counts && counts->bad > 0) add("bad, and left out", counts->bad);
+  std::string text = FormatTable(rows);
+  for (const internal::StoredFile& file : source.files)
+    text += fmt::format("  file {}\n", OneLine(file.name()));
+  return text;
 }
 
-absl::Status ShowData(const v1::ResolvedJob& job, int examples) {
-  std::string model_dir = job.spec().model().path();
-  if (!job.hub_snapshot().empty()) {
-    ASSIGN_OR_RETURN(model_dir,
-                     DownloadModel(job.hub_snapshot(), {.weights = false}));
-  }
-  DataOptions options{.text = TextSettingsOf(job.spec(), model_dir),
-                      .threads = UsableCores()};
+absl::Status ShowData(const Resolution& resolution, int examples) {
+  const v1::ResolvedJob& job = resolution.job;
+  DataOptions options{
+      .text = TextSettingsOf(job.spec(), resolution.model_dir),
+      .threads = UsableCores(),
+      .begun_by_first_release = BegunByFirstRelease(job.spec().output_dir())};
   const absl::StatusOr<JobData> data = [&] {
     TokenizingProgress progress;
     options.progress = std::bind_front(&TokenizingProgress::Show, &progress);
@@ -137,16 +145,18 @@ absl::Status ShowData(const v1::ResolvedJob& job, int examples) {
        {&data->train_sources, &data->validation_sources}) {
     for (const OpenSource& source : *sources) {
       const bool train = sources == &data->train_sources;
-      PrintResult(fmt::format("\n{}: {}\n{}", train ? "train" : "validation",
-                              Printable(source.name),
-                              DescribeCounts(source, length)));
+      PrintResult(fmt::format(
+          "\n{}: {}\n{}", train ? "train" : "validation", OneLine(source.name),
+          DescribeSource(source, RowLayoutOf(job.spec().data()))));
       if (train)
-        ShowExamples(source, length, examples,
-                     codec ? codec->tokenizer.get() : nullptr);
+        RETURN_IF_ERROR(ShowExamples(source, length, examples,
+                                     codec ? codec->tokenizer.get() : nullptr));
     }
   }
-  for (const std::string& notice : data->notices)
-    PrintResult("\n" + Printable(notice) + "\n");
+  for (const auto* notices : {&resolution.notices, &data->notices}) {
+    for (const std::string& notice : *notices)
+      PrintResult("\n" + OneLine(notice) + "\n");
+  }
   ASSIGN_OR_RETURN(const JobLength job_length,
                    LengthOf(job.spec(), *data->train));
   PrintResult(
@@ -176,6 +186,9 @@ absl::Status WriteShard(const Corpus& corpus,
       "Wrote {} from {} to {} in {}.", Plural(counts.tokens, "token"),
       Plural(counts.documents, "document"), arguments.output,
       FormatSeconds(stopwatch.Seconds())));
+  for (const std::string& notice :
+       counts.findings.Notices(corpus.paths, /*with_corrections=*/false))
+    PrintRemark(notice);
   if (counts.empty_documents > 0)
     PrintRemark(fmt::format("Left out {}.",
                             Plural(counts.empty_documents, "empty document")));
@@ -188,17 +201,19 @@ absl::Status Preview(const JobArguments& job, int examples) {
   ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(job.file, job.overrides));
   ASSIGN_OR_RETURN(const Resolution resolution,
                    ResolveJobFile(file, ResolveFor::kTraining));
-  return AsFailure(ShowData(resolution.job, examples));
+  return AsFailure(ShowData(resolution, examples));
 }
 
 absl::Status Tokenize(const TokenizeArguments& arguments) {
-  Corpus corpus;
+  Corpus corpus{.options = {.pipes = Pipes::kAllowed}};
   if (!arguments.text_field.empty())
     corpus.options.fields.text = arguments.text_field;
   for (const std::string& pattern : arguments.files) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
-                     ExpandFilePattern(pattern, kMaxDataFiles));
-    corpus.paths.insert(corpus.paths.end(), paths.begin(), paths.end());
+    ASSIGN_OR_RETURN(const DataFiles files,
+                     FindDataFiles(pattern, kMaxDataFiles));
+    for (const std::string& notice : files.notices) PrintRemark(notice);
+    corpus.paths.insert(corpus.paths.end(), files.paths.begin(),
+                        files.paths.end());
   }
   for (const std::string& path : corpus.paths) {
     std::error_code no_output_yet;

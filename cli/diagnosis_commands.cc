@@ -1,5 +1,6 @@
 // `diagnose` and `trace`: why a job is slow.
 #include "base/durable_file.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "cli/client.h"
 #include "cli/commands.h"

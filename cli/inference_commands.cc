@@ -1,11 +1,11 @@
 // `eval`, `sample` and `selftest` run in a worker, since only that executable
 // has a device.
-#include "base/file_pattern.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/local_devices.h"
-#include "config/resolve.h"
+#include "cli/terminal.h"
+#include "config/data_files.h"
 #include "config/spec_fields.h"
 #include "server/agent/worker_process.h"
 
@@ -45,14 +45,22 @@ absl::Status Perform(const internal::WorkerTask& task) {
 
 absl::Status Eval(const ModelArguments& model,
                   const std::vector<std::string>& files, int sequence_length,
-                  bool json) {
+                  const std::string& dtype, bool json) {
   internal::WorkerTask task;
   internal::EvalTask& eval = *task.mutable_eval();
   RETURN_IF_ERROR(FillOptions(model, *eval.mutable_options()));
   for (const std::string& pattern : files) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> paths,
-                     ExpandFilePattern(pattern, kMaxDataFiles));
-    eval.add_sources()->mutable_paths()->Add(paths.begin(), paths.end());
+    ASSIGN_OR_RETURN(const DataFiles found,
+                     FindDataFiles(pattern, kMaxDataFiles));
+    for (const std::string& notice : found.notices) PrintRemark(notice);
+    eval.add_sources()->mutable_paths()->Add(found.paths.begin(),
+                                             found.paths.end());
+  }
+  if (!dtype.empty()) {
+    const absl::Status set = SetScalar(
+        eval, *internal::EvalTask::descriptor()->FindFieldByName("dtype"),
+        dtype);
+    if (!set.ok()) return InvalidArgument("--dtype {}", MessageOf(set));
   }
   eval.set_sequence_length(sequence_length);
   eval.set_json(json);

@@ -99,6 +99,7 @@ absl::Status Submit(const ClientArguments& client, const JobArguments& job,
   request.set_request_id(RepairUtf8(arguments.request_id));
   request.set_validate_only(arguments.validate_only);
   ASSIGN_OR_RETURN(const v1::Job created, api.CreateJob(file, request));
+  for (const std::string& notice : created.notices()) PrintRemark(notice);
   if (arguments.validate_only)
     PrintRemark("The job is valid. It was not queued.");
   if (created.state() == v1::Job::QUEUED)
@@ -157,11 +158,12 @@ absl::Status ListNodes(const ClientArguments& arguments, bool all) {
     for (const std::string& remark :
          {node.message(), any_gpus ? node.gpu_problem() : ""}) {
       if (!remark.empty())
-        remarks += fmt::format("\n{}: {}", node.name(), remark);
+        remarks +=
+            fmt::format("\n{}: {}", OneLine(node.name()), OneLine(remark));
     }
   }
   PrintResult(FormatTable(rows));
-  if (!remarks.empty()) PrintResult(Printable(remarks) + "\n");
+  if (!remarks.empty()) PrintResult(remarks + "\n");
   return absl::OkStatus();
 }
 
@@ -203,6 +205,8 @@ absl::Status ShowStatus(const ClientArguments& arguments) {
                                            failure.attempt(), failure.step(),
                                            failure.message())});
   }
+  for (const std::string& notice : job.notices())
+    rows.push_back({"notice", notice});
   rows.push_back({"output", job.spec().output_dir()});
   if (!job.model_dir().empty()) rows.push_back({"model", job.model_dir()});
   for (const v1::Worker& worker : job.workers())

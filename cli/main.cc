@@ -231,11 +231,11 @@ class CommandLine {
   }
 
   void AddModelCommands() {
-    CLI::App& eval = WithJson(WithModel(
-        Add("eval", "Print a model's loss on text, chats or token shards",
-            {"runs/notes/model held-out.txt"}, [this] {
-              return Eval(model_, files_, sequence_length_, client_.json);
-            })));
+    CLI::App& eval = WithJson(WithModel(Add(
+        "eval", "Print a model's loss on text, chats or token shards",
+        {"runs/notes/model held-out.txt"}, [this] {
+          return Eval(model_, files_, sequence_length_, dtype_, client_.json);
+        })));
     eval.add_option("FILE", files_, "Files or folders")
         ->required()
         ->type_name("");
@@ -243,6 +243,9 @@ class CommandLine {
             "--sequence-length", sequence_length_,
             "Default: what Lockstep trained the model at, or else up to 1024")
         ->check(CLI::Range(1, 1 << 24));
+    eval.add_option(
+        "--dtype", dtype_,
+        "For token shards with no header: uint16, uint32, int32 or int64");
     CLI::App& sample = WithModel(Add(
         "sample", "Continue a prompt with a model",
         {"runs/notes/model --prompt \"Once upon a time\"",
@@ -500,6 +503,7 @@ class CommandLine {
   std::string only_;
   int examples_ = 3;
   int sequence_length_ = 0;
+  std::string dtype_;
   bool follow_ = false;
   bool all_ = false;
   bool undo_ = false;

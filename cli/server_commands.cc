@@ -147,9 +147,11 @@ absl::Status Run(const JobArguments& job, const MonitorArguments& monitor,
   BlockStopSignals();
   SetUpLogging("run", LogLevel::kError);
   ASSIGN_OR_RETURN(GpuInventory gpus, ChooseGpus(file));
-  ASSIGN_OR_RETURN(const auto server,
-                   CoordinatorServer::Start({.listen = {.host = "127.0.0.1"},
-                                             .policy = {.prices = prices}}));
+  ASSIGN_OR_RETURN(
+      const auto server,
+      CoordinatorServer::Start(
+          {.listen = {.host = "127.0.0.1"},
+           .policy = {.prices = prices, .checks_first_records = false}}));
   const Endpoint endpoint{.address = server->address().ToString()};
   // The user is at hand to end a slow stop, so it has no deadline to speak of.
   const auto agent =

@@ -22,25 +22,11 @@ void Write(int fd, std::string_view text) {
 
 }  // namespace
 
-std::string Printable(std::string_view text) {
-  std::string shown;
-  while (!text.empty()) {
-    const auto control = std::ranges::find_if(text, [](unsigned char c) {
-      return (c < ' ' && c != '\n' && c != '\t') || c == 0x7F;
-    });
-    shown += RepairUtf8({text.begin(), control});
-    if (control == text.end()) break;
-    shown += fmt::format("\\x{:02x}", static_cast<int>(*control));
-    text = {control + 1, text.end()};
-  }
-  return shown;
-}
-
 void PrintResult(std::string_view text) { Write(STDOUT_FILENO, text); }
 
 void PrintRemark(std::string_view text) {
-  Write(STDERR_FILENO, fmt::format("{}{}\n", HasLiveLine() ? kClearLine : "",
-                                   Printable(text)));
+  Write(STDERR_FILENO,
+        fmt::format("{}{}\n", HasLiveLine() ? kClearLine : "", OneLine(text)));
 }
 
 bool HasLiveLine() {
@@ -55,7 +41,7 @@ void ShowLiveLine(std::string_view text) {
       ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1;
   Write(STDERR_FILENO,
         fmt::format("{}{}", kClearLine,
-                    Printable(text).substr(0, known ? size.ws_col - 1 : 79)));
+                    OneLine(text).substr(0, known ? size.ws_col - 1 : 79)));
 }
 
 std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
@@ -63,13 +49,13 @@ std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths[i], row[i].size());
+      widths[i] = std::max(widths[i], OneLine(row[i]).size());
   }
   std::string table;
   for (const auto& row : rows) {
     std::string line;
     for (size_t i = 0; i < row.size(); ++i)
-      line += fmt::format("{:{}}  ", Printable(row[i]), widths[i]);
+      line += fmt::format("{:{}}  ", OneLine(row[i]), widths[i]);
     table += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
   return table;

@@ -8,9 +8,6 @@
 
 namespace lockstep::cli {
 
-// Keeps line ends and tabs.
-std::string Printable(std::string_view text);
-
 // Results go to standard output as they are, and at once.
 void PrintResult(std::string_view text);
 

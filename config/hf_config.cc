@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace lockstep {
 namespace {

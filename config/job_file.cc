@@ -6,8 +6,10 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 #include "config/spec_fields.h"
 #include "config/yaml_document.h"
+#include "config/yaml_struct.h"
 
 namespace lockstep {
 namespace {
@@ -15,6 +17,7 @@ namespace {
 using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
+using YamlKind = YamlNode::Kind;
 
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
@@ -27,7 +30,9 @@ std::string FindKey(const Descriptor& type, const std::string& name) {
   if (type.FindFieldByName(name) != nullptr) return name;
   for (int i = 0; i < type.field_count(); ++i) {
     const FieldDescriptor& field = *type.field(i);
-    if (field.message_type() == nullptr || field.is_repeated()) continue;
+    if (field.message_type() == nullptr || field.is_repeated() ||
+        HasFreeKeys(field))
+      continue;
     const std::string key = FindKey(*field.message_type(), name);
     if (!key.empty()) return Join(field.name(), key);
   }
@@ -64,28 +69,27 @@ class YamlReader {
   YamlReader(Source source, std::map<std::string, std::string>& places)
       : source_(std::move(source)), places_(places) {}
 
-  absl::StatusOr<YAML::Node> Parse(const std::string& text) const {
-    return ParseYamlDocument(
-        text, [this](const YAML::Mark& mark) { return Place(mark); });
+  absl::StatusOr<YamlNode> Parse(const std::string& text) const {
+    return ParseYamlDocument(text, [this](int line) { return Place(line); });
   }
 
-  absl::Status ReadMessage(const YAML::Node& node, const std::string& key,
+  absl::Status ReadMessage(const YamlNode& node, const std::string& key,
                            Message& message) {
     const Descriptor& type = *message.GetDescriptor();
-    if (node.IsScalar() && &type == v1::DataSource::descriptor()) {
-      return ReadField(node, Place(node.Mark()), key,
+    if (node.kind == YamlKind::kScalar &&
+        &type == v1::DataSource::descriptor()) {
+      return ReadField(node, Place(node.line), key,
                        *type.FindFieldByName("path"), message);
     }
-    if (!node.IsMap()) {
+    if (node.kind != YamlKind::kMapping) {
       return InvalidArgument(
           "{}: {} must be a mapping, with keys such as `{}:`.",
-          Place(node.Mark()), key.empty() ? "a job" : key,
-          type.field(0)->name());
+          Place(node.line), key.empty() ? "a job" : key, type.field(0)->name());
     }
     std::set<std::string> seen;
-    for (const auto& entry : node) {
-      const std::string name = entry.first.Scalar();
-      const std::string place = Place(entry.first.Mark());
+    for (size_t i = 0; i < node.children.size(); i += 2) {
+      const std::string& name = node.children[i]->text;
+      const std::string place = Place(node.children[i]->line);
       const FieldDescriptor* field = type.FindFieldByName(name);
       if (field == nullptr) {
         return InvalidArgument(
@@ -97,19 +101,19 @@ class YamlReader {
                                place, Join(key, name),
                                places_[Join(key, name)]);
       }
-      RETURN_IF_ERROR(
-          ReadField(entry.second, place, Join(key, name), *field, message));
+      RETURN_IF_ERROR(ReadField(*node.children[i + 1], place, Join(key, name),
+                                *field, message));
     }
     return absl::OkStatus();
   }
 
  private:
-  std::string Place(const YAML::Mark& mark) const {
-    return source_.has_lines ? fmt::format("{}:{}", source_.name, mark.line + 1)
+  std::string Place(int line) const {
+    return source_.has_lines ? fmt::format("{}:{}", source_.name, line)
                              : source_.name;
   }
 
-  absl::Status ReadField(const YAML::Node& node, const std::string& place,
+  absl::Status ReadField(const YamlNode& node, const std::string& place,
                          const std::string& key, const FieldDescriptor& field,
                          Message& message) {
     const auto& reflection = *message.GetReflection();
@@ -118,17 +122,26 @@ class YamlReader {
     // An override passes through its section without becoming the section's
     // place.
     if (!section || source_.has_lines) places_[key] = place;
-    if (node.IsNull() || !section) reflection.ClearField(&message, &field);
-    if (node.IsNull()) return absl::OkStatus();
+    if (node.kind == YamlKind::kNull || !section)
+      reflection.ClearField(&message, &field);
+    if (node.kind == YamlKind::kNull) return absl::OkStatus();
+    if (HasFreeKeys(field)) {
+      const absl::Status merged = MergeIntoStruct(
+          node, static_cast<google::protobuf::Struct&>(
+                    *reflection.MutableMessage(&message, &field)));
+      return merged.ok()
+                 ? merged
+                 : InvalidArgument("{}: {} {}", place, key, MessageOf(merged));
+    }
     if (section)
       return ReadMessage(node, key,
                          *reflection.MutableMessage(&message, &field));
     if (field.is_repeated()) return ReadList(node, key, field, message);
-    if (!node.IsScalar()) {
+    if (node.kind != YamlKind::kScalar) {
       return InvalidArgument(
           "{}: {} must be one value, not a list or a mapping.", place, key);
     }
-    const std::string& text = node.Scalar();
+    const std::string& text = node.text;
     const absl::Status set = SetScalar(
         message, field, HoldsPath(field, text) ? Absolute(text) : text);
     return set.ok() ? set
@@ -136,19 +149,20 @@ class YamlReader {
   }
 
   // A single item stands for a list of one.
-  absl::Status ReadList(const YAML::Node& node, const std::string& key,
+  absl::Status ReadList(const YamlNode& node, const std::string& key,
                         const FieldDescriptor& field, Message& message) {
-    const std::vector<YAML::Node> items =
-        node.IsSequence() ? std::vector<YAML::Node>(node.begin(), node.end())
-                          : std::vector{node};
+    const std::vector<YamlNode::Pointer> items =
+        node.kind == YamlKind::kSequence
+            ? node.children
+            : std::vector{std::make_shared<const YamlNode>(node)};
     for (size_t i = 0; i < items.size(); ++i) {
       const std::string item_key = fmt::format("{}[{}]", key, i);
       std::erase_if(places_, [&](const auto& entry) {
         return entry.first.starts_with(item_key);
       });
-      places_[item_key] = Place(items[i].Mark());
+      places_[item_key] = Place(items[i]->line);
       RETURN_IF_ERROR(
-          ReadMessage(items[i], item_key,
+          ReadMessage(*items[i], item_key,
                       *message.GetReflection()->AddMessage(&message, &field)));
     }
     return absl::OkStatus();
@@ -181,14 +195,17 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
   const std::string value = assignment.substr(equals + 1);
   const bool is_yaml =
       value.empty() || value == "null" || value.find_first_of("{[\"'") == 0;
-  ASSIGN_OR_RETURN(YAML::Node node,
-                   is_yaml ? reader.Parse(value) : YAML::Node(value));
+  const auto scalar = [](const std::string& text) {
+    return YamlNode{YamlKind::kScalar, text};
+  };
+  ASSIGN_OR_RETURN(YamlNode node,
+                   is_yaml ? reader.Parse(value) : scalar(value));
   std::vector<std::string> names =
       absl::StrSplit(assignment.substr(0, equals), '.');
   for (; !names.empty(); names.pop_back()) {
-    YAML::Node parent(YAML::NodeType::Map);
-    parent[names.back()] = node;
-    node.reset(parent);
+    node = {.kind = YamlKind::kMapping,
+            .children = {std::make_shared<const YamlNode>(scalar(names.back())),
+                         std::make_shared<const YamlNode>(node)}};
   }
   return reader.ReadMessage(node, "", spec);
 }
@@ -197,21 +214,22 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
 
 absl::StatusOr<JobFile> JobFile::Read(
     const std::string& path, const std::vector<std::string>& overrides) {
-  const auto text = ReadTextFile(path, kMaxJobFileBytes);
+  const auto text = ReadTextFile(path, kMaxJobFileBytes, Pipes::kAllowed);
   if (!text.ok()) return InvalidArgument("{}", MessageOf(text.status()));
   JobFile file;
   file.path_ = path;
   YamlReader reader(
       {.name = path, .has_lines = true, .folder = ParentFolder(path)},
       file.places_);
-  ASSIGN_OR_RETURN(const YAML::Node root, reader.Parse(*text));
-  if (root.IsNull() && overrides.empty()) {
+  ASSIGN_OR_RETURN(const YamlNode root, reader.Parse(*text));
+  if (root.kind == YamlKind::kNull && overrides.empty()) {
     return InvalidArgument(
         "{} is empty. A job needs model, data.train, training.steps and "
         "output_dir.",
         path);
   }
-  if (!root.IsNull()) RETURN_IF_ERROR(reader.ReadMessage(root, "", file.spec_));
+  if (root.kind != YamlKind::kNull)
+    RETURN_IF_ERROR(reader.ReadMessage(root, "", file.spec_));
   for (const std::string& assignment : overrides) {
     RETURN_IF_ERROR(ApplyOverride(assignment, file.spec_, file.places_));
   }

@@ -4,7 +4,8 @@
 #include <limits>
 
 #include "base/file.h"
-#include "base/file_pattern.h"
+#include "base/text.h"
+#include "config/data_files.h"
 #include "config/hf_config.h"
 #include "config/presets.h"
 #include "config/spec_fields.h"
@@ -29,10 +30,11 @@ absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
       MessageOf(result.status()).find("--allow-path") != std::string::npos)
     return WithContext(key, result.status());
   // A Hub that cannot be reached is no fault of the job's.
-  return Error(absl::IsUnavailable(result.status())
-                   ? absl::StatusCode::kFailedPrecondition
-                   : absl::StatusCode::kInvalidArgument,
-               "{}: {}", key, MessageOf(result.status()));
+  return Error(
+      absl::IsUnavailable(result.status()) || absl::IsCancelled(result.status())
+          ? absl::StatusCode::kFailedPrecondition
+          : absl::StatusCode::kInvalidArgument,
+      "{}: {}", key, MessageOf(result.status()));
 }
 
 absl::Status CheckAbsolute(std::string_view key, const std::string& path) {
@@ -56,6 +58,9 @@ JobSpec DefaultsFor(const JobSpec& given) {
   JobSpec spec;
   spec.set_api_version(std::string(kApiVersion));
   spec.mutable_data()->set_shuffle(true);
+  spec.mutable_data()->set_packing(true);
+  spec.mutable_data()->set_long_examples(v1::DataSpec::LONG_EXAMPLES_CUT);
+  spec.mutable_data()->set_bad_records(v1::DataSpec::BAD_RECORDS_FAIL);
   v1::TrainingSpec& training = *spec.mutable_training();
   training.set_global_batch_size(kDefaultGlobalBatchSize);
   training.set_precision(precision);
@@ -223,17 +228,23 @@ absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelConfig> ReadHubConfig(const std::string& repo,
-                                          v1::ResolvedJob& job) {
-  ASSIGN_OR_RETURN(const std::string folder,
-                   DownloadModel(repo, {.weights = false}));
+absl::StatusOr<ModelConfig> ReadHubConfig(
+    const std::string& repo, const std::function<bool()>& cancelled,
+    Resolution& resolution) {
+  ASSIGN_OR_RETURN(
+      const std::string folder,
+      DownloadModel(repo, {.weights = false, .cancelled = cancelled}));
   // A snapshot is named for its commit, which every node must then use.
-  job.set_hub_snapshot(repo.substr(0, repo.find('@')) + "@" + FileName(folder));
+  resolution.job.set_hub_snapshot(repo.substr(0, repo.find('@')) + "@" +
+                                  FileName(folder));
+  resolution.model_dir = folder;
   return ReadModelConfig(folder);
 }
 
-absl::StatusOr<ModelConfig> ResolveModel(v1::ResolvedJob& job) {
-  v1::ModelSpec& model = *job.mutable_spec()->mutable_model();
+absl::StatusOr<ModelConfig> ResolveModel(const std::function<bool()>& cancelled,
+                                         Resolution& resolution) {
+  v1::ModelSpec& model = *resolution.job.mutable_spec()->mutable_model();
+  resolution.model_dir = model.path();
   const bool preset = !model.preset().empty();
   const bool hub = !model.hub().empty();
   const int given = int{preset} + int{hub} + int{!model.path().empty()};
@@ -251,16 +262,18 @@ absl::StatusOr<ModelConfig> ResolveModel(v1::ResolvedJob& job) {
         "set model.path or model.hub.");
   }
   if (preset) return AtKey("model.preset", PresetConfig(model.preset()));
-  if (hub) return AtKey("model.hub", ReadHubConfig(model.hub(), job));
+  if (hub)
+    return AtKey("model.hub",
+                 ReadHubConfig(model.hub(), cancelled, resolution));
   RETURN_IF_ERROR(CheckAbsolute("model.path", model.path()));
   return AtKey("model.path", ReadModelConfig(model.path()));
 }
 
-absl::Status ExpandSources(
+absl::StatusOr<std::vector<DataFiles>> ExpandSources(
     std::string_view key,
     const google::protobuf::RepeatedPtrField<v1::DataSource>& sources,
-    const AllowedPaths& allowed,
-    google::protobuf::RepeatedPtrField<v1::ResolvedJob::Files>& files) {
+    const OtherFiles& others, const AllowedPaths& allowed) {
+  std::vector<DataFiles> files;
   int room = kMaxDataFiles;
   for (int i = 0; i < sources.size(); ++i) {
     const v1::DataSource& source = sources[i];
@@ -277,17 +290,63 @@ absl::Status ExpandSources(
       return InvalidArgument("{}.weight is {}, but must be from 1e-6 to 1e9.",
                              item, source.weight());
     }
+    if (source.dtype() != v1::DataSource::DTYPE_UNSPECIFIED &&
+        source.format() > v1::DataSource::FORMAT_AUTO &&
+        source.format() != v1::DataSource::FORMAT_TOKENS) {
+      return InvalidArgument(
+          "{}.dtype applies only to token shards. Remove it.", item);
+    }
     ASSIGN_OR_RETURN(
-        const std::vector<std::string> paths,
-        AtKey(item, ExpandFilePattern(source.path(), room, allowed)));
-    room -= static_cast<int>(paths.size());
-    files.Add()->mutable_paths()->Add(paths.begin(), paths.end());
+        files.emplace_back(),
+        AtKey(item, FindDataFiles(source.path(), room, others, allowed)));
+    room -= static_cast<int>(files.back().paths.size());
+  }
+  return files;
+}
+
+absl::Status ResolveSources(Resolution& resolution,
+                            const AllowedPaths& allowed) {
+  v1::ResolvedJob& job = resolution.job;
+  const v1::DataSpec& data = job.spec().data();
+  std::vector<std::string>& notices = resolution.notices;
+  OtherFiles others{
+      job.spec().output_dir(),
+      {job.spec().model().path(), data.tokenizer(), data.chat_template()}};
+  ASSIGN_OR_RETURN(
+      const auto validation,
+      ExpandSources("data.validation", data.validation(), others, allowed));
+  for (const DataFiles& files : validation) {
+    job.add_validation_files()->mutable_paths()->Add(files.paths.begin(),
+                                                     files.paths.end());
+    notices.insert(notices.end(), files.notices.begin(), files.notices.end());
+    for (const std::string& path : files.paths) {
+      if (const auto stamp = FileStamp::Of(path))
+        others.validation.insert(stamp->id);
+    }
+  }
+  ASSIGN_OR_RETURN(const auto train,
+                   ExpandSources("data.train", data.train(), others, allowed));
+  for (const DataFiles& files : train) {
+    job.add_train_files()->mutable_paths()->Add(files.paths.begin(),
+                                                files.paths.end());
+    job.mutable_left_out_files()->Add(files.left_out.begin(),
+                                      files.left_out.end());
+    notices.insert(notices.end(), files.notices.begin(), files.notices.end());
+    const auto shared =
+        std::ranges::find_if(files.paths, [&](const std::string& path) {
+          const auto stamp = FileStamp::Of(path);
+          return stamp && others.validation.contains(stamp->id);
+        });
+    if (shared == files.paths.end()) continue;
+    notices.push_back(
+        fmt::format("{} is both training and validation data, so the "
+                    "validation loss will be too low.",
+                    *shared));
   }
   return absl::OkStatus();
 }
 
-absl::Status ResolveFiles(v1::ResolvedJob& job, const AllowedPaths& allowed) {
-  const v1::DataSpec& data = job.spec().data();
+absl::Status CheckTextFiles(const v1::DataSpec& data) {
   if (!data.tokenizer().empty() && data.tokenizer() != "bytes") {
     RETURN_IF_ERROR(CheckAbsolute("data.tokenizer", data.tokenizer()));
     if (!PathExists(JoinPath(data.tokenizer(), "tokenizer.json"))) {
@@ -306,10 +365,12 @@ absl::Status ResolveFiles(v1::ResolvedJob& job, const AllowedPaths& allowed) {
         "`chatml` or `plain`.",
         chat_template);
   }
-  RETURN_IF_ERROR(ExpandSources("data.train", data.train(), allowed,
-                                *job.mutable_train_files()));
-  return ExpandSources("data.validation", data.validation(), allowed,
-                       *job.mutable_validation_files());
+  return absl::OkStatus();
+}
+
+std::string DefaultName(const std::string& output_dir) {
+  const std::string name = OneLine(FileName(output_dir));
+  return name.size() <= kMaxNameBytes ? name : Excerpt(name, kMaxNameBytes - 3);
 }
 
 absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
@@ -341,7 +402,8 @@ int DefaultSequenceLength(const v1::ModelShape& shape) {
 }
 
 absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
-                                      const AllowedPaths& allowed) {
+                                      const AllowedPaths& allowed,
+                                      const std::function<bool()>& cancelled) {
   RETURN_IF_ERROR(CheckAllKnown(spec));
   Resolution resolution;
   JobSpec& resolved = *resolution.job.mutable_spec() = DefaultsFor(spec);
@@ -349,12 +411,15 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   RETURN_IF_ERROR(CheckBounds(resolved));
   RETURN_IF_ERROR(CheckAllowed(resolved, allowed));
   RETURN_IF_ERROR(CheckConsistent(resolved));
-  ASSIGN_OR_RETURN(const ModelConfig config, ResolveModel(resolution.job));
+  ASSIGN_OR_RETURN(const ModelConfig config,
+                   ResolveModel(cancelled, resolution));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
-  if (purpose == ResolveFor::kTraining)
-    RETURN_IF_ERROR(ResolveFiles(resolution.job, allowed));
+  if (purpose == ResolveFor::kTraining) {
+    RETURN_IF_ERROR(CheckTextFiles(resolved.data()));
+    RETURN_IF_ERROR(ResolveSources(resolution, allowed));
+  }
   if (resolved.name().empty())
-    resolved.set_name(FileName(resolved.output_dir()));
+    resolved.set_name(DefaultName(resolved.output_dir()));
   if (config.asks_for_dropout) {
     resolution.notices.emplace_back(
         "The model's config.json asks for dropout; Lockstep trains without "

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,10 +12,10 @@ namespace lockstep {
 
 inline constexpr int kMaxWorkers = 4096;
 inline constexpr int kDefaultGlobalBatchSize = 8;
-inline constexpr int kMaxDataFiles = 100'000;
 
 struct Resolution {
   v1::ResolvedJob job;
+  std::string model_dir;             // On this machine; "" for a preset.
   std::vector<std::string> notices;  // What the job asks for and will not get.
 };
 
@@ -25,10 +26,12 @@ enum class ResolveFor { kTraining, kPlanning };
 // Weights and data are not opened. What depends on the hardware is FitJob's.
 // Errors: INVALID_ARGUMENT, with a message that starts with the key at fault;
 // FAILED_PRECONDITION if the Hub cannot be reached; PERMISSION_DENIED, before
-// anything there is read, for a path that is not `allowed`.
-absl::StatusOr<Resolution> ResolveJob(const v1::JobSpec& spec,
-                                      ResolveFor purpose,
-                                      const AllowedPaths& allowed = {});
+// anything there is read, for a path that is not `allowed`. `cancelled` is
+// asked while it waits for the Hub.
+absl::StatusOr<Resolution> ResolveJob(
+    const v1::JobSpec& spec, ResolveFor purpose,
+    const AllowedPaths& allowed = {},
+    const std::function<bool()>& cancelled = {});
 
 // The same, with the file and the line before an error.
 absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,

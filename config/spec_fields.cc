@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
+#include "proto/struct_json.h"
 
 namespace lockstep {
 namespace {
@@ -18,7 +19,7 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
 absl::Status Expected(const std::string& text, std::string_view what) {
-  return InvalidArgument("is \"{:.60}\", but must be {}.", text, what);
+  return InvalidArgument("is \"{}\", but must be {}.", Excerpt(text, 60), what);
 }
 
 // Also takes 1_000 and 1e5, as people write counts.
@@ -54,11 +55,9 @@ absl::Status SetEnum(Message& message, const FieldDescriptor& field,
 
 absl::Status SetBool(Message& message, const FieldDescriptor& field,
                      const std::string& text) {
-  const std::string word = absl::AsciiStrToLower(text);
-  const bool yes = word == "true" || word == "yes" || word == "on";
-  if (!yes && word != "false" && word != "no" && word != "off")
-    return Expected(text, "true or false");
-  message.GetReflection()->SetBool(&message, &field, yes);
+  const std::optional<bool> truth = ParseTruth(text);
+  if (!truth) return Expected(text, "true or false");
+  message.GetReflection()->SetBool(&message, &field, *truth);
   return absl::OkStatus();
 }
 
@@ -139,6 +138,17 @@ absl::Status SetScalar(Message& message, const FieldDescriptor& field,
   return absl::OkStatus();
 }
 
+std::optional<bool> ParseTruth(const std::string& text) {
+  const std::string word = absl::AsciiStrToLower(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+bool HasFreeKeys(const FieldDescriptor& field) {
+  return field.message_type() == google::protobuf::Struct::descriptor();
+}
+
 bool IsBuiltInName(const std::string& field, const std::string& value) {
   if (field == "tokenizer") return value == "bytes";
   return field == "chat_template" && (value == "chatml" || value == "plain");
@@ -151,7 +161,10 @@ std::map<std::string, std::string> Flatten(const Message& message,
     for (const int index : Indexes(message, *field)) {
       std::string key = (prefix.empty() ? "" : prefix + ".") + field->name();
       if (index >= 0) key += fmt::format("[{}]", index);
-      if (field->message_type() != nullptr) {
+      if (HasFreeKeys(*field)) {
+        values[key] = StructAsJson(static_cast<const google::protobuf::Struct&>(
+            Child(message, *field, index)));
+      } else if (field->message_type() != nullptr) {
         values.merge(Flatten(Child(message, *field, index), key));
       } else {
         values[key] = SpellValue(message, *field, index);

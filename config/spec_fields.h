@@ -4,6 +4,7 @@
 #include <google/protobuf/message.h>
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "base/status.h"
@@ -25,10 +26,17 @@ absl::Status SetScalar(google::protobuf::Message& message,
                        const google::protobuf::FieldDescriptor& field,
                        const std::string& text);
 
+// true, yes or on; false, no or off; in any case.
+std::optional<bool> ParseTruth(const std::string& text);
+
+// Whether the field's keys are the user's own, as template_variables' are.
+bool HasFreeKeys(const google::protobuf::FieldDescriptor& field);
+
 // Whether a field that usually holds a path holds a name such as "bytes".
 bool IsBuiltInName(const std::string& field, const std::string& value);
 
-// Every scalar that is set, by its dotted key under `prefix`.
+// Every scalar that is set, by its dotted key under `prefix`. A field with free
+// keys is one value, in JSON.
 std::map<std::string, std::string> Flatten(
     const google::protobuf::Message& message, const std::string& prefix);
 

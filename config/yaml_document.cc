@@ -1,9 +1,10 @@
 #include "config/yaml_document.h"
 
 #include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
-#include <optional>
+#include <map>
 #include <sstream>
 
 namespace lockstep {
@@ -26,64 +27,102 @@ std::string SyntaxAdvice(const std::string& text) {
   return "Check the indentation, quotes and brackets.";
 }
 
-// Notes where a document starts, and where it first holds anything.
-struct DocumentProbe final : YAML::EventHandler {
+// YAML::Load drops a second document in silence, and YAML::LoadAll never
+// returns from a stray comma, so the documents are built from the parser's
+// events.
+class DocumentBuilder final : public YAML::EventHandler {
+ public:
   using Mark = YAML::Mark;
   using Anchor = YAML::anchor_t;
   using Style = YAML::EmitterStyle::value;
+  using Kind = YamlNode::Kind;
 
-  void OnDocumentStart(const Mark& mark) override { start = mark; }
-  void OnScalar(const Mark& mark, const std::string&, Anchor,
-                const std::string&) override {
-    Note(mark);
-  }
-  void OnSequenceStart(const Mark& mark, const std::string&, Anchor,
-                       Style) override {
-    Note(mark);
-  }
-  void OnMapStart(const Mark& mark, const std::string&, Anchor,
-                  Style) override {
-    Note(mark);
-  }
-  void OnNull(const Mark&, Anchor) override {}
-  void OnAlias(const Mark&, Anchor) override {}
-  void OnSequenceEnd() override {}
-  void OnMapEnd() override {}
+  void OnDocumentStart(const Mark& mark) override { start_ = mark; }
   void OnDocumentEnd() override {}
-  void Note(const Mark& mark) { content = content.value_or(mark); }
+  void OnNull(const Mark& mark, Anchor anchor) override {
+    Add({.line = mark.line + 1}, anchor);
+  }
+  void OnScalar(const Mark& mark, const std::string& tag, Anchor anchor,
+                const std::string& text) override {
+    Add({Kind::kScalar, text, /*is_quoted=*/tag != "?", mark.line + 1}, anchor);
+  }
+  void OnAlias(const Mark& mark, Anchor anchor) override {
+    if (!anchored_.contains(anchor))
+      throw YAML::Exception(mark, "an alias lies inside its own anchor");
+    Add(anchored_[anchor]);
+  }
+  void OnSequenceStart(const Mark& mark, const std::string&, Anchor anchor,
+                       Style) override {
+    open_.push_back({{.kind = Kind::kSequence, .line = mark.line + 1}, anchor});
+  }
+  void OnMapStart(const Mark& mark, const std::string&, Anchor anchor,
+                  Style) override {
+    open_.push_back({{.kind = Kind::kMapping, .line = mark.line + 1}, anchor});
+  }
+  void OnSequenceEnd() override { Close(); }
+  void OnMapEnd() override { Close(); }
 
-  Mark start;
-  std::optional<Mark> content;
+  const Mark& start() const { return start_; }
+  const YamlNode& root() const { return *root_; }
+
+ private:
+  void Close() {
+    auto [node, anchor] = std::move(open_.back());
+    open_.pop_back();
+    Add(std::move(node), anchor);
+  }
+
+  void Add(YamlNode node, Anchor anchor) {
+    constexpr int kMaxDepth = 24;
+    if (node.depth > kMaxDepth) {
+      Mark mark;
+      mark.line = node.line - 1;
+      throw YAML::Exception(mark, "it nests too deeply");
+    }
+    Add(anchored_[anchor] = std::make_shared<const YamlNode>(std::move(node)));
+  }
+
+  void Add(const YamlNode::Pointer& node) {
+    root_ = node;
+    if (open_.empty()) return;
+    YamlNode& parent = open_.back().first;
+    parent.depth = std::max(parent.depth, node->depth + 1);
+    parent.children.push_back(node);
+  }
+
+  Mark start_;
+  YamlNode::Pointer root_;
+  std::vector<std::pair<YamlNode, Anchor>> open_;
+  std::map<Anchor, YamlNode::Pointer> anchored_;
 };
 
 }  // namespace
 
-absl::StatusOr<YAML::Node> ParseYamlDocument(
+absl::StatusOr<YamlNode> ParseYamlDocument(
     const std::string& text,
-    const std::function<std::string(const YAML::Mark&)>& place) {
-  const auto invalid = [&](const YAML::Mark& mark, std::string_view cause) {
-    return InvalidArgument("{}: this is not valid YAML ({}). {}", place(mark),
-                           cause, SyntaxAdvice(text));
-  };
+    const std::function<std::string(int line)>& place) {
   try {
-    // Not YAML::LoadAll: at a stray comma it makes empty documents for ever.
     std::istringstream stream(text);
     YAML::Parser parser(stream);
+    YamlNode first;
     int previous_start = -1;
-    for (DocumentProbe probe; parser.HandleNextDocument(probe);
-         probe.content.reset()) {
-      if (probe.start.pos == previous_start)
-        return invalid(probe.start, "stray punctuation");
-      if (previous_start >= 0 && probe.content) {
+    for (DocumentBuilder builder; parser.HandleNextDocument(builder);
+         previous_start = builder.start().pos) {
+      if (builder.start().pos == previous_start)
+        throw YAML::Exception(builder.start(), "stray punctuation");
+      if (previous_start < 0) {
+        first = builder.root();
+      } else if (builder.root().kind != YamlNode::Kind::kNull) {
         return InvalidArgument(
             "{}: a second YAML document starts here. Keep one job in a file.",
-            place(*probe.content));
+            place(builder.root().line));
       }
-      previous_start = probe.start.pos;
     }
-    return YAML::Load(text);
+    return first;
   } catch (const YAML::Exception& error) {
-    return invalid(error.mark, error.msg);
+    return InvalidArgument("{}: this is not valid YAML ({}). {}",
+                           place(error.mark.line + 1), error.msg,
+                           SyntaxAdvice(text));
   }
 }
 

@@ -6,155 +6,36 @@
 #include <future>
 
 #include "base/units.h"
-#include "data/records/record_parser.h"
+#include "data/record_encoder.h"
 
 namespace lockstep {
 namespace {
 
-using Kind = EncodedPiece::Kind;
-
 constexpr size_t kTaskBytes = 1 << 19;
 // Text is cut between words, so this is in effect the longest word.
 constexpr size_t kMaxUncutBytes = 256 << 20;
-
-// A JSON record, or a part of a plain text file.
-struct Item {
-  RawRecord record;
-  size_t file = 0;
-  bool first = true;
-  bool last = true;
-};
 
 struct TaskResult {
   std::vector<MarkedToken> tokens;
   std::vector<EncodedPiece> pieces;
 };
 
-// One thread's means of turning items into tokens.
-class ItemEncoder {
- public:
-  ItemEncoder(const Corpus& corpus, const TextCodec& codec)
-      : corpus_(corpus), codec_(codec), encoder_(codec.tokenizer) {}
-
-  absl::StatusOr<TaskResult> EncodeAll(const std::vector<Item>& items) {
-    TaskResult result;
-    std::vector<size_t> ends;
-    for (const Item& item : items) {
-      ASSIGN_OR_RETURN(const Kind kind, Encode(item, result.tokens));
-      result.pieces.push_back(
-          {.kind = kind, .file = item.file, .line = item.record.line});
-      ends.push_back(result.tokens.size());
-    }
-    for (size_t i = 0; i < ends.size(); ++i) {
-      const size_t begin = i == 0 ? 0 : ends[i - 1];
-      result.pieces[i].tokens =
-          std::span(result.tokens).subspan(begin, ends[i] - begin);
-    }
-    return result;
+absl::StatusOr<TaskResult> EncodeAll(RecordEncoder& encoder,
+                                     const std::vector<CorpusItem>& items) {
+  TaskResult result;
+  std::vector<size_t> ends;
+  for (const CorpusItem& item : items) {
+    ASSIGN_OR_RETURN(result.pieces.emplace_back(),
+                     encoder.Encode(item, result.tokens));
+    ends.push_back(result.tokens.size());
   }
-
- private:
-  absl::StatusOr<Kind> Encode(const Item& item, std::vector<MarkedToken>& out) {
-    const std::string& path = corpus_.paths[item.file];
-    const auto finish =
-        [&](Kind kind, const absl::Status& status) -> absl::StatusOr<Kind> {
-      if (status.ok()) return kind;
-      return WithContext(fmt::format("{}:{}", path, item.record.line), status);
-    };
-    if (item.record.is_plain_text)
-      return finish(Kind::kText,
-                    AddText(item.record.bytes, item.first, item.last, out));
-    ASSIGN_OR_RETURN(const Example example,
-                     ParseRecord(item.record, corpus_.options, path));
-    if (const auto* document = std::get_if<Document>(&example)) {
-      return finish(Kind::kText, AddText(document->text, true, true, out));
-    }
-    if (const auto* pair = std::get_if<Completion>(&example))
-      return finish(Kind::kCompletion, AddCompletion(*pair, out));
-    return finish(Kind::kChat, AddChat(std::get<Conversation>(example), out));
+  for (size_t i = 0; i < ends.size(); ++i) {
+    const size_t begin = i == 0 ? 0 : ends[i - 1];
+    result.pieces[i].tokens =
+        std::span(result.tokens).subspan(begin, ends[i] - begin);
   }
-
-  absl::Status AddText(std::string_view text, bool first, bool last,
-                       std::vector<MarkedToken>& out) {
-    if (first && last && text.empty()) return absl::OkStatus();
-    ids_.clear();
-    if (first)
-      ids_.assign(codec_.tokenizer->prefix().begin(),
-                  codec_.tokenizer->prefix().end());
-    RETURN_IF_ERROR(encoder_.Encode(text, ids_, {.continues = !first}));
-    const size_t begin = out.size();
-    for (const int32_t id : ids_) out.push_back(id | kTrained);
-    if (last) RETURN_IF_ERROR(AddEndOfText(out));
-    if (first) MarkStart(begin, out);
-    return absl::OkStatus();
-  }
-
-  absl::Status AddCompletion(const Completion& pair,
-                             std::vector<MarkedToken>& out) {
-    const size_t begin = out.size();
-    out.insert(out.end(), codec_.tokenizer->prefix().begin(),
-               codec_.tokenizer->prefix().end());
-    const std::string text = pair.prompt + pair.completion;
-    RETURN_IF_ERROR(
-        AddSpans({text, {{std::ssize(pair.prompt), std::ssize(text)}}}, out));
-    RETURN_IF_ERROR(AddEndOfText(out));
-    MarkStart(begin, out);
-    return absl::OkStatus();
-  }
-
-  // The template writes BOS itself.
-  absl::Status AddChat(const Conversation& conversation,
-                       std::vector<MarkedToken>& out) {
-    RETURN_IF_ERROR(codec_.chat.status());
-    ASSIGN_OR_RETURN(const TrainingText text,
-                     codec_.chat->RenderForTraining(conversation));
-    const size_t begin = out.size();
-    RETURN_IF_ERROR(AddSpans(text, out));
-    MarkStart(begin, out);
-    return absl::OkStatus();
-  }
-
-  // The text is tokenized whole, as it will be when the model is served. A
-  // token is trained if any of its bytes is.
-  absl::Status AddSpans(const TrainingText& text,
-                        std::vector<MarkedToken>& out) {
-    ids_.clear();
-    ends_.clear();
-    RETURN_IF_ERROR(encoder_.Encode(text.text, ids_, {.ends = &ends_}));
-    auto span = text.trained.begin();
-    int64_t begin = 0;
-    for (size_t i = 0; i < ids_.size(); ++i) {
-      // Tokens that share a character all end where it does.
-      if (i > 0 && ends_[i] > ends_[i - 1]) begin = ends_[i - 1];
-      while (span != text.trained.end() && span->end <= begin) ++span;
-      const bool trained = span != text.trained.end() && span->begin < ends_[i];
-      out.push_back(ids_[i] | (trained ? kTrained : 0));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status AddEndOfText(std::vector<MarkedToken>& out) const {
-    const std::optional<int32_t> id = codec_.tokenizer->end_of_text();
-    if (!id) {
-      return InvalidArgument(
-          "the tokenizer has no end-of-text token. Set eos_token in its "
-          "tokenizer_config.json.");
-    }
-    out.push_back(*id | kTrained);
-    return absl::OkStatus();
-  }
-
-  static void MarkStart(size_t begin, std::vector<MarkedToken>& out) {
-    if (begin < out.size())
-      out[begin] = (out[begin] & kIdMask) | kStartsDocument;
-  }
-
-  const Corpus& corpus_;
-  const TextCodec& codec_;
-  Encoder encoder_;
-  std::vector<int32_t> ids_;
-  std::vector<uint32_t> ends_;
-};
+  return result;
+}
 
 // Gathers items into tasks, keeps one running on each thread, and hands their
 // results on in order.
@@ -166,11 +47,18 @@ class TaskQueue {
             const Sink& sink)
       : corpus_(corpus), codec_(codec), threads_(threads), sink_(sink) {}
 
-  absl::Status Add(Item item) {
-    bytes_ += item.record.bytes.size() + sizeof(Item);
+  absl::Status Add(CorpusItem item) {
+    bytes_ += item.record.bytes.size() + sizeof(CorpusItem);
     items_.push_back(std::move(item));
     return bytes_ < kTaskBytes ? absl::OkStatus() : Launch();
   }
+
+  // Whether a record of this size is within the corpus's limit.
+  bool Admit(size_t bytes) {
+    admitted_bytes_ += bytes + sizeof(CorpusItem);
+    return !is_full();
+  }
+  bool is_full() const { return admitted_bytes_ > corpus_.max_bytes; }
 
   absl::Status Finish() {
     RETURN_IF_ERROR(Launch());
@@ -187,7 +75,7 @@ class TaskQueue {
     running_.push_back(std::async(
         std::launch::async,
         [&encoder = encoders_[slot], items = std::exchange(items_, {})] {
-          return encoder.EncodeAll(items);
+          return EncodeAll(encoder, items);
         }));
     bytes_ = 0;
     return absl::OkStatus();
@@ -206,10 +94,11 @@ class TaskQueue {
   const TextCodec& codec_;
   size_t threads_;
   const Sink& sink_;
-  std::vector<Item> items_;
+  std::vector<CorpusItem> items_;
   size_t bytes_ = 0;
+  size_t admitted_bytes_ = 0;
   size_t launched_ = 0;
-  std::deque<ItemEncoder> encoders_;
+  std::deque<RecordEncoder> encoders_;
   std::deque<std::future<absl::StatusOr<TaskResult>>> running_;
 };
 
@@ -218,17 +107,20 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
                        const Progress& progress) {
   ASSIGN_OR_RETURN(RecordReader reader,
                    RecordReader::Open(corpus.paths[file], corpus.options));
-  Item uncut{.record = {.is_plain_text = true}, .file = file, .last = false};
+  CorpusItem uncut{
+      .record = {.is_plain_text = true}, .file = file, .last = false};
   while (true) {
     ASSIGN_OR_RETURN(std::optional<RawRecord> record, reader.Next());
     if (!record) break;
+    if (!queue.Admit(record->bytes.size())) return absl::OkStatus();
     RETURN_IF_ERROR(progress(reader.progress()));
     if (!reader.is_plain_text()) {
       RETURN_IF_ERROR(queue.Add({.record = *std::move(record), .file = file}));
       continue;
     }
+    const size_t searched = uncut.record.bytes.size();
     std::string& text = uncut.record.bytes += record->bytes;
-    if (const size_t cut = tokenizer.SafeCut(text); cut > 0) {
+    if (const size_t cut = tokenizer.SafeCut(text, searched); cut > 0) {
       std::string rest = text.substr(cut);
       text.resize(cut);
       RETURN_IF_ERROR(
@@ -264,7 +156,8 @@ absl::Status EncodeCorpus(
                            (unreadable ? 0 : static_cast<double>(bytes)));
   }
   TaskQueue queue(corpus, codec, threads, sink);
-  for (size_t file = 0; file < corpus.paths.size(); ++file) {
+  for (size_t file = 0; file < corpus.paths.size() && !queue.is_full();
+       ++file) {
     RETURN_IF_ERROR(
         QueueFile(corpus, file, *codec.tokenizer, queue, [&](double fraction) {
           return progress(

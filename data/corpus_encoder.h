@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "data/finding.h"
 #include "data/records/record_reader.h"
 #include "data/text_codec.h"
 #include "data/token_file.h"
@@ -15,6 +16,10 @@ namespace lockstep {
 struct Corpus {
   std::vector<std::string> paths;
   RecordOptions options;
+  // The first release trained on all these records, so none may end its job.
+  bool begun_by_first_release = false;
+  // Stop before the record that would take the total past this.
+  size_t max_bytes = SIZE_MAX;
 };
 
 struct EncodedPiece {
@@ -22,18 +27,21 @@ struct EncodedPiece {
     kText,  // A document or a part of one. The end-of-text token follows each.
     kChat,  // This and the next are whole examples, trained only in part.
     kCompletion,
+    kSkipped,  // A bad record, with no tokens. Its findings say why.
   };
 
   Kind kind = Kind::kText;
   std::span<const MarkedToken> tokens;  // Empty for an empty document.
   size_t file = 0;                      // In the corpus's paths.
   int64_t line = 0;
+  Findings findings;  // None is a refusal.
 };
 
 // Gets the share of the work that is done. An error ends the work.
 using Progress = std::function<absl::Status(double fraction)>;
 
-// `sink` and `progress` are called on the caller's thread.
+// `sink` and `progress` are called, and files are opened, on the caller's
+// thread.
 absl::Status EncodeCorpus(
     const Corpus& corpus, const TextCodec& codec, int threads,
     const std::function<absl::Status(const EncodedPiece&)>& sink,

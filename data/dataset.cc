@@ -12,8 +12,10 @@ namespace lockstep {
 int64_t StreamPart::SequenceAt(int64_t index) const {
   // Rounding one side down and the other up makes them each other's complement.
   __extension__ using Wide = __int128;
-  if (!held_out_side) return static_cast<int64_t>(Wide{index} * total / size());
-  return static_cast<int64_t>((Wide{index + 1} * total - 1) / size());
+  const int64_t side = held_out_side ? held_out : total - held_out;
+  if (spread_limit) index = static_cast<int64_t>(Wide{index} * side / size());
+  if (!held_out_side) return static_cast<int64_t>(Wide{index} * total / side);
+  return static_cast<int64_t>((Wide{index + 1} * total - 1) / side);
 }
 
 int64_t Pool::size() const {
@@ -89,11 +91,14 @@ absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
   for (int64_t position = positions.begin; position < positions.end;
        ++position) {
     const auto [stream, sequence] = Locate(position);
-    batch.trained_tokens += stream->TrainedTokens(sequence, length);
+    ASSIGN_OR_RETURN(const int64_t trained,
+                     stream->TrainedTokens(sequence, length));
+    batch.trained_tokens += trained;
     if (position < ours.begin || position >= ours.end) continue;
     const SequenceArrays row = out.From((position - ours.begin) * length);
-    stream->ReadSequence(sequence, length, row);
-    // Kernels index with these unchecked, and a file can change under a job.
+    RETURN_IF_ERROR(stream->ReadSequence(sequence, length, row));
+    // Kernels index with these unchecked, and not every rank has checked the
+    // files.
     const int32_t largest =
         std::max(*std::max_element(row.tokens, row.tokens + length),
                  row.targets[length - 1]);
@@ -101,7 +106,7 @@ absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
     for (const TokenFile& file : stream->files())
       RETURN_IF_ERROR(file.CheckIds(options_.vocab_size));
     return DataLoss("{} changed while it was being read.",
-                    stream->files().front().path);
+                    stream->files().front().path());
   }
   return batch;
 }

@@ -15,7 +15,9 @@ namespace lockstep {
 // The sequences of a stream that one side of a validation split gets. The
 // held-out ones are spread evenly, in case the data is sorted.
 struct StreamPart {
-  int64_t size() const { return held_out_side ? held_out : total - held_out; }
+  int64_t size() const {
+    return std::min(limit, held_out_side ? held_out : total - held_out);
+  }
   // The stream's sequence that is this part's `index`th.
   int64_t SequenceAt(int64_t index) const;
 
@@ -23,6 +25,9 @@ struct StreamPart {
   int64_t total = 0;
   int64_t held_out = 0;
   bool held_out_side = false;
+  // It has at most this many: the first ones, or else evenly spread ones.
+  int64_t limit = INT64_MAX;
+  bool spread_limit = false;
 };
 
 // Parts that are shuffled together, and give each of their sequences once

@@ -5,14 +5,13 @@
 namespace lockstep {
 
 absl::Status ExamplePacker::Add(std::span<const MarkedToken> example) {
-  constexpr size_t kMaxOpenRows = 32;
   const auto row = std::ranges::find_if(open_, [&](const auto& tokens) {
     return tokens.size() + example.size() <= row_length_;
   });
   std::vector<MarkedToken>& tokens =
       row == open_.end() ? open_.emplace_back() : *row;
   tokens.insert(tokens.end(), example.begin(), example.end());
-  return open_.size() > kMaxOpenRows ? CloseOldest() : absl::OkStatus();
+  return open_.size() > max_open_rows_ ? CloseOldest() : absl::OkStatus();
 }
 
 absl::Status ExamplePacker::Finish() {

@@ -17,8 +17,11 @@ class ExamplePacker {
   // Gets each finished row. Every padding token is a document of its own.
   using Sink = std::function<absl::Status(std::span<const MarkedToken> row)>;
 
-  ExamplePacker(size_t row_length, Sink sink)
-      : row_length_(row_length), sink_(std::move(sink)) {}
+  // Without `packing`, each example has a row to itself.
+  ExamplePacker(size_t row_length, bool packing, Sink sink)
+      : row_length_(row_length),
+        max_open_rows_(packing ? 32 : 0),
+        sink_(std::move(sink)) {}
 
   // The example must not be longer than a row.
   absl::Status Add(std::span<const MarkedToken> example);
@@ -28,6 +31,7 @@ class ExamplePacker {
   absl::Status CloseOldest();
 
   size_t row_length_;
+  size_t max_open_rows_;
   Sink sink_;
   std::deque<std::vector<MarkedToken>> open_;
 };

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
+#include "absl/strings/str_join.h"
 #include "base/checksum.h"
+#include "base/text.h"
 #include "base/units.h"
 
 namespace lockstep {
@@ -13,45 +14,6 @@ namespace {
 using v1::DataSource;
 using Sources = google::protobuf::RepeatedPtrField<DataSource>;
 using FileLists = google::protobuf::RepeatedPtrField<v1::ResolvedJob::Files>;
-
-RecordOptions RecordOptionsOf(const DataSource& source) {
-  static const std::map<DataSource::Format, RecordFormat> kFormats = {
-      {DataSource::FORMAT_TEXT, RecordFormat::kText},
-      {DataSource::FORMAT_JSON_TEXT, RecordFormat::kJsonText},
-      {DataSource::FORMAT_MESSAGES, RecordFormat::kMessages},
-      {DataSource::FORMAT_SHAREGPT, RecordFormat::kShareGpt},
-      {DataSource::FORMAT_ALPACA, RecordFormat::kAlpaca},
-      {DataSource::FORMAT_PROMPT_COMPLETION, RecordFormat::kPromptCompletion}};
-  const auto given = [](const std::string& path) {
-    return path.empty() ? std::nullopt : std::optional(path);
-  };
-  const DataSource::Fields& fields = source.fields();
-  RecordOptions options;
-  if (kFormats.contains(source.format()))
-    options.format = kFormats.at(source.format());
-  options.fields.text = given(fields.text());
-  options.fields.messages = given(fields.messages());
-  options.fields.prompt = given(fields.prompt());
-  options.fields.completion = given(fields.completion());
-  options.fields.instruction = given(fields.instruction());
-  options.fields.input = given(fields.input());
-  options.fields.output = given(fields.output());
-  options.fields.system = given(fields.system());
-  return options;
-}
-
-absl::StatusOr<bool> HoldsShards(const DataSource& source,
-                                 const std::vector<std::string>& paths) {
-  if (source.format() > DataSource::FORMAT_AUTO)
-    return source.format() == DataSource::FORMAT_TOKENS;
-  const auto shard = std::ranges::find_if(paths, IsTokenShardName);
-  const auto other = std::ranges::find_if_not(paths, IsTokenShardName);
-  if (shard == paths.end() || other == paths.end()) return other == paths.end();
-  return InvalidArgument(
-      "{} holds both token shards ({}) and other files ({}). Choose one kind "
-      "with a glob, such as *.bin.",
-      source.path(), *shard, *other);
-}
 
 internal::StoredFile Describe(const std::string& path,
                               const std::string& checksum) {
@@ -65,7 +27,8 @@ class SourceOpener {
  public:
   SourceOpener(const v1::ResolvedJob& job, const DataOptions& options,
                JobData& data)
-      : length_(job.spec().data().sequence_length()),
+      : job_(job),
+        length_(job.spec().data().sequence_length()),
         vocab_size_(job.shape().vocab_size()),
         options_(options),
         data_(data) {}
@@ -75,22 +38,24 @@ class SourceOpener {
   absl::StatusOr<std::vector<OpenSource>> Open(const Sources& sources,
                                                const FileLists& lists,
                                                bool with_tail) {
-    const bool weighted = std::ranges::any_of(sources, &DataSource::has_weight);
+    const bool stay_apart =
+        std::ranges::any_of(sources, &DataSource::has_weight) ||
+        (with_tail && job_.spec().evaluation().has_max_sequences());
     std::vector<OpenSource> opened;
     for (int i = 0; i < sources.size(); ++i) {
-      const std::vector<std::string> paths(lists[i].paths().begin(),
-                                           lists[i].paths().end());
-      ASSIGN_OR_RETURN(const bool shards, HoldsShards(sources[i], paths));
-      if (!shards || weighted || opened.empty() || opened.back().counts) {
+      const SourceSettings settings{job_, sources[i], lists[i],
+                                    options_.begun_by_first_release};
+      ASSIGN_OR_RETURN(const bool shards, settings.HoldsShards());
+      if (!shards || stay_apart || opened.empty() || opened.back().counts) {
         opened.push_back(
             {.name = sources[i].path(),
              .weight = sources[i].has_weight() ? sources[i].weight() : 1});
       } else {
         opened.back().name += ", " + sources[i].path();
+        ++opened.back().merged_sources;
       }
-      RETURN_IF_ERROR(shards ? AddShards(paths, opened.back())
-                             : Tokenize({paths, RecordOptionsOf(sources[i])},
-                                        opened.back()));
+      RETURN_IF_ERROR(shards ? AddShards(settings, opened.back())
+                             : Tokenize(settings.AsCorpus(), opened.back()));
     }
     for (OpenSource& source : opened) {
       source.sequences = source.stream->SequenceCount(length_, with_tail);
@@ -100,20 +65,34 @@ class SourceOpener {
   }
 
  private:
-  absl::Status AddShards(const std::vector<std::string>& paths,
+  absl::Status AddShards(const SourceSettings& settings,
                          OpenSource& source) const {
     std::vector<TokenFile> files =
         source.stream ? source.stream->files() : std::vector<TokenFile>();
-    for (size_t i = 0; i < paths.size(); ++i) {
-      ASSIGN_OR_RETURN(const TokenFile file, OpenTokenShard(paths[i]));
+    const auto& paths = settings.files.paths();
+    for (int i = 0; i < paths.size(); ++i) {
+      ASSIGN_OR_RETURN(const TokenShard shard,
+                       settings.OpenShard(paths[i], data_.notices));
+      const TokenFile& file = shard.tokens;
       // A folder lists both halves of a Megatron pair, one after the other.
-      if (i > 0 && paths[i] != file.path && paths[i - 1] == file.path) continue;
+      if (i > 0 && paths[i] != file.path() && paths[i - 1] == file.path())
+        continue;
       if (options_.verify_shards) {
         RETURN_IF_ERROR(file.CheckIds(vocab_size_));
-        source.files.push_back(
-            Describe(file.path, ChecksumOf(file.mapping, file.tokens)));
+        // With NumPy's header, as version 1 of the output folder has it.
+        const bool whole = shard.layout == TokenShard::Layout::kNumPy;
+        ASSIGN_OR_RETURN(
+            const std::string checksum,
+            ChecksumOf(file.file, whole ? file.file.whole() : file.bytes));
+        source.files.push_back(Describe(file.path(), checksum));
       }
       files.push_back(file);
+    }
+    if (!RowLayoutOf(job_.spec().data()).packing) {
+      data_.notices.push_back(
+          fmt::format("{} is token shards, which do not mark their documents, "
+                      "so `packing: false` does not apply to it.",
+                      settings.source.path()));
     }
     source.stream = std::make_shared<TokenStream>(std::move(files));
     return absl::OkStatus();
@@ -128,15 +107,15 @@ class SourceOpener {
             "data.tokenizer to use another.");
       }
     }
-    ASSIGN_OR_RETURN(const CachedCorpus cached,
-                     TokenizeCached(corpus, *data_.codec, length_,
-                                    options_.threads, [&](double fraction) {
-                                      return options_.progress
-                                                 ? options_.progress(
-                                                       source.name, fraction)
-                                                 : absl::OkStatus();
-                                    }));
-    const CorpusCounts& counts = cached.counts;
+    ASSIGN_OR_RETURN(
+        const CachedCorpus cached,
+        TokenizeCached(corpus, *data_.codec, RowLayoutOf(job_.spec().data()),
+                       options_.threads, [&](double fraction) {
+                         return options_.progress
+                                    ? options_.progress(source.name, fraction)
+                                    : absl::OkStatus();
+                       }));
+    const CorpusCounts& counts = cached.entry.counts;
     if (counts.largest_id >= vocab_size_) {
       return InvalidArgument(
           "{} gives token id {}, but the model's vocabulary has {} entries. "
@@ -145,29 +124,22 @@ class SourceOpener {
     }
     for (size_t i = 0; i < corpus.paths.size(); ++i)
       source.files.push_back(Describe(corpus.paths[i], cached.checksums[i]));
-    source.stream = std::make_shared<TokenStream>(std::vector{cached.tokens});
+    source.stream =
+        std::make_shared<TokenStream>(std::vector{cached.entry.tokens});
     source.counts = counts;
-    Report(corpus, counts.cut,
-           fmt::format("longer than the sequence length of {}, and cut to it",
-                       length_));
-    Report(corpus, counts.untrained,
-           fmt::format(
-               "with nothing to train in the first {} tokens, and left out",
-               length_));
+    const std::vector<std::string> notices = cached.entry.findings.Notices(
+        corpus.paths, options_.begun_by_first_release);
+    if (counts.tokens == 0 && counts.bad + counts.too_long > 0) {
+      return InvalidArgument("{} has nothing left to train on. {}", source.name,
+                             absl::StrJoin(notices, " "));
+    }
+    data_.notices.insert(data_.notices.end(), notices.begin(), notices.end());
     return absl::OkStatus();
-  }
-
-  void Report(const Corpus& corpus, const CorpusCounts::Tally& tally,
-              std::string_view fate) {
-    if (tally.count == 0) return;
-    data_.notices.push_back(fmt::format(
-        "{} {}; the first is at {}:{}.", Plural(tally.count, "example"), fate,
-        corpus.paths[tally.first_file], tally.first_line));
   }
 
   absl::Status TooLittle(const OpenSource& source, bool with_tail) const {
     if (source.counts && source.counts->tokens == 0 &&
-        source.counts->untrained.count > 0) {
+        source.counts->untrained > 0) {
       return InvalidArgument(
           "{} has too little data: it is empty, or nothing in the first {} "
           "tokens of its examples is trained. "
@@ -182,6 +154,7 @@ class SourceOpener {
         with_tail ? "" : ", or lower data.sequence_length");
   }
 
+  const v1::ResolvedJob& job_;
   int64_t length_;
   int32_t vocab_size_;
   const DataOptions& options_;
@@ -195,10 +168,12 @@ std::vector<Pool> PoolsOf(const std::vector<OpenSource>& sources, bool weighted,
   for (const OpenSource& source : sources) {
     const int64_t wanted = std::llround(
         std::ceil(fraction * static_cast<double>(source.sequences) - 1e-9));
-    const StreamPart part{.stream = source.stream,
-                          .total = source.sequences,
-                          .held_out = std::min(wanted, source.sequences - 1),
-                          .held_out_side = held_out_side};
+    const StreamPart part{
+        .stream = source.stream,
+        .total = source.sequences,
+        .held_out = std::min(wanted, source.sequences - 1),
+        .held_out_side = held_out_side,
+        .spread_limit = held_out_side && source.merged_sources > 0};
     if (part.size() == 0) continue;
     if (weighted || pools.empty()) pools.push_back({.weight = source.weight});
     pools.back().parts.push_back(part);
@@ -206,15 +181,67 @@ std::vector<Pool> PoolsOf(const std::vector<OpenSource>& sources, bool weighted,
   return pools;
 }
 
-}  // namespace
-
-TextSettings TextSettingsOf(const v1::JobSpec& spec,
-                            const std::string& model_dir) {
-  return {.tokenizer = spec.data().tokenizer(),
-          .chat_template = spec.data().chat_template(),
-          .model_dir = model_dir,
-          .untrained = spec.model().init() == v1::ModelSpec::INIT_RANDOM};
+// Each part gets one sequence, and shares the rest in proportion to its size.
+void ShareLimit(int64_t limit, Pool& pool, std::vector<std::string>& notices) {
+  if (limit >= pool.size()) return;
+  if (limit < std::ssize(pool.parts)) {
+    notices.push_back(
+        fmt::format("evaluation.max_sequences is {}, so only that many of the "
+                    "{} validation sources are used.",
+                    limit, pool.parts.size()));
+    pool.parts.resize(limit);
+  }
+  int64_t spare = limit - std::ssize(pool.parts);
+  int64_t unserved = pool.size() - std::ssize(pool.parts);
+  for (StreamPart& part : pool.parts) {
+    const int64_t wanted = part.size() - 1;
+    const int64_t share = wanted == 0
+                              ? 0
+                              : std::llround(static_cast<double>(spare) *
+                                             static_cast<double>(wanted) /
+                                             static_cast<double>(unserved));
+    part.limit = 1 + share;
+    spare -= share;
+    unserved -= wanted;
+  }
 }
+
+// A model stops only at a token of its own, which generation_config.json lists.
+bool EndsTurnsWithAToken(const TextCodec& codec) {
+  std::vector<int32_t> ids;
+  Encoder(codec.tokenizer)
+      .Encode(codec.chat->end_of_turn(), ids, {})
+      .IgnoreError();
+  return std::ranges::any_of(ids, [&](int32_t id) {
+    return codec.tokenizer->IsAdded(id) || id == codec.tokenizer->end_of_text();
+  });
+}
+
+void NoteChatSettings(const Value& variables, JobData& data) {
+  if (data.has_chats && data.codec->chat_is_fallback) {
+    data.notices.emplace_back(
+        "The tokenizer has no chat template, so chats use the built-in `plain` "
+        "one. Set data.chat_template to use another.");
+  }
+  if (data.has_chats && !EndsTurnsWithAToken(*data.codec)) {
+    data.notices.push_back(fmt::format(
+        "The chat template ends a turn with \"{}\", which is not a token of "
+        "this tokenizer, so the model will not learn to stop. "
+        "Set data.chat_template to `plain`, which ends a turn with EOS.",
+        Excerpt(data.codec->chat->end_of_turn())));
+  }
+  if (data.train_sources.empty()) return;
+  for (const Value& key : variables.keys()) {
+    const std::string_view name = key.text();
+    if (data.has_chats && data.codec->chat->Reads(name)) continue;
+    data.notices.push_back(fmt::format(
+        "data.template_variables.{} has no effect: {}.", Excerpt(name),
+        data.has_chats ? "the chat template does not read it"
+                       : "the job trains on no chats"));
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
                                     const DataOptions& options) {
@@ -231,11 +258,7 @@ absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
       std::ranges::any_of(data.train_sources, [](const OpenSource& source) {
         return source.counts && source.counts->chats > 0;
       });
-  if (data.has_chats && data.codec->chat_is_fallback) {
-    data.notices.emplace_back(
-        "The tokenizer has no chat template, so chats use the built-in `plain` "
-        "one. Set data.chat_template to use another.");
-  }
+  NoteChatSettings(options.text.template_variables, data);
 
   const double fraction = spec.validation_fraction();
   Dataset::Options order{.sequence_length = spec.sequence_length(),
@@ -248,6 +271,9 @@ absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
         "There is too little data to hold any out. Add data, or remove "
         "data.validation_fraction.");
   }
+  if (!held_out.empty() && job.spec().evaluation().has_max_sequences())
+    ShareLimit(job.spec().evaluation().max_sequences(), held_out.front(),
+               data.notices);
   if (!held_out.empty()) data.validation.emplace(std::move(held_out), order);
   order.shuffle = spec.shuffle();
   order.seed = job.spec().training().seed();
@@ -259,38 +285,12 @@ absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
   return data;
 }
 
-absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
-                                   const Dataset& train) {
-  const v1::TrainingSpec& training = spec.training();
-  const int64_t batch_size = training.global_batch_size();
-  if (training.has_epochs()) {
-    const double sequences = std::max(
-        1.0, std::round(training.epochs() * static_cast<double>(train.size())));
-    if (sequences > 1e9 * static_cast<double>(batch_size)) {
-      return InvalidArgument(
-          "training.epochs is {}, which is over a billion steps. Lower it.",
-          training.epochs());
-    }
-    return JobLength{std::llround(sequences), batch_size};
-  }
-  if (train.size() < batch_size) {
-    return InvalidArgument(
-        "{} has too little data: {} of {} tokens, where one step takes {}. Add "
-        "data, or lower "
-        "training.global_batch_size or data.sequence_length.",
-        spec.data().train(0).path(), Plural(train.size(), "sequence"),
-        train.sequence_length(), batch_size);
-  }
-  return JobLength{training.steps() * batch_size, batch_size};
-}
-
 bool ReadsOnlyTokenShards(const v1::ResolvedJob& job) {
-  const auto all_shards = [](const auto& sources, const auto& files) {
+  const auto all_shards = [&](const Sources& sources, const FileLists& lists) {
     return std::ranges::equal(
-        sources, files, [](const DataSource& source, const auto& found) {
-          return HoldsShards(source,
-                             {found.paths().begin(), found.paths().end()})
-              .value_or(false);
+        sources, lists, [&](const DataSource& source, const auto& files) {
+          return SourceSettings{job, source, files}.HoldsShards().value_or(
+              false);
         });
   };
   return all_shards(job.spec().data().train(), job.train_files()) &&

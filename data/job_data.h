@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
+#include "data/job_length.h"
+#include "data/source_settings.h"
 #include "data/token_cache.h"
 #include "lockstep/internal/storage.pb.h"
 #include "lockstep/v1/job_spec.pb.h"
@@ -18,6 +19,7 @@ struct DataOptions {
   int threads = 1;
   // Read token shards through, to check their ids and take their checksums.
   bool verify_shards = true;
+  bool begun_by_first_release = false;
   // Gets a source's name and how far its tokenizing is. An error ends the work.
   std::function<absl::Status(const std::string& source, double fraction)>
       progress;
@@ -29,6 +31,7 @@ struct OpenSource {
   std::shared_ptr<const TokenStream> stream;
   int64_t sequences = 0;
   double weight = 1;
+  int merged_sources = 0;
   std::optional<CorpusCounts> counts;  // None for token shards.
   std::vector<internal::StoredFile> files;
 };
@@ -44,29 +47,8 @@ struct JobData {
   std::vector<std::string> notices;
 };
 
-// `model_dir` is where the job's model lies on this machine, or "".
-TextSettings TextSettingsOf(const v1::JobSpec& spec,
-                            const std::string& model_dir);
-
 absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
                                     const DataOptions& options);
-
-// How much of its training data a job takes.
-struct JobLength {
-  // The positions in the dataset that `step` (from 1) takes. With `epochs` the
-  // last step may be short, so that no sequence is seen once too often.
-  Range PositionsOf(int64_t step) const {
-    return Block(sequences, batch_size, step - 1);
-  }
-  int steps() const { return static_cast<int>(CeilDiv(sequences, batch_size)); }
-
-  int64_t sequences = 0;
-  int64_t batch_size = 0;
-};
-
-// Refuses data that is too little for the job.
-absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
-                                   const Dataset& train);
 
 // If so, no sequence holds more than one document.
 bool ReadsOnlyTokenShards(const v1::ResolvedJob& job);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/durable_file.h"
+#include "data/token_shard.h"
 
 namespace lockstep {
 
@@ -24,6 +25,7 @@ absl::StatusOr<ShardCounts> WriteTokenShard(const Corpus& corpus,
           "file as it is.",
           corpus.paths[piece.file], piece.line);
     }
+    counts.findings.Add(piece.findings, piece.file, piece.line);
     counts.empty_documents += piece.tokens.empty() ? 1 : 0;
     counts.tokens += std::ssize(piece.tokens);
     if (counts.tokens > std::numeric_limits<int32_t>::max()) {

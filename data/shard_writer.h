@@ -3,6 +3,7 @@
 #include <string>
 
 #include "data/corpus_encoder.h"
+#include "data/finding_log.h"
 
 namespace lockstep {
 
@@ -10,6 +11,7 @@ struct ShardCounts {
   int64_t tokens = 0;
   int64_t documents = 0;
   int64_t empty_documents = 0;  // Left out.
+  FindingLog findings;
 };
 
 // Writes the corpus's documents in llm.c's layout, each followed by the

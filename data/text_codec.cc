@@ -7,21 +7,22 @@ namespace lockstep {
 namespace {
 
 void ChooseChatTemplate(const TextSettings& settings, TextCodec& codec) {
-  const SpecialTokens tokens{codec.tokenizer->bos_token(),
-                             codec.tokenizer->eos_token()};
+  const TemplateInputs inputs{codec.tokenizer->bos_token(),
+                              codec.tokenizer->eos_token(),
+                              settings.template_variables};
   if (!settings.chat_template.empty()) {
-    codec.chat = ChatTemplate::Named(settings.chat_template, tokens);
+    codec.chat = ChatTemplate::Named(settings.chat_template, inputs);
     return;
   }
   if (!codec.is_bytes) {
-    const auto own = ChatTemplate::Load(settings.TokenizerFolder(), tokens);
+    const auto own = ChatTemplate::Load(settings.TokenizerFolder(), inputs);
     if (!own.ok() || own->has_value()) {
       codec.chat =
           own.ok() ? absl::StatusOr<ChatTemplate>(**own) : own.status();
       return;
     }
   }
-  codec.chat = ChatTemplate::Named("plain", tokens);
+  codec.chat = ChatTemplate::Named("plain", inputs);
   codec.chat_is_fallback = true;
 }
 
@@ -39,6 +40,7 @@ std::string TextSettings::TokenizerFolder() const {
 
 absl::StatusOr<TextCodec> TextCodec::Open(const TextSettings& settings) {
   TextCodec codec;
+  codec.template_variables = settings.template_variables;
   const std::string folder = settings.TokenizerFolder();
   codec.is_bytes = folder.empty();
   if (codec.is_bytes && settings.tokenizer.empty() && !settings.untrained) {

@@ -13,7 +13,8 @@ struct TextSettings {
   std::string tokenizer;  // "bytes", a folder, or empty for the model's.
   std::string
       chat_template;  // A built-in name, a file, or empty for the tokenizer's.
-  std::string model_dir;  // Empty for a preset.
+  Value template_variables;  // A dict, or undefined.
+  std::string model_dir;     // Empty for a preset.
   // Untrained weights suit any tokenizer, so a model that has none gets bytes.
   bool untrained = false;
   // Where the user would set `tokenizer`, for messages.
@@ -30,6 +31,7 @@ struct TextCodec {
   bool is_bytes = false;
   // An error here matters only to data that holds chats.
   absl::StatusOr<ChatTemplate> chat;
+  Value template_variables;
   // Nothing named a template and the tokenizer has none, so it is "plain".
   bool chat_is_fallback = false;
 };

@@ -3,123 +3,54 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstring>
-
 #include "base/checksum.h"
-#include "base/durable_file.h"
 #include "base/environment.h"
 #include "base/file_lock.h"
-#include "data/example_packer.h"
+#include "base/file_stamp.h"
+#include "data/chat/value_printer.h"
 
 namespace lockstep {
 namespace {
 
 // Part of every entry's name. Raise it when the layout or the tokens change.
-constexpr int kCacheVersion = 1;
+constexpr int kCacheVersion = 2;
 
-template <typename T>
-std::string_view BytesOf(std::span<const T> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
-}
-
-// An entry is the tokens, then CorpusCounts, then a checksum of both.
-class EntryWriter {
- public:
-  EntryWriter(const Corpus& corpus, int64_t sequence_length, DurableFile file)
-      : corpus_(corpus),
-        length_(sequence_length),
-        file_(std::move(file)),
-        packer_(sequence_length, [this](std::span<const MarkedToken> row) {
-          return Write(row);
-        }) {}
-
-  absl::Status Add(const EncodedPiece& piece) {
-    const bool is_text = piece.kind == EncodedPiece::Kind::kText;
-    std::span<const MarkedToken> tokens = piece.tokens;
-    if (!is_text) tokens = tokens.first(std::min(tokens.size(), length_));
-    const int64_t trained = std::ranges::count_if(
-        tokens, [](MarkedToken t) { return (t & kTrained) != 0; });
-    if (is_text ? tokens.empty() : trained == 0) {
-      Note(piece, counts_.untrained);
-      return absl::OkStatus();
+// What the files held and were at one moment.
+struct FileStates {
+  static absl::StatusOr<FileStates> Of(const std::vector<std::string>& paths) {
+    FileStates states;
+    for (const std::string& path : paths) {
+      states.stamps.push_back(FileStamp::Of(path));
+      ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+      ASSIGN_OR_RETURN(states.checksums.emplace_back(),
+                       ChecksumOf(file, file.whole()));
     }
-    if ((is_text ? counts_.examples : counts_.documents) > 0) {
-      return InvalidArgument(
-          "{}:{}: this source mixes plain documents with chats or completions. "
-          "List them as separate sources.",
-          corpus_.paths[piece.file], piece.line);
+    return states;
+  }
+
+  // A stamp misses a change within its clock's tick, and a checksum one that
+  // was undone.
+  absl::Status CheckUnchanged(const std::vector<std::string>& paths) const {
+    for (size_t i = 0; i < paths.size(); ++i) {
+      const absl::StatusOr<FileStates> now = Of({paths[i]});
+      if (now.ok() && now->stamps[0] == stamps[i] &&
+          now->checksums[0] == checksums[i])
+        continue;
+      return FailedPrecondition(
+          "{} changed while it was being tokenized. Start the job again once "
+          "it is complete.",
+          paths[i]);
     }
-    if (tokens.size() < piece.tokens.size()) Note(piece, counts_.cut);
-    (is_text ? counts_.documents : counts_.examples) +=
-        (tokens[0] & kStartsDocument) != 0 ? 1 : 0;
-    counts_.chats += piece.kind == EncodedPiece::Kind::kChat ? 1 : 0;
-    counts_.tokens += std::ssize(tokens);
-    counts_.trained_tokens += trained;
-    for (const MarkedToken token : tokens)
-      counts_.largest_id =
-          std::max<int64_t>(counts_.largest_id, token & kIdMask);
-    return is_text ? Write(tokens) : packer_.Add(tokens);
-  }
-
-  absl::Status Commit() {
-    RETURN_IF_ERROR(packer_.Finish());
-    if (counts_.examples > 0) buffer_.push_back(kStartsDocument);
-    RETURN_IF_ERROR(file_.Append(BytesOf<MarkedToken>(buffer_)));
-    RETURN_IF_ERROR(file_.Append(BytesOf<CorpusCounts>({&counts_, 1})));
-    RETURN_IF_ERROR(file_.Append(file_.checksum()));
-    return file_.Commit();
-  }
-
- private:
-  static void Note(const EncodedPiece& piece, CorpusCounts::Tally& tally) {
-    if (tally.count++ > 0) return;
-    tally.first_file = static_cast<int64_t>(piece.file);
-    tally.first_line = piece.line;
-  }
-
-  absl::Status Write(std::span<const MarkedToken> tokens) {
-    buffer_.insert(buffer_.end(), tokens.begin(), tokens.end());
-    if (buffer_.size() < (1 << 18)) return absl::OkStatus();
-    RETURN_IF_ERROR(file_.Append(BytesOf<MarkedToken>(buffer_)));
-    buffer_.clear();
     return absl::OkStatus();
   }
 
-  const Corpus& corpus_;
-  size_t length_;
-  DurableFile file_;
-  ExamplePacker packer_;
-  std::vector<MarkedToken> buffer_;
-  CorpusCounts counts_;
+  std::vector<std::optional<FileStamp>> stamps;
+  std::vector<std::string> checksums;
 };
-
-// False if the entry is missing or damaged.
-bool ReadEntry(const std::string& path, CachedCorpus& cached) {
-  constexpr size_t kChecksumBytes = 16;
-  const auto mapping = MappedFile::Open(path);
-  if (!mapping.ok() ||
-      mapping->bytes().size() < sizeof(CorpusCounts) + kChecksumBytes)
-    return false;
-  const std::string_view body =
-      mapping->bytes().substr(0, mapping->bytes().size() - kChecksumBytes);
-  if (ChecksumOf(*mapping, body) != mapping->bytes().substr(body.size()))
-    return false;
-  const std::string_view tokens =
-      body.substr(0, body.size() - sizeof(CorpusCounts));
-  std::memcpy(&cached.counts, body.data() + tokens.size(),
-              sizeof(CorpusCounts));
-  cached.tokens = {.path = path,
-                   .mapping = *mapping,
-                   .tokens = tokens,
-                   .width = sizeof(MarkedToken),
-                   .marked = true};
-  return true;
-}
 
 // A checksum of all that decides the tokens.
 absl::StatusOr<std::string> EntryName(
-    const Corpus& corpus, const TextCodec& codec, int64_t sequence_length,
+    const Corpus& corpus, const TextCodec& codec, const RowLayout& layout,
     const std::vector<std::string>& checksums) {
   Checksum key;
   const auto add = [&](std::string_view part) {
@@ -128,6 +59,8 @@ absl::StatusOr<std::string> EntryName(
   add(codec.tokenizer->fingerprint());
   add(fmt::format("{} {}", codec.tokenizer->end_of_text().value_or(-1),
                   codec.tokenizer->bos_token()));
+  // Documents that run end to end suit any sequence length.
+  if (!layout.packing) add(fmt::format("rows of {}", layout.sequence_length));
   for (size_t i = 0; i < checksums.size(); ++i) {
     ASSIGN_OR_RETURN(const RecordReader reader,
                      RecordReader::Open(corpus.paths[i], corpus.options));
@@ -139,9 +72,19 @@ absl::StatusOr<std::string> EntryName(
           fields.instruction, fields.input, fields.output, fields.system}) {
       add(field.value_or(""));
     }
-    add(fmt::format("{} {}", static_cast<int>(corpus.options.format),
-                    sequence_length));
-    add(codec.chat.ok() ? codec.chat->source() : "");
+    add(fmt::format("{} {} {} {} {}", static_cast<int>(corpus.options.format),
+                    layout.sequence_length, layout.drops_long_examples,
+                    corpus.options.skips_bad_records,
+                    corpus.begun_by_first_release));
+    // The findings then quote an error, which names its file.
+    if (corpus.options.skips_bad_records || corpus.begun_by_first_release)
+      add(corpus.paths[i]);
+    add(PrintJson(codec.template_variables).value_or(""));
+    if (!codec.chat.ok()) continue;
+    for (const auto& [name, source] : codec.chat->sources()) {
+      add(name);
+      add(source.text);
+    }
   }
   return fmt::format("v{}-{}", kCacheVersion, key.Hex());
 }
@@ -161,40 +104,35 @@ std::string CacheFolder() {
 
 absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
                                             const TextCodec& codec,
-                                            int64_t sequence_length,
+                                            const RowLayout& layout,
                                             int threads,
                                             const Progress& progress) {
-  CachedCorpus cached;
-  for (const std::string& path : corpus.paths) {
-    ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-    cached.checksums.push_back(ChecksumOf(file, file.bytes()));
-  }
+  ASSIGN_OR_RETURN(const FileStates files, FileStates::Of(corpus.paths));
   ASSIGN_OR_RETURN(const std::string name,
-                   EntryName(corpus, codec, sequence_length, cached.checksums));
+                   EntryName(corpus, codec, layout, files.checksums));
   const std::string path = JoinPath(CacheFolder(), "tokens/" + name);
-  if (ReadEntry(path, cached)) return cached;
+  absl::StatusOr<CacheEntry> entry = CacheEntry::Read(path);
+  if (entry.ok()) return CachedCorpus{*std::move(entry), files.checksums};
 
-  const absl::Status created = CreateFolders(ParentFolder(path));
-  const absl::StatusOr<UniqueFd> lock =
-      created.ok() ? WaitForLock(path + ".lock") : created;
-  if (!lock.ok()) {
-    return FailedPrecondition(
-        "{} Set LOCKSTEP_CACHE_DIR to a folder where tokenized data can be "
-        "kept.",
-        MessageOf(lock.status()));
-  }
-  if (ReadEntry(path, cached)) return cached;
-  ASSIGN_OR_RETURN(DurableFile file, DurableFile::Create(path));
-  EntryWriter writer(corpus, sequence_length, std::move(file));
-  RETURN_IF_ERROR(EncodeCorpus(
+  RETURN_IF_ERROR(AsCacheFault(CreateFolders(ParentFolder(path))));
+  const absl::StatusOr<UniqueFd> lock = WaitForLock(path + ".lock");
+  RETURN_IF_ERROR(AsCacheFault(lock.status()));
+  entry = CacheEntry::Read(path);
+  if (entry.ok()) return CachedCorpus{*std::move(entry), files.checksums};
+  absl::StatusOr<DurableFile> file = DurableFile::Create(path);
+  RETURN_IF_ERROR(AsCacheFault(file.status()));
+  CacheEntryWriter writer(corpus, layout, *std::move(file));
+  const absl::Status encoded = EncodeCorpus(
       corpus, codec, threads,
-      [&](const EncodedPiece& piece) { return writer.Add(piece); }, progress));
+      [&](const EncodedPiece& piece) { return writer.Add(piece); }, progress);
+  // First, since a file that is half written also fails to parse.
+  if (!absl::IsCancelled(encoded))
+    RETURN_IF_ERROR(files.CheckUnchanged(corpus.paths));
+  RETURN_IF_ERROR(encoded);
   RETURN_IF_ERROR(writer.Commit());
-  if (ReadEntry(path, cached)) return cached;
-  return DataLoss(
-      "{} does not read back as it was written. Check that disk, or set "
-      "LOCKSTEP_CACHE_DIR.",
-      path);
+  entry = CacheEntry::Read(path);
+  RETURN_IF_ERROR(AsCacheFault(entry.status()));
+  return CachedCorpus{*std::move(entry), files.checksums};
 }
 
 }  // namespace lockstep

@@ -1,11 +1,10 @@
-// Token ids on disk, mapped into memory.
+// Token ids on disk.
 #pragma once
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
-#include "base/mapped_file.h"
+#include "base/input_file.h"
 #include "base/status.h"
 
 namespace lockstep {
@@ -18,29 +17,22 @@ inline constexpr MarkedToken kTrained = 1U << 30;
 inline constexpr MarkedToken kIdMask = kTrained - 1;
 
 struct TokenFile {
-  int64_t size() const { return std::ssize(tokens) / width; }
+  const std::string& path() const { return file.path(); }
+  int64_t size() const { return bytes.size() / width; }
 
   // Without marks of its own, a file is one document, trained throughout.
-  void Read(int64_t first, int64_t count, MarkedToken* out) const;
+  absl::Status Read(Range tokens, MarkedToken* out) const;
 
-  // Reads the whole file, and names the first id that the model does not have.
-  absl::Status CheckIds(int32_t vocab_size) const;
+  // Names the first id among `tokens` that the model does not have.
+  absl::Status CheckIds(int32_t vocab_size, Range tokens) const;
+  absl::Status CheckIds(int32_t vocab_size) const {
+    return CheckIds(vocab_size, {0, size()});
+  }
 
-  std::string path;
-  MappedFile mapping;
-  std::string_view tokens;  // Inside `mapping`.
-  int64_t width = 2;        // Bytes a token: 2 or 4.
+  InputFile file;
+  Range bytes;        // Where the tokens are.
+  int64_t width = 2;  // Bytes a token: 1, 2, 4 or 8.
   bool marked = false;
 };
-
-// Megatron's if an .idx lies beside it, llm.c's if it has that header, and
-// otherwise nanoGPT's bare uint16.
-absl::StatusOr<TokenFile> OpenTokenShard(const std::string& path);
-
-// Whether the name ends in .bin or .idx.
-bool IsTokenShardName(const std::string& path);
-
-// The header of an llm.c shard of `count` tokens, each `width` bytes.
-std::string LlmcHeader(int64_t count, int64_t width);
 
 }  // namespace lockstep

@@ -16,8 +16,8 @@ int64_t TokenStream::SequenceCount(int64_t length, bool with_tail) const {
   return with_tail ? CeilDiv(targets, length) : targets / length;
 }
 
-std::vector<MarkedToken> TokenStream::Window(int64_t index,
-                                             int64_t length) const {
+absl::StatusOr<std::vector<MarkedToken>> TokenStream::Window(
+    int64_t index, int64_t length) const {
   std::vector<MarkedToken> window(length + 1, kStartsDocument);
   const Range wanted{index * length, (index + 1) * length + 1};
   for (auto i = std::ranges::upper_bound(ends_, wanted.begin) - ends_.begin();
@@ -25,15 +25,16 @@ std::vector<MarkedToken> TokenStream::Window(int64_t index,
     const int64_t origin = ends_[i] - files_[i].size();
     if (origin >= wanted.end) break;
     const Range part = Intersection(wanted, {origin, ends_[i]});
-    files_[i].Read(part.begin - origin, part.size(),
-                   &window[part.begin - wanted.begin]);
+    RETURN_IF_ERROR(files_[i].Read(part.Shifted(-origin),
+                                   &window[part.begin - wanted.begin]));
   }
   return window;
 }
 
-void TokenStream::ReadSequence(int64_t index, int64_t length,
-                               const SequenceArrays& out) const {
-  const std::vector<MarkedToken> window = Window(index, length);
+absl::Status TokenStream::ReadSequence(int64_t index, int64_t length,
+                                       const SequenceArrays& out) const {
+  ASSIGN_OR_RETURN(const std::vector<MarkedToken> window,
+                   Window(index, length));
   for (int64_t i = 0; i < length; ++i) {
     out.tokens[i] = static_cast<int32_t>(window[i] & kIdMask);
     out.targets[i] = (window[i + 1] & kTrained) != 0
@@ -43,12 +44,15 @@ void TokenStream::ReadSequence(int64_t index, int64_t length,
                            ? 0
                            : out.positions[i - 1] + 1;
   }
+  return absl::OkStatus();
 }
 
-int64_t TokenStream::TrainedTokens(int64_t index, int64_t length) const {
+absl::StatusOr<int64_t> TokenStream::TrainedTokens(int64_t index,
+                                                   int64_t length) const {
   if (!files_.front().marked)
     return std::min(length, size() - 1 - index * length);
-  const std::vector<MarkedToken> window = Window(index, length);
+  ASSIGN_OR_RETURN(const std::vector<MarkedToken> window,
+                   Window(index, length));
   return std::count_if(window.begin() + 1, window.end(), [](MarkedToken token) {
     return (token & kTrained) != 0;
   });

@@ -21,13 +21,14 @@ class TokenStream {
   int64_t SequenceCount(int64_t length, bool with_tail) const;
 
   // Past the end of the stream comes padding, which has no targets.
-  void ReadSequence(int64_t index, int64_t length,
-                    const SequenceArrays& out) const;
+  absl::Status ReadSequence(int64_t index, int64_t length,
+                            const SequenceArrays& out) const;
 
-  int64_t TrainedTokens(int64_t index, int64_t length) const;
+  absl::StatusOr<int64_t> TrainedTokens(int64_t index, int64_t length) const;
 
   // A sequence's `length` + 1 tokens.
-  std::vector<MarkedToken> Window(int64_t index, int64_t length) const;
+  absl::StatusOr<std::vector<MarkedToken>> Window(int64_t index,
+                                                  int64_t length) const;
 
  private:
   std::vector<TokenFile> files_;

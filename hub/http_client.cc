@@ -143,6 +143,9 @@ absl::StatusOr<HttpResponse> HttpClient::SendOnce(const std::string& url,
                  "The request to {} failed: {}. {}.", OriginOf(url),
                  curl_easy_strerror(code), AdviceFor(code));
   }
+  curl_off_t retry_after = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
+  transfer.response.retry_after_seconds = retry_after;
   return std::move(transfer.response);
 }
 

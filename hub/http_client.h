@@ -26,6 +26,7 @@ struct HttpResponse {
   bool succeeded() const { return code >= 200 && code < 300; }
 
   int code = 0;
+  int64_t retry_after_seconds = 0;
   std::map<std::string, std::string> headers;
 };
 

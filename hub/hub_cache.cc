@@ -7,8 +7,14 @@
 #include <cerrno>
 
 #include "base/durable_file.h"
+#include "base/json.h"
 
 namespace lockstep {
+namespace {
+
+constexpr int kListingVersion = 1;
+
+}  // namespace
 
 HubCache::HubCache(const std::string& root, const RepoName& repo)
     : revision_(repo.revision) {
@@ -23,6 +29,33 @@ std::string HubCache::SnapshotFolder(const std::string& commit) const {
 
 std::string HubCache::BlobPath(const std::string& etag) const {
   return JoinPath(folder_, "blobs/" + etag);
+}
+
+std::string HubCache::PartialPath(const std::string& etag) const {
+  return BlobPath(etag) + ".lockstep";
+}
+
+std::string HubCache::ListingPath(const std::string& commit) const {
+  return JoinPath(folder_, "lockstep/" + commit + ".json");
+}
+
+std::optional<std::set<std::string>> HubCache::Listing(
+    const std::string& commit) const {
+  const Json listing = ReadJsonObject(ListingPath(commit)).value_or(Json());
+  const Json& files = Member(listing, "files");
+  if (Member(listing, "format_version") != kListingVersion ||
+      !files.is_array() ||
+      !std::all_of(files.begin(), files.end(), std::mem_fn(&Json::is_string)))
+    return std::nullopt;
+  return files.get<std::set<std::string>>();
+}
+
+absl::Status HubCache::KeepListing(const std::string& commit,
+                                   const std::set<std::string>& files) const {
+  RETURN_IF_ERROR(CreateFolders(ParentFolder(ListingPath(commit))));
+  return WriteFileDurably(
+      ListingPath(commit),
+      Json{{"format_version", kListingVersion}, {"files", files}}.dump());
 }
 
 absl::StatusOr<UniqueFd> HubCache::TryLock(const std::string& name) const {

@@ -1,5 +1,6 @@
 #include "hub/hub_client.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/json.h"
@@ -40,10 +41,21 @@ int64_t BodyOffset(const HttpResponse& response) {
                                   : -1;
 }
 
+// RateLimit is as in `"api";r=0;t=55`: no requests remain, for 55 seconds.
+absl::Duration RequestedWait(const HttpResponse& response) {
+  const std::string limit = response.Header("ratelimit");
+  const size_t at = limit.find("t=", limit.find(';'));
+  const int64_t reset = response.code == 429 && at != std::string::npos
+                            ? LeadingNumber(limit.substr(at + 2))
+                            : 0;
+  return absl::Seconds(
+      std::max({int64_t{0}, reset, response.retry_after_seconds}));
+}
+
 }  // namespace
 
 // Nothing that the server says is repeated, since it might echo the token.
-absl::Status HubClient::Refusal(const HttpResponse& response) const {
+absl::Status HubClient::Refusal(const HttpResponse& response) {
   const std::string reason = response.Header("x-error-code");
   const int code = response.code;
   if (reason == "GatedRepo") {
@@ -80,6 +92,7 @@ absl::Status HubClient::Refusal(const HttpResponse& response) const {
                  http_.origin(), code);
   }
   const bool transient = code == 408 || code == 429 || code >= 500;
+  if (transient) requested_wait_ = RequestedWait(response);
   return Error(transient ? Code::kUnavailable : Code::kFailedPrecondition,
                "{} answered HTTP {}. Try again later, or check HF_ENDPOINT.",
                http_.origin(), code);

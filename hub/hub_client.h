@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/status.h"
 #include "hub/http_client.h"
@@ -45,13 +47,20 @@ class HubClient {
   absl::Status Read(const RemoteFile& file, int64_t first_byte,
                     const Sink& sink);
 
+  // If the server said that it is busy since the last call: how long it asked
+  // us to wait, which may be zero.
+  std::optional<absl::Duration> TakeRequestedWait() {
+    return std::exchange(requested_wait_, std::nullopt);
+  }
+
  private:
   std::string FilePath(const std::string& commit,
                        const std::string& name) const;
-  absl::Status Refusal(const HttpResponse& response) const;
+  absl::Status Refusal(const HttpResponse& response);
 
   RepoName repo_;
   HttpClient http_;
+  std::optional<absl::Duration> requested_wait_;
 };
 
 }  // namespace lockstep

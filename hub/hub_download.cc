@@ -97,6 +97,22 @@ absl::Status CheckContents(const std::set<std::string>& files, bool weights) {
       kWeights, kIndex);
 }
 
+absl::Status AsHubCacheFault(const absl::Status& status) {
+  return WithBlame(Blame::kNode, status);
+}
+
+// The Hub names a large file for its SHA-256, and a small one for git's hash.
+absl::Status CheckDigest(const std::string& path, const std::string& etag) {
+  if (etag.size() != 64 ||
+      etag.find_first_not_of("0123456789abcdef") != std::string::npos)
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string digest, Sha256Of(path));
+  if (digest == etag) return absl::OkStatus();
+  return DataLoss(
+      "What arrived does not match its SHA-256. Check any proxy and the disk, "
+      "then try again.");
+}
+
 class Download {
  public:
   Download(const RepoName& repo, const HubCache& cache, HttpSettings http,
@@ -109,7 +125,7 @@ class Download {
   absl::StatusOr<std::string> Run() {
     std::optional<std::string> cached;
     RETURN_IF_ERROR(Retry([&]() -> absl::Status {
-      absl::StatusOr<RepoListing> listing = client_.List();
+      absl::StatusOr<RepoListing> listing = List();
       if (listing.ok()) listing_ = *listing;
       if (!absl::IsUnavailable(listing.status())) return listing.status();
       cached = FindSnapshot(cache_, options_.weights);
@@ -126,7 +142,7 @@ class Download {
     // Last, so that until now the revision still names the previous snapshot.
     if (cache_.Commit() != listing_.commit) {
       ASSIGN_OR_RETURN(const UniqueFd lock, Lock(HubCache::kRefsLock));
-      RETURN_IF_ERROR(cache_.SetCommit(listing_.commit));
+      RETURN_IF_ERROR(AsHubCacheFault(cache_.SetCommit(listing_.commit)));
     }
     return snapshot();
   }
@@ -134,6 +150,25 @@ class Download {
  private:
   std::string snapshot() const {
     return cache_.SnapshotFolder(listing_.commit);
+  }
+
+  // Of a node's workers, which all ask for one commit, one asks the Hub. A
+  // cache that cannot be written may still be complete, so that is no error
+  // here.
+  absl::StatusOr<RepoListing> List() {
+    const auto kept = [&] {
+      return IsCommitHash(repo_.revision) ? cache_.Listing(repo_.revision)
+                                          : std::nullopt;
+    };
+    if (const auto files = kept()) return RepoListing{repo_.revision, *files};
+    absl::StatusOr<UniqueFd> lock = UniqueFd();
+    if (IsCommitHash(repo_.revision)) lock = Lock(HubCache::kListingLock);
+    if (const auto files = kept()) return RepoListing{repo_.revision, *files};
+    ASSIGN_OR_RETURN(RepoListing listing, client_.List());
+    if (!IsCommitHash(repo_.revision)) lock = Lock(HubCache::kListingLock);
+    if (lock.ok())
+      cache_.KeepListing(listing.commit, listing.files).IgnoreError();
+    return listing;
   }
 
   absl::Status Pause(absl::Duration duration) const {
@@ -148,19 +183,35 @@ class Download {
 
   // An attempt that got further into a file than any before does not count.
   absl::Status Retry(const std::function<absl::Status()>& attempt) {
+    constexpr int kMostDoublings = 5;
+    absl::Duration waited;
     for (int failures = 0;; ++failures) {
       const int64_t before = furthest_byte_;
       absl::Status status = attempt();
-      if (furthest_byte_ > before) failures = 0;
-      if (!absl::IsUnavailable(status) || failures == kRetries) return status;
-      RETURN_IF_ERROR(Pause(options_.retry_pause * (1 << failures)));
+      if (furthest_byte_ > before) {
+        failures = 0;
+        waited = absl::ZeroDuration();
+      }
+      const std::optional<absl::Duration> asked = client_.TakeRequestedWait();
+      if (!absl::IsUnavailable(status)) return status;
+      const absl::Duration pause =
+          asked.value_or(absl::ZeroDuration()) +
+          options_.retry_pause * (1 << std::min(failures, kMostDoublings));
+      waited += pause;
+      if (asked ? waited > options_.patience : failures >= kRetries)
+        return status;
+      if (asked)
+        LogWarning("{} Waiting {}.", MessageOf(status),
+                   absl::FormatDuration(pause));
+      RETURN_IF_ERROR(Pause(pause));
     }
   }
 
   absl::StatusOr<UniqueFd> Lock(const std::string& name) const {
     for (int polls = 0;; ++polls) {
-      ASSIGN_OR_RETURN(UniqueFd lock, cache_.TryLock(name));
-      if (lock.valid()) return lock;
+      absl::StatusOr<UniqueFd> lock = cache_.TryLock(name);
+      RETURN_IF_ERROR(AsHubCacheFault(lock.status()));
+      if (lock->valid()) return lock;
       if (polls == absl::Seconds(2) / kPollInterval) {
         LogInfo("Waiting for another download of {}.", repo_.id());
       }
@@ -197,7 +248,12 @@ class Download {
   }
 
   absl::Status Fetch(const std::string& name) {
-    if (PathExists(JoinPath(snapshot(), name))) return absl::OkStatus();
+    const std::string path = JoinPath(snapshot(), name);
+    if (PathExists(path)) return absl::OkStatus();
+    // Before the first request, so that those who wait for it need make none.
+    ASSIGN_OR_RETURN(const UniqueFd lock,
+                     Lock("lockstep-" + Checksum().Add(name).Hex()));
+    if (PathExists(path)) return absl::OkStatus();
     furthest_byte_ = 0;
     return WithContext(name, Retry([&] { return TryToFetch(name); }));
   }
@@ -208,28 +264,38 @@ class Download {
     ASSIGN_OR_RETURN(const UniqueFd lock, Lock(file.etag));
     const std::string blob = cache_.BlobPath(file.etag);
     if (!PathExists(blob)) {
-      const std::string partial = blob + ".incomplete";
-      const absl::Status status = Complete(file, partial);
+      const std::string partial = cache_.PartialPath(file.etag);
+      const bool resumes = PathExists(partial);
+      absl::Status status = Complete(file, partial);
+      if (status.ok()) {
+        status = CheckDigest(partial, file.etag);
+        // The fault may lie in what was there before, as after a power cut.
+        if (absl::IsDataLoss(status) && resumes)
+          status = absl::UnavailableError(status.message());
+        if (!status.ok()) unlink(partial.c_str());
+      }
       // What a server like that sent earlier is not worth resuming.
       if (absl::IsDataLoss(status)) unlink(partial.c_str());
       RETURN_IF_ERROR(status);
-      RETURN_IF_ERROR(RenameDurably(partial, blob));
+      RETURN_IF_ERROR(AsHubCacheFault(RenameDurably(partial, blob)));
     }
-    return cache_.Link(listing_.commit, name, file.etag);
+    return AsHubCacheFault(cache_.Link(listing_.commit, name, file.etag));
   }
 
   // Adds to the file at `path` what it lacks of `file`.
   absl::Status Complete(const RemoteFile& file, const std::string& path) {
-    RETURN_IF_ERROR(CreateFolders(ParentFolder(path)));
-    ASSIGN_OR_RETURN(const UniqueFd fd,
-                     OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
+    RETURN_IF_ERROR(AsHubCacheFault(CreateFolders(ParentFolder(path))));
+    const absl::StatusOr<UniqueFd> opened =
+        OpenFile(path, O_WRONLY | O_CREAT | O_APPEND);
+    RETURN_IF_ERROR(AsHubCacheFault(opened.status()));
+    const UniqueFd& fd = *opened;
     int64_t size = lseek(fd.get(), 0, SEEK_END);
     if (size < 0) return SystemError("measure", path);
     const auto write = [&](int64_t offset, std::string_view bytes) {
       if (offset != size && ftruncate(fd.get(), offset) != 0) {
         return SystemError("truncate", path);
       }
-      RETURN_IF_ERROR(WriteAll(fd.get(), bytes, path));
+      RETURN_IF_ERROR(AsHubCacheFault(WriteAll(fd.get(), bytes, path)));
       size = offset + std::ssize(bytes);
       furthest_byte_ = std::max(furthest_byte_, size);
       if (options_.progress) options_.progress(file.name, size, file.size);
@@ -237,7 +303,8 @@ class Download {
     };
     if (size > file.size) RETURN_IF_ERROR(write(0, ""));
     if (size < file.size) RETURN_IF_ERROR(client_.Read(file, size, write));
-    return fsync(fd.get()) == 0 ? absl::OkStatus() : SystemError("sync", path);
+    return fsync(fd.get()) == 0 ? absl::OkStatus()
+                                : AsHubCacheFault(SystemError("sync", path));
   }
 
   const RepoName& repo_;
@@ -257,10 +324,10 @@ absl::StatusOr<std::string> DownloadModel(const std::string& repo,
   const HubCache cache(settings.cache_folder, name);
   if (settings.offline) {
     if (auto folder = FindSnapshot(cache, options.weights)) return *folder;
-    return FailedPrecondition(
+    return AsHubCacheFault(FailedPrecondition(
         "{} is not complete in {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE "
         "is set. Unset it to download the model.",
-        repo, settings.cache_folder);
+        repo, settings.cache_folder));
   }
   absl::StatusOr<std::string> folder =
       Download(name, cache, settings.http, options).Run();

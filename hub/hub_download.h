@@ -21,8 +21,12 @@ struct HubOptions {
       progress;
   // Asked at least once a second while waiting.
   std::function<bool()> cancelled;
-  // A failed request is tried three more times, the pause doubling each time.
+  // A request with no answer is tried three more times, the pause doubling each
+  // time.
   absl::Duration retry_pause = absl::Seconds(1);
+  // How long to wait for a Hub that says it is busy. Its limits come in windows
+  // of five minutes.
+  absl::Duration patience = absl::Seconds(330);
 };
 
 // Returns the snapshot folder of `repo`, which is ORG/NAME or
@@ -33,6 +37,7 @@ struct HubOptions {
 // Errors: INVALID_ARGUMENT for a bad name, NOT_FOUND, PERMISSION_DENIED for a
 // gated model or a bad token, FAILED_PRECONDITION without safetensors weights,
 // UNAVAILABLE, DATA_LOSS, CANCELLED. A later call resumes where this one ended.
+// Those of this machine's cache have Blame::kNode.
 absl::StatusOr<std::string> DownloadModel(const std::string& repo,
                                           const HubOptions& options);
 

@@ -33,7 +33,7 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
   std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   const std::string source = token.empty() ? path : "HF_TOKEN";
   if (token.empty() && PathExists(path)) {
-    ASSIGN_OR_RETURN(token, ReadFile(path, kMaxTokenBytes));
+    ASSIGN_OR_RETURN(token, ReadFile(path, kMaxTokenBytes, Pipes::kAllowed));
   }
   token.erase(0, token.find_first_not_of(kSpaces));
   token.erase(token.find_last_not_of(kSpaces) + 1);

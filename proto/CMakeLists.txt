@@ -37,7 +37,7 @@ add_custom_command(
   VERBATIM)
 list(APPEND service_sources ${health}.cc)
 
-lockstep_library(messages SOURCES ${message_sources} endpoint.cc message_io.cc
+lockstep_library(messages SOURCES ${message_sources} endpoint.cc message_io.cc struct_json.cc
                  DEPS lockstep_base protobuf::libprotobuf)
 target_include_directories(lockstep_messages SYSTEM PUBLIC ${generated})
 lockstep_library(services SOURCES ${service_sources} rpc.cc

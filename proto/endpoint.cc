@@ -2,7 +2,7 @@
 
 #include "base/network.h"
 #include "base/secrets.h"
-#include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace lockstep {
 
@@ -12,7 +12,8 @@ absl::StatusOr<Endpoint> Endpoint::Load(const std::string& address,
   RETURN_IF_ERROR(HostPort::Parse(address).status());
   Endpoint endpoint{.address = address};
   if (!ca_file.empty()) {
-    ASSIGN_OR_RETURN(endpoint.ca_pem, ReadTextFile(ca_file, 4 << 20));
+    ASSIGN_OR_RETURN(endpoint.ca_pem,
+                     ReadTextFile(ca_file, 4 << 20, Pipes::kAllowed));
     if (endpoint.ca_pem.find("-----BEGIN CERTIFICATE-----") ==
         std::string::npos) {
       return InvalidArgument(

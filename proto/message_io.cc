@@ -1,5 +1,7 @@
 #include "proto/message_io.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <cstring>
@@ -36,6 +38,17 @@ absl::Status FromJson(const std::string& json,
   if (util::JsonStringToMessage(json, &message, options).ok())
     return absl::OkStatus();
   return DataLoss("it is not the JSON that Lockstep wrote");
+}
+
+std::string SerializeCanonically(const google::protobuf::Message& message) {
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&sink);
+    stream.SetSerializationDeterministic(true);
+    message.SerializeToCodedStream(&stream);
+  }
+  return bytes;
 }
 
 absl::Status SendMessage(int fd, const google::protobuf::Message& message) {

@@ -24,6 +24,9 @@ std::string ToJson(const google::protobuf::Message& message, JsonLayout layout);
 absl::Status FromJson(const std::string& json,
                       google::protobuf::Message& message);
 
+// Equal messages give equal bytes, whatever the order of their maps.
+std::string SerializeCanonically(const google::protobuf::Message& message);
+
 // A length, then the message.
 absl::Status SendMessage(int fd, const google::protobuf::Message& message);
 

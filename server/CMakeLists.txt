@@ -32,7 +32,8 @@ endforeach()
 
 # What watches a coordinator or an agent from outside.
 lockstep_library(monitor
-  SOURCES coordinator/access.cc monitor/cluster_metrics.cc monitor/http_server.cc
+  SOURCES coordinator/access.cc monitor/cluster_metrics.cc
+          monitor/connection_limiter.cc monitor/http_server.cc
           monitor/metric_set.cc monitor/monitor_server.cc monitor/node_metrics.cc
           monitor/page_files.cc monitor/rpc_metrics.cc
           monitor/service_notifier.cc monitor/trace_format.cc ${page_literals}
@@ -52,8 +53,8 @@ lockstep_library(server
           coordinator/cluster_service.cc coordinator/coordinator.cc
           coordinator/coordinator_api.cc coordinator/coordinator_monitoring.cc
           coordinator/credentials.cc
-          coordinator/database.cc coordinator/job_service.cc
+          coordinator/database.cc coordinator/job_admission.cc coordinator/job_service.cc
           coordinator/rendezvous_table.cc coordinator/server.cc
           coordinator/store.cc monitor/page_routes.cc
-  DEPS lockstep_cluster lockstep_gpus lockstep_monitor lockstep_services
+  DEPS lockstep_cluster lockstep_data lockstep_gpus lockstep_monitor lockstep_services
        gRPC::grpc++_reflection SQLite::SQLite3)

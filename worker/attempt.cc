@@ -13,6 +13,7 @@
 #include "worker/checkpoint/hf_export.h"
 #include "worker/gang_output.h"
 #include "worker/outcome.h"
+#include "worker/run_notices.h"
 #include "worker/training_loop.h"
 
 namespace lockstep {
@@ -44,23 +45,32 @@ class Attempt {
     RETURN_IF_ERROR(LoadState());
     RETURN_IF_ERROR(CreateSaver());
     Announce();
+    ASSIGN_OR_RETURN(const bool owes_validation, ShareOwedValidation());
     loop_.emplace(ReadyRank{task_, inputs_, device_, *trainer_, *saver_, link_,
+                            output_.folder ? &*output_.folder : nullptr,
                             metrics_file_ ? &*metrics_file_ : nullptr},
-                  step_);
+                  step_, owes_validation);
     ASSIGN_OR_RETURN(step_, loop_->Run());
     ReportMemoryInUse();
     link_.Enter(Progress::CONFERRING);
-    if (step_ == total_steps_) RETURN_IF_ERROR(Export());
+    const bool finished = step_ == total_steps_ && !loop_->owes_validation();
+    if (finished && output_.folder) RETURN_IF_ERROR(Finish());
     // A rank that hung up early could fail another's last real collective. This
     // one carries nothing, so it may fail.
     trainer_->Exchange({}).IgnoreError();
-    if (step_ < total_steps_) {
-      return Error(
-          absl::StatusCode::kCancelled,
-          "Stopped after step {} of {}, with a checkpoint to resume from.",
-          step_, total_steps_);
-    }
-    return absl::OkStatus();
+    if (finished) return absl::OkStatus();
+    return Error(
+        absl::StatusCode::kCancelled,
+        "Stopped after step {} of {}, with a checkpoint to resume from.{}",
+        step_, total_steps_,
+        loop_->owes_validation() ? " That step will be validated then." : "");
+  }
+
+  // A removed folder shows up as the failure of whatever used it next.
+  absl::Status Explain(const absl::Status& status) const {
+    if (status.ok() || !output_.folder) return status;
+    const absl::Status held = output_.claim.Check();
+    return held.ok() ? status : held;
   }
 
   bool has_trained() const { return loop_.has_value(); }
@@ -81,7 +91,9 @@ class Attempt {
                      OpenJobInputs(task_, [&](const std::string& text) {
                        link_.Notify(text);
                      }));
-    total_steps_ = inputs_.length.steps();
+    if (rank_ == 0) {
+      for (const std::string& notice : inputs_.data.notices) link_.Warn(notice);
+    }
     ASSIGN_OR_RETURN(output_, OpenGangOutput(task_, inputs_, link_));
     return PrepareKernels();
   }
@@ -156,19 +168,62 @@ class Attempt {
       if (!opened.ok()) return absl::AbortedError(opened.status().message());
       start = *std::move(opened);
     }
-    step_ = start.step;
-    if (step_ > total_steps_) {
-      return FailedPrecondition(
-          "{} is already at step {}, past this job's {}. Make the job longer, "
-          "or choose another output_dir.",
-          spec_.output_dir(), step_, total_steps_);
-    }
+    RETURN_IF_ERROR(ResumeAt(start.origin));
     RETURN_IF_ERROR(trainer_->Load(start.sources, start.state));
     if (output_.folder) {
       ASSIGN_OR_RETURN(metrics_file_,
                        MetricsFile::Open(*output_.folder, step_));
+      metrics_were_short_ =
+          !metrics_file_->IsComplete() && !output_.folder->taken_over();
     }
     return absl::OkStatus();
+  }
+
+  // Version 1 of a checkpoint does not say. Only a job's last step can be
+  // short, and the model that it exported has its length.
+  int64_t SequencesTaken(const CheckpointOrigin& origin) const {
+    if (origin.sequences) return *origin.sequences;
+    const int64_t full = origin.step * inputs_.length.batch_size;
+    const std::optional<v1::JobSpec> ended =
+        ExportedJob(JoinPath(spec_.output_dir(), "model"));
+    const JobLength then =
+        ended ? LengthOf(*ended, *inputs_.data.train).value_or(inputs_.length)
+              : inputs_.length;
+    return then.steps() == origin.step ? std::min(full, then.sequences) : full;
+  }
+
+  absl::Status ResumeAt(const CheckpointOrigin& origin) {
+    step_ = origin.step;
+    const JobLength asked = inputs_.length;
+    const int64_t taken = step_ == 0 ? 0 : SequencesTaken(origin);
+    // A corrected reading can leave less data than the job has already taken.
+    const bool is_past_end =
+        step_ > asked.steps() &&
+        (asked.counts_steps ||
+         (taken > asked.sequences && !inputs_.begun_by_first_release));
+    if (is_past_end) {
+      return FailedPrecondition(
+          "{} is already at step {}, past this job's {}. Make the job longer, "
+          "or choose another output_dir.",
+          spec_.output_dir(), step_, asked.steps());
+    }
+    inputs_.length = asked.ResumedAt(step_, taken);
+    total_steps_ = inputs_.length.steps();
+    return absl::OkStatus();
+  }
+
+  // Only rank 0 can tell, by the metrics file.
+  absl::StatusOr<bool> ShareOwedValidation() {
+    constexpr const char* kKey = "owes-validation";
+    if (!TrainingLoop::ValidatesAfter(step_, spec_, inputs_)) return false;
+    if (!metrics_file_) {
+      ASSIGN_OR_RETURN(const std::string answer, link_.Get(kKey));
+      return answer == "yes";
+    }
+    const std::optional<v1::StepMetrics>& last = metrics_file_->last_step();
+    const bool owed = last && !last->has_validation_loss();
+    RETURN_IF_ERROR(link_.Put(kKey, owed ? "yes" : "no"));
+    return owed;
   }
 
   absl::Status CreateSaver() {
@@ -180,7 +235,11 @@ class Attempt {
             {.rank = rank_,
              .workers = workers_,
              .keep = when.keep(),
-             .attempt_folder = output_.attempt_folder,
+             .claim = output_.claim,
+             .sequences_through =
+                 [this](int step) {
+                   return inputs_.length.PositionsOf(step).end;
+                 },
              .output = output_.folder ? &*output_.folder : nullptr,
              .metrics = metrics_file_ ? &*metrics_file_ : nullptr,
              .on_disk_wait =
@@ -203,6 +262,12 @@ class Attempt {
             device_.Description());
     if (rank_ != 0) return;
     link_.ReportReady(step_, total_steps_);
+    for (const std::string& notice :
+         ScheduleNotices(spec_, total_steps_, metrics_file_->last_step()))
+      link_.Warn(notice);
+    if (!metrics_file_->IsComplete())
+      link_.Warn(fmt::format("{} lacks some of the steps that were taken.",
+                             metrics_file_->path()));
     if (step_ == total_steps_)
       return link_.Notify(fmt::format("All {} are already done.",
                                       Plural(total_steps_, "step")));
@@ -222,13 +287,34 @@ class Attempt {
                                FormatBytes(*used)));
   }
 
-  absl::Status Export() {
-    if (!output_.folder || output_.folder->HasModel(step_))
+  absl::Status Finish() {
+    if (metrics_file_->first_step() && metrics_file_->last_step()) {
+      const std::string notice =
+          LossNotice(*metrics_file_->first_step(), *metrics_file_->last_step());
+      if (!notice.empty()) link_.Warn(notice);
+    }
+    RETURN_IF_ERROR(Export());
+    RETURN_IF_ERROR(output_.folder->CheckCurrent());
+    if (metrics_file_->IsComplete() || metrics_were_short_)
       return absl::OkStatus();
+    return FailedPrecondition(
+        "{} was removed or changed while the job ran, so it lacks steps. The "
+        "model and the checkpoints are whole.",
+        metrics_file_->path());
+  }
+
+  absl::Status Export() {
     link_.Enter(Progress::SAVING);
+    if (const std::string model = output_.folder->FindModel(step_);
+        !model.empty()) {
+      const absl::Status whole = VerifyExport(model);
+      if (whole.ok()) return whole;
+      link_.Warn(MessageOf(whole) +
+                 " The model is exported again from its checkpoint.");
+    }
     return output_.folder->PublishModel(step_, [&](const std::string& folder) {
-      return ExportModel(*trainer_, task_.job(), inputs_.data,
-                         {.text = inputs_.text}, folder);
+      return ExportModel(*trainer_, task_.job(), inputs_.export_files, {},
+                         folder);
     });
   }
 
@@ -249,13 +335,14 @@ class Attempt {
   std::unique_ptr<CheckpointSaver> saver_;
   int step_ = 0;  // The last that ended.
   int total_steps_ = 0;
+  bool metrics_were_short_ = false;  // Already when the job was submitted.
 };
 
 }  // namespace
 
 void RunAttemptAndExit(const internal::TrainTask& task, Backend& backend) {
   auto attempt = std::make_unique<Attempt>(task, backend);
-  const absl::Status status = attempt->Run();
+  const absl::Status status = attempt->Explain(attempt->Run());
   WorkerOutcome outcome = OutcomeOf(status);
   if (!attempt->has_trained() && StopSignalPending() &&
       (absl::IsCancelled(status) || absl::IsUnavailable(status))) {

@@ -122,6 +122,20 @@ void CoordinatorLink::Notify(const std::string& text) {
   Queue(std::move(report));
 }
 
+void CoordinatorLink::Warn(const std::string& text) {
+  LogWarning("{}", text);
+  WorkerReport report;
+  report.set_notice(RepairUtf8(text));
+  report.set_lasting(true);
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::ReportFolder(const std::string& folder_id) {
+  WorkerReport report;
+  report.set_folder_id(folder_id);
+  Queue(std::move(report));
+}
+
 void CoordinatorLink::Enter(internal::Progress::Phase phase) {
   const std::lock_guard lock(mutex_);
   progress_.set_phase(phase);

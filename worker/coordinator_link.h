@@ -38,11 +38,14 @@ class CoordinatorLink final : public Rendezvous {
   std::vector<internal::TraceRequest> TakeTraceRequests();
 
   void ReportReady(int step, int total_steps);
+  void ReportFolder(const std::string& folder_id);
   void ReportStep(const v1::StepMetrics& metrics);
   void ReportCheckpoint(int step);
   void ReportTrace(internal::RankTrace trace);
   // For the job's owner. It is logged too.
   void Notify(const std::string& text);
+  // A notice that also stays in the job's status.
+  void Warn(const std::string& text);
 
   void Enter(internal::Progress::Phase phase);
   void BeginBatch();

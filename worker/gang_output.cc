@@ -7,6 +7,7 @@
 #include "base/secrets.h"
 #include "base/signals.h"
 #include "base/stopwatch.h"
+#include "config/output_record.h"
 #include "worker/checkpoint/job_identity.h"
 
 namespace lockstep {
@@ -43,23 +44,52 @@ absl::Status AwaitMarker(const internal::TrainTask& task,
 
 std::string MarkerKey(int rank) { return fmt::format("marker/{}", rank); }
 
+absl::StatusOr<JobIdentity> IdentityOf(const v1::ResolvedJob& job,
+                                       const JobInputs& inputs) {
+  internal::StoredFile weights;
+  weights.set_name(inputs.text.model_dir);
+  ASSIGN_OR_RETURN(*weights.mutable_checksum(), inputs.weights.checksum());
+  JobIdentity identity = JobIdentity::Of(job, inputs.data, weights);
+  for (const internal::StoredFile& source : inputs.export_files.sources) {
+    // Each node keeps a model from the Hub in a cache of its own.
+    if (job.hub_snapshot().empty() ||
+        !IsAtOrUnder(source.name(), inputs.text.model_dir))
+      *identity.record.add_other_inputs() = source;
+  }
+  return identity;
+}
+
+absl::Status CheckSameInputs(const std::string& output_dir,
+                             const JobIdentity& identity) {
+  ASSIGN_OR_RETURN(const auto stored, ReadOutputRecord(output_dir));
+  if (!stored) return AttemptClaim::Lost(output_dir);
+  std::string difference = identity.DescribeDifference(*stored);
+  if (difference.empty()) difference = identity.FindUnknownInput(*stored);
+  if (difference.empty()) return absl::OkStatus();
+  return FailedPrecondition(
+      "This node's inputs differ from rank 0's: {}. Give every node the same "
+      "files.",
+      difference);
+}
+
 absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
                                        const JobInputs& inputs,
                                        CoordinatorLink& link) {
   GangOutput output;
-  ASSIGN_OR_RETURN(
-      output.folder,
-      OutputFolder::Claim(
-          task.job().spec().output_dir(),
-          IdentityOf(task.job(), inputs.data, inputs.weights.checksum()),
-          {task.id().job_id(), task.id().attempt()}));
+  ASSIGN_OR_RETURN(const JobIdentity identity, IdentityOf(task.job(), inputs));
+  ASSIGN_OR_RETURN(output.folder,
+                   OutputFolder::Claim(task.job().spec().output_dir(), identity,
+                                       {task.id().job_id(), task.id().attempt(),
+                                        task.folder_id()}));
+  link.ReportFolder(output.folder->id());
+  if (!output.folder->correction().empty())
+    link.Warn(output.folder->correction());
   std::vector<std::string> notices;
   ASSIGN_OR_RETURN(output.checkpoint, output.folder->FindCheckpoint(notices));
   for (const std::string& notice : notices) link.Notify(notice);
-  output.attempt_folder = output.folder->AttemptFolder();
+  output.claim = output.folder->claim();
 
-  ASSIGN_OR_RETURN(const std::string ours, LeaveMarker(output.attempt_folder));
-  RETURN_IF_ERROR(link.Put(MarkerKey(0), ours));
+  RETURN_IF_ERROR(link.Put(MarkerKey(0), output.claim.marker));
   RETURN_IF_ERROR(link.Put("checkpoint", output.checkpoint));
   link.Enter(internal::Progress::CONNECTING);
   for (int rank = 1; rank < task.job().spec().resources().workers(); ++rank) {
@@ -68,32 +98,25 @@ absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
     RETURN_IF_ERROR(AwaitMarker(task, theirs, rank));
     RETURN_IF_ERROR(RemoveRecursively(theirs));
   }
-  RETURN_IF_ERROR(RemoveRecursively(ours));
+
   return output;
 }
 
 absl::StatusOr<GangOutput> JoinOutput(const internal::TrainTask& task,
                                       const JobInputs& inputs,
                                       CoordinatorLink& link) {
-  std::optional<internal::OutputRecord> identity;
-  if (task.first_on_node())
-    identity = IdentityOf(task.job(), inputs.data, inputs.weights.checksum());
+  std::optional<JobIdentity> identity;
+  if (task.first_on_node()) {
+    ASSIGN_OR_RETURN(identity, IdentityOf(task.job(), inputs));
+  }
   link.Enter(internal::Progress::CONNECTING);
   ASSIGN_OR_RETURN(const std::string theirs, link.Get(MarkerKey(0)));
-  GangOutput output{.attempt_folder = ParentFolder(theirs)};
+  GangOutput output{.claim = {theirs}};
   std::string ours;
   if (identity) {
     RETURN_IF_ERROR(AwaitMarker(task, theirs, 0));
-    ASSIGN_OR_RETURN(const std::string difference,
-                     OutputFolder::CompareWithRecord(
-                         task.job().spec().output_dir(), *identity));
-    if (!difference.empty()) {
-      return FailedPrecondition(
-          "This node's inputs differ from rank 0's: {}. Give every node the "
-          "same files.",
-          difference);
-    }
-    ASSIGN_OR_RETURN(ours, LeaveMarker(output.attempt_folder));
+    RETURN_IF_ERROR(CheckSameInputs(task.job().spec().output_dir(), *identity));
+    ASSIGN_OR_RETURN(ours, LeaveMarker(output.claim.folder()));
   }
   RETURN_IF_ERROR(link.Put(MarkerKey(task.id().rank()), ours));
   ASSIGN_OR_RETURN(output.checkpoint, link.Get("checkpoint"));

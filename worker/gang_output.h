@@ -12,7 +12,7 @@ namespace lockstep {
 // A rank's part in its attempt's hold on the output folder.
 struct GangOutput {
   std::optional<OutputFolder> folder;  // Rank 0 alone has it.
-  std::string attempt_folder;
+  AttemptClaim claim;
   std::string checkpoint;  // The one to resume from, or "".
 };
 

@@ -12,7 +12,6 @@
 #include "config/hf_config.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
-#include "proto/message_io.h"
 #include "worker/checkpoint/hf_export.h"
 #include "worker/loaded_model.h"
 
@@ -23,21 +22,15 @@ absl::Status Print(std::string_view text) {
   return WriteAll(STDOUT_FILENO, text, "standard output");
 }
 
-TextSettings TextSettingsOf(const internal::InferenceOptions& options) {
+TextSettings SettingsOf(const internal::InferenceOptions& options) {
+  // The model expects its prompts as they were in training.
+  const v1::JobSpec job =
+      ExportedJob(options.model_dir()).value_or(v1::JobSpec());
   return {.tokenizer = options.tokenizer(),
           .chat_template = options.chat_template(),
+          .template_variables = TextSettingsOf(job, "").template_variables,
           .model_dir = options.model_dir(),
           .tokenizer_option = "--tokenizer"};
-}
-
-// The job that made the model, if that was Lockstep.
-std::optional<v1::JobSpec> JobOf(const std::string& model_dir) {
-  const auto json = ReadFile(JoinPath(model_dir, kExportedJobPath), 64 << 20);
-  v1::JobSpec spec;
-  if (!json.ok() || !FromJson(*json, spec).ok() ||
-      spec.data().sequence_length() < 1)
-    return std::nullopt;
-  return spec;
 }
 
 // The files as the validation data of a job that trains on nothing.
@@ -49,9 +42,12 @@ absl::StatusOr<JobData> OpenFiles(const internal::EvalTask& task,
   v1::DataSpec& data = *job.mutable_spec()->mutable_data();
   data.set_sequence_length(sequence_length);
   *job.mutable_validation_files() = task.sources();
-  for (const v1::ResolvedJob::Files& files : task.sources())
-    data.add_validation()->set_path(files.paths(0));
-  return OpenJobData(job, {.text = TextSettingsOf(task.options()),
+  for (const v1::ResolvedJob::Files& files : task.sources()) {
+    v1::DataSource& source = *data.add_validation();
+    source.set_path(files.paths(0));
+    if (IsTokenShardName(source.path())) source.set_dtype(task.dtype());
+  }
+  return OpenJobData(job, {.text = SettingsOf(task.options()),
                            .threads = task.options().threads()});
 }
 
@@ -102,7 +98,7 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(
 absl::Status Evaluate(const internal::EvalTask& task, Device& device) {
   const std::string& folder = task.options().model_dir();
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
-  const std::optional<v1::JobSpec> job = JobOf(folder);
+  const std::optional<v1::JobSpec> job = ExportedJob(folder);
   const int usual_length =
       job ? job->data().sequence_length() : DefaultSequenceLength(config.shape);
   const int length =
@@ -114,7 +110,7 @@ absl::Status Evaluate(const internal::EvalTask& task, Device& device) {
   }
   ASSIGN_OR_RETURN(const JobData data, OpenFiles(task, config.shape, length));
   for (const std::string& notice : data.notices)
-    fmt::print(stderr, "{}\n", notice);
+    fmt::print(stderr, "{}\n", OneLine(notice));
   const Dataset& dataset = *data.validation;
   const int64_t batch_size =
       std::clamp<int64_t>(2048 / length, 1, dataset.size());
@@ -156,7 +152,7 @@ absl::Status Sample(const internal::SampleTask& task, Device& device) {
   const std::string& folder = task.options().model_dir();
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
   ASSIGN_OR_RETURN(const TextCodec codec,
-                   TextCodec::Open(TextSettingsOf(task.options())));
+                   TextCodec::Open(SettingsOf(task.options())));
   const Tokenizer& tokenizer = *codec.tokenizer;
   ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodePrompt(task, codec));
   if (const int32_t largest = std::ranges::max(ids);
@@ -173,7 +169,7 @@ absl::Status Sample(const internal::SampleTask& task, Device& device) {
   }
   const int64_t prompt_size = std::ssize(ids);
   // A model that was trained from nothing has never seen a longer context.
-  const std::optional<v1::JobSpec> job = JobOf(folder);
+  const std::optional<v1::JobSpec> job = ExportedJob(folder);
   int64_t context = config.shape.max_positions();
   if (job && job->model().init() == v1::ModelSpec::INIT_RANDOM)
     context = std::min<int64_t>(context, job->data().sequence_length());

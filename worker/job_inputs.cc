@@ -6,6 +6,7 @@
 #include "base/signals.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
+#include "config/output_record.h"
 #include "hub/hub_download.h"
 
 namespace lockstep {
@@ -40,9 +41,8 @@ absl::StatusOr<JobInputs> OpenJobInputs(
     options.cancelled = StopSignalPending;
     const absl::StatusOr<std::string> snapshot =
         DownloadModel(job.hub_snapshot(), options);
-    // To the caller UNAVAILABLE would mean that another rank is at fault.
     if (absl::IsUnavailable(snapshot.status()))
-      return FailedPrecondition("{}", MessageOf(snapshot.status()));
+      return WithBlame(Blame::kNobody, snapshot.status());
     ASSIGN_OR_RETURN(model_dir, snapshot);
   }
 
@@ -56,7 +56,17 @@ absl::StatusOr<JobInputs> OpenJobInputs(
     ConfineFiles(AllowedPaths(folders));
   }
 
-  JobInputs inputs{.text = TextSettingsOf(spec, model_dir)};
+  // Or the job would quietly go without the tokenizer that was there.
+  for (const std::string& folder : {model_dir, spec.data().tokenizer()}) {
+    if (!folder.starts_with('/') || IsFolder(folder)) continue;
+    return FailedPrecondition(
+        "{} was there when the job was submitted, but this node does not find "
+        "it. Put it back, on storage that all nodes share.",
+        folder);
+  }
+  JobInputs inputs{
+      .text = TextSettingsOf(spec, model_dir),
+      .begun_by_first_release = BegunByFirstRelease(spec.output_dir())};
   if (pretrained) {
     ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
   } else {
@@ -69,13 +79,15 @@ absl::StatusOr<JobInputs> OpenJobInputs(
       .text = inputs.text,
       .threads = UsableCores(),
       .verify_shards = task.first_on_node(),
+      .begun_by_first_release = inputs.begun_by_first_release,
       .progress = [&](const std::string& source, double fraction) {
         return report("Tokenizing", source, fraction);
       }};
   ASSIGN_OR_RETURN(inputs.data, OpenJobData(job, options));
   ASSIGN_OR_RETURN(inputs.length, LengthOf(spec, *inputs.data.train));
   if (task.id().rank() == 0) {
-    for (const std::string& notice : inputs.data.notices) notify(notice);
+    ASSIGN_OR_RETURN(inputs.export_files,
+                     ExportFiles::Read(inputs.data, inputs.text));
   }
   return inputs;
 }

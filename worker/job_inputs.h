@@ -5,6 +5,7 @@
 
 #include "data/job_data.h"
 #include "lockstep/internal/worker_task.pb.h"
+#include "worker/checkpoint/export_files.h"
 #include "worker/checkpoint/hf_weights.h"
 
 namespace lockstep {
@@ -15,10 +16,12 @@ struct JobInputs {
   HfWeights weights;  // Random weights have the checksum "".
   JobData data;
   JobLength length;
+  ExportFiles export_files;  // Rank 0 alone has them.
+  bool begun_by_first_release = false;
 };
 
 // Downloads the model and tokenizes the data where that has not been done.
-// `notify` gets progress and remarks for the job's owner. Only a node's first
+// `notify` gets progress for the job's owner. Only a node's first
 // rank reads token shards through. From here on the process is confined to the
 // task's allowed paths, and to its caches.
 // Errors: CANCELLED if a stop signal arrives meanwhile.

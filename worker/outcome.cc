@@ -33,6 +33,9 @@ WorkerOutcome::Kind KindOf(absl::StatusCode code) {
 WorkerOutcome OutcomeOf(const absl::Status& status) {
   WorkerOutcome outcome;
   outcome.set_kind(KindOf(status.code()));
+  if (const std::optional<Blame> blame = BlameOf(status))
+    outcome.set_kind(blame == Blame::kNode ? WorkerOutcome::UNABLE
+                                           : WorkerOutcome::DISTURBED);
   outcome.set_message(RepairUtf8(MessageOf(status)));
   return outcome;
 }

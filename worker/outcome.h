@@ -5,7 +5,8 @@
 
 namespace lockstep {
 
-// How a task ended and, by the status's code, whose fault an error is.
+// How a task ended and, by the status's blame or else its code, whose fault an
+// error is.
 internal::WorkerOutcome OutcomeOf(const absl::Status& status);
 
 // Tells the process that started this one, and returns the status to exit with.

@@ -30,7 +30,8 @@ void Report(const StepTimes& times, v1::StepMetrics& metrics) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(const ReadyRank& ready, int resumed_step)
+TrainingLoop::TrainingLoop(const ReadyRank& ready, int resumed_step,
+                           bool owes_validation)
     : spec_(ready.task.job().spec()),
       rank_(ready.task.id().rank()),
       workers_(spec_.resources().workers()),
@@ -41,9 +42,18 @@ TrainingLoop::TrainingLoop(const ReadyRank& ready, int resumed_step)
       trainer_(ready.trainer),
       saver_(ready.saver),
       link_(ready.link),
+      output_(ready.output),
       metrics_file_(ready.metrics_file),
       tracer_(trainer_, link_),
-      step_(resumed_step) {}
+      step_(resumed_step),
+      owes_validation_(owes_validation) {}
+
+bool TrainingLoop::ValidatesAfter(int step, const v1::JobSpec& spec,
+                                  const JobInputs& inputs) {
+  return inputs.data.validation && step > 0 &&
+         (step == inputs.length.steps() ||
+          IsDue(step, spec.evaluation().every_steps()));
+}
 
 absl::StatusOr<int> TrainingLoop::Run() {
   const int64_t batch_tokens = trainer_.batch_tokens();
@@ -62,6 +72,7 @@ absl::StatusOr<int> TrainingLoop::Run() {
                            inputs_.length.PositionsOf(step), rank_, workers_,
                            out);
                      });
+  if (owes_validation_) RETURN_IF_ERROR(RedoValidation());
   since_step_.Lap();
   since_save_.Lap();
   while (step_ < total_steps_ && !wishes_.stop) {
@@ -69,15 +80,16 @@ absl::StatusOr<int> TrainingLoop::Run() {
     tracer_.BeginStep(++step_);
     ASSIGN_OR_RETURN(v1::StepMetrics metrics, Step(loader));
     const bool last = step_ == total_steps_;
-    if (validation_ &&
-        (last || IsDue(step_, spec_.evaluation().every_steps()))) {
-      RETURN_IF_ERROR(Validate(metrics));
+    if (ValidatesAfter(step_, spec_, inputs_)) {
+      ASSIGN_OR_RETURN(const std::optional<double> loss, Validate());
+      if (loss) metrics.set_validation_loss(*loss);
     }
     link_.ReportStep(metrics);
     if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
     if (last || wishes_.stop || wishes_.save ||
         IsDue(step_, spec_.checkpoint().every_steps()))
       RETURN_IF_ERROR(Save(/*last=*/last || wishes_.stop));
+    RETURN_IF_ERROR(WatchOutput());
     tracer_.EndStep();
   }
   tracer_.Finish();
@@ -179,10 +191,11 @@ absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(const Batch& batch,
       scaled_ ? ", or use bf16." : ".");
 }
 
-// A request to stop abandons it, since there may be only seconds left to
-// save.
-absl::Status TrainingLoop::Validate(v1::StepMetrics& metrics) {
-  if (wishes_.stop) return absl::OkStatus();
+// A request to stop abandons it, since there may be only seconds left to save.
+// The next attempt then begins with it.
+absl::StatusOr<std::optional<double>> TrainingLoop::Validate() {
+  owes_validation_ = true;
+  if (wishes_.stop) return std::nullopt;
   const StepTracer::HostSpan validating(tracer_, "validation");
   ASSIGN_OR_RETURN(const std::optional<double> loss,
                    validation_->Run([&] { link_.BeginBatch(); },
@@ -190,10 +203,27 @@ absl::Status TrainingLoop::Validate(v1::StepMetrics& metrics) {
                                       RETURN_IF_ERROR(ConferIf(voted));
                                       return !wishes_.stop;
                                     }));
-  if (loss) metrics.set_validation_loss(*loss);
+  owes_validation_ = !loss && wishes_.stop;
   // Any conferring since the step ended was inside it.
   validation_seconds_ = validating.Seconds() - checkpoint_seconds_;
+  return loss;
+}
+
+absl::Status TrainingLoop::RedoValidation() {
+  ASSIGN_OR_RETURN(const std::optional<double> loss, Validate());
+  validation_seconds_ = checkpoint_seconds_ = 0;
+  if (!loss || metrics_file_ == nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const v1::StepMetrics metrics,
+                   metrics_file_->AddValidation(*loss));
+  link_.ReportStep(metrics);
   return absl::OkStatus();
+}
+
+// A job whose folder is gone would otherwise train on until its next save.
+absl::Status TrainingLoop::WatchOutput() {
+  if (output_ == nullptr || since_watch_.Seconds() < 1) return absl::OkStatus();
+  since_watch_.Lap();
+  return output_->claim().Check();
 }
 
 absl::Status TrainingLoop::Save(bool last) {

@@ -17,18 +17,28 @@ struct ReadyRank {
   Trainer& trainer;
   CheckpointSaver& saver;
   CoordinatorLink& link;
-  MetricsFile* metrics_file;  // Rank 0 alone has it.
+  // Rank 0 alone has these two.
+  const OutputFolder* output;
+  MetricsFile* metrics_file;
 };
 
 // Takes a rank's steps, and validates, reports and saves as the job says.
 // Ownership: borrows all that `ready` names.
 class TrainingLoop {
  public:
-  TrainingLoop(const ReadyRank& ready, int resumed_step);
+  // `owes_validation` if a stop cut short that of the step that it resumes
+  // from.
+  TrainingLoop(const ReadyRank& ready, int resumed_step, bool owes_validation);
+
+  static bool ValidatesAfter(int step, const v1::JobSpec& spec,
+                             const JobInputs& inputs);
 
   // Returns the last step that it took: the job's last, unless a rank was asked
   // to stop.
   absl::StatusOr<int> Run();
+
+  // Whether a stop cut short the validation of that step.
+  bool owes_validation() const { return owes_validation_; }
 
   // The step's own collective carries this vote, so that the ranks confer only
   // when one has something to say. The trainer asks on a stream's thread.
@@ -42,7 +52,9 @@ class TrainingLoop {
                                    v1::StepMetrics& metrics);
   absl::StatusOr<StepResult> TakeFiniteStep(const Batch& batch,
                                             double learning_rate);
-  absl::Status Validate(v1::StepMetrics& metrics);
+  absl::StatusOr<std::optional<double>> Validate();
+  absl::Status RedoValidation();
+  absl::Status WatchOutput();
   absl::Status Save(bool last);
 
   const v1::JobSpec& spec_;
@@ -55,16 +67,19 @@ class TrainingLoop {
   Trainer& trainer_;
   CheckpointSaver& saver_;
   CoordinatorLink& link_;
+  const OutputFolder* const output_;
   MetricsFile* const metrics_file_;
   StepTracer tracer_;
   std::optional<Validation> validation_;
   int step_;                        // The last that began.
   CheckpointSaver::Wishes wishes_;  // The gang's.
+  bool owes_validation_;
   // These two are since the last step ended.
   double checkpoint_seconds_ = 0;
   double validation_seconds_ = 0;
   Stopwatch since_step_;
   Stopwatch since_save_;
+  Stopwatch since_watch_;
 };
 
 }  // namespace lockstep

@@ -14,10 +14,7 @@ absl::StatusOr<Validation> Validation::Create(const v1::JobSpec& spec, int rank,
 
 absl::StatusOr<std::optional<double>> Validation::Run(
     const std::function<void()>& before_batch, const AfterBatch& after_batch) {
-  int64_t sequences = dataset_.size();
-  if (spec_.evaluation().has_max_sequences())
-    sequences =
-        std::min<int64_t>(sequences, spec_.evaluation().max_sequences());
+  const int64_t sequences = dataset_.size();
   const int64_t batch_size = spec_.training().global_batch_size();
   const int64_t batches = CeilDiv(sequences, batch_size);
   const SequenceArrays arrays = SequenceArrays::Over(

@@ -62,7 +62,8 @@ void AddJobKeys(const google::protobuf::Descriptor& message,
     if (!typed.starts_with(key)) {
       found.words.emplace_back(key, "");
     } else if (nests) {
-      AddJobKeys(*field.message_type(), key, typed, found);
+      if (!HasFreeKeys(field))
+        AddJobKeys(*field.message_type(), key, typed, found);
     } else if (field.enum_type() != nullptr) {
       AddEnumValues(*field.enum_type(), key, found);
     } else if (field.type() == Field::TYPE_BOOL) {

@@ -4,8 +4,11 @@
 #include <array>
 #include <ctime>
 
+#include "data/chat/call_arguments.h"
 #include "data/chat/operators.h"
+#include "data/chat/order_filters.h"
 #include "data/chat/python_string.h"
+#include "data/chat/text_filters.h"
 #include "data/chat/value_printer.h"
 
 namespace lockstep::jinja {
@@ -14,28 +17,6 @@ namespace {
 using Kind = Value::Kind;
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr size_t kByNameOnly = kNowhere;
-
-std::string_view TextOf(const Value& value, Budget& budget) {
-  RequireDefined(value);
-  if (!value.is_string()) Fail("expected a string, not {}", value.Describe());
-  budget.Scan(value.text().size());
-  return value.text();
-}
-
-int64_t IntegerOr(const Value& value, int64_t otherwise) {
-  if (!value.has_value()) return otherwise;
-  if (!value.is_integral()) {
-    Fail("expected an integer, not {}", value.Describe());
-  }
-  return value.integer();
-}
-
-const Value& DictOf(const Value& value) {
-  RequireDefined(value);
-  if (!value.is_dict()) Fail("expected an object, not {}", value.Describe());
-  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it only checks.
-  return value;
-}
 
 Value ListOf(std::span<const Value> items, Budget& budget) {
   return budget.Admit(Value::List({items.begin(), items.end()}));
@@ -258,23 +239,6 @@ Value ToJson(const Call& call) {
   return call.budget.Admit(Value::String(*std::move(json)));
 }
 
-// `path` is an index, or names and indexes joined by dots.
-Value Attribute(Value value, const Value& path, Budget& budget) {
-  if (!path.is_string()) return Item(value, path, budget);
-  for (std::string_view rest = path.text();;) {
-    const std::string_view name = rest.substr(0, rest.find('.'));
-    const bool is_index = !name.empty() && name.size() < 10 &&
-                          name.find_first_not_of("0123456789") == kNowhere;
-    budget.Spend(1);
-    value = Item(value,
-                 is_index ? Value::Integer(std::stoi(std::string(name)))
-                          : Value::View(name),
-                 budget);
-    if (name.size() == rest.size()) return value;
-    rest.remove_prefix(name.size() + 1);
-  }
-}
-
 // Runs the builtin that argument `position` names, with the later arguments.
 Value Delegate(Builtin::Kind kind, const Value& subject, const Call& call,
                size_t position) {
@@ -297,7 +261,7 @@ Value Select(const Call& call) {
   for (const Value& item : list.items()) {
     call.budget.Spend(4);
     Value verdict =
-        ByAttribute ? Attribute(item, call.Argument(0), call.budget) : item;
+        ByAttribute ? AttributeAt(item, call.Argument(0), call.budget) : item;
     if (call.arguments.size() > kTestPosition) {
       verdict = Delegate(Builtin::Kind::kTest, verdict, call, kTestPosition);
     }
@@ -313,7 +277,7 @@ Value Map(const Call& call) {
   for (const Value& item : list.items()) {
     call.budget.Spend(4);
     results.push_back(path.is_defined()
-                          ? Attribute(item, path, call.budget)
+                          ? AttributeAt(item, path, call.budget)
                           : Delegate(Builtin::Kind::kFilter, item, call, 0));
   }
   return call.budget.Admit(Value::List(std::move(results)));
@@ -402,7 +366,10 @@ constexpr Builtin kBuiltins[] = {
     {kFilter, "count", 0, "", Length},
     {kFilter, "d", 2, " default_value boolean ", Default},
     {kFilter, "default", 2, " default_value boolean ", Default},
+    {kFilter, "dictsort", 3, " case_sensitive by reverse ", DictSortFilter},
     {kFilter, "first", 0, "", ElementAt<0>},
+    {kFilter, "indent", 3, " width first blank ", IndentFilter},
+    {kFilter, "int", 1, " default ", IntFilter},
     {kFilter, "items", 0, "", ItemsFilter},
     {kFilter, "join", 1, " d ", JoinFilter},
     {kFilter, "last", 0, "", ElementAt<-1>},
@@ -410,6 +377,8 @@ constexpr Builtin kBuiltins[] = {
     {kFilter, "list", 0, "", AsList},
     {kFilter, "lower", 0, "", OnText<Cased<LetterCase::kLower>>},
     {kFilter, "map", 4, " attribute ", Map},
+    {kFilter, "max", 2, " case_sensitive attribute ", MaxFilter},
+    {kFilter, "min", 2, " case_sensitive attribute ", MinFilter},
     {kFilter, "reject", 2, "", Select<false, false>},
     {kFilter, "rejectattr", 3, "", Select<false, true>},
     {kFilter, "replace", 3, " count ", OnText<Replace>},
@@ -417,10 +386,13 @@ constexpr Builtin kBuiltins[] = {
     {kFilter, "safe", 0, "", Safe},
     {kFilter, "select", 2, "", Select<true, false>},
     {kFilter, "selectattr", 3, "", Select<true, true>},
+    {kFilter, "sort", 3, " reverse case_sensitive attribute ", SortFilter},
     {kFilter, "string", 0, "", AsString},
+    {kFilter, "title", 0, "", TitleFilter},
     {kFilter, "tojson", 4, " ensure_ascii indent separators sort_keys ",
      ToJson},
     {kFilter, "trim", 1, " chars ", OnText<Stripped<Strip>>},
+    {kFilter, "unique", 2, " case_sensitive attribute ", UniqueFilter},
     {kFilter, "upper", 0, "", OnText<Cased<LetterCase::kUpper>>},
     {kTest, "!=", 1, "", Compares<Operator::kNotEqual>},
     {kTest, "==", 1, "", Compares<Operator::kEqual>},
@@ -483,13 +455,12 @@ const Builtin* FindBuiltin(Builtin::Kind kind, std::string_view name) {
 }
 
 const Builtin& RequireBuiltin(Builtin::Kind kind, std::string_view name,
-                              size_t count, std::span<const std::string> names,
-                              int line) {
+                              size_t count,
+                              std::span<const std::string> names) {
   constexpr std::array kNouns = {"filter", "test", "method", "function"};
   const auto refuse = [&](std::string_view detail) {
     Unsupported(fmt::format("the {} '{}'{}", kNouns[static_cast<size_t>(kind)],
-                            name, detail),
-                line);
+                            name, detail));
   };
   const Builtin* builtin = FindBuiltin(kind, name);
   if (builtin == nullptr) refuse("");

@@ -35,10 +35,9 @@ struct Builtin {
 // Null if there is none.
 const Builtin* FindBuiltin(Builtin::Kind kind, std::string_view name);
 
-// Throws a Failure naming `line` unless there is such a builtin and it takes
+// Throws a Failure unless there is such a builtin and it takes
 // `count` arguments, the last of which have these `names`.
 const Builtin& RequireBuiltin(Builtin::Kind kind, std::string_view name,
-                              size_t count, std::span<const std::string> names,
-                              int line = 0);
+                              size_t count, std::span<const std::string> names);
 
 }  // namespace lockstep::jinja

@@ -3,188 +3,87 @@
 #include <algorithm>
 
 #include "base/file.h"
-#include "base/text.h"
-#include "data/chat/interpreter.h"
 #include "data/chat/named_templates.h"
-#include "data/chat/turn_layout.h"
-#include "data/chat/value_parser.h"
+#include "data/chat/tool_arguments.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int64_t kMaxConfigBytes = 64 << 20;
-
-// The message as transformers passes it: without null fields, and with its
-// reasoning under each name that templates use. Borrows from `message`.
-Value ToValue(const Message& message) {
-  std::vector<Value> keys;
-  std::vector<Value> values;
-  keys.reserve(2 + message.fields.keys().size());
-  values.reserve(keys.capacity());
-  const auto add = [&](std::string_view key, const Value& value) {
-    if (!value.has_value()) return;
-    keys.push_back(Value::View(key));
-    values.push_back(value);
-  };
-  Value reasoning;
-  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
-    if (!reasoning.has_value()) reasoning = message.fields[name];
-  }
-  add("thinking", reasoning);
-  add("role", Value::View(message.role));
-  if (message.content) add("content", Value::View(*message.content));
-  for (size_t i = 0; i < message.fields.keys().size(); ++i) {
-    add(message.fields.keys()[i].text(), message.fields.items()[i]);
-  }
-  add("reasoning_content", reasoning);
-  return Value::Dict(std::move(keys), std::move(values));
+bool IsRefused(const absl::StatusOr<TrainingText>& text) {
+  return !text.ok() ||
+         std::ranges::count(text->findings, Finding::Kind::kRefusal,
+                            &Finding::kind) > 0;
 }
 
-absl::StatusOr<jinja::Rendering> Run(const jinja::Program& program,
-                                     const SpecialTokens& tokens,
-                                     const Conversation& conversation,
-                                     bool add_generation_prompt) {
-  std::vector<Value> messages;
-  messages.reserve(conversation.messages.size());
-  for (const Message& message : conversation.messages) {
-    messages.push_back(ToValue(message));
+absl::StatusOr<TrainingText> RenderWithSuitedArguments(
+    const TemplateProgram& program, const Conversation& conversation) {
+  absl::StatusOr<TrainingText> text = program.RenderForTraining(conversation);
+  const bool quoted_twice =
+      text.ok() && QuotesArgumentsTwice(conversation, text->text);
+  if (!IsRefused(text) && !quoted_twice) return text;
+  for (const ArgumentForm form :
+       {ArgumentForm::kObject, ArgumentForm::kJsonText}) {
+    const std::optional<Conversation> other =
+        WithArgumentsAs(form, conversation);
+    if (!other) continue;
+    absl::StatusOr<TrainingText> better = program.RenderForTraining(*other);
+    if (IsRefused(better) || QuotesArgumentsTwice(*other, better->text))
+      continue;
+    better->findings.push_back({Finding::Kind::kCorrected,
+                                "with a tool call's arguments in a form that "
+                                "the chat template does not take"});
+    return better;
   }
-  const auto token = [](const std::string& text) {
-    return text.empty() ? Value() : Value::View(text);
-  };
-  const Value& tools = conversation.tools;
-  const jinja::Input inputs[] = {
-      {"messages", Value::List(std::move(messages))},
-      {"tools", tools.has_value() ? tools : Value::None()},
-      {"documents", Value::None()},
-      {"add_generation_prompt", Value::Bool(add_generation_prompt)},
-      {"bos_token", token(tokens.bos)},
-      {"eos_token", token(tokens.eos)}};
-  return jinja::RunProgram(program, inputs);
-}
-
-bool IsTarget(const Message& message) {
-  return message.trained && message.role == "assistant";
-}
-
-absl::Status CannotPlace(std::string_view name, size_t message) {
-  return InvalidArgument(
-      "{} does not print message {} as an assistant turn of its own, so what "
-      "to train on is unclear. Check the order of the roles, or choose another "
-      "template with data.chat_template.",
-      name, message + 1);
-}
-
-absl::StatusOr<std::vector<Range>> ReplySpans(
-    const jinja::Rendering& rendering, const std::vector<Message>& messages,
-    const TurnLayout& layout, std::string_view name) {
-  std::vector<Range> spans;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    if (!IsTarget(messages[i])) continue;
-    const std::optional<Range> reply =
-        layout.Reply(rendering.text, rendering.turns[i]);
-    if (!reply || (!spans.empty() && reply->begin < spans.back().end)) {
-      return CannotPlace(name, i);
-    }
-    if (reply->size() > 0) spans.push_back(*reply);
+  if (quoted_twice) {
+    text->findings.push_back({Finding::Kind::kNotice,
+                              "with a tool call whose arguments the chat "
+                              "template prints as a quoted string",
+                              "Make the arguments a valid JSON object."});
   }
-  return spans;
-}
-
-// The generation blocks, but for those in the turns of untrained messages.
-absl::StatusOr<std::vector<Range>> GeneratedSpans(
-    const jinja::Rendering& rendering, const std::vector<Message>& messages,
-    std::string_view name) {
-  std::vector<Range> skipped;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    if (messages[i].trained || messages[i].role != "assistant") continue;
-    if (rendering.turns[i].size() == 0) return CannotPlace(name, i);
-    skipped.push_back(rendering.turns[i]);
-  }
-  std::vector<Range> spans;
-  auto turn = skipped.begin();
-  for (const Range& block : rendering.generated) {
-    while (turn != skipped.end() && turn->end <= block.begin) ++turn;
-    const bool is_skipped = turn != skipped.end() && turn->begin < block.end;
-    if (!is_skipped && block.size() > 0) spans.push_back(block);
-  }
-  return spans;
-}
-
-absl::StatusOr<ChatTemplate> ParseFile(const std::string& path,
-                                       SpecialTokens tokens) {
-  ASSIGN_OR_RETURN(std::string source,
-                   ReadTextFile(path, jinja::kMaxTemplateBytes));
-  return ChatTemplate::Parse(std::move(source), path, std::move(tokens));
-}
-
-// The source in a tokenizer_config.json, which may list several by name.
-absl::StatusOr<std::optional<std::string>> ConfiguredSource(
-    const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, kMaxConfigBytes));
-  ASSIGN_OR_RETURN(const Value config, ParseValue(text, path));
-  const Value& entry = config["chat_template"];
-  if (!entry.Truth()) return std::nullopt;
-  if (entry.is_string()) return std::string(entry.text());
-  for (const Value& choice : entry.items()) {
-    if (choice["name"].text() == "default" && choice["template"].is_string()) {
-      return std::string(choice["template"].text());
-    }
-  }
-  return InvalidArgument(
-      "{}: chat_template is neither a string nor a list with a template named "
-      "\"default\". Choose a template with data.chat_template.",
-      path);
+  return text;
 }
 
 }  // namespace
 
 struct ChatTemplate::Compiled {
-  std::string source;
-  SpecialTokens tokens;
-  jinja::Program program;
-  TurnLayout layout;
-  bool reads_tool_calls = false;
+  TemplateSources sources;
+  TemplateProgram usual;
+  // An error here matters only to a conversation that has tools.
+  std::optional<absl::StatusOr<TemplateProgram>> tool_use;
 };
+
+absl::StatusOr<ChatTemplate> ChatTemplate::Compile(
+    TemplateSources sources, const TemplateInputs& inputs) {
+  ASSIGN_OR_RETURN(
+      TemplateProgram usual,
+      TemplateProgram::Compile(sources.at(kDefaultTemplate), inputs));
+  Compiled compiled{std::move(sources), std::move(usual)};
+  if (const auto found = compiled.sources.find(kToolUseTemplate);
+      found != compiled.sources.end())
+    compiled.tool_use = TemplateProgram::Compile(found->second, inputs);
+  return ChatTemplate(std::make_shared<const Compiled>(std::move(compiled)));
+}
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Parse(
     std::string source, std::string_view name_for_errors,
-    SpecialTokens tokens) {
-  ASSIGN_OR_RETURN(jinja::Program program,
-                   jinja::ParseProgram(source, name_for_errors));
-  const auto render = [&](const Conversation& conversation, bool prompt) {
-    return Run(program, tokens, conversation, prompt);
-  };
-  ASSIGN_OR_RETURN(TurnLayout layout,
-                   TurnLayout::Probe(render, name_for_errors));
-  const bool reads_tool_calls = source.find("tool_calls") != std::string::npos;
-  return ChatTemplate(std::make_shared<const Compiled>(
-      Compiled{std::move(source), std::move(tokens), std::move(program),
-               std::move(layout), reads_tool_calls}));
+    const TemplateInputs& inputs) {
+  return Compile(
+      {{kDefaultTemplate, {std::move(source), std::string(name_for_errors)}}},
+      inputs);
 }
 
 absl::StatusOr<std::optional<ChatTemplate>> ChatTemplate::Load(
-    const std::string& folder, SpecialTokens tokens) {
-  const std::string file = JoinPath(folder, "chat_template.jinja");
-  if (PathExists(file)) {
-    ASSIGN_OR_RETURN(ChatTemplate found, ParseFile(file, std::move(tokens)));
-    return std::optional(std::move(found));
-  }
-  const std::string config = JoinPath(folder, "tokenizer_config.json");
-  if (!PathExists(config)) return std::nullopt;
-  ASSIGN_OR_RETURN(std::optional<std::string> source, ConfiguredSource(config));
-  if (!source) return std::nullopt;
-  ASSIGN_OR_RETURN(ChatTemplate found,
-                   Parse(*std::move(source), config + " (chat_template)",
-                         std::move(tokens)));
+    const std::string& folder, const TemplateInputs& inputs) {
+  ASSIGN_OR_RETURN(TemplateSources sources, ReadTemplateSources(folder));
+  if (sources.empty()) return std::nullopt;
+  ASSIGN_OR_RETURN(ChatTemplate found, Compile(std::move(sources), inputs));
   return std::optional(std::move(found));
 }
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Named(
-    const std::string& name_or_path, SpecialTokens tokens) {
+    const std::string& name_or_path, const TemplateInputs& inputs) {
   if (std::optional<std::string> source = BuiltInTemplate(name_or_path)) {
-    return Parse(*std::move(source), name_or_path + " template",
-                 std::move(tokens));
+    return Parse(*std::move(source), name_or_path + " template", inputs);
   }
   if (!PathExists(name_or_path)) {
     return InvalidArgument(
@@ -192,35 +91,46 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Named(
         ".jinja file.",
         name_or_path);
   }
-  return ParseFile(name_or_path, std::move(tokens));
+  ASSIGN_OR_RETURN(TemplateSource source, ReadTemplateFile(name_or_path));
+  return Compile({{kDefaultTemplate, std::move(source)}}, inputs);
 }
 
-const std::string& ChatTemplate::source() const { return compiled_->source; }
+const std::string& ChatTemplate::source() const {
+  return sources().at(kDefaultTemplate).text;
+}
+
+const TemplateSources& ChatTemplate::sources() const {
+  return compiled_->sources;
+}
+
+bool ChatTemplate::Reads(std::string_view variable) const {
+  const auto& tool_use = compiled_->tool_use;
+  return compiled_->usual.Reads(variable) ||
+         (tool_use && tool_use->ok() && (*tool_use)->Reads(variable));
+}
 
 const std::string& ChatTemplate::end_of_turn() const {
-  return compiled_->layout.end_of_turn();
+  return compiled_->usual.end_of_turn();
+}
+
+absl::StatusOr<const TemplateProgram*> ChatTemplate::ProgramFor(
+    const Conversation& conversation) const {
+  const auto& tool_use = compiled_->tool_use;
+  if (!tool_use || !conversation.tools.has_value()) return &compiled_->usual;
+  RETURN_IF_ERROR(tool_use->status());
+  return &**tool_use;
 }
 
 absl::StatusOr<TrainingText> ChatTemplate::RenderForTraining(
     const Conversation& conversation) const {
-  const jinja::Program& program = compiled_->program;
-  const std::vector<Message>& messages = conversation.messages;
-  for (size_t i = 0; i < messages.size() && !compiled_->reads_tool_calls; ++i) {
-    if (messages[i].fields["tool_calls"].Truth()) {
-      return InvalidArgument(
-          "message {} has tool calls, which {} would drop. Remove them, or set "
-          "data.chat_template to one that prints them, such as chatml.",
-          i + 1, program.name);
-    }
-  }
-  ASSIGN_OR_RETURN(jinja::Rendering rendering,
-                   Run(program, compiled_->tokens, conversation, false));
-  ASSIGN_OR_RETURN(
-      std::vector<Range> spans,
-      program.has_generation
-          ? GeneratedSpans(rendering, messages, program.name)
-          : ReplySpans(rendering, messages, compiled_->layout, program.name));
-  return TrainingText{std::move(rendering.text), std::move(spans)};
+  ASSIGN_OR_RETURN(const TemplateProgram* program, ProgramFor(conversation));
+  ASSIGN_OR_RETURN(TrainingText text,
+                   RenderWithSuitedArguments(*program, conversation));
+  if (program != &compiled_->usual)
+    text.findings.push_back(
+        {Finding::Kind::kCorrected,
+         "with tools, for which the tokenizer has a template of its own"});
+  return text;
 }
 
 absl::StatusOr<std::string> ChatTemplate::RenderPrompt(
@@ -230,9 +140,9 @@ absl::StatusOr<std::string> ChatTemplate::RenderPrompt(
 
 absl::StatusOr<std::string> ChatTemplate::Render(
     const Conversation& conversation, bool add_generation_prompt) const {
+  ASSIGN_OR_RETURN(const TemplateProgram* program, ProgramFor(conversation));
   ASSIGN_OR_RETURN(jinja::Rendering rendering,
-                   Run(compiled_->program, compiled_->tokens, conversation,
-                       add_generation_prompt));
+                   program->Run(conversation, add_generation_prompt));
   return std::move(rendering.text);
 }
 

@@ -5,28 +5,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "base/arithmetic.h"
 #include "base/status.h"
-#include "data/chat/conversation.h"
+#include "data/chat/template_program.h"
 
 namespace lockstep {
 
-// An empty one is undefined to the template.
-struct SpecialTokens {
-  std::string bos;
-  std::string eos;
-};
-
-struct TrainingText {
-  // Already holds any BOS: tokenize it with nothing added.
-  std::string text;
-  // Byte spans of `text`: ascending, disjoint and not empty.
-  std::vector<Range> trained;
-};
-
-// A Jinja chat template. docs/data-formats.md lists the subset and its limits.
+// A Jinja chat template, with any twin for conversations that have tools.
+// docs/data-formats.md lists the subset of Jinja and its limits.
 // Threading: immutable; copies are cheap, and threads may share one.
 // Errors: INVALID_ARGUMENT, naming the template and its line. Those of
 // rendering do not know the record's file and line: add them as context.
@@ -35,24 +21,29 @@ class ChatTemplate {
   // Also tries the template out, so one that cannot train fails here.
   static absl::StatusOr<ChatTemplate> Parse(std::string source,
                                             std::string_view name_for_errors,
-                                            SpecialTokens tokens);
+                                            const TemplateInputs& inputs);
 
-  // The template of a model or tokenizer folder, where chat_template.jinja wins
-  // over tokenizer_config.json; nullopt if it has none.
+  // The template of a model or tokenizer folder; nullopt if it has none.
   static absl::StatusOr<std::optional<ChatTemplate>> Load(
-      const std::string& folder, SpecialTokens tokens);
+      const std::string& folder, const TemplateInputs& inputs);
 
   // What a job may name: "chatml", "plain" or the path of a template file.
   static absl::StatusOr<ChatTemplate> Named(const std::string& name_or_path,
-                                            SpecialTokens tokens);
+                                            const TemplateInputs& inputs);
 
+  // Of the default template.
   const std::string& source() const;
+  // Of all that came with it too.
+  const TemplateSources& sources() const;
+  // Whether any template that may be used reads this variable.
+  bool Reads(std::string_view variable) const;
   // The text that ends an assistant turn, such as "<|im_end|>". Never empty.
   const std::string& end_of_turn() const;
 
   // Trains each assistant turn from after its header through its terminator,
-  // or else the {% generation %} blocks if the template has any. Refuses tool
-  // calls if the template never reads them.
+  // or else the {% generation %} blocks if the template has any. Tool calls'
+  // arguments take the form that the template prints rightly. The findings say
+  // what did not reach the text.
   absl::StatusOr<TrainingText> RenderForTraining(
       const Conversation& conversation) const;
 
@@ -66,8 +57,14 @@ class ChatTemplate {
  private:
   struct Compiled;
 
+  static absl::StatusOr<ChatTemplate> Compile(TemplateSources sources,
+                                              const TemplateInputs& inputs);
+
   explicit ChatTemplate(std::shared_ptr<const Compiled> compiled)
       : compiled_(std::move(compiled)) {}
+
+  absl::StatusOr<const TemplateProgram*> ProgramFor(
+      const Conversation& conversation) const;
 
   std::shared_ptr<const Compiled> compiled_;
 };

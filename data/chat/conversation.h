@@ -1,12 +1,18 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/chat/value.h"
 
 namespace lockstep {
+
+// The names that templates and datasets have for a message's reasoning.
+inline constexpr std::array<std::string_view, 3> kReasoningKeys = {
+    "reasoning_content", "thinking", "reasoning"};
 
 // All text is valid UTF-8.
 struct Message {
@@ -22,7 +28,9 @@ struct Message {
 
 struct Conversation {
   std::vector<Message> messages;
-  Value tools;  // A list of JSON schemas, or undefined.
+  Value tools;      // A list of JSON schemas, or undefined.
+  Value documents;  // A list of texts to answer from, or undefined.
+  Value variables;  // A dict of further inputs to the template, or undefined.
 
   bool operator==(const Conversation&) const = default;
 };

@@ -26,11 +26,15 @@ template <typename... Args>
   FailAt(0, format, std::forward<Args>(args)...);
 }
 
+inline std::string UnsupportedMessage(std::string_view what) {
+  return fmt::format(
+      "{} is not supported. Rewrite the template without it, or choose another "
+      "with data.chat_template",
+      what);
+}
+
 [[noreturn]] inline void Unsupported(std::string_view what, int line = 0) {
-  FailAt(line,
-         "{} is not supported. Rewrite the template without it, or choose "
-         "another with data.chat_template",
-         what);
+  throw Failure{UnsupportedMessage(what), line};
 }
 
 }  // namespace lockstep::jinja

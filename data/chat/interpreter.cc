@@ -290,6 +290,8 @@ class Interpreter {
         return MakeDict(node);
       case Kind::kNamespace:
         return MakeNamespace(node);
+      case Kind::kFailure:
+        Fail("{}", node.value.text());
       case Kind::kCapture:
         return Capture(node.children[0]);
       default:
@@ -331,8 +333,11 @@ class Interpreter {
     std::vector<Value> values;
     for (size_t i = 0; i < node.children.size(); i += 2) {
       keys.push_back(Evaluate(node.children[i]));
-      if (!keys.back().is_string()) Unsupported("a key that is not a string");
-      budget_.Scan(keys.back().text().size());
+      if (!keys.back().is_string() &&
+          keys.back().kind() != Value::Kind::kInteger)
+        Unsupported("a key that is neither a string nor an integer");
+      budget_.Scan(keys.back().is_string() ? keys.back().text().size()
+                                           : keys.size() * sizeof(Value));
       values.push_back(Evaluate(node.children[i + 1]));
     }
     return budget_.Admit(Value::Dict(std::move(keys), std::move(values)));

@@ -122,8 +122,7 @@ std::partial_ordering Order(const Value& left, const Value& right,
 
 bool Contains(const Value& whole, const Value& part, Budget& budget) {
   if (whole.is_dict()) {
-    budget.Scan(part.text().size());
-    return part.is_string() && whole[part.text()].is_defined();
+    return Item(whole, part, budget).is_defined();
   }
   if (whole.is_string() && part.is_string()) {
     budget.Scan(whole.text().size());
@@ -195,7 +194,11 @@ Value Item(const Value& object, const Value& key, Budget& budget) {
     budget.Scan(key.text().size());
     return object[key.text()];
   }
-  if (!key.is_integral() || object.is_dict()) return {};
+  if (!key.is_integral()) return {};
+  if (object.is_dict()) {
+    budget.Spend(object.keys().size());
+    return object.At(key);
+  }
   if (object.is_string()) {
     const Value stop = key.integer() == -1
                            ? Value::None()

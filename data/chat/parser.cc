@@ -4,7 +4,7 @@
 #include <charconv>
 #include <optional>
 
-#include "base/text.h"
+#include "base/text_decoder.h"
 #include "base/units.h"
 #include "data/chat/lexer.h"
 
@@ -139,6 +139,12 @@ class Parser {
     return node;
   }
 
+  Node FailWhenRun(std::string message) const {
+    Node node = Make(Kind::kFailure);
+    node.value = Value::String(std::move(message));
+    return node;
+  }
+
   Node Operation(Operator op, Node left, Node right) const {
     Node node = Make(Kind::kOperator, std::move(left), std::move(right));
     node.op = op;
@@ -202,6 +208,7 @@ class Parser {
     if (word == "for") return For();
     if (word == "set") return Set();
     if (word == "macro") return Macro();
+    if (word == "filter") return FilterBlock();
     if (word == "generation") return Generation();
     if (word == "break" || word == "continue") {
       if (!place_.can_break) FailAt(line, "'{}' is outside a loop", word);
@@ -266,6 +273,22 @@ class Parser {
       Expect("endset");
     }
     return node;
+  }
+
+  // The filters come before the block that they apply to.
+  Node FilterBlock() {
+    const size_t filters = at_;
+    while (Peek().kind != TokenKind::kClose && Peek().kind != TokenKind::kEnd)
+      ++at_;
+    Node text = Make(Kind::kCapture,
+                     Body({.captured = true, .scoped = true}, {"endfilter"}));
+    Expect("endfilter");
+    const size_t end = std::exchange(at_, filters);
+    text = FiltersAndTests(
+        BuiltinCall(Builtin::Kind::kFilter, Name(), std::move(text)));
+    CloseTag();
+    at_ = end;
+    return Make(Kind::kPrint, std::move(text));
   }
 
   Node Macro() {
@@ -415,8 +438,11 @@ class Parser {
   void Arguments(Node& call) {
     if (!Accept("(")) return;
     for (bool first = true; HasItem(")", first); first = false) {
-      if (Sees("*") || Sees("**")) {
-        Unsupported("unpacking arguments", Peek().line);
+      if (Accept("*") || Accept("**")) {
+        Expression();
+        Adopt(call, FailWhenRun(UnsupportedMessage("unpacking arguments")));
+        if (!call.names.empty()) call.names.emplace_back();
+        continue;
       }
       if (Sees("=", 1)) {
         call.names.push_back(Name());
@@ -436,8 +462,12 @@ class Parser {
     } else {
       Arguments(call);
     }
-    call.builtin = &RequireBuiltin(kind, name, call.children.size() - 1,
-                                   call.names, call.line);
+    try {
+      call.builtin =
+          &RequireBuiltin(kind, name, call.children.size() - 1, call.names);
+    } catch (const Failure& failure) {
+      return FailWhenRun(failure.message);
+    }
     return call;
   }
 
@@ -467,6 +497,10 @@ class Parser {
     while (true) {
       if (Accept("[")) {
         node = Subscript(std::move(node));
+      } else if (Sees("(")) {
+        Arguments(node);
+        node = FailWhenRun(
+            UnsupportedMessage("calling the result of an expression"));
       } else if (!Accept(".")) {
         return node;
       } else if (Peek().kind == TokenKind::kNumber) {

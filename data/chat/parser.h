@@ -30,6 +30,7 @@ struct Node {
     kOperator,    // Left and right of `op`.
     kChoice,      // Condition, then, otherwise.
     kBuiltin,     // The subject of `builtin`, then its arguments.
+    kFailure,     // None: `value` says what is not supported, if it is run.
     kCall,        // A variable that holds a macro, then its arguments.
     kNamespace,   // The first values of `names`.
     kCapture,     // A block, whose output is the value.
@@ -66,7 +67,8 @@ struct Program {
 inline constexpr int kLoopSlot = 0;  // That of the variable `loop`.
 inline constexpr int64_t kMaxTemplateBytes = 256 << 10;
 
-// Refuses what is malformed, too deep or not supported, naming the line.
+// Refuses what is malformed, too deep or not supported, naming the line. An
+// unknown filter, test or method is refused only when it is run.
 absl::StatusOr<Program> ParseProgram(std::string_view source,
                                      std::string_view name);
 

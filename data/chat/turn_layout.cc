@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/chat/python_string.h"
+#include "data/chat/value_parser.h"
 
 namespace lockstep {
 namespace {
@@ -54,15 +55,83 @@ std::optional<ProbedTurn> CutTurn(const jinja::Rendering& rendering,
   return std::nullopt;
 }
 
+Value ProbeValue(std::string_view json) {
+  return ParseValue(json, "").value_or(Value());
+}
+
+// A template that cannot print reasoning or a call has no header for it.
+std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
+                                      const Value& tools,
+                                      std::string_view prompt) {
+  static const Value kWithReasoning =
+      ProbeValue(R"({"reasoning_content": "ProbeWords"})");
+  static const Value kWithCall =
+      ProbeValue(R"({"tool_calls": [{"id": "probe0001", "type": "function",
+          "function": {"name": "ProbeWords", "arguments": {}}}]})");
+  const Message question = {"user", "ProbeQuestion"};
+  const Message call = {"assistant", "", kWithCall};
+  std::vector<std::string> headers;
+  for (const std::vector<Message>& messages :
+       {std::vector<Message>{question, {"assistant", "", kWithReasoning}},
+        {question, call},
+        {question,
+         call,
+         {"tool", "ProbeResult"},
+         {"assistant", "ProbeWords"}}}) {
+    const auto rendering = render({messages, tools}, false);
+    const auto turn =
+        rendering.ok() ? CutTurn(*rendering, messages.size() - 1, "ProbeWords")
+                       : std::nullopt;
+    if (turn) headers.push_back(HeaderOf(turn->opening, prompt));
+  }
+  return headers;
+}
+
+// The tag, such as <|user|>, that `text` starts with; or "".
+std::string_view LeadingTag(std::string_view text) {
+  constexpr size_t kMaxTagBytes = 64;
+  return text.starts_with('<')
+             ? text.substr(0, text.substr(0, kMaxTagBytes).find('>') + 1)
+             : "";
+}
+
+// The offset just past the header that comes first in `turn`, or kNowhere.
+size_t EndOfHeader(std::string_view turn,
+                   const std::vector<std::string>& headers) {
+  size_t begin = kNowhere;
+  size_t end = kNowhere;
+  for (const std::string& header : headers) {
+    if (const size_t at = FindText(turn, header); at < begin) {
+      begin = at;
+      end = at + header.size();
+    }
+  }
+  return end;
+}
+
 }  // namespace
 
 absl::StatusOr<TurnLayout> TurnLayout::Probe(const Renderer& render,
                                              std::string_view name) {
+  static const Value kTools = ProbeValue(R"([{"type": "function", "function": {
+      "name": "probe", "description": "A probe.", "parameters": {"type": "object",
+      "properties": {"x": {"type": "string", "description": "A value."}}, "required": ["x"]}}}])");
+  absl::StatusOr<TurnLayout> layout = ProbeWith({}, render, name);
+  if (layout.ok()) return layout;
+  // A template for tool use may not run without any.
+  absl::StatusOr<TurnLayout> with_tools = ProbeWith(kTools, render, name);
+  return with_tools.ok() ? with_tools : layout;
+}
+
+absl::StatusOr<TurnLayout> TurnLayout::ProbeWith(const Value& tools,
+                                                 const Renderer& render,
+                                                 std::string_view name) {
   const Conversation chat = {{{"user", "ProbeQuestionOne"},
                               {"assistant", "ProbeAnswerOne"},
                               {"user", "ProbeQuestionTwo"},
-                              {"assistant", "ProbeAnswerTwo"}}};
-  const Conversation question = {{chat.messages[0]}};
+                              {"assistant", "ProbeAnswerTwo"}},
+                             tools};
+  const Conversation question = {{chat.messages[0]}, tools};
   ASSIGN_OR_RETURN(const jinja::Rendering whole, render(chat, false));
   ASSIGN_OR_RETURN(const jinja::Rendering bare, render(question, false));
   ASSIGN_OR_RETURN(const jinja::Rendering prompted, render(question, true));
@@ -87,6 +156,7 @@ absl::StatusOr<TurnLayout> TurnLayout::Probe(const Renderer& render,
   if (layout.headers_[0].size() < layout.headers_[1].size()) {
     std::swap(layout.headers_[0], layout.headers_[1]);
   }
+  layout.other_headers_ = OtherHeaders(render, tools, prompt);
   for (const std::string_view ending :
        {Strip(middle->closing), Strip(last->closing), Strip(last->after),
         middle->closing}) {
@@ -97,6 +167,9 @@ absl::StatusOr<TurnLayout> TurnLayout::Probe(const Renderer& render,
     }
     return layout;
   }
+  layout.end_of_turn_ = LeadingTag(middle->after);
+  layout.is_ended_by_next_turn_ = true;
+  if (!layout.end_of_turn_.empty()) return layout;
   return InvalidArgument(
       "{} prints nothing after an assistant message, so a model could not "
       "learn to stop. End the turn with a token such as eos_token, and check "
@@ -109,18 +182,15 @@ std::optional<Range> TurnLayout::Reply(std::string_view text,
   if (turn.size() == 0) return std::nullopt;
   std::string_view reply = text.substr(turn.begin, turn.size());
   // The first turn's pass may print BOS or a system turn before its header.
-  size_t header_at = kNowhere;
-  size_t header_size = 0;
-  for (const std::string& header : headers_) {
-    if (const size_t at = FindText(reply, header); at < header_at) {
-      header_at = at;
-      header_size = header.size();
-    }
-  }
-  if (header_at == kNowhere) return std::nullopt;
-  reply.remove_prefix(header_at + header_size);
+  size_t header_end = EndOfHeader(reply, headers_);
+  if (header_end == kNowhere) header_end = EndOfHeader(reply, other_headers_);
+  if (header_end == kNowhere) return std::nullopt;
+  reply.remove_prefix(header_end);
 
   const int64_t begin = turn.end - std::ssize(reply);
+  if (is_ended_by_next_turn_)
+    return Range{begin,
+                 turn.end + std::ssize(LeadingTag(text.substr(turn.end)))};
   const std::string_view trimmed = StripRight(reply);
   const Range whole = {begin, begin + std::ssize(trimmed)};
   if (trimmed.ends_with(end_of_turn_) ||

@@ -28,17 +28,28 @@ class TurnLayout {
                                           std::string_view name);
 
   const std::string& end_of_turn() const { return end_of_turn_; }
+  // Whether a turn is ended only by the tag that opens the next, as in GLM's
+  // template. Nothing then ends the last one.
+  bool is_ended_by_next_turn() const { return is_ended_by_next_turn_; }
 
   // The part of an assistant's `turn` of `text` from after its header through
   // its terminator, or nullopt if it is not laid out as the probes were.
   std::optional<Range> Reply(std::string_view text, Range turn) const;
 
  private:
+  static absl::StatusOr<TurnLayout> ProbeWith(const Value& tools,
+                                              const Renderer& render,
+                                              std::string_view name);
+
   // Longest first. The last turn's may differ from the others'.
   std::vector<std::string> headers_;
+  // Of a turn with reasoning, with a call or after a result, if it has none of
+  // `headers_`.
+  std::vector<std::string> other_headers_;
   std::string end_of_turn_;
   // What ends the last turn instead, if that lacks end_of_turn_.
   std::string end_of_chat_;
+  bool is_ended_by_next_turn_ = false;
 };
 
 }  // namespace lockstep

@@ -9,6 +9,11 @@ namespace {
 
 constexpr size_t kMostKeysToScan = 16;
 
+const Value& ItemOrUndefined(std::span<const Value> items, size_t at) {
+  static const Value kUndefined;
+  return at < items.size() ? items[at] : kUndefined;
+}
+
 std::shared_ptr<const void> Borrow(const char* bytes) {
   return {std::shared_ptr<const void>(), bytes};
 }
@@ -23,8 +28,15 @@ struct Value::Container {
       return found == index->end() ? keys.size() : found->second;
     }
     size_t at = 0;
-    while (at < keys.size() && keys[at].text() != key) ++at;
+    while (at < keys.size() &&
+           (keys[at].text() != key || !keys[at].is_string()))
+      ++at;
     return at;
+  }
+
+  size_t Find(const Value& key) const {
+    return key.is_string() ? Find(key.text())
+                           : std::ranges::find(keys, key) - keys.begin();
   }
 
   void Measure() {
@@ -71,9 +83,10 @@ Value Value::Dict(std::vector<Value> keys, std::vector<Value> values) {
   dict->keys.reserve(keys.size());
   dict->items.reserve(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
-    const size_t at = dict->Find(keys[i].text());
+    const size_t at = dict->Find(keys[i]);
     if (at == dict->keys.size()) {
-      if (dict->index) dict->index->emplace(keys[i].text(), at);
+      if (dict->index && keys[i].is_string())
+        dict->index->emplace(keys[i].text(), at);
       dict->keys.push_back(std::move(keys[i]));
       dict->items.emplace_back();
     }
@@ -99,11 +112,22 @@ std::span<const Value> Value::keys() const {
 }
 
 const Value& Value::operator[](std::string_view key) const {
-  static const Value kUndefined;
-  if (!is_dict()) return kUndefined;
-  const Container& dict = *container();
-  const size_t at = dict.Find(key);
-  return at < dict.items.size() ? dict.items[at] : kUndefined;
+  return is_dict() ? ItemOrUndefined(items(), container()->Find(key))
+                   : ItemOrUndefined({}, 0);
+}
+
+const Value& Value::At(const Value& key) const {
+  return is_dict() ? ItemOrUndefined(items(), container()->Find(key))
+                   : ItemOrUndefined({}, 0);
+}
+
+Value Value::With(std::string_view key, Value value) const {
+  std::vector<Value> new_keys(keys().begin(), keys().end());
+  std::vector<Value> values(items().begin(),
+                            items().begin() + std::ssize(new_keys));
+  new_keys.push_back(String(std::string(key)));
+  values.push_back(std::move(value));
+  return Dict(std::move(new_keys), std::move(values));
 }
 
 Value Value::Substring(std::string_view part) const {
@@ -142,7 +166,7 @@ bool Value::operator==(const Value& other) const {
   if (container() == nullptr) return !has_value() || number_ == other.number_;
   if (items().size() != other.items().size()) return false;
   for (size_t i = 0; i < items().size(); ++i) {
-    const Value& twin = is_dict() ? other[keys()[i].text()] : other.items()[i];
+    const Value& twin = is_dict() ? other.At(keys()[i]) : other.items()[i];
     if (items()[i] != twin) return false;
   }
   return true;

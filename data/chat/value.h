@@ -46,7 +46,8 @@ class Value {
   // Undefined, remembering for errors the borrowed `name` that was asked for.
   static Value Missing(std::string_view name);
   static Value List(std::vector<Value> items, Kind kind = Kind::kList);
-  // The keys are strings. A repeated one has its first place and last value.
+  // The keys are strings or integers. A repeated one has its first place and
+  // last value.
   static Value Dict(std::vector<Value> keys, std::vector<Value> values);
 
   Kind kind() const { return kind_; }
@@ -77,6 +78,9 @@ class Value {
   std::span<const Value> keys() const;
   // A dict's value for `key`. Undefined if it has none, or is no dict.
   const Value& operator[](std::string_view key) const;
+  const Value& At(const Value& key) const;
+  // This dict, or else an empty one, with `key` set to `value`.
+  Value With(std::string_view key, Value value) const;
 
   // `part`, which lies within text(), as a string that shares its storage.
   Value Substring(std::string_view part) const;

@@ -35,21 +35,21 @@ class ValueBuilder final : public Json::json_sax_t {
   bool start_array(size_t /*size*/) override { return Open(); }
   bool end_object() override {
     Level level = Close();
-    return Add(Value::Dict(std::move(level.keys), std::move(level.items)));
+    Value dict = Value::Dict(level.keys, std::move(level.items));
+    if (dict.keys().size() < level.keys.size()) {
+      repeated_key_ =
+          std::ranges::mismatch(level.keys, dict.keys()).in1->text();
+    }
+    return Add(std::move(dict));
   }
   bool end_array() override { return Add(Value::List(Close().items)); }
 
   bool parse_error(size_t position, const std::string& /*token*/,
                    const Json::exception& error) override {
-    // The library's message is "[its id] where - what; last read: '...'".
-    std::string_view cause = error.what();
-    cause = cause.substr(0, cause.find("; last read")).substr(0, 300);
-    const size_t dash = cause.find(" - ");
-    cause.remove_prefix(dash == cause.npos ? cause.find("] ") + 2 : dash + 3);
     problem_ = fmt::format(
         "this is not valid JSON ({}). Repair it: JSON has double quotes, and "
         "no comments, trailing commas or NaN",
-        RepairUtf8(cause));
+        Excerpt(error.what(), kMaxJsonErrorBytes));
     problem_offset_ = position - 1;
     return false;
   }
@@ -57,6 +57,7 @@ class ValueBuilder final : public Json::json_sax_t {
   const Value& result() const { return open_.front().items.front(); }
   const std::string& problem() const { return problem_; }
   size_t problem_offset() const { return problem_offset_; }
+  const std::string& repeated_key() const { return repeated_key_; }
 
  private:
   struct Level {
@@ -90,19 +91,30 @@ class ValueBuilder final : public Json::json_sax_t {
   int64_t count_ = 0;
   std::string problem_;
   size_t problem_offset_ = 0;
+  std::string repeated_key_;
 };
 
 }  // namespace
 
 absl::StatusOr<Value> ParseValue(std::string_view json, std::string_view path,
-                                 int64_t first_line) {
+                                 int64_t first_line,
+                                 std::string* repeated_key) {
   ValueBuilder builder;
-  if (Json::sax_parse(json, &builder)) return builder.result();
+  if (Json::sax_parse(json, &builder)) {
+    if (repeated_key != nullptr) *repeated_key = builder.repeated_key();
+    return builder.result();
+  }
   const std::string_view before = json.substr(0, builder.problem_offset());
   return InvalidArgument(
       "{}:{}: {}.", path,
       first_line + std::count(before.begin(), before.end(), '\n'),
       builder.problem());
+}
+
+Value UnwrapJson(const Value& value) {
+  return value.is_string() && value.Truth()
+             ? ParseValue(value.text(), "").value_or(value)
+             : value;
 }
 
 }  // namespace lockstep

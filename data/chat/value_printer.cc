@@ -66,7 +66,9 @@ bool AppendJsonContainer(const Value& value, const JsonStyle& style, int level,
     if (i != order.front()) out += style.item_separator;
     break_line(level + 1);
     if (value.is_dict()) {
-      AppendJsonString(value.keys()[i].text(), style.ensure_ascii, out);
+      const Value& key = value.keys()[i];
+      AppendJsonString(key.is_string() ? key.text() : PrintNumber(key),
+                       style.ensure_ascii, out);
       out += style.key_separator;
     }
     if (!AppendJson(value.items()[i], style, level + 1, out)) return false;
@@ -134,7 +136,7 @@ bool AppendRepr(const Value& value, std::string& out) {
     for (size_t i = 0; i < value.items().size(); ++i) {
       if (i > 0) out += ", ";
       if (value.is_dict()) {
-        AppendQuoted(value.keys()[i].text(), out);
+        AppendRepr(value.keys()[i], out);
         out += ": ";
       }
       if (!AppendRepr(value.items()[i], out)) return false;

@@ -1,6 +1,5 @@
 #include "data/records/byte_stream.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -114,8 +113,8 @@ ByteStream::ByteStream(std::string path, UniqueFd fd)
 ByteStream::~ByteStream() = default;
 
 absl::StatusOr<std::unique_ptr<ByteStream>> ByteStream::Open(
-    const std::string& path) {
-  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDONLY));
+    const std::string& path, Pipes pipes) {
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenToRead(path, pipes));
   struct stat facts = {};
   if (fstat(fd.get(), &facts) != 0) return SystemError("read", path);
   std::unique_ptr<ByteStream> stream(new ByteStream(path, std::move(fd)));

@@ -18,7 +18,7 @@ class ByteStream {
   class Decoder;
 
   static absl::StatusOr<std::unique_ptr<ByteStream>> Open(
-      const std::string& path);
+      const std::string& path, Pipes pipes);
   ~ByteStream();
 
   // The next kChunkBytes. Fewer only at the end, and then none.

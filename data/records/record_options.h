@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/file.h"
 #include "base/status.h"
 
 namespace lockstep {
@@ -41,6 +42,9 @@ struct FieldMap {
 struct RecordOptions {
   RecordFormat format = RecordFormat::kAuto;
   FieldMap fields;
+  // Go on after a record that is broken, where the next one can be found.
+  bool skips_bad_records = false;
+  Pipes pipes = Pipes::kRefused;
 };
 
 // The format that is given or that the mapped fields imply, or else kAuto.
@@ -52,6 +56,8 @@ struct RawRecord {
   std::string bytes;
   int64_t line = 1;  // Where it starts.
   bool is_plain_text = false;
+  // Why it could not be cut out whole. Only where bad records are skipped.
+  absl::Status damage;
 };
 
 }  // namespace lockstep

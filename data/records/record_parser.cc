@@ -1,43 +1,16 @@
 #include "data/records/record_parser.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "base/text.h"
 #include "data/chat/python_string.h"
 #include "data/chat/value_parser.h"
+#include "data/records/record_flags.h"
+#include "data/records/record_keys.h"
 #include "data/records/turn_parser.h"
 
 namespace lockstep {
 namespace {
-
-// A key that itself has dots in it wins over the path.
-Value Follow(Value value, std::string_view path) {
-  while (value.is_defined()) {
-    if (value[path].is_defined()) return value[path];
-    const std::string_view step = path.substr(0, path.find('.'));
-    size_t index = 0;
-    const auto [end, error] = std::from_chars(step.begin(), step.end(), index);
-    const bool is_index = value.is_list() && error == std::errc() &&
-                          end == step.end() && index < value.items().size();
-    value = Value(is_index ? value.items()[index] : value[step]);
-    if (step.size() == path.size()) break;
-    path.remove_prefix(step.size() + 1);
-  }
-  return value;
-}
-
-std::string DescribeKeys(const Value& record) {
-  constexpr size_t kMostKeys = 12;
-  std::string list;
-  for (size_t i = 0; i < std::min(kMostKeys, record.keys().size()); ++i) {
-    list += fmt::format("{}\"{}\"", i == 0 ? "" : ", ",
-                        RepairUtf8(record.keys()[i].text().substr(0, 40)));
-    if (!record.items()[i].has_value()) list += " (null)";
-  }
-  if (record.keys().size() > kMostKeys) list += " and more";
-  return list.empty() ? "it is empty" : "it has " + list;
-}
 
 absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
   const auto has = [&](std::string_view key) {
@@ -54,12 +27,17 @@ absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
     fits.push_back(RecordFormat::kPromptCompletion);
   }
   if (fits.size() == 1) return fits[0];
+  if (fits.empty() && has("chosen")) {
+    return InvalidArgument(
+        "the record has `chosen`, which is preference (DPO) data. To train on "
+        "the chosen answers, map them under the source's `fields`.");
+  }
   if (fits.empty()) {
     return InvalidArgument(
         "the record has no known shape: {}. It needs text, messages, "
         "conversations, instruction and output, or prompt and completion. Map "
         "other names under the source's `fields`.",
-        DescribeKeys(record));
+        RecordKeys(record).Describe());
   }
   std::vector<std::string> names(fits.size());
   std::transform(fits.begin(), fits.end(), names.begin(),
@@ -67,7 +45,7 @@ absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
   return InvalidArgument(
       "the record could be {}: {}. Set the source's `format` to the one you "
       "mean.",
-      ListAlternatives(names), DescribeKeys(record));
+      ListAlternatives(names), RecordKeys(record).Describe());
 }
 
 // One part of a record.
@@ -81,10 +59,19 @@ struct Field {
 // Reads a record's parts from where a FieldMap says they are.
 class ExampleBuilder {
  public:
-  ExampleBuilder(const Value& record, const FieldMap& fields)
-      : record_(record), fields_(fields) {}
+  ExampleBuilder(const Value& record, const FieldMap& fields,
+                 Findings& findings)
+      : record_(record), keys_(record), fields_(fields), findings_(findings) {}
 
-  absl::StatusOr<Example> Build(RecordFormat format) const {
+  absl::StatusOr<Example> Build(RecordFormat format) {
+    ASSIGN_OR_RETURN(Example example, Read(format));
+    RefuseChangedMeaning(keys_, answers_, findings_);
+    keys_.NoteUnused(findings_);
+    return example;
+  }
+
+ private:
+  absl::StatusOr<Example> Read(RecordFormat format) {
     if (format == RecordFormat::kAlpaca) return Alpaca();
     if (format == RecordFormat::kPromptCompletion) return PromptCompletion();
     if (format == RecordFormat::kMessages) return Chat("messages");
@@ -93,12 +80,40 @@ class ExampleBuilder {
     return Document{std::move(text)};
   }
 
- private:
   Field Find(std::string_view part, const std::optional<std::string>& mapped,
-             std::string_view usual = {}) const {
+             std::string_view usual = {}) {
     std::string_view path = usual.empty() ? part : usual;
     if (mapped) path = *mapped;
-    return {part, path, mapped.has_value(), Follow(record_, path)};
+    return {part, path, mapped.has_value(), keys_.Take(path)};
+  }
+
+  // Unless it is mapped, it may also go by `alias`, and be in any case.
+  Field FindOptional(std::string_view part,
+                     const std::optional<std::string>& mapped,
+                     std::string_view alias) {
+    Field field = Find(part, mapped);
+    for (const std::string_view name : {part, alias}) {
+      if (mapped || !IsFiller(field.value) || !keys_.Peek(name).is_string())
+        continue;
+      field = {part, name, false, keys_.TakeAnyCase(name)};
+      NoteCorrected(name);
+    }
+    return field;
+  }
+
+  void NoteCorrected(std::string_view key) {
+    findings_.push_back(
+        {Finding::Kind::kCorrected, fmt::format("with `{}`", key)});
+  }
+
+  void RefuseBeside(std::initializer_list<std::string_view> keys,
+                    std::string_view other, std::string_view advice) {
+    for (const std::string_view key : keys) {
+      if (!UnwrapJson(keys_.TakeAnyCase(key)).Truth()) continue;
+      findings_.push_back({Finding::Kind::kRefusal,
+                           fmt::format("with `{}` beside {}", key, other),
+                           std::string(advice)});
+    }
   }
 
   absl::Status Require(const Field& field) const {
@@ -106,7 +121,7 @@ class ExampleBuilder {
     return InvalidArgument(
         "the record has no \"{}\": {}. Add it, or set fields.{} to where it "
         "is.",
-        field.path, DescribeKeys(record_), field.part);
+        field.path, keys_.Describe(), field.part);
   }
 
   absl::StatusOr<std::string> Text(const Field& field) const {
@@ -127,30 +142,62 @@ class ExampleBuilder {
     return field.value.has_value() ? Text(field) : std::string();
   }
 
-  absl::StatusOr<std::vector<Message>> Turns(const Field& field) const {
+  absl::StatusOr<std::vector<Message>> Turns(const Field& field) {
     RETURN_IF_ERROR(Require(field));
-    return ParseTurns(field.value, field.path);
+    return ParseTurns(field.value, field.path, findings_);
   }
 
-  absl::StatusOr<Value> Tools() const {
-    Value tools = record_["tools"];
-    // Tables store schemas as JSON text, since they differ from row to row.
-    if (tools.is_string() && tools.Truth()) {
-      tools = ParseValue(tools.text(), "tools").value_or(tools);
+  // OpenAI's older `functions` lists the schemas without their wrapper.
+  absl::StatusOr<Value> Tools() {
+    std::vector<Value> tools;
+    for (const std::string_view key : {"tools", "functions"}) {
+      const Value list = UnwrapJson(keys_.Peek(key));
+      // In a dataset about code, `functions` may be anything.
+      if (key == "functions" &&
+          (list.items().empty() || !list.items()[0].is_dict()))
+        continue;
+      keys_.TakeAnyCase(key);
+      if (!list.Truth()) continue;
+      if (!list.is_list() ||
+          !std::ranges::all_of(list.items(), &Value::is_dict)) {
+        return InvalidArgument(
+            "\"{}\" is not a list of objects. List each tool's JSON schema.",
+            key);
+      }
+      if (key == "functions") NoteCorrected(key);
+      for (const Value& tool : list.items()) {
+        tools.push_back(key == "tools" || tool["function"].is_dict()
+                            ? tool
+                            : Value()
+                                  .With("type", Value::View("function"))
+                                  .With("function", tool));
+      }
     }
-    if (!tools.Truth()) return Value();
-    if (tools.is_list() &&
-        std::all_of(tools.items().begin(), tools.items().end(),
-                    [](const Value& tool) { return tool.is_dict(); })) {
-      return tools;
-    }
-    return InvalidArgument(
-        "\"tools\" is not a list of objects. List each tool's JSON schema.");
+    return tools.empty() ? Value() : Value::List(std::move(tools));
   }
 
-  // Adds the record's system prompt and tools.
-  absl::StatusOr<Example> Complete(std::vector<Message> messages) const {
-    const Field field = Find("system", fields_.system);
+  absl::StatusOr<Value> Variables() {
+    const Value given = UnwrapJson(keys_.TakeAnyCase("chat_template_kwargs"));
+    if (!given.Truth()) return Value();
+    if (!given.is_dict()) {
+      return InvalidArgument(
+          "\"chat_template_kwargs\" is {}. Make it an object.",
+          given.Describe());
+    }
+    NoteCorrected("chat_template_kwargs");
+    std::vector<Value> names;
+    std::vector<Value> values;
+    for (size_t i = 0; i < given.keys().size(); ++i) {
+      if (!given.items()[i].has_value()) continue;
+      names.push_back(given.keys()[i]);
+      values.push_back(given.items()[i]);
+    }
+    return Value::Dict(std::move(names), std::move(values));
+  }
+
+  // Adds what the record has for the template besides its messages.
+  absl::StatusOr<Example> Complete(std::vector<Message> messages) {
+    const Field field = FindOptional("system", fields_.system, "system_prompt");
     ASSIGN_OR_RETURN(std::string system, OptionalText(field));
     if (!system.empty() && messages.front().role != "system") {
       messages.insert(messages.begin(), {"system", std::move(system)});
@@ -159,21 +206,34 @@ class ExampleBuilder {
           "\"{}\" differs from the record's system message. Keep only one.",
           field.path);
     }
-    ASSIGN_OR_RETURN(Value tools, Tools());
-    return Conversation{std::move(messages), std::move(tools)};
+    Conversation conversation = {std::move(messages)};
+    ASSIGN_OR_RETURN(conversation.tools, Tools());
+    ASSIGN_OR_RETURN(conversation.variables, Variables());
+    if (keys_.Peek("documents").is_list()) {
+      conversation.documents = keys_.TakeAnyCase("documents");
+      NoteCorrected("documents");
+    }
+    RefuseBeside({"history"}, "a list of messages",
+                 "Make it the first messages of that list.");
+    return conversation;
   }
 
-  absl::StatusOr<Example> Chat(std::string_view usual_name) const {
-    ASSIGN_OR_RETURN(std::vector<Message> messages,
-                     Turns(Find("messages", fields_.messages, usual_name)));
+  absl::StatusOr<Example> Chat(std::string_view usual_name) {
+    const Field field = Find("messages", fields_.messages, usual_name);
+    answers_ = field.value;
+    ASSIGN_OR_RETURN(std::vector<Message> messages, Turns(field));
     return Complete(std::move(messages));
   }
 
   // The exchanges that some Alpaca sets put before the instruction.
-  absl::StatusOr<std::vector<Message>> History() const {
-    const Value& history = record_["history"];
+  absl::StatusOr<std::vector<Message>> History() {
+    const Value history = UnwrapJson(keys_.TakeAnyCase("history"));
+    if (history.Truth() && !record_["history"].is_list())
+      NoteCorrected("history");
     std::vector<Message> messages;
-    for (const Value& exchange : history.items()) {
+    for (const Value& exchange : history.is_list() || !history.Truth()
+                                     ? history.items()
+                                     : std::span(&history, 1)) {
       const std::span<const Value> pair = exchange.items();
       if (!exchange.is_list() || pair.size() != 2 || !pair[0].is_string() ||
           !pair[1].is_string()) {
@@ -187,12 +247,20 @@ class ExampleBuilder {
     return messages;
   }
 
-  absl::StatusOr<Example> Alpaca() const {
+  absl::StatusOr<Example> Alpaca() {
     ASSIGN_OR_RETURN(std::string request,
                      Text(Find("instruction", fields_.instruction)));
-    ASSIGN_OR_RETURN(const std::string input,
-                     OptionalText(Find("input", fields_.input)));
-    ASSIGN_OR_RETURN(std::string output, Text(Find("output", fields_.output)));
+    const Field answer = Find("output", fields_.output);
+    answers_ = answer.value;
+    ASSIGN_OR_RETURN(std::string output, Text(answer));
+    ASSIGN_OR_RETURN(
+        const std::string input,
+        OptionalText(FindOptional("input", fields_.input, "context")));
+    if (!fields_.input)
+      RefuseBeside({"context"},
+                   "an instruction that cannot take it as its input",
+                   "Set fields.input to the one text that belongs after the "
+                   "instruction.");
     if (!Strip(input).empty()) {
       request.append(request.empty() ? "" : "\n\n").append(input);
     }
@@ -202,9 +270,10 @@ class ExampleBuilder {
     return Complete(std::move(messages));
   }
 
-  absl::StatusOr<Example> PromptCompletion() const {
+  absl::StatusOr<Example> PromptCompletion() {
     const Field prompt = Find("prompt", fields_.prompt);
     const Field completion = Find("completion", fields_.completion);
+    answers_ = completion.value;
     if (prompt.value.is_list() || completion.value.is_list()) {
       ASSIGN_OR_RETURN(std::vector<Message> messages, Turns(prompt));
       ASSIGN_OR_RETURN(std::vector<Message> replies, Turns(completion));
@@ -217,6 +286,11 @@ class ExampleBuilder {
           "a prompt that is a string has no place for fields.system. Map "
           "instruction and output instead, which use the chat template.");
     }
+    RefuseBeside(
+        {"system", "system_prompt", "history", "tools", "functions"},
+        "a prompt that is a string, which has no place for it",
+        "Put it in the prompt, or map the prompt and completion as "
+        "fields.instruction and fields.output, which use the chat template.");
     Completion pair;
     ASSIGN_OR_RETURN(pair.prompt, Text(prompt));
     ASSIGN_OR_RETURN(pair.completion, Text(completion));
@@ -224,27 +298,38 @@ class ExampleBuilder {
   }
 
   const Value& record_;
+  RecordKeys keys_;
   const FieldMap& fields_;
+  Findings& findings_;
+  Value answers_;  // What the trained text of a chat or completion came from.
 };
 
 absl::StatusOr<Example> ToExample(const Value& record,
-                                  const RecordOptions& options) {
+                                  const RecordOptions& options,
+                                  Findings& findings) {
   ASSIGN_OR_RETURN(RecordFormat format, ImpliedFormat(options));
   if (format == RecordFormat::kAuto) {
     ASSIGN_OR_RETURN(format, DetectFormat(record));
   }
-  return ExampleBuilder(record, options.fields).Build(format);
+  return ExampleBuilder(record, options.fields, findings).Build(format);
 }
 
 }  // namespace
 
 absl::StatusOr<Example> ParseRecord(const RawRecord& record,
                                     const RecordOptions& options,
-                                    std::string_view path) {
+                                    std::string_view path, Findings& findings) {
+  RETURN_IF_ERROR(record.damage);
   if (record.is_plain_text) return Document{record.bytes};
+  std::string repeated_key;
   ASSIGN_OR_RETURN(const Value value,
-                   ParseValue(record.bytes, path, record.line));
-  absl::StatusOr<Example> example = ToExample(value, options);
+                   ParseValue(record.bytes, path, record.line, &repeated_key));
+  if (!repeated_key.empty()) {
+    findings.push_back({Finding::Kind::kUnusedKey,
+                        fmt::format("all but the last \"{}\" of an object",
+                                    Excerpt(repeated_key))});
+  }
+  absl::StatusOr<Example> example = ToExample(value, options, findings);
   if (example.ok()) return example;
   return WithContext(fmt::format("{}:{}", path, record.line), example.status());
 }

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "data/chat/conversation.h"
+#include "data/finding.h"
 #include "data/records/record_options.h"
 
 namespace lockstep {
@@ -29,9 +30,10 @@ struct Completion {
 using Example = std::variant<Document, Completion, Conversation>;
 
 // A piece of plain text becomes a Document as it is. Safe to call from many
-// threads. Errors name `path`, the line, the cause and the fix.
+// threads. Errors name `path`, the line, the cause and the fix. Each key of the
+// record is either in the example or in `findings`.
 absl::StatusOr<Example> ParseRecord(const RawRecord& record,
                                     const RecordOptions& options,
-                                    std::string_view path);
+                                    std::string_view path, Findings& findings);
 
 }  // namespace lockstep

@@ -30,11 +30,17 @@ bool LooksLikeRecords(std::string_view text) {
   return accept('"') && accept(':');
 }
 
-absl::StatusOr<bool> IsJson(const std::string& path, std::string_view start) {
+bool IsJson(const std::string& path, RecordFormat format,
+            const FieldMap& fields) {
+  if (format != RecordFormat::kAuto || fields.system)
+    return format != RecordFormat::kText;
   const std::string extension = ExtensionOf(path);
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") {
-    return true;
-  }
+  return extension == ".jsonl" || extension == ".ndjson" ||
+         extension == ".json";
+}
+
+absl::Status CheckIsProse(const std::string& path, std::string_view start) {
+  const std::string extension = ExtensionOf(path);
   if (LooksLikeRecords(start)) {
     return InvalidArgument(
         "{} holds JSON but is not named .jsonl or .json. Rename it or set the "
@@ -47,7 +53,13 @@ absl::StatusOr<bool> IsJson(const std::string& path, std::string_view start) {
         "--ojsonl cat`, or set `format: text` to train on the raw rows.",
         path, extension.substr(1));
   }
-  return false;
+  if (extension == ".parquet" || extension == ".arrow") {
+    return InvalidArgument(
+        "{} is a binary table. Convert it to JSONL, for example with the "
+        "datasets library's to_json.",
+        path);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -56,14 +68,26 @@ absl::StatusOr<RecordReader> RecordReader::Open(const std::string& path,
                                                 const RecordOptions& options) {
   const absl::StatusOr<RecordFormat> format = ImpliedFormat(options);
   RETURN_IF_ERROR(WithContext(path, format.status()));
-  ASSIGN_OR_RETURN(TextStream stream, TextStream::Open(path));
-  ASSIGN_OR_RETURN(std::string start, stream.Read());
-  bool is_json = *format != RecordFormat::kText;
-  if (*format == RecordFormat::kAuto && !options.fields.system) {
-    ASSIGN_OR_RETURN(is_json, IsJson(path, start));
+  const bool is_json = IsJson(path, *format, options.fields);
+  const bool guessed = !is_json && *format == RecordFormat::kAuto;
+  // The JSON parser finds bad bytes too, and blames only their own record.
+  ASSIGN_OR_RETURN(TextStream stream,
+                   TextStream::Open(path, options.pipes,
+                                    is_json && options.skips_bad_records
+                                        ? TextDecoder::BadBytes::kKept
+                                        : TextDecoder::BadBytes::kRefused));
+  absl::StatusOr<std::string> start = stream.Read();
+  if (start.value_or("").starts_with(
+          "version https://git-lfs.github.com/spec/")) {
+    return InvalidArgument(
+        "{} is a Git LFS pointer, not the data. Fetch the real file with `git "
+        "lfs pull`.",
+        path);
   }
-  RecordReader reader(std::move(stream), std::move(start));
-  if (is_json) reader.splitter_.emplace(path);
+  if (guessed) RETURN_IF_ERROR(CheckIsProse(path, start.value_or("")));
+  RETURN_IF_ERROR(start.status());
+  RecordReader reader(std::move(stream), *std::move(start));
+  if (is_json) reader.splitter_.emplace(path, options.skips_bad_records);
   return reader;
 }
 
@@ -94,11 +118,11 @@ absl::StatusOr<std::optional<RawRecord>> RecordReader::NextJson() {
     ASSIGN_OR_RETURN(std::optional<RawRecord> record, splitter_->Split(rest));
     used_ = buffer_.size() - rest.size();
     if (record) return record;
+    if (!rest.empty()) continue;
     ASSIGN_OR_RETURN(buffer_, stream_.Read());
     used_ = 0;
   }
-  RETURN_IF_ERROR(splitter_->Finish());
-  return std::nullopt;
+  return splitter_->Finish();
 }
 
 }  // namespace lockstep

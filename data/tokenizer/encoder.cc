@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/units.h"
 #include "data/tokenizer/characters.h"
@@ -11,6 +12,11 @@ namespace {
 
 // Offsets are 32 bits, and normalizing can triple a text.
 constexpr int64_t kMaxTextBytes = 1 << 30;
+
+// Merging takes some 40 bytes for each byte, so a longer word goes in windows.
+constexpr size_t kWindowBytes = 64 << 10;
+// The tokens this near a window's end may change with what follows it.
+constexpr size_t kWindowMarginBytes = 4 << 10;
 
 }  // namespace
 
@@ -138,6 +144,8 @@ class Encoder::Stages {
   void EncodeWord(const TextSpan& span, size_t begin, size_t end) {
     const std::string_view word(span.text.data() + begin, end - begin);
     if (word.size() > WordCache::kMaxWordBytes) {
+      if (word.size() > kWindowBytes && EncodeInWindows(span.Slice(begin, end)))
+        return;
       MergeWord(word);
     } else {
       const WordCache::Key key = WordCache::KeyOf(word);
@@ -156,15 +164,68 @@ class Encoder::Stages {
     }
   }
 
+  // BPE gives a run of tokens if and only if it gives each neighbouring pair of
+  // them for that pair's own text. So windows that pass this check where they
+  // meet have the ids of the whole word. If one fails, nothing is emitted.
+  bool EncodeInWindows(const TextSpan& word) {
+    const std::string_view text = word.text;
+    const size_t ids_before = ids_->size();
+    const size_t ends_before = tracking() ? options_.ends->size() : 0;
+    const auto is_between_characters = [&](size_t at) {
+      return at == text.size() || pipeline_.byte_level ||
+             !IsContinuationByte(text[at]);
+    };
+    size_t last_token = 0;  // Where the last one that was emitted starts.
+    for (size_t done = 0; done < text.size();) {
+      size_t end = std::min(text.size(), done + kWindowBytes);
+      while (!is_between_characters(end)) --end;
+      MergeSymbols(text.substr(done, end - done));
+      std::vector<Symbol> kept = std::move(symbols_);
+      const auto is_cut = [&](const Symbol& symbol) {
+        return is_between_characters(done + symbol.end);
+      };
+      while (end < text.size() && !kept.empty() &&
+             (done + kept.back().end + kWindowMarginBytes > end ||
+              !is_cut(kept.back()))) {
+        kept.pop_back();
+      }
+      const auto first = std::ranges::find_if(kept, is_cut);
+      if (first == kept.end() ||
+          !StaysApart(text.substr(last_token, done + first->end - last_token),
+                      done - last_token)) {
+        ids_->resize(ids_before);
+        if (tracking()) options_.ends->resize(ends_before);
+        return false;
+      }
+      size_t cut = done;
+      for (const Symbol& symbol : kept) {
+        Emit(symbol.id, word, done + symbol.end);
+        if (is_cut(symbol)) last_token = std::exchange(cut, done + symbol.end);
+      }
+      done = end == text.size() ? end : cut;
+    }
+    return true;
+  }
+
+  // Whether merging `text` leaves no token that spans the offset `cut`.
+  bool StaysApart(std::string_view text, size_t cut) {
+    MergeSymbols(text);
+    return cut == 0 || std::ranges::count(symbols_, cut, &Symbol::end) > 0;
+  }
+
   // Leaves the word's tokens in `symbols_`.
   void MergeWord(std::string_view word) {
-    symbols_.clear();
     if (pipeline_.prefers_whole_words) {
       if (const auto id = pipeline_.vocab.Find(SpellBytes(word))) {
-        symbols_.push_back({*id, static_cast<uint32_t>(word.size())});
+        symbols_ = {{*id, static_cast<uint32_t>(word.size())}};
         return;
       }
     }
+    MergeSymbols(word);
+  }
+
+  void MergeSymbols(std::string_view word) {
+    symbols_.clear();
     for (uint32_t offset = 0; offset < word.size();) {
       if (!pipeline_.byte_level && !IsContinuationByte(word[offset])) {
         const uint32_t size = CharacterAt(word, offset).size;

@@ -61,9 +61,10 @@ bool MayTouchNormalizedToken(const Pipeline& pipeline, std::string_view text,
 
 }  // namespace
 
-size_t LastSafeCut(const Pipeline& pipeline, std::string_view text) {
+size_t LastSafeCut(const Pipeline& pipeline, std::string_view text,
+                   size_t from) {
   // The end is never safe, since what follows it is unknown.
-  for (size_t cut = text.empty() ? 0 : text.size() - 1; cut > 0; --cut) {
+  for (size_t cut = text.empty() ? 0 : text.size() - 1; cut > from; --cut) {
     const Character after = CharacterAt(text, cut);
     if (after.size == 0) continue;
     const Character before = CharacterBefore(text, cut);

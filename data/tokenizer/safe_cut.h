@@ -8,6 +8,7 @@
 namespace lockstep {
 
 // See Tokenizer::SafeCut.
-size_t LastSafeCut(const Pipeline& pipeline, std::string_view text);
+size_t LastSafeCut(const Pipeline& pipeline, std::string_view text,
+                   size_t from);
 
 }  // namespace lockstep

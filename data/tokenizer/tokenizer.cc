@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/file.h"
-#include "base/text.h"
+#include "base/text_decoder.h"
 #include "data/tokenizer/safe_cut.h"
 #include "data/tokenizer/tokenizer_json.h"
 
@@ -98,8 +98,8 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids) const {
 
 std::string Tokenizer::fingerprint() const { return pipeline_->fingerprint; }
 
-size_t Tokenizer::SafeCut(std::string_view text) const {
-  return LastSafeCut(*pipeline_, text);
+size_t Tokenizer::SafeCut(std::string_view text, size_t from) const {
+  return LastSafeCut(*pipeline_, text, from);
 }
 
 }  // namespace lockstep

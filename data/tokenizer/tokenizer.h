@@ -58,8 +58,9 @@ class Tokenizer {
   // The last offset at which `text` is known to be safe to cut, or 0: encoding
   // the parts, the later ones with `continues`, gives the ids of the whole,
   // whatever follows `text`. `text` starts at the document's start or at an
-  // earlier cut, and may end inside a character.
-  size_t SafeCut(std::string_view text) const;
+  // earlier cut, and may end inside a character. Only offsets after `from`
+  // are tried, so that a growing text need not be searched again.
+  size_t SafeCut(std::string_view text, size_t from = 0) const;
 
  private:
   friend class Encoder;

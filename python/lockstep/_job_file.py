@@ -1,6 +1,7 @@
 """Job files and mappings to JobSpec, read as the `lockstep` command reads them."""
 
 import difflib
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -77,6 +78,28 @@ def _whole_number(text: str) -> int:
         return int(float(text))
 
 
+def _plain_scalar(text: str) -> object:
+    """What unquoted YAML text stands for. Numbers are JSON's, so that 007 stays text."""
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    try:
+        number = json.loads(text)
+    except ValueError:
+        return text
+    return number if isinstance(number, int | float) and math.isfinite(number) else text
+
+
+def _free_value(value: object) -> object:
+    """A value under a key of the user's own, as a Struct takes it."""
+    if isinstance(value, yaml.MappingNode):
+        return {str(_unwrap(key)): _free_value(item) for key, item in value.value}
+    if isinstance(value, yaml.SequenceNode):
+        return [_free_value(item) for item in value.value]
+    if isinstance(value, yaml.ScalarNode) and not value.style and _unwrap(value) is not None:
+        return _plain_scalar(value.value)
+    return _unwrap(value)
+
+
 @dataclass
 class _Reader:
     folder: str
@@ -119,6 +142,8 @@ class _Reader:
             message.ClearField(field.name)
             for i, entry in enumerate(value if isinstance(value, list | tuple) else [item]):
                 self.read_message(entry, f"{key}[{i}]", getattr(message, field.name).add())
+        elif field.message_type is not None and field.message_type.name == "Struct":
+            self.read_struct(item, key, getattr(message, field.name))
         elif field.message_type is not None:
             getattr(message, field.name).SetInParent()
             self.read_message(item, key, getattr(message, field.name))
@@ -127,6 +152,18 @@ class _Reader:
         else:
             text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
             self.set_scalar(item, key, text, message, field)
+
+    def read_struct(self, item: object, key: str, struct: Any) -> None:
+        entries = _free_value(item)
+        if not isinstance(entries, Mapping):
+            raise self.fail(item, f"{key} must be a mapping, such as {{enable_thinking: false}}.")
+        for name, value in entries.items():
+            try:
+                struct[name] = value
+            except (TypeError, ValueError):
+                raise self.fail(item, f"{key}.{name} must be something JSON can hold.") from None
+            if value is None:
+                del struct[name]
 
     def set_scalar(self, item: object, key: str, text: str, message: Any, field: Any) -> None:
         value: object

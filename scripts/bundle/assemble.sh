@@ -22,6 +22,11 @@ for part in libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1; do
   cp -L "$(dirname "$(readlink -f "$loader")")/$part" "$root/lib"
 done
 
+# iconv loads this to read UTF-16.
+mkdir -p "$root/lib/gconv"
+cp -L "$(dirname "$(readlink -f "$loader")")/gconv/UTF-16.so" "$root/lib/gconv"
+printf 'module %s %s UTF-16 1\n' UTF-16// INTERNAL >"$root/lib/gconv/gconv-modules"
+
 install "$source/scripts/bundle/check.sh" "$root/check"
 install "$source/scripts/bundle/time_run.sh" "$root/time-run"
 cp -r "$source/tests/golden" "$root/tests"

@@ -13,5 +13,6 @@ if [[ $name == *-cuda ]]; then
   libraries+=:${CUDA_HOME:-/usr/local/cuda}/lib64
 fi
 
+export GCONV_PATH=$bin/../lib/gconv
 # The loader is in bin/ because programs look for each other beside it.
 exec "$bin/ld.so" --library-path "$libraries" "$bin/../libexec/$name" "$@"

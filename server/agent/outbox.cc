@@ -14,7 +14,9 @@ std::optional<int> DroppableKind(const internal::WorkerReport& report) {
   if (report.has_output_line()) return 0;
   // Only rank 0's steps become a job's history.
   if (report.has_step()) return report.id().rank() == 0 ? 1 : 2;
-  if (report.has_notice() || report.has_checkpoint_step()) return 3;
+  if ((report.has_notice() && !report.lasting()) ||
+      report.has_checkpoint_step())
+    return 3;
   return std::nullopt;
 }
 

@@ -64,6 +64,25 @@ const JobRecord* Cluster::FindRequest(const std::string& request_id) const {
   return found == by_request_.end() ? nullptr : found->second;
 }
 
+absl::Status Cluster::CheckOutputIsFree(
+    const std::string& real_output_dir) const {
+  for (const auto& [id, record] : jobs_) {
+    const StoredJob& stored = record.stored;
+    // The first release did not store the real path.
+    const std::string& theirs = stored.real_output_dir().empty()
+                                    ? stored.spec().output_dir()
+                                    : stored.real_output_dir();
+    if (theirs != real_output_dir || record.job().has_end_time() ||
+        stored.attempt().intent() == StoredJob::CANCEL)
+      continue;
+    return FailedPrecondition(
+        "output_dir {} is in use by {}, which has not ended. Cancel that job, "
+        "or choose another folder.",
+        stored.spec().output_dir(), id);
+  }
+  return absl::OkStatus();
+}
+
 std::vector<DevicePool> Cluster::PresentPools() const {
   std::vector<bool> present(nodes_.pools().size());
   for (const auto& [name, node] : nodes_.records()) {
@@ -89,11 +108,13 @@ v1::Job Cluster::Describe(const JobRecord& record) const {
   *job.mutable_spec() = record.stored.spec();
   *job.mutable_shape() = record.resolved.shape();
   *job.mutable_failures() = record.job().failures();
+  *job.mutable_notices() = record.job().notices();
   return job;
 }
 
 v1::Job Cluster::Summarize(const JobRecord& record) const {
   Job job = record.job();
+  job.clear_notices();
   job.mutable_failures()->DeleteSubrange(0,
                                          std::max(0, job.failures_size() - 1));
   if (job.state() != Job::QUEUED) return job;
@@ -111,6 +132,7 @@ absl::Status Cluster::On(JobSubmitted& event) {
         "wait.",
         kMaxWaitingJobs);
   }
+  RETURN_IF_ERROR(CheckOutputIsFree(event.real_output_dir));
   JobRecord& record = jobs_[event.id];
   record.resolved = std::move(event.job);
   *record.stored.mutable_spec() = std::move(event.fitted);
@@ -118,6 +140,7 @@ absl::Status Cluster::On(JobSubmitted& event) {
   record.stored.set_arrived(counter_);
   record.stored.set_request_id(event.request_id);
   record.stored.set_request_checksum(event.request_checksum);
+  record.stored.set_real_output_dir(event.real_output_dir);
   Job& job = record.job();
   job.set_id(event.id);
   job.set_name(record.stored.spec().name());
@@ -126,7 +149,8 @@ absl::Status Cluster::On(JobSubmitted& event) {
   *job.mutable_create_time() = now_.time;
   Index(record);
   actions_.emplace_back(JobChanged{event.id});
-  for (const std::string& notice : event.notices) Notify(record, notice);
+  for (const std::string& notice : event.notices)
+    NotifyLastingly(record, notice);
   if (record.resources().device() == v1::ResourcesSpec::DEVICE_AUTO) {
     devices_undecided_ = true;
     // A node may have joined since the job was fitted.
@@ -282,6 +306,20 @@ void Cluster::Publish(const JobRecord& record) {
 
 void Cluster::Notify(const JobRecord& record, const std::string& notice) {
   NewJobEvent(record).set_notice(notice);
+}
+
+void Cluster::NotifyLastingly(JobRecord& record, const std::string& notice) {
+  // The record is stored again at every step, so it must stay small.
+  constexpr int kMostKept = 40;
+  Notify(record, notice);
+  Job& job = record.job();
+  if (job.notices_size() > kMostKept ||
+      std::ranges::count(job.notices(), notice) > 0)
+    return;
+  job.add_notices(job.notices_size() < kMostKept
+                      ? notice
+                      : "There are more notices. `lockstep preview` and "
+                        "`lockstep logs` show them.");
 }
 
 v1::JobEvent& Cluster::NewJobEvent(const JobRecord& record) {

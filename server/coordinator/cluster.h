@@ -31,6 +31,7 @@ class Cluster {
     std::vector<std::string> notices;
     std::string request_id;
     std::string request_checksum;
+    std::string real_output_dir;  // With links resolved.
   };
   enum class Verb { kCancel, kPause, kResume, kDelete };
   struct JobRequest {
@@ -107,6 +108,9 @@ class Cluster {
   // Pointers are valid until the next Apply.
   absl::StatusOr<const JobRecord*> FindJob(const std::string& id) const;
   const JobRecord* FindRequest(const std::string& request_id) const;
+  // Refuses the folder of a job that has not ended, unless it is being
+  // cancelled.
+  absl::Status CheckOutputIsFree(const std::string& real_output_dir) const;
   // By StoredJob.created.
   const std::map<int64_t, const JobRecord*>& jobs() const { return by_age_; }
   const NodeTable& nodes() const { return nodes_; }
@@ -141,6 +145,8 @@ class Cluster {
   void Schedule();
   void End(JobRecord& record, v1::Job::State state, const std::string& message);
   void Publish(const JobRecord& record);
+  // Also keeps it for the job's status.
+  void NotifyLastingly(JobRecord& record, const std::string& notice);
   void Notify(const JobRecord& record, const std::string& notice);
   v1::JobEvent& NewJobEvent(const JobRecord& record);
   internal::AgentCommand& NewCommand(const NodeRecord& node);

@@ -25,8 +25,9 @@ int Weight(WorkerOutcome::Kind kind) {
   constexpr std::array kAscending = {
       WorkerOutcome::COMPLETED,   WorkerOutcome::LOST_PEERS,
       WorkerOutcome::INTERRUPTED, WorkerOutcome::STOPPED,
-      WorkerOutcome::CRASHED,     WorkerOutcome::UNABLE,
-      WorkerOutcome::FAULTED,     WorkerOutcome::FAILED};
+      WorkerOutcome::CRASHED,     WorkerOutcome::DISTURBED,
+      WorkerOutcome::UNABLE,      WorkerOutcome::FAULTED,
+      WorkerOutcome::FAILED};
   return static_cast<int>(std::ranges::find(kAscending, kind) -
                           kAscending.begin());
 }
@@ -168,6 +169,7 @@ void Cluster::SendTasks(JobRecord& record, const v1::JobSpec& spec,
     *task.mutable_job() = record.resolved;
     *task.mutable_job()->mutable_spec() = spec;
     task.set_first_on_node(rank == first);
+    task.set_folder_id(record.stored.folder_id());
     task.mutable_allowed_paths()->Add(policy_.allowed_paths.begin(),
                                       policy_.allowed_paths.end());
     task.set_storage_wait_seconds(1.5 * policy_.hang.count());
@@ -191,6 +193,10 @@ void Cluster::OnReport(JobRecord& record,
     OnExit(record, rank, report.exited().kind(), report.exited().message());
   } else if (report.has_started_pid()) {
     job.mutable_workers(rank)->set_pid(report.started_pid());
+  } else if (report.has_folder_id()) {
+    record.stored.set_folder_id(report.folder_id());
+  } else if (report.has_notice() && report.lasting()) {
+    NotifyLastingly(record, report.notice());
   } else if (report.has_notice()) {
     Notify(record, report.notice());
   } else if (report.has_checkpoint_step()) {
@@ -256,7 +262,8 @@ void Cluster::NoteCause(JobRecord& record, std::optional<int> rank, Kind kind,
   cause.set_step(record.job().step());
   *cause.mutable_time() = now_.time;
   cause.set_message(how);
-  if (rank && Weight(kind) >= Weight(WorkerOutcome::CRASHED)) {
+  if (rank && Weight(kind) >= Weight(WorkerOutcome::CRASHED) &&
+      kind != WorkerOutcome::DISTURBED) {
     const NodeRecord* node = record.hosts[*rank];
     cause.set_rank(*rank);
     cause.set_node(node->name());

@@ -49,6 +49,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Open(
 Coordinator::Coordinator(std::unique_ptr<Store> store, Store::Contents contents,
                          const Policy& policy)
     : allowed_(policy.allowed_paths),
+      checks_first_records_(policy.checks_first_records),
       store_(std::move(store)),
       cluster_(policy, std::move(contents.state)) {
   for (const auto& [id, cursors] : contents.cursors) {

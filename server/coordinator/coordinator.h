@@ -163,6 +163,7 @@ class Coordinator {
   void Release(const Receipt& receipt, Effects& effects);
 
   const AllowedPaths allowed_;
+  const bool checks_first_records_;
   const std::unique_ptr<Store> store_;
   std::mutex mutex_;
   std::condition_variable work_;       // For the thread that commits.

@@ -6,8 +6,10 @@
 #include "absl/strings/numbers.h"
 #include "base/checksum.h"
 #include "base/secrets.h"
-#include "config/resolve.h"
+#include "base/text.h"
+#include "proto/message_io.h"
 #include "server/coordinator/coordinator.h"
+#include "server/coordinator/job_admission.h"
 
 namespace lockstep {
 namespace {
@@ -23,12 +25,14 @@ bool PassesFilter(const v1::Job& job, const v1::ListJobsRequest& request) {
           std::ranges::count(request.states(), job.state()) > 0);
 }
 
-v1::Job PreviewOf(const v1::ResolvedJob& job, const v1::JobSpec& fitted) {
+v1::Job PreviewOf(const Resolution& resolution, const v1::JobSpec& fitted) {
   v1::Job preview;
   preview.set_name(fitted.name());
   preview.set_total_steps(fitted.training().steps());
   *preview.mutable_spec() = fitted;
-  *preview.mutable_shape() = job.shape();
+  *preview.mutable_shape() = resolution.job.shape();
+  preview.mutable_notices()->Add(resolution.notices.begin(),
+                                 resolution.notices.end());
   return preview;
 }
 
@@ -43,7 +47,7 @@ absl::StatusOr<v1::Job> Coordinator::CreateJob(
   const std::string request_id =
       request.validate_only() ? "" : request.request_id();
   const std::string checksum =
-      Checksum().Add(request.spec().SerializeAsString()).Hex();
+      Checksum().Add(SerializeCanonically(request.spec())).Hex();
   Lock lock(mutex_);
   // First, since the job's files may be gone by the time of a repeat.
   ASSIGN_OR_RETURN(auto repeat, FindRepeat(lock, request_id, checksum));
@@ -52,12 +56,17 @@ absl::StatusOr<v1::Job> Coordinator::CreateJob(
 
   lock.unlock();  // This reads files, and may ask the Hub.
   ASSIGN_OR_RETURN(Resolution resolution,
-                   ResolveJob(request.spec(), ResolveFor::kTraining, allowed_));
+                   AdmitJob(request.spec(), allowed_, checks_first_records_,
+                            [this] { return !CheckReady().ok(); }));
   ASSIGN_OR_RETURN(v1::JobSpec fitted, FitNewJob(resolution.job, pools));
-  if (request.validate_only()) return PreviewOf(resolution.job, fitted);
+  const std::string output_dir = RepairUtf8(RealPath(fitted.output_dir()));
   std::string inputs = resolution.job.SerializeAsString();
 
   lock.lock();
+  if (request.validate_only()) {
+    RETURN_IF_ERROR(cluster_.CheckOutputIsFree(output_dir));
+    return PreviewOf(resolution, fitted);
+  }
   ASSIGN_OR_RETURN(repeat, FindRepeat(lock, request_id, checksum));
   if (repeat) return *std::move(repeat);
   // Random, so that another coordinator's workers are not mistaken for ours.
@@ -65,7 +74,7 @@ absl::StatusOr<v1::Job> Coordinator::CreateJob(
   while (id.empty() || cluster_.FindJob(id).ok()) id = "job-" + RandomHex(4);
   RETURN_IF_ERROR(Apply(Cluster::JobSubmitted{
       id, std::move(resolution.job), std::move(fitted),
-      std::move(resolution.notices), request_id, checksum}));
+      std::move(resolution.notices), request_id, checksum, output_dir}));
   pending_.batch.new_inputs[id] = std::move(inputs);
   v1::Job job = cluster_.Describe(**cluster_.FindJob(id));
   RETURN_IF_ERROR(AwaitCommit(lock));

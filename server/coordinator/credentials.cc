@@ -13,7 +13,7 @@
 #include "absl/strings/ascii.h"
 #include "base/durable_file.h"
 #include "base/secrets.h"
-#include "base/text.h"
+#include "base/text_decoder.h"
 
 namespace lockstep {
 namespace {

@@ -29,6 +29,8 @@ struct Policy {
   // A job leaves a node that has held it back for this long.
   std::optional<Seconds> move_stragglers_after;
   PriceList prices;
+  // Of a job that is submitted, so that one that fails there preempts nobody.
+  bool checks_first_records = true;
 };
 
 }  // namespace lockstep

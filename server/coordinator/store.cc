@@ -44,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder) {
   RETURN_IF_ERROR(store->PrepareSchema());
   if (folder.empty()) return store;
   RETURN_IF_ERROR(SyncFolder(folder));
+  store->file_ids_ = store->FindFiles();
   ASSIGN_OR_RETURN(Database reader, Database::Open(store->path_));
   store->reader_ = std::make_shared<Connection>(std::move(reader));
   return store;
@@ -101,7 +102,20 @@ absl::Status Store::Commit(const Batch& batch) {
   const std::lock_guard lock(writer_->mutex);
   RETURN_IF_ERROR(writer_->database.Run("BEGIN IMMEDIATE"));
   RETURN_IF_ERROR(Write(batch));
-  return writer_->database.Run("COMMIT");
+  RETURN_IF_ERROR(writer_->database.Run("COMMIT"));
+  // SQLite goes on writing to files that have been removed.
+  if (!lock_.valid() || FindFiles() == file_ids_) return absl::OkStatus();
+  return FailedPrecondition(
+      "{} was removed or replaced, so jobs can no longer be kept. Restore the "
+      "state folder, and start the coordinator again.",
+      path_);
+}
+
+std::vector<FileId> Store::FindFiles() const {
+  std::vector<FileId> ids;
+  for (const char* suffix : {"", "-wal"})
+    ids.push_back(FileStamp::Of(path_ + suffix).value_or(FileStamp()).id);
+  return ids;
 }
 
 absl::Status Store::Write(const Batch& batch) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "base/file_stamp.h"
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/database.h"
 
@@ -75,9 +75,12 @@ class Store {
 
   absl::Status PrepareSchema();
   absl::Status Write(const Batch& batch);
+  // The database and its write-ahead log.
+  std::vector<FileId> FindFiles() const;
 
   std::string path_;
   UniqueFd lock_;
+  std::vector<FileId> file_ids_;
   std::shared_ptr<Connection> writer_;
   std::shared_ptr<Connection> reader_;
 };

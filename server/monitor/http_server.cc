@@ -14,6 +14,8 @@ namespace {
 
 constexpr unsigned kHttpThreads = 4;
 constexpr unsigned kMaxHttpConnections = 512;
+// For those that have been hung up on, and are not yet closed.
+constexpr unsigned kSpareHttpConnections = 64;
 constexpr unsigned kIdleHttpSeconds = 30;
 
 // The page may load only itself, and no other site may frame or embed a reply.
@@ -79,23 +81,47 @@ MHD_Result Respond(MHD_Connection* connection, HttpResponse response) {
   return result;
 }
 
-MHD_Result OnHttpRequest(void* handler, MHD_Connection* connection,
-                         const char* path, const char* method,
-                         const char* /*version*/, const char* /*body*/,
-                         size_t* body_bytes, void** seen) {
-  if (std::strcmp(method, "GET") != 0 && std::strcmp(method, "HEAD") != 0) {
-    return Respond(connection,
-                   {MHD_HTTP_METHOD_NOT_ALLOWED, "This server only reads.\n"});
-  }
-  // A reply to the first call, which has only the headers, would cost the
-  // client its connection.
-  if (std::exchange(*seen, connection) == nullptr) return MHD_YES;
-  if (*body_bytes > 0) return MHD_NO;
-  return Respond(connection, (*static_cast<HttpServer::Handler*>(handler))(
-                                 RequestOn(connection, path)));
+int SocketOf(MHD_Connection* connection) {
+  return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)
+      ->connect_fd;
 }
 
 }  // namespace
+
+struct HttpServer::Callbacks {
+  static void OnConnection(void* server, MHD_Connection* connection,
+                           void** /*state*/,
+                           MHD_ConnectionNotificationCode event) {
+    ConnectionLimiter& limiter = static_cast<HttpServer*>(server)->limiter_;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
+      limiter.Touch(SocketOf(connection));
+    } else {
+      limiter.Forget(SocketOf(connection));
+    }
+  }
+
+  static MHD_Result OnRequest(void* server, MHD_Connection* connection,
+                              const char* path, const char* method,
+                              const char* /*version*/, const char* /*body*/,
+                              size_t* body_bytes, void** seen) {
+    if (std::strcmp(method, "GET") != 0 && std::strcmp(method, "HEAD") != 0) {
+      return Respond(connection, {MHD_HTTP_METHOD_NOT_ALLOWED,
+                                  "This server only reads.\n"});
+    }
+    // A reply to the first call, which has only the headers, would cost the
+    // client its connection.
+    if (std::exchange(*seen, connection) == nullptr) return MHD_YES;
+    if (*body_bytes > 0) return MHD_NO;
+    HttpServer& self = *static_cast<HttpServer*>(server);
+    self.limiter_.Touch(SocketOf(connection));
+    return Respond(connection, self.handler_(RequestOn(connection, path)));
+  }
+};
+
+HttpServer::HttpServer(Options options, Handler handler)
+    : options_(std::move(options)),
+      handler_(std::move(handler)),
+      limiter_(kMaxHttpConnections) {}
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Options options,
                                                               Handler handler) {
@@ -105,7 +131,10 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Options options,
   std::vector<MHD_OptionItem> settings = {
       {MHD_OPTION_LISTEN_SOCKET, socket.Release()},
       {MHD_OPTION_THREAD_POOL_SIZE, kHttpThreads},
-      {MHD_OPTION_CONNECTION_LIMIT, kMaxHttpConnections},
+      {MHD_OPTION_CONNECTION_LIMIT,
+       kMaxHttpConnections + kSpareHttpConnections},
+      {MHD_OPTION_NOTIFY_CONNECTION,
+       reinterpret_cast<intptr_t>(&Callbacks::OnConnection), server.get()},
       {MHD_OPTION_CONNECTION_TIMEOUT, kIdleHttpSeconds}};
   unsigned flags = MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC;
   std::string versions = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
@@ -117,9 +146,9 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Options options,
                      {MHD_OPTION_HTTPS_PRIORITIES, 0, versions.data()}});
   }
   settings.push_back({MHD_OPTION_END});
-  server->daemon_ = MHD_start_daemon(flags, 0, nullptr, nullptr, &OnHttpRequest,
-                                     &server->handler_, MHD_OPTION_ARRAY,
-                                     settings.data(), MHD_OPTION_END);
+  server->daemon_ = MHD_start_daemon(
+      flags, 0, nullptr, nullptr, &Callbacks::OnRequest, server.get(),
+      MHD_OPTION_ARRAY, settings.data(), MHD_OPTION_END);
   if (server->daemon_ != nullptr) return server;
   return FailedPrecondition(
       "Cannot serve {}. Under TLS, check that server.pem and server.key belong "

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/network.h"
+#include "server/monitor/connection_limiter.h"
 
 struct MHD_Daemon;
 
@@ -26,7 +27,8 @@ struct HttpResponse {
   std::string content_type = "text/plain; charset=utf-8";
 };
 
-// It serves until it is destroyed. An idle or slow client holds no thread.
+// It serves until it is destroyed. An idle or slow client holds no thread, and
+// gives way to a new one when there are too many.
 class HttpServer {
  public:
   // Called from several threads at once.
@@ -48,11 +50,13 @@ class HttpServer {
   std::string url() const;
 
  private:
-  HttpServer(Options options, Handler handler)
-      : options_(std::move(options)), handler_(std::move(handler)) {}
+  HttpServer(Options options, Handler handler);
+
+  struct Callbacks;
 
   Options options_;
   Handler handler_;
+  ConnectionLimiter limiter_;
   MHD_Daemon* daemon_ = nullptr;
 };
 

@@ -9,10 +9,12 @@
 #include "base/durable_file.h"
 #include "base/file_pattern.h"
 #include "base/half.h"
+#include "base/input_file.h"
 #include "base/network.h"
 #include "base/random.h"
 #include "base/subprocess.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 #include "base/units.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
@@ -55,7 +57,7 @@ TEST(Text, ReadsTheSameHoweverItWasSaved) {
     EXPECT_EQ(ValueOf(NormalizeText(saved, "f")), "\u00e9\nb");
   }
   EXPECT_TRUE(FailsWith(NormalizeText("a\nb\xE9", "f.txt"),
-                        {"f.txt:2", "0xE9", "iconv"}));
+                        {"f.txt:2", "0xE9", "UTF-8"}));
 }
 
 TEST(FilePattern, TakesFilesFoldersAndGlobsInOrder) {
@@ -153,6 +155,29 @@ TEST(AllowedPaths, AgreeWithTheKernelOnWhereRandomPathsLead) {
     ++verdicts[inside];
   }
   EXPECT_GT(std::min(verdicts[true], verdicts[false]), 100);
+}
+
+TEST(Text, ControlsBecomeEscapes) {
+  const std::string text = "a\tb\n\x1b\xC2\x9B\xE2\x80\xAE\xFF\u00e9";
+  EXPECT_EQ(Printable(text), "a\tb\n\\x1b\\x9b\\u202e\uFFFD\u00e9");
+  EXPECT_EQ(OneLine(text), "a\\x09b\\n\\x1b\\x9b\\u202e\uFFFD\u00e9");
+  EXPECT_EQ(Excerpt("ab\u00e9", 3), "ab...");
+}
+
+TEST(InputFile, ReadsOnWhenMovedButNotWhenWrittenTo) {
+  const TempFolder folder;
+  const InputFile file =
+      ValueOf(InputFile::Open(folder.Write("a", "0123456789")));
+  std::filesystem::rename(folder.Path("a"), folder.Path("b"));
+  folder.Write("a", "another");
+  EXPECT_EQ(ValueOf(file.Read({7, 99})), "789");
+  std::filesystem::resize_file(folder.Path("b"), 5);
+  for (const Range bytes : {Range{0, 2}, Range{7, 9}}) {
+    const absl::Status status =
+        WithContext("step 3", file.Read(bytes).status());
+    EXPECT_TRUE(FailsWith(status, {"/a changed"}));
+    EXPECT_EQ(BlameOf(status), Blame::kNobody);
+  }
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       {"kernels", {"base"}},
       {"comm", {"base", "kernels"}},
       {"worker", {"base", "proto", "hub", "config", "data", "kernels", "comm"}},
-      {"server", {"base", "proto", "config"}},
+      {"server", {"base", "proto", "config", "data"}},
       {"cli", {"base", "proto", "hub", "config", "data", "server"}}};
   const std::set<std::string> rpc_files = {
       "cli/client.cc",

@@ -13,7 +13,7 @@ namespace {
 
 using ::testing::ElementsAre;
 
-SpecialTokens Tokens() { return {.bos = "<s>", .eos = "</s>"}; }
+TemplateInputs Tokens() { return {.bos = "<s>", .eos = "</s>"}; }
 
 ChatTemplate Named(const std::string& name) {
   return ValueOf(ChatTemplate::Named(name, Tokens()));
@@ -169,6 +169,32 @@ TEST(ChatTemplateTest, IncludesATerminatorPrintedAfterTheLoop) {
       Parse("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
             "{{ '[assistant]' if add_generation_prompt else eos_token }}"));
   EXPECT_THAT(Trained(chat, TwoExchanges()), ElementsAre("Hi", "Bye</s>"));
+}
+
+TEST(ChatTemplateTest, TrainsTheNextTurnsTagWhereNothingElseEndsATurn) {
+  const ChatTemplate chat =
+      ValueOf(Parse("{% for m in messages %}<{{ m.role }}>{{ m.content }}{% "
+                    "endfor %}{{ '<assistant>' if add_generation_prompt }}"));
+  EXPECT_THAT(Trained(chat, TwoExchanges()),
+              ElementsAre("Hi<user>", "Bye<user>"));
+}
+
+TEST(ChatTemplateTest, GivesTypedPartsToATemplateThatReadsNothingElse) {
+  const ChatTemplate chat = ValueOf(
+      Parse("{% for m in messages %}[{{ m.role }}]{% for p in m.content %}{{ "
+            "p.text }}{% endfor %}{{ eos_token }}{% endfor %}"));
+  EXPECT_THAT(Trained(chat, TwoExchanges()), ElementsAre("Hi</s>", "Bye</s>"));
+}
+
+TEST(ChatTemplateTest, TrainsAnAnswerThatFollowsAResultWithNoHeader) {
+  const ChatTemplate chat =
+      ValueOf(Parse("{% for m in messages %}{{ '=' if loop.previtem and "
+                    "loop.previtem.role == 'tool' else '[' + m.role + ']' }}"
+                    "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls "
+                    "}}{{ eos_token }}{% endfor %}"));
+  Conversation conversation = WithToolCall();
+  conversation.messages.push_back({"assistant", "Two"});
+  EXPECT_EQ(Trained(chat, conversation).back(), "Two</s>");
 }
 
 TEST(ChatTemplateTest, IncludesALastTerminatorThatDiffers) {

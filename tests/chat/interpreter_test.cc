@@ -43,7 +43,7 @@ TEST(InterpreterTest, RendersEachConstructAsTransformersDoes) {
 TEST(InterpreterTest, RefusesWhatIsNotImplementedByNameAndLine) {
   const std::pair<std::string, std::string> cases[] = {
       {"{% include 'x' %}", "the statement 'include'"},
-      {"{% if false %}{{ 1 | wordwrap }}{% endif %}", "the filter 'wordwrap'"},
+      {"{% if true %}{{ 1 | wordwrap }}{% endif %}", "the filter 'wordwrap'"},
       {"{{ 1 is callable }}", "the test 'callable'"},
       {"{{ [].append(1) }}", "the method 'append'"},
       {"{{ lipsum() }}", "the function 'lipsum'"},

@@ -15,7 +15,7 @@ std::string Quoted(std::string_view text) {
 }
 
 absl::StatusOr<ChatTemplate> Open(const std::string& name,
-                                  const SpecialTokens& tokens) {
+                                  const TemplateInputs& tokens) {
   if (!IsFolder(name)) return ChatTemplate::Named(name, tokens);
   ASSIGN_OR_RETURN(auto found, ChatTemplate::Load(name, tokens));
   if (!found) return InvalidArgument("{} has no chat template.", name);
@@ -38,7 +38,11 @@ std::string Outcome(const ChatTemplate& chat, const Value& row) {
     spans += fmt::format("{}[{}, {}]", spans.empty() ? "" : ", ", span.begin,
                          span.end);
   }
-  return start + "\"trained\": [" + spans + "]";
+  std::string findings;
+  for (const Finding& finding : training->findings)
+    findings += (findings.empty() ? "" : ", ") + Quoted(finding.what);
+  return fmt::format(R"({}"trained": [{}], "findings": [{}])", start, spans,
+                     findings);
 }
 
 absl::Status Run(const std::vector<std::string>& arguments) {

@@ -31,6 +31,6 @@ lockstep_cluster_tests(cluster)
 
 add_test(NAME cluster.soak
          COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/soak.py
-                 --faults 8 --steps 100)
+                 --faults 14 --steps 100)
 set_tests_properties(cluster.soak PROPERTIES LABELS cluster_test
   ENVIRONMENT LOCKSTEP_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

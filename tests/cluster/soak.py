@@ -1,4 +1,7 @@
-"""Injects seeded faults into running jobs, and then holds each to an undisturbed run."""
+"""Injects seeded faults into running jobs, and then holds each to an undisturbed run.
+
+Only a job whose files were disturbed may fail, and it must then name one of those.
+"""
 
 import argparse
 import collections
@@ -9,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from cluster import Cluster, Json, eventually
+from file_faults import FILE_FAULTS, JobFiles
 from network import Host, enter_namespaces
 
 LEASE_SECONDS = 2
@@ -27,7 +31,9 @@ class Soak:
         self.random = random.Random(seed)
         self.cluster = Cluster(networked)
         self.common = [f"training.steps={steps}", "checkpoint={every_steps: 5, keep: 1}"]
-        self.jobs: list[str] = []
+        self.steps = steps
+        self.jobs: dict[str, JobFiles] = {}
+        self.file_faults: collections.Counter[str] = collections.Counter()
         self.kinds: list[Callable[[Json], None]] = [
             self.kill_worker,
             self.stop_worker,
@@ -36,6 +42,9 @@ class Soak:
             self.kill_coordinator,
             self.stop_coordinator,
             self.kill_in_checkpoint,
+            self.preempt,
+            self.damage_cache,
+            *[self.disturb_files] * 4,
         ]
         if networked:
             self.kinds.append(self.partition)
@@ -55,11 +64,11 @@ class Soak:
             print(f"{number}: {fault.__name__} at step {job['step']} of {job['id']}", flush=True)
             fault(job)
             counts[fault.__name__] += 1
-        print(dict(counts))
+        print(dict(counts), dict(self.file_faults))
         self.judge()
 
-    def settings(self, index: int) -> list[str]:
-        return self.common + LAYOUTS[index % len(LAYOUTS)]
+    def settings(self, index: int, files: JobFiles) -> list[str]:
+        return self.common + LAYOUTS[index % len(LAYOUTS)] + files.settings()
 
     def lift_quarantines(self) -> None:
         """Faults come so thick here that sound nodes would be taken out of service."""
@@ -73,7 +82,8 @@ class Soak:
         live = self.cluster.ask("jobs", "--state=queued,running,stopping")["jobs"]
         if len(live) < 2:
             index = len(self.jobs)
-            self.jobs.append(self.cluster.submit(*self.settings(index), output=f"job{index}"))
+            files = JobFiles(self.cluster.shared, f"job{index}")
+            self.jobs[self.cluster.submit(*self.settings(index, files), output=f"job{index}")] = files
         workers = self.cluster.workers()
         whole = [
             job
@@ -136,6 +146,46 @@ class Soak:
         self.outage()
         host.heal()
 
+    def preempt(self, job: Json) -> None:
+        """A stop with a save, which may fall in a validation."""
+        for command in ("pause", "resume"):
+            self.cluster.run(command, job["id"])
+
+    def damage_cache(self, _: Json) -> None:
+        for entry in (self.cluster.folder / "cache").glob("tokens/v*[0-9a-f]"):
+            entry.write_bytes(b"")
+
+    def find_job_under_way(self) -> Json | None:
+        """One that has read its inputs, and that is frozen well before its end."""
+        job = self.find_victim()
+        if job is None or job["step"] == 0 or self.jobs[job["id"]].disturbed:
+            return None
+        pid = job["workers"][0]["pid"]
+        if not self.cluster.signal(pid, signal.SIGSTOP):
+            return None
+        if len(self.cluster.metrics(self.jobs[job["id"]].output.name)) < self.steps - 10:
+            return job
+        self.cluster.signal(pid, signal.SIGCONT)
+        return None
+
+    def disturb_files(self, _: Json) -> None:
+        job = eventually(self.find_job_under_way, pause=0.1)
+        files = self.jobs[job["id"]]
+        fault = self.random.choice(FILE_FAULTS)
+        self.file_faults[fault.__name__] += 1
+        files.disturbed.append(fault(files, self.random))
+        print(f"    {fault.__name__} of {job['id']}: {files.disturbed[-1].name}", flush=True)
+        # What a running job does not need again, a restart does.
+        after = self.random.choice([signal.SIGCONT, signal.SIGKILL])
+        self.cluster.signal(job["workers"][0]["pid"], after)
+
+    def results(self, output: str) -> object:
+        model = self.cluster.shared / output / "model"
+        return (
+            [(m["step"], m["loss"], m.get("validation_loss")) for m in self.cluster.metrics(output)],
+            {path.name: path.read_bytes() for path in model.iterdir() if path.is_file()},
+        )
+
     def judge(self) -> None:
         cluster = self.cluster
         for job in self.jobs:
@@ -144,22 +194,26 @@ class Soak:
                 time.sleep(0.2)
         eventually(lambda: not cluster.workers())
         eventually(lambda: [n["free_cpu_slots"] for n in cluster.ask("nodes")["nodes"]] == [2] * 3)
-        restarts = 0
-        for index, job in enumerate(self.jobs):
+        undisturbed = []
+        for index in range(min(len(LAYOUTS), len(self.jobs))):
+            name = f"undisturbed{index}"
+            settings = self.settings(index, JobFiles(cluster.shared, name))
+            cluster.run("run", *cluster.job_arguments(*settings, output=name)).check_returncode()
+            undisturbed.append(self.results(name))
+        restarts = failed = 0
+        for index, (job, files) in enumerate(self.jobs.items()):
             ended = cluster.ask("status", job)
-            assert ended["state"] == "SUCCEEDED", ended["message"]
             restarts += ended["restarts"]
-            output, reference = f"job{index}", f"undisturbed{index % len(LAYOUTS)}"
-            if index < len(LAYOUTS):
-                arguments = cluster.job_arguments(*self.settings(index), output=reference)
-                cluster.run("run", *arguments).check_returncode()
-            assert cluster.weights(output) == cluster.weights(reference), f"{job}: other weights"
-            got, want = (
-                [(m["step"], m["loss"]) for m in cluster.metrics(o)] for o in (output, reference)
-            )
-            assert got == want, f"{job}: other losses"
+            if ended["state"] == "SUCCEEDED":
+                got = self.results(files.output.name)
+                assert got == undisturbed[index % len(LAYOUTS)], f"{job}: other results"
+            else:
+                failed += 1
+                named = any(str(path) in ended["message"] for path in files.disturbed)
+                assert named, f"{job}: {ended['message']} (disturbed: {files.disturbed})"
         print(
-            f"All {len(self.jobs)} jobs succeeded, after {restarts} restarts, with the weights and "
+            f"Of {len(self.jobs)} jobs, {failed} failed naming a file that was disturbed. The rest "
+            f"ended, after {restarts} restarts in all, with the models, losses and validation "
             "losses of undisturbed runs, bit for bit. No worker or slot is left over."
         )
 

@@ -30,7 +30,7 @@ class Checkpoints(ClusterCase):
                 watched = self.cluster.run("watch", job).stderr
                 self.assertRegex(watched, f"Resuming from step ({resumed}|20)\\.")
                 folder = self.cluster.shared / f"out{index}/checkpoints"
-                left = [str(path.relative_to(folder)) for path in folder.glob("*/*")]
+                left = [str(path.relative_to(folder)) for path in folder.glob("*/step-*")]
                 self.assertEqual(left, ["attempt-0002/step-00000040"])
 
     def test_steps_go_on_while_the_writer_is_held_and_it_saves_one_steps_state(self) -> None:
@@ -159,8 +159,9 @@ class Checkpoints(ClusterCase):
         self.start("a", slots=4)
         job = self.submit_held("resources.max_restarts=0")
         (self.cluster.shared / "link").symlink_to("out")
-        second = self.cluster.submit(output="link")
-        self.assert_exits(self.cluster.run("wait", second), 1, "in use by another job")
+        for command, message in [("submit", "in use by job-"), ("run", "in use by another job")]:
+            second = self.cluster.run(command, *self.cluster.job_arguments(output="link"))
+            self.assert_exits(second, 1, message)
         self.cluster.signal(job["workers"][0]["pid"], signal.SIGKILL)
         self.assert_exits(self.cluster.run("wait", job["id"]), 1, "Rank 0 on a", "0 restarts")
         self.assert_recovers(self.cluster.submit(output="link"), restarts=0)

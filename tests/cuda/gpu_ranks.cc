@@ -9,6 +9,7 @@
 #include "comm/gloo_communicator.h"
 #include "comm/nccl_communicator.h"
 #include "data/dataset.h"
+#include "data/token_shard.h"
 #include "kernels/reference/reference_device.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/worker/tiny_job.h"
@@ -100,7 +101,7 @@ absl::StatusOr<Numbers> RunShortJob(
     const std::function<void(int, const std::function<void()>&)>& around_step) {
   const Workload work = WorkloadOf(job.spec());
   const auto stream = std::make_shared<TokenStream>(
-      std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0)))});
+      std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0))).tokens});
   const Dataset dataset({{.parts = {{.stream = stream, .total = 100}}}},
                         {.sequence_length = work.sequence_length,
                          .vocab_size = job.shape().vocab_size()});

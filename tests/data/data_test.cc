@@ -7,6 +7,7 @@
 #include "data/corpus_encoder.h"
 #include "data/dataset.h"
 #include "data/example_packer.h"
+#include "data/token_shard.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 
@@ -30,8 +31,9 @@ std::vector<uint16_t> Counting(int first, int count) {
 class Shards : public testing::Test {
  protected:
   TokenFile Shard(const std::string& bytes) {
-    return ValueOf(
-        OpenTokenShard(folder_.Write(fmt::format("{}.bin", ++count_), bytes)));
+    return ValueOf(OpenTokenShard(
+                       folder_.Write(fmt::format("{}.bin", ++count_), bytes)))
+        .tokens;
   }
 
   // Sequences of one token, which count up from `first`.
@@ -66,17 +68,17 @@ TEST_F(Shards, OfEveryLayoutAreOneStream) {
       {Shard(Bytes(Counting(0, 2))), Shard(""),
        Shard(LlmcHeader(3, 2) + Bytes(Counting(2, 3))),
        Shard(LlmcHeader(1, 4) + Bytes<uint32_t>({70'005})),
-       ValueOf(OpenTokenShard(folder_.Write("m.idx", index)))});
+       ValueOf(OpenTokenShard(folder_.Write("m.idx", index))).tokens});
   EXPECT_EQ(stream.SequenceCount(5, /*with_tail=*/false), 1);
   ASSERT_EQ(stream.SequenceCount(5, /*with_tail=*/true), 2);
   std::vector<int32_t> memory(15);
-  stream.ReadSequence(0, 5, SequenceArrays::Over(memory.data(), 5));
+  ASSERT_OK(stream.ReadSequence(0, 5, SequenceArrays::Over(memory.data(), 5)));
   EXPECT_THAT(memory, ElementsAre(0, 1, 2, 3, 4, /**/ 1, 2, 3, 4, 70'005,
                                   /**/ 0, 1, 2, 3, 4));
-  stream.ReadSequence(1, 5, SequenceArrays::Over(memory.data(), 5));
+  ASSERT_OK(stream.ReadSequence(1, 5, SequenceArrays::Over(memory.data(), 5)));
   EXPECT_THAT(memory, ElementsAre(70'005, 6, 70'007, 8, 0, /**/ 6, 70'007, 8,
                                   kNoTarget, kNoTarget, /**/ 0, 1, 2, 3, 0));
-  EXPECT_EQ(stream.TrainedTokens(1, 5), 3);
+  EXPECT_EQ(ValueOf(stream.TrainedTokens(1, 5)), 3);
 
   folder_.Write("m.bin", Bytes<int32_t>({6, 7}));
   EXPECT_TRUE(FailsWith(OpenTokenShard(folder_.Path("m.bin")),
@@ -141,13 +143,15 @@ TEST(ExamplePacker, KeepsEveryExampleWholeAndWastesLittle) {
   std::map<MarkedToken, size_t> lengths;
   std::map<MarkedToken, size_t> found;
   size_t rows = 0;
-  ExamplePacker packer(kLength, [&](std::span<const MarkedToken> row) {
-    EXPECT_EQ(row.size(), kLength);
-    EXPECT_NE(row[0] & kStartsDocument, 0);
-    for (const MarkedToken token : row) ++found[token & kIdMask];
-    ++rows;
-    return absl::OkStatus();
-  });
+  ExamplePacker packer(kLength, /*packing=*/true,
+                       [&](std::span<const MarkedToken> row) {
+                         EXPECT_EQ(row.size(), kLength);
+                         EXPECT_NE(row[0] & kStartsDocument, 0);
+                         for (const MarkedToken token : row)
+                           ++found[token & kIdMask];
+                         ++rows;
+                         return absl::OkStatus();
+                       });
   Random random(1);
   for (MarkedToken id = 1; id <= 2000; ++id) {
     std::vector<MarkedToken> example(

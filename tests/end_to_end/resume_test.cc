@@ -204,10 +204,11 @@ TEST_F(Resume, TwoWorkersSaveTheSameFilesWhateverTheirBuckets) {
     std::map<std::string, std::string> files;
     for (const std::string& name : ValueOf(ListFolder(step)))
       files[name] = Contents(JoinPath(step, name));
+    files.erase("manifest.json");  // It has its folder's id.
     return files;
   };
   const auto by_matrix = saved("0.001");
-  EXPECT_EQ(by_matrix.size(), 3);
+  EXPECT_EQ(by_matrix.size(), 2);
   for (const char* mib : {"0.015625", "0.03125", "1000"})
     EXPECT_TRUE(saved(mib) == by_matrix) << mib;
 }

@@ -38,7 +38,9 @@ absl::Status ReadAll(const std::string& path, const RecordOptions& options) {
     ASSIGN_OR_RETURN(const std::optional<RawRecord> record, reader.Next());
     if (!record) break;
     for (const RecordOptions& reading : {options, RecordOptions()}) {
-      const auto example = ParseRecord(*record, reading, path);
+      Findings findings;
+      const auto example = ParseRecord(*record, reading, path, findings);
+      for (const Finding& finding : findings) CheckUtf8(finding.what);
       CheckUtf8(MessageOf(example.status()));
       if (example.ok()) CheckExample(*example);
     }
@@ -51,6 +53,8 @@ void TryFile(std::string_view bytes) {
   const std::string path = fmt::format("/proc/self/fd/{}", file.get());
   if (!WriteAll(file.get(), bytes, path).ok()) std::abort();
   CheckUtf8(MessageOf(ReadAll(path, {})));
+  CheckUtf8(MessageOf(ReadAll(
+      path, {.format = RecordFormat::kMessages, .skips_bad_records = true})));
   CheckUtf8(MessageOf(ReadAll(path, {.fields = {.output = "a.0.b"}})));
 }
 

@@ -4,11 +4,11 @@
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view file(reinterpret_cast<const char*>(data), size);
-  const auto tensors = lockstep::ParseSafetensors(file, "input");
+  const auto tensors = lockstep::ParseSafetensors(file, size, "input");
   if (!tensors.ok()) return 0;
   for (const auto& [name, tensor] : *tensors) {
-    if (tensor.bytes.data() < file.data() ||
-        tensor.bytes.data() + tensor.bytes.size() > file.data() + size) {
+    if (tensor.bytes.begin < 0 || tensor.bytes.size() < 0 ||
+        tensor.bytes.end > std::ssize(file)) {
       lockstep::Crash("A tensor lies outside the file.");
     }
   }

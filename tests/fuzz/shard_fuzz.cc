@@ -1,7 +1,9 @@
 // The input is tried as a shard, and as a Megatron index. Whatever opens must
 // be readable to its end.
+#include <cstdlib>
 #include <vector>
 
+#include "data/token_shard.h"
 #include "data/token_stream.h"
 #include "tests/fuzz/scratch_file.h"
 
@@ -11,14 +13,18 @@ namespace {
 void ReadThrough(const std::string& path) {
   const auto file = OpenTokenShard(path);
   if (!file.ok()) return;
-  file->CheckIds(1000).IgnoreError();
-  const TokenStream stream({*file});
+  file->tokens.CheckIds(1000).IgnoreError();
+  DoubtUint16(file->tokens, 1000).IgnoreError();
+  const TokenStream stream({file->tokens});
   constexpr int64_t kLength = 300;
   std::vector<int32_t> memory(3 * kLength);
   for (int64_t i = 0; i < stream.SequenceCount(kLength, /*with_tail=*/true);
        ++i) {
-    stream.ReadSequence(i, kLength,
-                        SequenceArrays::Over(memory.data(), kLength));
+    if (!stream
+             .ReadSequence(i, kLength,
+                           SequenceArrays::Over(memory.data(), kLength))
+             .ok())
+      std::abort();
   }
 }
 

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "base/checksum.h"
+#include "base/stopwatch.h"
 #include "tests/hub/loopback_server.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
@@ -51,11 +52,18 @@ class HubTest : public ::testing::Test {
     return home_.Path("hub/models--org--tiny/" + name);
   }
   std::string Etag(const std::string& name) const {
+    if (name == kWeights && !weights_digest_.empty()) return weights_digest_;
     return Checksum().Add(files_.at(name)).Hex();
   }
   void WritePartialWeights(std::string_view bytes) const {
-    home_.Write("hub/models--org--tiny/blobs/" + Etag(kWeights) + ".incomplete",
+    home_.Write("hub/models--org--tiny/blobs/" + Etag(kWeights) + ".lockstep",
                 bytes);
+  }
+  // From `sha256sum` of "weights".
+  void NameWeightsForTheirDigest() {
+    files_[kWeights] = "weights";
+    weights_digest_ =
+        "9a129038d9a00aed0cf6a7ea059ca50a813449061ab87848cf1a13eafdf33b2c";
   }
   void ExpectWholeWeights() {
     const auto folder = Download();
@@ -107,7 +115,8 @@ class HubTest : public ::testing::Test {
   }
 
   TempFolder home_;
-  HubOptions options_ = {.retry_pause = absl::Milliseconds(1)};
+  HubOptions options_ = {.retry_pause = absl::Milliseconds(1),
+                         .patience = absl::Seconds(5)};
   std::string commit_ = std::string(40, 'a');
   std::map<std::string, std::string> files_ = {
       {"README.md", "Not wanted."},
@@ -115,6 +124,7 @@ class HubTest : public ::testing::Test {
       {"pytorch_model.bin", "Not wanted either."},
       {"tokenizer.json", "{ }"},
       {kWeights, Numbers(100000)}};
+  std::string weights_digest_;
   // Tests spoil the replies with these.
   using Tamper = std::function<void(const Request&, Reply&)>;
   Tamper tamper_hub_ = [](const Request&, Reply&) {};
@@ -258,6 +268,76 @@ TEST_F(HubTest, RetriesABusyHub) {
     if (++count <= 3) reply = {count == 1 ? 429 : 503};
   };
   ExpectWholeWeights();
+}
+
+TEST_F(HubTest, OutlastsALongOutageButNotAnEndlessOne) {
+  tamper_hub_ = [count = 0](const Request&, Reply& reply) mutable {
+    if (++count <= 12) reply = {503};
+  };
+  ExpectWholeWeights();
+  hub_.TakeRequests();
+  tamper_hub_ = [](const Request&, Reply& reply) {
+    reply = {429, {{"Retry-After", "3600"}}};
+  };
+  EXPECT_TRUE(absl::IsUnavailable(Download("org/other").status()));
+  EXPECT_EQ(hub_.TakeRequests().size(), 1);
+}
+
+TEST_F(HubTest, AsksNothingMoreUntilTheTimeThatItWasGiven) {
+  for (const auto& header :
+       {std::pair<std::string, std::string>{"RateLimit", R"("api";r=0;t=1)"},
+        {"Retry-After", "1"}}) {
+    ASSERT_OK(RemoveRecursively(home_.Path("hub")));
+    int refused = 0;
+    tamper_hub_ = [&, since = Stopwatch()](const Request&, Reply& reply) {
+      if (refused > 0 && since.Seconds() >= 1) return;
+      ++refused;
+      reply = {429, {header}};
+    };
+    ExpectWholeWeights();
+    hub_.TakeRequests();
+    EXPECT_EQ(refused, 1) << header.first;
+  }
+}
+
+TEST_F(HubTest, ANodesWorkersAskOnceForAPinnedCommitAndThenNotAtAll) {
+  const std::string pinned = "org/tiny@" + commit_;
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads)
+    thread = std::jthread([&] { EXPECT_OK(Download(pinned)); });
+  threads.clear();
+  std::set<std::string> asked;
+  for (const Request& request : hub_.TakeRequests())
+    EXPECT_TRUE(asked.insert(request.method + request.path).second)
+        << request.path;
+  EXPECT_OK(Download(pinned));
+  EXPECT_TRUE(hub_.TakeRequests().empty());
+}
+
+TEST_F(HubTest, LeavesHuggingFacesPartialFileAlone) {
+  const std::string holes(1000, '\0');
+  const std::string theirs = home_.Write(
+      "hub/models--org--tiny/blobs/" + Etag(kWeights) + ".incomplete", holes);
+  ExpectWholeWeights();
+  EXPECT_EQ(Contents(theirs), holes);
+}
+
+TEST_F(HubTest, KeepsNothingThatFailsItsDigest) {
+  NameWeightsForTheirDigest();
+  tamper_storage_ = [](const Request&, Reply& reply) {
+    reply.body = "wei0hts";
+  };
+  EXPECT_TRUE(FailsWith(Download(), {kWeights, "SHA-256"}));
+  EXPECT_FALSE(PathExists(CachePath("blobs/" + Etag(kWeights))));
+  storage_.TakeRequests();
+  tamper_storage_ = [](const Request&, Reply&) {};
+  WritePartialWeights("WEI");
+  ExpectWholeWeights();
+}
+
+TEST_F(HubTest, BlamesTheNodeForACacheThatCannotBeWritten) {
+  setenv("HF_HUB_CACHE", (home_.Write("file", "") + "/cache").c_str(), 1);
+  EXPECT_EQ(BlameOf(Download().status()), Blame::kNode);
 }
 
 TEST_F(HubTest, ConcurrentDownloadsFetchTheWeightsOnce) {

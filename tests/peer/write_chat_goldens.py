@@ -61,6 +61,16 @@ SNIPPETS = {
     "tojson": r"{% set d = {'z': ['é😀<\x01\x7f\"\n', 1.0, none, false], 'a': {}, 'e': []} %}"
     "{{ d | tojson }} {{ d | tojson(indent=2) }} {{ d | tojson(ensure_ascii=true) }} "
     "{{ d | tojson(separators=(',', ':'), sort_keys=true) }} {{ [1] | tojson(indent=0) }}",
+    "ordering": "{% set d = {'b': 1, 'C': 0, 'a': 2} %}{{ d | dictsort }} {{ d | dictsort(true) }} "
+    "{{ d | dictsort(by='value', reverse=true) }} {{ ['b', 'A', 'a'] | sort }} "
+    "{{ [{'n': 2}, {'n': 1}] | sort(attribute='n') }} {{ ['a', 'A', 'b'] | unique | list }} "
+    "{{ [2, 3, 1] | min }} {{ ['b', 'C'] | max }}",
+    "integer_keys": "{% set d = {9: 'a', 0: 'b', '': 'c'} %}{{ d[0] }}{{ d[''] }}{{ d[1] }} {{ d }} "
+    "{{ 9 in d }} {{ d | tojson }} {{ {2: 0, 10: 1} | dictsort }} {{ {1: 2} == {3: 2} }}",
+    "text_filters": "{{ ' 12 ' | int }} {{ '-2.7' | int }} {{ 'x' | int(5) }} {{ 3.9 | int }} "
+    r"{{ none | int }} {{ 'a_b c-dE (f' | title }} {{ 'a\n\nb\n' | indent(2) }}"
+    r"{{ 'a\n\nb' | indent('>', true, true) }}{% filter trim | upper %} x {% endfilter %}",
+    "never_run": "{% if false %}{{ 1 | nothing }}{{ [].append(1) }}{{ x[0](*y) }}{% endif %}.",
     "safe": "{% set s = '<a> ' | safe %}{{ s }}{{ '&' + s | trim + '\"' }}{{ s ~ '<' + '>' }}",
     "date": "{{ strftime_now('%d %b %Y, %A %B %-d %j %H:%M') }}",
 }

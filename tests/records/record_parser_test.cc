@@ -9,7 +9,8 @@ namespace {
 
 absl::StatusOr<Example> Parse(const std::string& json,
                               const RecordOptions& options = {}) {
-  return ParseRecord({.bytes = json, .line = 7}, options, "a.jsonl");
+  Findings findings;
+  return ParseRecord({.bytes = json, .line = 7}, options, "a.jsonl", findings);
 }
 
 Example Read(const std::string& json, const RecordOptions& options = {}) {
@@ -26,7 +27,9 @@ TEST(RecordParserTest, ReadsTextWithEscapesAndSurrogatePairs) {
 }
 
 TEST(RecordParserTest, PassesPlainTextThrough) {
-  EXPECT_EQ(ValueOf(ParseRecord({.bytes = "{", .is_plain_text = true}, {}, "")),
+  Findings findings;
+  EXPECT_EQ(ValueOf(ParseRecord({.bytes = "{", .is_plain_text = true}, {}, "",
+                                findings)),
             Example(Document{"{"}));
 }
 

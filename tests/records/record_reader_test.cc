@@ -7,6 +7,7 @@
 
 #include "base/random.h"
 #include "base/text.h"
+#include "base/text_decoder.h"
 #include "data/chat/python_string.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
@@ -127,7 +128,7 @@ TEST_F(RecordReaderTest, JoinsALineEndOrCharacterThatAChunkSplits) {
 TEST_F(RecordReaderTest, NamesTheLineOfBytesThatAreNotText) {
   const std::string lines(300'000, '\n');
   EXPECT_TRUE(FailsWith(Read("a.txt", lines + "\r\ncaf\xE9 x"),
-                        {"a.txt:300002:", "0xE9", "iconv"}));
+                        {"a.txt:300002:", "0xE9", "UTF-8"}));
   EXPECT_TRUE(
       FailsWith(Read("a.txt", std::string("a\nb\0", 4)), {"a.txt:2:", "0x00"}));
   EXPECT_TRUE(FailsWith(Read("a.txt", "a\xE6\x97"), {"a.txt:1:", "0xE6"}));
@@ -221,12 +222,16 @@ TEST_F(RecordReaderTest, KeepsReturningAnError) {
 }
 
 TEST_F(RecordReaderTest, SaysHowToConvertOtherFormats) {
-  EXPECT_TRUE(FailsWith(Read("a.jsonl", "PAR1\x15\x04"), {"Parquet", "JSONL"}));
-  EXPECT_TRUE(FailsWith(Read("a", std::string("ARROW1\0\0", 8)), {"Arrow"}));
-  EXPECT_TRUE(FailsWith(Read("a", "PK\x03\x04"), {"zip", "Unpack"}));
+  EXPECT_TRUE(
+      FailsWith(Read("a.parquet", "PAR1\x15\x04"), {"a.parquet", "JSONL"}));
+  EXPECT_TRUE(
+      FailsWith(Read("a", std::string("ARROW1\0\0", 8)), {"a:1:", "JSONL"}));
   EXPECT_TRUE(FailsWith(
       Read("a.gz", Gzip(std::string(257, 'a') + std::string("ustar\0", 6))),
-      {"tar"}));
+      {"a.gz:1:", "unpacked"}));
+  EXPECT_TRUE(
+      FailsWith(Read("a.txt", "version https://git-lfs.github.com/spec/v1"),
+                {"git lfs pull"}));
   EXPECT_EQ(Text("PAR1 is a gene."), "PAR1 is a gene.");
 }
 

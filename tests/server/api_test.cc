@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/file.h"
+#include "base/secrets.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "server/coordinator/database.h"
 #include "server/coordinator/server.h"
@@ -55,6 +56,7 @@ class Api : public testing::Test {
     v1::CreateJobRequest request;
     *request.mutable_spec() = TinySpec(1, data_);
     request.mutable_spec()->set_name(name);
+    request.mutable_spec()->set_output_dir(folder_.Path(RandomHex(8)));
     return request;
   }
 

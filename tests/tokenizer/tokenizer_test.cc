@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "data/tokenizer/byte_tokenizer.h"
+#include "data/tokenizer/tokenizer_json.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 
@@ -136,6 +137,38 @@ TEST_P(FamilyTest, FindsCutsInProseCodeAndChinese) {
        {prose, "if(x[i]){\n\treturn;\n}\n", "模型训练中文，日本語です。"}) {
     const std::string text = Repeat(line, 20);
     EXPECT_GT(tokenizer_->SafeCut(text), text.size() - 80) << line;
+  }
+}
+
+TEST(Tokenizer, DoesNotSearchAGrowingTextForCutsAgain) {
+  const std::string text = "a b" + std::string(100, 'c');
+  EXPECT_EQ(Golden("gpt2")->SafeCut(text), 1);
+  EXPECT_EQ(Golden("gpt2")->SafeCut(text, /*from=*/50), 0);
+}
+
+TEST(Tokenizer, AVeryLongWordGetsTheIdsOfMergingItWhole) {
+  const std::string json = GoldenJson("gpt2");
+  const auto pipeline = ValueOf(ParsePipeline({"gpt2", json}, {}));
+  Encoder encoder(Golden("gpt2"));
+  Random random(3);
+  for (const std::vector<std::string>& parts :
+       {std::vector<std::string>{"the", "window", "in", "g", "e", "слово"},
+        {"l"},
+        {"="}}) {
+    std::string word;
+    while (word.size() < 200'001)
+      word += parts[random.Between(0, std::ssize(parts) - 1)];
+    std::vector<Symbol> symbols;
+    for (uint32_t i = 0; i < word.size(); ++i)
+      symbols.push_back(
+          {pipeline->byte_ids[static_cast<uint8_t>(word[i])], i + 1});
+    WordMerger().Apply(pipeline->merges, symbols);
+    Ends ends;
+    const Ids ids = Encode(encoder, word, {.ends = &ends});
+    EXPECT_TRUE(std::ranges::equal(ids, symbols, {}, {}, &Symbol::id))
+        << parts[0];
+    EXPECT_TRUE(std::ranges::equal(ends, symbols, {}, {}, &Symbol::end))
+        << parts[0];
   }
 }
 

@@ -7,6 +7,7 @@
 #include "comm/gloo_communicator.h"
 #include "data/batch_loader.h"
 #include "data/dataset.h"
+#include "data/token_shard.h"
 #include "kernels/cpu/cpu_device.h"
 #include "tests/worker/local_rendezvous.h"
 #include "tests/worker/tiny_job.h"
@@ -57,7 +58,7 @@ std::vector<RankRun> Train(const std::string& family,
       TinyJob(family, "training {global_batch_size: 7} " + changes);
   const Workload work = WorkloadOf(job.spec());
   const auto stream = std::make_shared<TokenStream>(
-      std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0)))});
+      std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0))).tokens});
   const Dataset dataset({{.parts = {{.stream = stream, .total = 100}}}},
                         {.sequence_length = work.sequence_length,
                          .vocab_size = job.shape().vocab_size(),

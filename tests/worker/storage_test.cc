@@ -21,7 +21,7 @@ std::string WithHeader(const std::string& json, size_t data_bytes) {
 
 TEST(Safetensors, RefusesWhatTheFormatForbids) {
   const auto parse = [](const std::string& file) {
-    return ParseSafetensors(file, "m.safetensors").status();
+    return ParseSafetensors(file, file.size(), "m.safetensors").status();
   };
   const std::string a =
       R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]})";
@@ -57,7 +57,8 @@ TEST(Safetensors, EveryTruncationIsRefused) {
   for (int i = 0; i < 200; ++i) {
     const std::string cut = file.substr(
         0, random.Between(0, i < 100 ? 4000 : std::ssize(file) - 1));
-    EXPECT_TRUE(FailsWith(ParseSafetensors(cut, "cut"), {"truncated"}))
+    EXPECT_TRUE(
+        FailsWith(ParseSafetensors(cut, cut.size(), "cut"), {"truncated"}))
         << cut.size();
   }
 }
@@ -77,7 +78,7 @@ class EditedModel {
     std::string data;
     for (const auto& [name, tensor] : file_.tensors) {
       headings.push_back({name, DType::kBF16, tensor.shape});
-      data += tensor.bytes;
+      data += ValueOf(file_.file.Read(tensor.bytes));
     }
     folder_.Write("model.safetensors", SafetensorsHeader(headings) + data);
     ASSIGN_OR_RETURN(const HfWeights weights,
@@ -110,9 +111,8 @@ TEST(HfWeights, ATiedHeadMayBeStoredUnderEitherNameButMustAgree) {
   EXPECT_EQ(model.Checksum(), original);
   model.tensors().erase("model.embed_tokens.weight");
   EXPECT_EQ(model.Checksum(), original);
-  const std::string zeros(embedding.bytes.size(), '\0');
-  model.tensors()["model.embed_tokens.weight"] = {embedding.dtype,
-                                                  embedding.shape, zeros};
+  model.tensors()["model.embed_tokens.weight"] = {
+      embedding.dtype, embedding.shape, embedding.bytes.Shifted(-2)};
   EXPECT_TRUE(FailsWith(model.Checksum(), {"differ", "tie_word_embeddings"}));
 }
 
@@ -155,7 +155,9 @@ TEST(HfExport, ShardedFilesHoldWhatTransformersWrote) {
       const auto ours = ValueOf(SafetensorsFile::Open(
           folder.Path(index["weight_map"].at(name).get<std::string>())));
       EXPECT_EQ(ours.tensors.at(name).shape, tensor.shape) << name;
-      EXPECT_TRUE(ours.tensors.at(name).bytes == tensor.bytes) << name;
+      EXPECT_TRUE(ValueOf(ours.file.Read(ours.tensors.at(name).bytes)) ==
+                  ValueOf(theirs.file.Read(tensor.bytes)))
+          << name;
     }
     EXPECT_EQ(ValueOf(OpenHfWeights(folder.path(), job.shape())).checksum(),
               original.checksum());
@@ -169,8 +171,7 @@ TEST(OutputFolder, AnAttemptThatSeesALaterOneChangesNothing) {
       folder.Write("checkpoints/attempt-0001/step-00000001/manifest.json", "");
   folder.Write("checkpoints/attempt-0002/step-00000002/manifest.json", "");
   EXPECT_TRUE(FailsWith(output.Prune(1), {"later start"}));
-  EXPECT_TRUE(
-      FailsWith(output.PublishModel(1, CreateFolders), {"later start"}));
+  EXPECT_TRUE(FailsWith(output.PublishModel(1, CreateFolder), {"later start"}));
   EXPECT_TRUE(PathExists(old));
   EXPECT_FALSE(PathExists(folder.Path("model")));
 }

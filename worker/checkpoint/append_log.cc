@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "base/file_stamp.h"
+
 namespace lockstep {
 
 absl::StatusOr<AppendLog> AppendLog::Open(const std::string& path,
@@ -10,7 +12,7 @@ absl::StatusOr<AppendLog> AppendLog::Open(const std::string& path,
   ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
   if (ftruncate(fd.get(), static_cast<off_t>(kept_bytes)) != 0)
     return SystemError("shorten", path);
-  return AppendLog(path, std::move(fd));
+  return AppendLog(path, std::move(fd), static_cast<int64_t>(kept_bytes));
 }
 
 absl::Status AppendLog::Append(std::string_view bytes) {
@@ -26,8 +28,14 @@ absl::Status AppendLog::Flush() {
         write(fd_.get(), unwritten_.data(), unwritten_.size());
     if (count < 0) return SystemError("write", path_);
     unwritten_.erase(0, count);
+    size_ += count;
   }
   return absl::OkStatus();
+}
+
+bool AppendLog::IsIntact() const {
+  return IsFileAt(fd_, path_) &&
+         FileStamp::Of(fd_).value_or(FileStamp()).size == size_;
 }
 
 absl::Status AppendLog::Sync() {

@@ -7,6 +7,9 @@
 
 namespace lockstep {
 
+// A log is read whole when its job resumes. This is some twenty million steps.
+inline constexpr int64_t kMaxLogBytes = int64_t{8} << 30;
+
 // A file that only grows, and outlasts a full disk.
 class AppendLog {
  public:
@@ -20,12 +23,17 @@ class AppendLog {
   // Any thread may call it.
   absl::Status Sync();
 
+  // Whether the file is still at its path, with all that was written to it.
+  bool IsIntact() const;
+  const std::string& path() const { return path_; }
+
  private:
-  AppendLog(std::string path, UniqueFd fd)
-      : path_(std::move(path)), fd_(std::move(fd)) {}
+  AppendLog(std::string path, UniqueFd fd, int64_t size)
+      : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
 
   std::string path_;
   UniqueFd fd_;
+  int64_t size_;
   std::string unwritten_;
 };
 

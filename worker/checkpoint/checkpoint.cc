@@ -14,7 +14,7 @@ namespace {
 
 using internal::CheckpointManifest;
 
-constexpr int kManifestVersion = 1;
+constexpr int kManifestVersion = 2;
 
 std::string ManifestPath(const std::string& folder) {
   return JoinPath(folder, "manifest.json");
@@ -33,6 +33,9 @@ std::string ManifestChecksum(const CheckpointManifest& manifest) {
                            manifest.steps_since_overflow()));
   for (const internal::StoredFile& file : manifest.files())
     checksum.Add(" " + file.name() + " " + file.checksum());
+  if (manifest.format_version() >= 2)
+    checksum.Add(
+        fmt::format(" {} {}", manifest.sequences(), manifest.folder_id()));
   return checksum.Hex();
 }
 
@@ -62,8 +65,8 @@ absl::StatusOr<CheckpointManifest> ReadManifest(const std::string& folder) {
 
 struct StoredRun {
   Range elements;
-  MappedFile mapping;
-  std::string_view bytes;
+  InputFile file;
+  Range bytes;
 };
 // By "KIND/PARAMETER".
 using StoredRuns = std::map<std::string, std::vector<StoredRun>>;
@@ -76,10 +79,10 @@ absl::Status IndexRuns(const SafetensorsFile& file, StoredRuns& runs) {
         !absl::SimpleAtoi(name.substr(at + 1), &first) ||
         tensor.dtype != NameOf(DType::kF32) || tensor.shape.size() != 1) {
       return DataLoss("{} holds a tensor that no checkpoint has: {}.",
-                      file.path, name);
+                      file.file.path(), name);
     }
     runs[name.substr(0, at)].push_back(
-        {{first, first + tensor.shape[0]}, file.mapping, tensor.bytes});
+        {{first, first + tensor.shape[0]}, file.file, tensor.bytes});
   }
   return absl::OkStatus();
 }
@@ -91,12 +94,12 @@ ParameterSource SourceOf(const std::shared_ptr<StoredRuns>& runs,
     for (const StoredRun& run : (*runs)[kind + "/" + parameter.name]) {
       const Range part = Intersection(elements, run.elements);
       if (part.size() == 0) continue;
-      const std::string_view bytes =
-          run.bytes.substr((part.begin - run.elements.begin) * sizeof(float),
-                           part.size() * sizeof(float));
-      bytes.copy(reinterpret_cast<char*>(out + part.begin - elements.begin),
-                 bytes.size());
-      run.mapping.Release(bytes);
+      const int64_t begin =
+          run.bytes.begin +
+          (part.begin - run.elements.begin) * int64_t{sizeof(float)};
+      RETURN_IF_ERROR(
+          run.file.Read({begin, begin + part.size() * int64_t{sizeof(float)}},
+                        out + part.begin - elements.begin));
       covered += part.size();
     }
     if (covered == elements.size()) return absl::OkStatus();
@@ -166,7 +169,7 @@ absl::StatusOr<std::string> CheckpointShare::Write(const Fetch& fetch,
                                                    const std::string& folder,
                                                    int rank) const {
   constexpr int64_t kPieceElements = kPieceBytes / sizeof(float);
-  RETURN_IF_ERROR(CreateFolders(folder));
+  RETURN_IF_ERROR(CreateFolder(folder));
   ASSIGN_OR_RETURN(DurableFile file,
                    DurableFile::Create(JoinPath(folder, RankFileName(rank))));
   RETURN_IF_ERROR(file.Append(header_));
@@ -187,12 +190,15 @@ absl::StatusOr<std::string> CheckpointShare::Write(const Fetch& fetch,
   return file.checksum();
 }
 
-absl::Status PublishCheckpoint(const std::string& folder, int step,
+absl::Status PublishCheckpoint(const std::string& folder,
+                               const CheckpointOrigin& origin,
                                const UpdateState& state,
                                const std::vector<std::string>& checksums) {
   CheckpointManifest manifest;
   manifest.set_format_version(kManifestVersion);
-  manifest.set_step(step);
+  manifest.set_step(origin.step);
+  manifest.set_sequences(origin.sequences.value_or(0));
+  manifest.set_folder_id(origin.folder_id);
   manifest.set_updates(static_cast<int>(state.updates));
   manifest.set_loss_scale(state.loss_scale);
   manifest.set_steps_since_overflow(
@@ -225,14 +231,19 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,
     ASSIGN_OR_RETURN(
         const SafetensorsFile file,
         SafetensorsFile::Open(JoinPath(folder, FileName(listed.name()))));
-    if (verify == Verify::kChecksums &&
-        ChecksumOf(file.mapping, file.mapping.bytes()) != listed.checksum()) {
-      return DataLoss("{} does not match its checksum.", file.path);
+    if (verify == Verify::kChecksums) {
+      ASSIGN_OR_RETURN(const std::string found,
+                       ChecksumOf(file.file, file.file.whole()));
+      if (found != listed.checksum())
+        return DataLoss("{} does not match its checksum.", file.file.path());
     }
     RETURN_IF_ERROR(IndexRuns(file, *runs));
   }
+  CheckpointOrigin origin{.step = manifest.step()};
+  if (manifest.format_version() >= 2)
+    origin = {manifest.step(), manifest.sequences(), manifest.folder_id()};
   return Checkpoint{
-      .step = manifest.step(),
+      .origin = origin,
       .state = {.loss_scale = manifest.loss_scale(),
                 .steps_since_overflow = manifest.steps_since_overflow(),
                 .updates = manifest.updates()},

@@ -3,6 +3,7 @@
 // rank, so any layout of workers reads it.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "worker/trainer.h"
@@ -41,8 +42,17 @@ class CheckpointShare {
   int64_t bytes_ = 0;
 };
 
+// Which job saved a checkpoint, and how far that job was.
+struct CheckpointOrigin {
+  int step = 0;
+  // Version 1 has neither of these.
+  std::optional<int64_t> sequences;  // Taken by the steps so far.
+  std::string folder_id;
+};
+
 // Makes the folder a checkpoint, given each rank's checksum.
-absl::Status PublishCheckpoint(const std::string& folder, int step,
+absl::Status PublishCheckpoint(const std::string& folder,
+                               const CheckpointOrigin& origin,
                                const UpdateState& state,
                                const std::vector<std::string>& checksums);
 
@@ -53,7 +63,7 @@ bool IsPublishedCheckpoint(const std::string& folder);
 absl::Status RemoveCheckpoint(const std::string& folder);
 
 struct Checkpoint {
-  int step = 0;
+  CheckpointOrigin origin;
   UpdateState state;
   OptimizerSources sources;
 };

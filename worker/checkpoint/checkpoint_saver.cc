@@ -108,11 +108,12 @@ absl::Status CheckpointSaver::SaveLast(int step) {
 absl::Status CheckpointSaver::Write(int step, bool last) {
   RETURN_IF_ERROR(Finish());
   RETURN_IF_ERROR(CompareWeights(step));
+  RETURN_IF_ERROR(options_.claim.Check());
   stage_ = Stage::kWriting;
   step_ = step;
   last_ = last;
   state_ = trainer_.update_state();
-  folder_ = OutputFolder::CheckpointFolder(options_.attempt_folder, step);
+  folder_ = OutputFolder::CheckpointFolder(options_.claim.folder(), step);
   const auto keep_checksum =
       [this](const absl::StatusOr<std::string>& written) {
         checksum_ = written.value_or("");
@@ -168,7 +169,10 @@ absl::Status CheckpointSaver::Publish(
     const std::vector<std::string>& checksums) {
   RETURN_IF_ERROR(options_.metrics->Sync());
   RETURN_IF_ERROR(options_.output->CheckCurrent());
-  RETURN_IF_ERROR(PublishCheckpoint(folder_, step_, state_, checksums));
+  RETURN_IF_ERROR(PublishCheckpoint(
+      folder_,
+      {step_, options_.sequences_through(step_), options_.output->id()}, state_,
+      checksums));
   LogInfo("Saved a checkpoint of step {}.", step_);
   options_.on_saved(step_);
   // The checkpoint is safe, so this must not be taken for its failure.
@@ -180,6 +184,8 @@ absl::Status CheckpointSaver::Publish(
 
 absl::Status CheckpointSaver::Drop(const std::vector<News>& news) {
   stage_ = Stage::kIdle;
+  // What is at that path may now be another job's.
+  RETURN_IF_ERROR(options_.claim.Check());
   if (options_.output != nullptr) RemoveCheckpoint(folder_).IgnoreError();
   const bool fatal = ++failures_in_a_row_ == kMostFailuresInARow || last_ ||
                      std::ranges::any_of(news, &News::hopeless);

@@ -25,7 +25,9 @@ class CheckpointSaver {
     int rank = 0;
     int workers = 1;
     int keep = 1;
-    std::string attempt_folder;
+    AttemptClaim claim;
+    // How many sequences the job has taken once a step has ended.
+    std::function<int64_t(int step)> sequences_through;
     // Rank 0 alone has these two.
     const OutputFolder* output = nullptr;
     MetricsFile* metrics = nullptr;

@@ -1,16 +1,12 @@
 #include "worker/checkpoint/hf_export.h"
 
-#include <fmt/format.h>
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "absl/strings/str_split.h"
 #include "base/durable_file.h"
-#include "base/file_scan.h"
 #include "base/json.h"
 #include "config/hf_config.h"
-#include "data/tokenizer/byte_tokenizer.h"
 #include "proto/message_io.h"
 #include "worker/checkpoint/hf_tensors.h"
 #include "worker/checkpoint/safetensors.h"
@@ -18,8 +14,9 @@
 namespace lockstep {
 namespace {
 
-// File name to contents.
-using SmallFiles = std::map<std::string, std::string>;
+// SHA-256, unlike a checkpoint's checksums, so that `sha256sum -c` can check
+// it.
+constexpr const char* kSumsPath = "lockstep/SHA256SUMS";
 
 std::string Transposed(const std::string& matrix, int64_t cols,
                        int64_t element_bytes) {
@@ -88,89 +85,27 @@ absl::Status WriteWeights(Trainer& trainer, const v1::ModelShape& shape,
                           index.dump(2) + "\n");
 }
 
-absl::Status CopyIfPresent(const std::string& folder, const std::string& name,
-                           SmallFiles& files) {
-  constexpr int64_t kMaxBytes = 256 << 20;
-  if (folder.empty() || !PathExists(JoinPath(folder, name)))
-    return absl::OkStatus();
-  ASSIGN_OR_RETURN(files[name], ReadFile(JoinPath(folder, name), kMaxBytes));
-  return absl::OkStatus();
-}
-
-absl::Status AddTokenizer(const JobData& data, const TextSettings& text,
-                          SmallFiles& files) {
-  if (text.tokenizer == "bytes" || (data.codec && data.codec->is_bytes)) {
-    files["tokenizer.json"] = ByteTokenizerJson();
-    files["tokenizer_config.json"] = ByteTokenizerConfigJson();
+absl::StatusOr<std::string> SumsOf(const std::string& folder,
+                                   const std::string& inner) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ListFolder(JoinPath(folder, inner)));
+  std::string sums;
+  for (const std::string& name : names) {
+    const std::string path = JoinPath(folder, inner + name);
+    ASSIGN_OR_RETURN(
+        const std::string found,
+        IsFolder(path) ? SumsOf(folder, inner + name + "/") : Sha256Of(path));
+    sums +=
+        IsFolder(path) ? found : fmt::format("{}  {}{}\n", found, inner, name);
   }
-  for (const char* name :
-       {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-        "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model",
-        "chat_template.jinja"}) {
-    RETURN_IF_ERROR(CopyIfPresent(text.TokenizerFolder(), name, files));
-  }
-  if (data.has_chats) files["chat_template.jinja"] = data.codec->chat->source();
-  return absl::OkStatus();
-}
-
-// Generation stops only at the ids that this file lists, so it must list those
-// that the model was trained to end with.
-absl::Status AddGenerationConfig(const JobData& data, const TextSettings& text,
-                                 SmallFiles& files) {
-  const std::string name = "generation_config.json";
-  RETURN_IF_ERROR(CopyIfPresent(text.model_dir, name, files));
-  if (!data.codec) return absl::OkStatus();
-  ASSIGN_OR_RETURN(Json config,
-                   files.contains(name)
-                       ? ReadJsonObject(JoinPath(text.model_dir, name))
-                       : absl::StatusOr<Json>(Json::object()));
-  const Json before = config;
-  const Tokenizer& tokenizer = *data.codec->tokenizer;
-  const auto end_of_turn = data.has_chats
-                               ? tokenizer.IdOf(data.codec->chat->end_of_turn())
-                               : std::nullopt;
-  for (const std::optional<int32_t>& id :
-       {tokenizer.end_of_text(), end_of_turn}) {
-    Json ids = Member(config, "eos_token_id");
-    if (ids.is_number()) ids = Json::array({ids});
-    if (!id || std::find(ids.begin(), ids.end(), *id) != ids.end()) continue;
-    if (!ids.is_array()) ids = Json::array();
-    ids.push_back(*id);
-    config["eos_token_id"] = ids;
-  }
-  if (config != before) files[name] = config.dump(2) + "\n";
-  return absl::OkStatus();
-}
-
-// SHA-256, unlike a checkpoint's checksums, so that `sha256sum -c` can check
-// it.
-absl::StatusOr<std::string> Sha256(const std::string& path) {
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(
-      EVP_MD_CTX_new(), &EVP_MD_CTX_free);
-  bool ok = EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1;
-  ScanFile(file, file.bytes(), [&](std::string_view piece) {
-    ok = ok && EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1;
-  });
-  std::array<unsigned char, 32> digest{};
-  if (!ok || EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) != 1) {
-    return Error(absl::StatusCode::kInternal,
-                 "OpenSSL cannot compute the SHA-256 of {}.", path);
-  }
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+  return sums;
 }
 
 absl::Status WriteProvenance(const v1::JobSpec& spec,
                              const std::string& folder) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  std::string sums;
-  for (const std::string& name : names) {
-    ASSIGN_OR_RETURN(const std::string digest, Sha256(JoinPath(folder, name)));
-    sums += fmt::format("{}  {}\n", digest, name);
-  }
-  RETURN_IF_ERROR(CreateFolders(JoinPath(folder, "lockstep")));
-  RETURN_IF_ERROR(
-      WriteFileDurably(JoinPath(folder, "lockstep/SHA256SUMS"), sums));
+  ASSIGN_OR_RETURN(const std::string sums, SumsOf(folder, ""));
+  RETURN_IF_ERROR(CreateFolder(JoinPath(folder, "lockstep")));
+  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, kSumsPath), sums));
   return WriteFileDurably(JoinPath(folder, kExportedJobPath),
                           ToJson(spec, JsonLayout::kIndented));
 }
@@ -178,21 +113,44 @@ absl::Status WriteProvenance(const v1::JobSpec& spec,
 }  // namespace
 
 absl::Status ExportModel(Trainer& trainer, const v1::ResolvedJob& job,
-                         const JobData& data, const ExportOptions& options,
+                         const ExportFiles& files, const ExportOptions& options,
                          const std::string& folder) {
-  SmallFiles files;
   ASSIGN_OR_RETURN(
-      files["config.json"],
+      const std::string config,
       ExportModelConfig(job.model_config(), trainer.weights().dtype));
-  RETURN_IF_ERROR(AddTokenizer(data, options.text, files));
-  RETURN_IF_ERROR(AddGenerationConfig(data, options.text, files));
-  RETURN_IF_ERROR(CreateFolders(folder));
-  for (const auto& [name, contents] : files)
+  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, "config.json"), config));
+  for (const auto& [name, contents] : files.contents) {
+    RETURN_IF_ERROR(CreateFolder(ParentFolder(JoinPath(folder, name))));
     RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, name), contents));
+  }
   RETURN_IF_ERROR(
       WriteWeights(trainer, job.shape(), options.max_file_bytes, folder));
   RETURN_IF_ERROR(WriteProvenance(job.spec(), folder));
   return SyncFolder(folder);
+}
+
+absl::Status VerifyExport(const std::string& folder) {
+  const std::string sums_path = JoinPath(folder, kSumsPath);
+  ASSIGN_OR_RETURN(const std::string sums, ReadFile(sums_path, 1 << 20));
+  if (sums.empty()) return DataLoss("{} is empty.", sums_path);
+  for (const auto line : absl::StrSplit(sums, '\n', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> entry =
+        absl::StrSplit(line, absl::MaxSplits("  ", 1));
+    const std::string path = JoinPath(folder, entry.second);
+    ASSIGN_OR_RETURN(const std::string digest, Sha256Of(path));
+    if (digest != entry.first)
+      return DataLoss("{} has changed since it was written.", path);
+  }
+  return absl::OkStatus();
+}
+
+std::optional<v1::JobSpec> ExportedJob(const std::string& folder) {
+  const auto json = ReadFile(JoinPath(folder, kExportedJobPath), 64 << 20);
+  v1::JobSpec spec;
+  if (!json.ok() || !FromJson(*json, spec).ok() ||
+      spec.data().sequence_length() < 1)
+    return std::nullopt;
+  return spec;
 }
 
 }  // namespace lockstep

@@ -15,8 +15,7 @@ namespace lockstep {
 namespace {
 
 struct Found {
-  std::string path;
-  MappedFile mapping;
+  InputFile file;
   StoredTensor stored;
 };
 using FoundTensors = std::map<std::string, Found>;
@@ -76,7 +75,7 @@ absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
           name.starts_with(prefix) || name.starts_with("lm_head.")
               ? name
               : prefix + name;
-      if (!found.emplace(full, Found{file.path, file.mapping, stored}).second) {
+      if (!found.emplace(full, Found{file.file, stored}).second) {
         return InvalidArgument(
             "{} holds {} twice. Download or save the model again.", folder,
             full);
@@ -92,10 +91,11 @@ absl::Status MergeTiedHead(const std::string& embedding,
   const auto head = found.extract(kHfHeadName);
   if (head.empty()) return absl::OkStatus();
   const Found& kept = found.try_emplace(embedding, head.mapped()).first->second;
-  if (ChecksumOf(kept.mapping, kept.stored.bytes) ==
-      ChecksumOf(head.mapped().mapping, head.mapped().stored.bytes)) {
-    return absl::OkStatus();
-  }
+  ASSIGN_OR_RETURN(const std::string ours,
+                   ChecksumOf(kept.file, kept.stored.bytes));
+  ASSIGN_OR_RETURN(const std::string theirs,
+                   ChecksumOf(head.mapped().file, head.mapped().stored.bytes));
+  if (ours == theirs) return absl::OkStatus();
   return InvalidArgument(
       "{}: config.json ties the head to the embedding, but {} and {} differ. "
       "Set \"tie_word_embeddings\" to false.",
@@ -107,7 +107,7 @@ absl::StatusOr<Piece> Match(const HfTensor& wanted, const Found& found) {
     return InvalidArgument(
         "{}: {} has shape [{}], but config.json calls for [{}]. Use the "
         "config.json that came with the weights.",
-        found.path, wanted.name, fmt::join(found.stored.shape, ", "),
+        found.file.path(), wanted.name, fmt::join(found.stored.shape, ", "),
         fmt::join(wanted.Shape(), ", "));
   }
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
@@ -117,12 +117,20 @@ absl::StatusOr<Piece> Match(const HfTensor& wanted, const Found& found) {
   return InvalidArgument(
       "{}: {} has type {}, but Lockstep reads F32, BF16 and F16. Use the "
       "unquantized model.",
-      found.path, wanted.name, found.stored.dtype);
+      found.file.path(), wanted.name, found.stored.dtype);
 }
 
 // `elements` counts from the piece's start, in our order.
-void ReadPiece(const Piece& piece, Range elements, float* out) {
-  std::string_view bytes = piece.found.stored.bytes;
+absl::Status ReadPiece(const Piece& piece, Range elements, float* out) {
+  const Range stored = piece.found.stored.bytes;
+  const int64_t width = SizeOf(piece.dtype);
+  ASSIGN_OR_RETURN(
+      const std::string bytes,
+      piece.found.file.Read(
+          piece.transposed
+              ? stored
+              : Range{elements.begin * width, elements.end * width}.Shifted(
+                    stored.begin)));
   if (piece.transposed) {
     const int64_t inputs = piece.found.stored.shape[0];
     const int64_t outputs = piece.found.stored.shape[1];
@@ -131,12 +139,10 @@ void ReadPiece(const Piece& piece, Range elements, float* out) {
           bytes.data(), piece.dtype, i % inputs * outputs + i / inputs));
     }
   } else {
-    bytes = bytes.substr(elements.begin * SizeOf(piece.dtype),
-                         elements.size() * SizeOf(piece.dtype));
     ConvertElements(bytes.data(), piece.dtype, out, DType::kF32,
                     elements.size());
   }
-  piece.found.mapping.Release(bytes);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -165,7 +171,7 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
     return InvalidArgument(
         "{}: config.json has no place for the tensor {}. Use the config.json "
         "that came with the weights.",
-        found.begin()->second.path, found.begin()->first);
+        found.begin()->second.file.path(), found.begin()->first);
   }
 
   HfWeights weights;
@@ -174,16 +180,20 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
     for (const Piece& piece : pieces->at(parameter.name)) {
       const Range part = Intersection(elements, piece.elements);
       if (part.size() > 0)
-        ReadPiece(piece, part.Shifted(-piece.elements.begin),
-                  out + part.begin - elements.begin);
+        RETURN_IF_ERROR(ReadPiece(piece, part.Shifted(-piece.elements.begin),
+                                  out + part.begin - elements.begin));
     }
     return absl::OkStatus();
   };
-  weights.checksum = [pieces] {
+  weights.checksum = [pieces]() -> absl::StatusOr<std::string> {
     Checksum checksum;
     for (const auto& [name, parts] : *pieces) {
-      for (const Piece& piece : parts)
-        checksum.Add(ChecksumOf(piece.found.mapping, piece.found.stored.bytes));
+      for (const Piece& piece : parts) {
+        ASSIGN_OR_RETURN(
+            const std::string part,
+            ChecksumOf(piece.found.file, piece.found.stored.bytes));
+        checksum.Add(part);
+      }
     }
     return checksum.Hex();
   };

@@ -11,7 +11,7 @@ struct HfWeights {
   // Reads straight from the files, a piece at a time.
   ParameterSource source;
   // Of the tensors, however they are split into files. It reads them all.
-  std::function<std::string()> checksum;
+  std::function<absl::StatusOr<std::string>()> checksum;
 };
 
 // Opens a Hugging Face folder's safetensors, whole or sharded, and checks that

@@ -3,6 +3,7 @@
 // tuning, checkpoints and validation files may change.
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "data/job_data.h"
@@ -10,13 +11,22 @@
 
 namespace lockstep {
 
-// `weights_checksum` is of the starting weights, or "" if they are random.
-internal::OutputRecord IdentityOf(const v1::ResolvedJob& job,
-                                  const JobData& data,
-                                  const std::string& weights_checksum);
+struct JobIdentity {
+  // `weights` are the starting ones, with the checksum "" if they are random.
+  static JobIdentity Of(const v1::ResolvedJob& job, const JobData& data,
+                        const internal::StoredFile& weights);
 
-// The first way in which `ours` differs from `stored`, as a clause; "" if none.
-std::string DescribeDifference(const internal::OutputRecord& stored,
-                               const internal::OutputRecord& ours);
+  // The first way in which it differs from `stored`, as a clause; "" if none.
+  std::string DescribeDifference(const internal::OutputRecord& stored) const;
+
+  // The first of the other inputs of `stored` that is not among ours; or "".
+  std::string FindChangedInput(const internal::OutputRecord& stored) const;
+  // The reverse, for a rank that reads only some of them.
+  std::string FindUnknownInput(const internal::OutputRecord& stored) const;
+
+  internal::OutputRecord record;
+  // By file name. The first release trained on these too.
+  std::set<std::string> left_out_files;
+};
 
 }  // namespace lockstep

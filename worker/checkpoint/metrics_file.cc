@@ -1,10 +1,11 @@
 #include "worker/checkpoint/metrics_file.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
 #include "base/durable_file.h"
-#include "base/mapped_file.h"
+#include "proto/message_io.h"
 #include "worker/checkpoint/tensorboard_events.h"
 
 namespace lockstep {
@@ -33,16 +34,17 @@ std::string Number(double value) {
   return std::isfinite(value) ? fmt::format("{}", value) : "null";
 }
 
-absl::StatusOr<AppendLog> OpenLines(const OutputFolder& folder,
-                                    int resumed_step) {
-  const std::string path = folder.MetricsPath();
-  if (!PathExists(path)) return AppendLog::Open(path, 0);
-  ASSIGN_OR_RETURN(const MappedFile old, MappedFile::Open(path));
-  const size_t kept = BytesThrough(old.bytes(), resumed_step);
-  // A new file, which an earlier attempt that still runs cannot write to.
-  if (folder.taken_over())
-    RETURN_IF_ERROR(WriteFileDurably(path, old.bytes().substr(0, kept)));
-  return AppendLog::Open(path, kept);
+// `lines` is empty, or ends a line.
+size_t StartOfLastLine(std::string_view lines) {
+  return lines.size() < 2 ? 0 : lines.rfind('\n', lines.size() - 2) + 1;
+}
+
+std::optional<v1::StepMetrics> ParseLine(std::string_view text, int step) {
+  v1::StepMetrics metrics;
+  if (!FromJson(std::string(text.substr(0, text.find('\n'))), metrics).ok() ||
+      metrics.step() != step)
+    return std::nullopt;
+  return metrics;
 }
 
 std::string LineOf(const v1::StepMetrics& metrics) {
@@ -79,16 +81,42 @@ std::string LineOf(const v1::StepMetrics& metrics) {
 
 absl::StatusOr<MetricsFile> MetricsFile::Open(const OutputFolder& folder,
                                               int resumed_step) {
-  ASSIGN_OR_RETURN(AppendLog lines, OpenLines(folder, resumed_step));
+  const std::string path = folder.MetricsPath();
+  std::string kept;
+  if (PathExists(path)) {
+    ASSIGN_OR_RETURN(kept, ReadFile(path, kMaxLogBytes));
+    kept.resize(BytesThrough(kept, resumed_step));
+    // A new file, which an earlier attempt that still runs cannot write to.
+    if (folder.taken_over()) RETURN_IF_ERROR(WriteFileDurably(path, kept));
+  }
+  ASSIGN_OR_RETURN(AppendLog lines, AppendLog::Open(path, kept.size()));
   ASSIGN_OR_RETURN(AppendLog events,
                    OpenEventFile(folder.TensorBoardFolder(), folder.attempt(),
                                  resumed_step));
-  return MetricsFile(std::move(lines), std::move(events));
+  MetricsFile file(std::move(lines), std::move(events));
+  file.was_complete_ = std::ranges::count(kept, '\n') >= resumed_step;
+  if (resumed_step == 0) return file;
+  file.first_ = ParseLine(kept, 1);
+  file.last_ = ParseLine(kept.substr(StartOfLastLine(kept)), resumed_step);
+  return file;
 }
 
 absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
+  if (metrics.step() == 1) first_ = metrics;
+  last_ = metrics;
   RETURN_IF_ERROR(lines_.Append(LineOf(metrics)));
   return events_.Append(EventRecordOf(metrics));
+}
+
+absl::StatusOr<v1::StepMetrics> MetricsFile::AddValidation(double loss) {
+  last_->set_validation_loss(loss);
+  ASSIGN_OR_RETURN(std::string text, ReadFile(path(), kMaxLogBytes));
+  text.resize(StartOfLastLine(text));
+  text += LineOf(*last_);
+  RETURN_IF_ERROR(WriteFileDurably(path(), text));
+  ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size()));
+  RETURN_IF_ERROR(events_.Append(ValidationRecordOf(last_->step(), loss)));
+  return *last_;
 }
 
 absl::Status MetricsFile::Flush() {

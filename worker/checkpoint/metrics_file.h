@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "lockstep/v1/job.pb.h"
 #include "worker/checkpoint/append_log.h"
 #include "worker/checkpoint/output_folder.h"
@@ -16,6 +18,16 @@ class MetricsFile {
 
   // While the disk is full, steps wait in memory, up to a limit.
   absl::Status Append(const v1::StepMetrics& metrics);
+  // Adds a validation to the last step's line, and returns that step's metrics.
+  absl::StatusOr<v1::StepMetrics> AddValidation(double loss);
+
+  // Of all attempts. Absent if the file does not have that step.
+  const std::optional<v1::StepMetrics>& first_step() const { return first_; }
+  const std::optional<v1::StepMetrics>& last_step() const { return last_; }
+
+  // Whether it has a line for each step so far.
+  bool IsComplete() const { return was_complete_ && lines_.IsIntact(); }
+  const std::string& path() const { return lines_.path(); }
 
   // Call both before a checkpoint is published, so that none is ahead of these
   // files. Any thread may call Sync.
@@ -28,6 +40,9 @@ class MetricsFile {
 
   AppendLog lines_;
   AppendLog events_;
+  bool was_complete_ = true;  // When it was opened.
+  std::optional<v1::StepMetrics> first_;
+  std::optional<v1::StepMetrics> last_;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "worker/checkpoint/output_folder.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,31 +12,17 @@
 #include "base/allowed_paths.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
-#include "proto/message_io.h"
+#include "base/secrets.h"
+#include "config/output_record.h"
+#include "proto/versioned_json.h"
 #include "worker/checkpoint/checkpoint.h"
-#include "worker/checkpoint/job_identity.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kRecordVersion = 1;
-constexpr const char* kRecordName = "lockstep-output.json";
 constexpr const char* kChoicesName = "kernel-choices.txt";
 constexpr int kBucketChoicesVersion = 1;
 constexpr const char* kBucketChoicesName = "bucket-choices.json";
-
-template <typename Record>
-absl::Status ReadVersioned(const std::string& path, int newest_version,
-                           std::string_view if_damaged, Record& record) {
-  ASSIGN_OR_RETURN(const std::string json, ReadFile(path, 64 << 20));
-  if (!FromJson(json, record).ok() || record.format_version() < 1)
-    return DataLoss("{} is damaged, so {}.", path, if_damaged);
-  if (record.format_version() <= newest_version) return absl::OkStatus();
-  return FailedPrecondition(
-      "{} has format version {}, but this release reads up to {}. Upgrade "
-      "Lockstep.",
-      path, record.format_version(), newest_version);
-}
 
 absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
     const std::string& path) {
@@ -45,19 +32,12 @@ absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
   internal::BucketChoices choices;
   if (!PathExists(path)) return choices;
   RETURN_IF_ERROR(
-      ReadVersioned(path, kBucketChoicesVersion, kIfDamaged, choices));
+      ReadVersionedJson(path, kBucketChoicesVersion, kIfDamaged, choices));
   for (const auto& [layout, mib] : choices.bucket_mib()) {
     if (!(mib > 0 && mib <= 1e6))
       return DataLoss("{} is damaged, so {}.", path, kIfDamaged);
   }
   return choices;
-}
-
-absl::Status Superseded(const std::string& path) {
-  return FailedPrecondition(
-      "{} was removed, or taken over by a later start of the job, so this one "
-      "stops.",
-      path);
 }
 
 // The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
@@ -87,29 +67,64 @@ std::string ModelPrefix(int step) {
   return fmt::format("models/step-{:08}-", step);
 }
 
-absl::Status CheckOwner(const std::string& path,
-                        const internal::OutputRecord& identity) {
-  const std::string record_path = JoinPath(path, kRecordName);
-  if (!PathExists(record_path)) {
-    for (const char* name : {"metrics.jsonl", "checkpoints", "model"}) {
-      std::error_code error;
-      if (!std::filesystem::exists(
-              std::filesystem::symlink_status(JoinPath(path, name), error)))
-        continue;
-      return FailedPrecondition(
-          "The output folder {} already holds `{}`, which this job did not "
-          "write. Choose another output_dir.",
-          path, name);
-    }
-    return absl::OkStatus();
+std::filesystem::file_status StatusOfLink(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::symlink_status(path, error);
+}
+
+absl::Status CheckIsUnused(const std::string& path) {
+  for (const char* name : {"metrics.jsonl", "checkpoints", "model"}) {
+    if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
+    return FailedPrecondition(
+        "The output folder {} already holds `{}`, which this job did not "
+        "write. Choose another output_dir.",
+        path, name);
   }
-  ASSIGN_OR_RETURN(const std::string difference,
-                   OutputFolder::CompareWithRecord(path, identity));
-  if (difference.empty()) return absl::OkStatus();
-  return FailedPrecondition(
-      "The output folder {} belongs to a different job: {}. Undo that change "
-      "to resume it, or choose another output_dir.",
-      path, difference);
+  return absl::OkStatus();
+}
+
+// Gives the folder's record, if it has one.
+absl::StatusOr<std::optional<internal::OutputRecord>> CheckOwner(
+    const std::string& path, const JobIdentity& identity,
+    const OutputFolder::Claimant& claimant) {
+  ASSIGN_OR_RETURN(std::optional<internal::OutputRecord> stored,
+                   ReadOutputRecord(path));
+  if (!claimant.folder_id.empty() &&
+      (!stored || stored->folder_id() != claimant.folder_id)) {
+    return FailedPrecondition(
+        "{} was removed or replaced since this job began there. Submit the job "
+        "again to start anew.",
+        path);
+  }
+  if (!stored) {
+    RETURN_IF_ERROR(CheckIsUnused(path));
+    return stored;
+  }
+  if (!claimant.job_id.empty() && stored->job_id() == claimant.job_id) {
+    if (const std::string changed = identity.FindChangedInput(*stored);
+        !changed.empty()) {
+      return FailedPrecondition(
+          "{} has changed or gone since this job began. Restore it, or submit "
+          "the job again.",
+          changed);
+    }
+  }
+  if (const std::string difference = identity.DescribeDifference(*stored);
+      !difference.empty()) {
+    return FailedPrecondition(
+        "The output folder {} belongs to a different job: {}. Undo that change "
+        "to resume it, or choose another output_dir.",
+        path, difference);
+  }
+  const std::string model = JoinPath(path, "model");
+  if (std::filesystem::exists(StatusOfLink(model)) &&
+      !std::filesystem::is_symlink(StatusOfLink(model))) {
+    return FailedPrecondition(
+        "{} must be a link, which the job points at its export, but is a real "
+        "folder or file. Move it away.",
+        model);
+  }
+  return stored;
 }
 
 // The lock file names its last holder. Returns whether that was an earlier
@@ -123,7 +138,7 @@ absl::StatusOr<bool> BreakOwnLock(const std::string& path,
   if (!(holder >> last.job_id >> last.attempt) ||
       last.job_id != claimant.job_id)
     return false;
-  if (last.attempt >= claimant.attempt) return Superseded(path);
+  if (last.attempt >= claimant.attempt) return AttemptClaim::Lost(path);
   RETURN_IF_ERROR(RemoveRecursively(lock_path));
   return true;
 }
@@ -139,40 +154,43 @@ absl::Status SignLock(const UniqueFd& lock, const std::string& path,
 
 }  // namespace
 
-absl::StatusOr<std::string> OutputFolder::CompareWithRecord(
-    const std::string& path, const internal::OutputRecord& identity) {
-  const std::string record_path = JoinPath(path, kRecordName);
-  internal::OutputRecord stored;
-  RETURN_IF_ERROR(ReadVersioned(
-      record_path, kRecordVersion,
-      "the folder's job is unknown. Restore it, or choose another output_dir",
-      stored));
-  return DescribeDifference(stored, identity);
-}
-
-absl::StatusOr<OutputFolder> OutputFolder::Claim(
-    const std::string& path, internal::OutputRecord identity,
-    const Claimant& claimant) {
+absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
+                                                 const JobIdentity& identity,
+                                                 const Claimant& claimant) {
   RETURN_IF_ERROR(FileConfinement().Check(path));
   // Once before the lock, so that a stranger's folder does not even gain that.
-  RETURN_IF_ERROR(CheckOwner(path, identity));
+  RETURN_IF_ERROR(CheckOwner(path, identity, claimant).status());
   ASSIGN_OR_RETURN(const bool taken_over, BreakOwnLock(path, claimant));
   ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
-  RETURN_IF_ERROR(CheckOwner(path, identity));
+  ASSIGN_OR_RETURN(const auto stored, CheckOwner(path, identity, claimant));
   RETURN_IF_ERROR(SignLock(lock, path, claimant));
-  if (!PathExists(JoinPath(path, kRecordName))) {
-    identity.set_format_version(kRecordVersion);
-    RETURN_IF_ERROR(WriteFileDurably(JoinPath(path, kRecordName),
-                                     ToJson(identity, JsonLayout::kIndented)));
-  }
-  RETURN_IF_ERROR(CreateFolders(JoinPath(path, "checkpoints")));
+  internal::OutputRecord record = identity.record;
+  record.set_folder_id(stored && !stored->folder_id().empty()
+                           ? stored->folder_id()
+                           : RandomHex(16));
+  record.set_job_id(claimant.job_id);
+  record.set_begun_by_first_release(stored && stored->begun_by_first_release());
+  if (!stored || stored->job_id() != claimant.job_id ||
+      stored->folder_id().empty())
+    RETURN_IF_ERROR(WriteOutputRecord(path, record));
+  RETURN_IF_ERROR(CreateFolder(JoinPath(path, "checkpoints")));
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path));
   OutputFolder folder(path, std::move(lock),
                       attempts.empty() ? 1 : attempts.front() + 1);
+  folder.id_ = record.folder_id();
+  folder.begun_by_first_release_ = record.begun_by_first_release();
   folder.taken_over_ = taken_over;
+  if (stored && stored->train_files_size() > record.train_files_size()) {
+    folder.correction_ =
+        "The release that began this job trained on files that are now left "
+        "out. The job goes on with the corrected tokens.";
+  }
   // Exclusive, for file systems whose locks do not reach other machines.
   if (mkdir(folder.AttemptFolder().c_str(), 0777) != 0)
     return SystemError("claim", folder.AttemptFolder());
+  folder.claim_ = {JoinPath(folder.AttemptFolder(), ".claim-" + RandomHex(8))};
+  RETURN_IF_ERROR(
+      OpenFile(folder.claim_.marker, O_WRONLY | O_CREAT | O_EXCL).status());
   RETURN_IF_ERROR(SyncFolder(JoinPath(path, "checkpoints")));
   RETURN_IF_ERROR(SyncFolder(path));
   return folder;
@@ -241,15 +259,26 @@ absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
   return folders;
 }
 
+absl::Status OutputFolder::CheckIsOurs(const std::string& checkpoint) const {
+  ASSIGN_OR_RETURN(const Checkpoint opened,
+                   OpenCheckpoint(checkpoint, Verify::kChecksums));
+  const std::string& theirs = opened.origin.folder_id;
+  if (theirs == id_ || (theirs.empty() && begun_by_first_release_))
+    return absl::OkStatus();
+  return DataLoss("{} was saved by a job in another output folder.",
+                  checkpoint);
+}
+
 absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
     std::vector<std::string>& notices) {
   ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
   absl::Status first_damage;
   for (const std::string& folder : folders) {
     if (!IsPublishedCheckpoint(folder)) continue;
-    absl::Status status = OpenCheckpoint(folder, Verify::kChecksums).status();
+    absl::Status status = CheckIsOurs(folder);
     if (status.ok()) return folder;
-    if (absl::IsFailedPrecondition(status) || absl::IsPermissionDenied(status))
+    if (absl::IsFailedPrecondition(status) ||
+        absl::IsPermissionDenied(status) || BlameOf(status))
       return status;
     notices.push_back("Passing over a damaged checkpoint: " +
                       MessageOf(status));
@@ -270,10 +299,11 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
 }
 
 absl::Status OutputFolder::CheckCurrent() const {
+  RETURN_IF_ERROR(claim_.Check());
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
   if (!attempts.empty() && attempts.front() == attempt_)
     return absl::OkStatus();
-  return Superseded(path_);
+  return AttemptClaim::Lost(path_);
 }
 
 absl::Status OutputFolder::Prune(int keep) const {
@@ -299,12 +329,11 @@ absl::Status OutputFolder::Prune(int keep) const {
   return absl::OkStatus();
 }
 
-bool OutputFolder::HasModel(int step) const {
+std::string OutputFolder::FindModel(int step) const {
   std::error_code error;
-  const std::string link = JoinPath(path_, "model");
-  return PathExists(link) && std::filesystem::read_symlink(link, error)
-                                 .string()
-                                 .starts_with(ModelPrefix(step));
+  const std::string target =
+      std::filesystem::read_symlink(JoinPath(path_, "model"), error);
+  return target.starts_with(ModelPrefix(step)) ? JoinPath(path_, target) : "";
 }
 
 absl::Status OutputFolder::PublishModel(
@@ -314,15 +343,18 @@ absl::Status OutputFolder::PublishModel(
       fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
   const std::string models = JoinPath(path_, "models");
   const std::string partial =
-      JoinPath(models, fmt::format(".partial-{}", attempt_));
+      JoinPath(models, fmt::format(".partial-{}-{}", attempt_, id_));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(models));
   RETURN_IF_ERROR(CheckCurrent());
   for (const std::string& left_over : names) {
     if (left_over.starts_with(".partial"))
       RETURN_IF_ERROR(RemoveRecursively(JoinPath(models, left_over)));
   }
-  RETURN_IF_ERROR(write(partial));
+  RETURN_IF_ERROR(CreateFolder(models));
+  RETURN_IF_ERROR(CreateFolder(partial));
+  const absl::Status written = write(partial);
   RETURN_IF_ERROR(CheckCurrent());
+  RETURN_IF_ERROR(written);
   RETURN_IF_ERROR(RenameDurably(partial, JoinPath(path_, name)));
   return ReplaceSymlink(JoinPath(path_, "model"), name);
 }

@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "base/file.h"
-#include "lockstep/internal/storage.pb.h"
+#include "worker/checkpoint/attempt_claim.h"
+#include "worker/checkpoint/job_identity.h"
 #include "worker/kernel_choices.h"
 
 namespace lockstep {
@@ -19,18 +20,16 @@ class OutputFolder {
   struct Claimant {
     std::string job_id;
     int attempt;
+    // Of the folder that the job's earlier starts used, if any did.
+    std::string folder_id;
   };
 
   // Locks the folder and takes its next attempt number. A folder that is in
   // use, or holds another job's work, is refused and left as it is. Only an
   // earlier start of the same job is pushed out, since it has been given up.
   static absl::StatusOr<OutputFolder> Claim(const std::string& path,
-                                            internal::OutputRecord identity,
+                                            const JobIdentity& identity,
                                             const Claimant& claimant = {});
-
-  // How `identity` differs from that of the folder's job, as a clause; or "".
-  static absl::StatusOr<std::string> CompareWithRecord(
-      const std::string& path, const internal::OutputRecord& identity);
 
   // Where any rank of an attempt saves a step.
   static std::string CheckpointFolder(const std::string& attempt_folder,
@@ -38,11 +37,16 @@ class OutputFolder {
 
   // This attempt writes checkpoints only under here.
   std::string AttemptFolder() const;
+  const AttemptClaim& claim() const { return claim_; }
+  const std::string& id() const { return id_; }
   std::string MetricsPath() const;
   std::string TensorBoardFolder() const;
   int attempt() const { return attempt_; }
   // Whether an earlier start of the same job had it last, and may still run.
   bool taken_over() const { return taken_over_; }
+  // What the job's owner should know of how it differs from the job that began
+  // here.
+  const std::string& correction() const { return correction_; }
 
   // Empty until some are kept.
   absl::StatusOr<KernelChoices> ReadKernelChoices() const;
@@ -52,20 +56,22 @@ class OutputFolder {
   absl::StatusOr<double> ReadBucketChoice(const std::string& layout) const;
   absl::Status KeepBucketChoice(const std::string& layout, double mib) const;
 
-  // The newest sound checkpoint, or "" if none was ever published. Damaged ones
-  // are passed over with a notice each; if all are, or all were
-  // removed from a finished job, that is an error.
+  // The newest sound checkpoint, or "" if none was ever published. Damaged
+  // ones,
+  // and those of another folder, are passed over with a notice each. If all
+  // are, or all were removed from a finished job, that is an error.
   absl::StatusOr<std::string> FindCheckpoint(std::vector<std::string>& notices);
 
-  // Fails once a later attempt has started. This one must then change nothing.
+  // Fails once the folder is gone or a later attempt has started. This one must
+  // then change nothing.
   absl::Status CheckCurrent() const;
 
   // Removes all but the newest `keep` checkpoints, with those found damaged and
   // saves that never ended.
   absl::Status Prune(int keep) const;
 
-  // Whether `model` already points at the export of this step.
-  bool HasModel(int step) const;
+  // The export of this step, if `model` points at one; or "".
+  std::string FindModel(int step) const;
 
   // Has `write` fill a new folder, and then points `model` at it.
   absl::Status PublishModel(
@@ -80,10 +86,16 @@ class OutputFolder {
   // Up to this attempt's, published or not, newest first.
   absl::StatusOr<std::vector<std::string>> ListCheckpoints() const;
 
+  absl::Status CheckIsOurs(const std::string& checkpoint) const;
+
   std::string path_;
   UniqueFd lock_;
   int attempt_;
+  AttemptClaim claim_;
+  std::string id_;
+  bool begun_by_first_release_ = false;
   bool taken_over_ = false;
+  std::string correction_;
   std::set<std::string> damaged_;
 };
 

@@ -73,25 +73,26 @@ absl::StatusOr<Range> ParseEntry(const std::string& name, const Json& entry,
 
 }  // namespace
 
-absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view file,
+absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view start,
+                                               uint64_t file_bytes,
                                                const std::string& path) {
-  if (file.starts_with("version https://git-lfs")) {
+  if (start.starts_with("version https://git-lfs")) {
     return InvalidArgument(
         "{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its "
         "folder.",
         path);
   }
   uint64_t header_bytes = 0;
-  if (file.size() < sizeof(header_bytes))
-    return Truncated(path, file.size(), sizeof(header_bytes));
-  std::memcpy(&header_bytes, file.data(), sizeof(header_bytes));
+  if (file_bytes < sizeof(header_bytes))
+    return Truncated(path, file_bytes, sizeof(header_bytes));
+  std::memcpy(&header_bytes, start.data(), sizeof(header_bytes));
   if (header_bytes > kMaxHeaderBytes)
     return Damaged(path, "it does not start as a safetensors file does");
   const uint64_t data_start = sizeof(header_bytes) + header_bytes;
-  if (file.size() < data_start) return Truncated(path, file.size(), data_start);
+  if (file_bytes < data_start) return Truncated(path, file_bytes, data_start);
   ASSIGN_OR_RETURN(
       const Json header,
-      ParseJsonObject(file.substr(sizeof(header_bytes), header_bytes), path));
+      ParseJsonObject(start.substr(sizeof(header_bytes), header_bytes), path));
 
   StoredTensors tensors;
   std::vector<std::pair<int64_t, int64_t>> ranges;
@@ -100,8 +101,7 @@ absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view file,
     ASSIGN_OR_RETURN(const Range range,
                      ParseEntry(name, entry, path, tensors[name]));
     ranges.emplace_back(range.begin, range.end);
-    if (data_start + range.end <= file.size())
-      tensors[name].bytes = file.substr(data_start + range.begin, range.size());
+    tensors[name].bytes = range.Shifted(static_cast<int64_t>(data_start));
   }
   std::sort(ranges.begin(), ranges.end());
   int64_t covered = 0;
@@ -110,18 +110,30 @@ absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view file,
       return Damaged(path, "its tensors overlap or leave a gap");
     covered = end;
   }
-  if (data_start + covered > file.size())
-    return Truncated(path, file.size(), data_start + covered);
-  if (data_start + covered < file.size())
+  if (data_start + covered > file_bytes)
+    return Truncated(path, file_bytes, data_start + covered);
+  if (data_start + covered < file_bytes)
     return Damaged(path, "bytes follow its last tensor");
   return tensors;
 }
 
 absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
-  SafetensorsFile file{.path = path};
-  ASSIGN_OR_RETURN(file.mapping, MappedFile::Open(path));
-  ASSIGN_OR_RETURN(file.tensors, ParseSafetensors(file.mapping.bytes(), path));
-  return file;
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  uint64_t header_bytes = 0;
+  RETURN_IF_ERROR(
+      file.Read({0, std::min<int64_t>(file.size(), sizeof(header_bytes))},
+                &header_bytes));
+  // Enough to tell what else the file is, if it has no sound header.
+  constexpr int64_t kLeastBytes = 64;
+  ASSIGN_OR_RETURN(
+      const std::string start,
+      file.Read(
+          {0, kLeastBytes + static_cast<int64_t>(header_bytes > kMaxHeaderBytes
+                                                     ? 0
+                                                     : header_bytes)}));
+  ASSIGN_OR_RETURN(StoredTensors tensors,
+                   ParseSafetensors(start, file.size(), path));
+  return SafetensorsFile{file, std::move(tensors)};
 }
 
 int64_t TensorHeading::bytes() const {

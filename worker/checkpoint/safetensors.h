@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "base/mapped_file.h"
+#include "base/input_file.h"
 #include "base/status.h"
 
 namespace lockstep {
@@ -15,21 +15,21 @@ namespace lockstep {
 struct StoredTensor {
   std::string dtype;  // As the file spells it.
   std::vector<int64_t> shape;
-  std::string_view bytes;  // Not aligned.
+  Range bytes;  // Of the file.
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// Checks all that the format demands. The result points into `file`, which
-// `path` only names in errors.
-absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view file,
+// Checks all that the format demands. `start` is the file as far as its header
+// goes, or further. `path` only names it in errors.
+absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view start,
+                                               uint64_t file_bytes,
                                                const std::string& path);
 
 struct SafetensorsFile {
   static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
 
-  std::string path;
-  MappedFile mapping;
+  InputFile file;
   StoredTensors tensors;
 };
 

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <cstring>
 
-#include "base/mapped_file.h"
 #include "lockstep/internal/storage.pb.h"
 
 namespace lockstep {
@@ -15,6 +14,8 @@ using internal::TensorBoardEvent;
 
 // TensorBoard reads the files whose names hold "tfevents", in their order.
 constexpr std::string_view kEventFilePrefix = "events.out.tfevents.lockstep-";
+
+constexpr const char* kValidationTag = "validation/loss";
 
 // A record is its length, that length's checksum, the event, and the event's.
 constexpr size_t kRecordHeadBytes = sizeof(uint64_t) + sizeof(uint32_t);
@@ -74,9 +75,9 @@ size_t EventBytesThrough(std::string_view file, int step) {
 }
 
 absl::Status DropEventsAfter(const std::string& path, int step) {
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  const size_t kept = EventBytesThrough(file.bytes(), step);
-  if (kept == file.bytes().size()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxLogBytes));
+  const size_t kept = EventBytesThrough(bytes, step);
+  if (kept == bytes.size()) return absl::OkStatus();
   return AppendLog::Open(path, kept).status();
 }
 
@@ -84,7 +85,7 @@ absl::Status DropEventsAfter(const std::string& path, int step) {
 
 absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
                                         int resumed_step) {
-  RETURN_IF_ERROR(CreateFolders(folder));
+  RETURN_IF_ERROR(CreateFolder(folder));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
     if (name.starts_with(kEventFilePrefix))
@@ -117,7 +118,7 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
   add("train/learning_rate", metrics.learning_rate());
   if (metrics.has_loss_scale()) add("train/loss_scale", metrics.loss_scale());
   if (metrics.has_validation_loss())
-    add("validation/loss", metrics.validation_loss());
+    add(kValidationTag, metrics.validation_loss());
   add("speed/tokens_per_second", metrics.tokens_per_second());
   add("speed/workers", metrics.workers());
   add("seconds/step", metrics.step_seconds());
@@ -128,6 +129,15 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
   add("seconds/optimizer", metrics.optimizer_seconds());
   add("seconds/checkpoint", metrics.checkpoint_seconds());
   return Stamped(std::move(event), metrics.step());
+}
+
+std::string ValidationRecordOf(int step, double loss) {
+  TensorBoardEvent event;
+  TensorBoardEvent::Summary::Value& value =
+      *event.mutable_summary()->add_value();
+  value.set_tag(kValidationTag);
+  value.set_simple_value(static_cast<float>(loss));
+  return Stamped(std::move(event), step);
 }
 
 }  // namespace lockstep

@@ -16,5 +16,7 @@ absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
 
 // The record that holds a step's scalars.
 std::string EventRecordOf(const v1::StepMetrics& metrics);
+// For a validation that came after its step's record.
+std::string ValidationRecordOf(int step, double loss);
 
 }  // namespace lockstep

@@ -1,0 +1,12 @@
+// The filters on text that are not just a string's method.
+#pragma once
+
+#include "data/chat/builtins.h"
+
+namespace lockstep::jinja {
+
+Value IntFilter(const Call& call);
+Value IndentFilter(const Call& call);
+Value TitleFilter(const Call& call);
+
+}  // namespace lockstep::jinja

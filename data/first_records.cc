@@ -1,0 +1,70 @@
+#include "data/first_records.h"
+
+#include "data/source_settings.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kCheckedTokens = 1 << 16;
+constexpr size_t kCheckedBytes = 128 << 10;
+
+class SourceChecker {
+ public:
+  explicit SourceChecker(TextSettings text) : text_(std::move(text)) {}
+
+  absl::Status Check(const SourceSettings& source) {
+    ASSIGN_OR_RETURN(const bool shards, source.HoldsShards());
+    return shards ? CheckShard(source) : CheckText(source);
+  }
+
+ private:
+  static absl::Status CheckShard(const SourceSettings& source) {
+    std::vector<std::string> for_the_worker_to_give;
+    ASSIGN_OR_RETURN(
+        const TokenShard shard,
+        source.OpenShard(source.files.paths(0), for_the_worker_to_give));
+    return shard.tokens.CheckIds(
+        source.job.shape().vocab_size(),
+        {0, std::min(kCheckedTokens, shard.tokens.size())});
+  }
+
+  absl::Status CheckText(const SourceSettings& source) {
+    if (!codec_) {
+      ASSIGN_OR_RETURN(codec_, TextCodec::Open(text_));
+    }
+    Corpus corpus = source.AsCorpus();
+    corpus.max_bytes = kCheckedBytes;
+    return EncodeCorpus(
+        corpus, *codec_, /*threads=*/1,
+        [](const EncodedPiece&) { return absl::OkStatus(); },
+        [](double) { return absl::OkStatus(); });
+  }
+
+  TextSettings text_;
+  std::optional<TextCodec> codec_;
+};
+
+}  // namespace
+
+absl::Status CheckFirstRecords(const v1::ResolvedJob& job,
+                               const std::string& model_dir,
+                               bool begun_by_first_release) {
+  SourceChecker checker(TextSettingsOf(job.spec(), model_dir));
+  const auto check = [&](std::string_view key, const auto& sources,
+                         const auto& files) {
+    for (int i = 0; i < sources.size(); ++i) {
+      const absl::Status status =
+          checker.Check({job, sources[i], files[i], begun_by_first_release});
+      // The workers may run as a user who can read more.
+      if (status.ok() || absl::IsPermissionDenied(status)) continue;
+      return InvalidArgument("{}[{}]: {}", key, i, MessageOf(status));
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(
+      check("data.train", job.spec().data().train(), job.train_files()));
+  return check("data.validation", job.spec().data().validation(),
+               job.validation_files());
+}
+
+}  // namespace lockstep

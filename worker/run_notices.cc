@@ -1,0 +1,57 @@
+#include "worker/run_notices.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/units.h"
+#include "worker/optimizer/schedule.h"
+
+namespace lockstep {
+
+std::vector<std::string> ScheduleNotices(
+    const v1::JobSpec& spec, int total_steps,
+    const std::optional<v1::StepMetrics>& resumed) {
+  constexpr double kSmallestJump = 0.1;
+  const auto rate_at = [&](int step) {
+    return spec.optimizer().adamw().learning_rate() *
+           ScheduleFactor(spec.schedule(), step, total_steps);
+  };
+  std::vector<std::string> notices;
+  if (spec.schedule().warmup_steps() > total_steps) {
+    notices.push_back(fmt::format(
+        "schedule.warmup_steps is {}, but the job has only {}, so the learning "
+        "rate reaches {:.3g} and never its peak. Shorten the warm-up.",
+        spec.schedule().warmup_steps(), Plural(total_steps, "step"),
+        rate_at(total_steps)));
+  }
+  if (!resumed || resumed->step() >= total_steps) return notices;
+  const double before = resumed->learning_rate();
+  const double now = rate_at(resumed->step());
+  if (std::abs(now - before) > kSmallestJump * std::max(now, before)) {
+    notices.push_back(fmt::format(
+        "The job's length has changed, and its schedule with it: the learning "
+        "rate jumps from {:.3g} to {:.3g} after step {}. "
+        "`schedule.kind: constant` has no such jump, nor has `wsd` before its "
+        "decay.",
+        before, rate_at(resumed->step() + 1), resumed->step()));
+  }
+  return notices;
+}
+
+std::string LossNotice(const v1::StepMetrics& first,
+                       const v1::StepMetrics& last) {
+  // Nearly three times the perplexity, which is more than batches differ by.
+  constexpr double kSmallestRise = 1;
+  if (first.tokens() == 0 || last.loss() <= first.loss() + kSmallestRise)
+    return "";
+  return fmt::format(
+      "The loss ended at {:.3f}, far above the {:.3f} that it began at, so the "
+      "model has probably got worse. "
+      "Lower optimizer.adamw.learning_rate or add warm-up, with a new "
+      "output_dir.",
+      last.loss(), first.loss());
+}
+
+}  // namespace lockstep
