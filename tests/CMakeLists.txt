@@ -9,6 +9,13 @@ lockstep_library(test_support SOURCES support/files.cc
 set_source_files_properties(support/files.cc PROPERTIES COMPILE_DEFINITIONS
   "LOCKSTEP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
+# For tests that make RPCs. Other builds only compile it.
+add_library(grpc_under_tsan OBJECT support/grpc_under_tsan.cc)
+target_link_libraries(grpc_under_tsan PUBLIC absl::synchronization gRPC::grpc++ ${CMAKE_DL_LIBS})
+if(LOCKSTEP_SANITIZE STREQUAL "thread")
+  set(LOCKSTEP_RPC_TEST_DEPS grpc_under_tsan -rdynamic)
+endif()
+
 # lockstep_test(NAME SOURCES ... [DEPS ...]) declares the program NAME_test.
 function(lockstep_test name)
   cmake_parse_arguments(arg "" "" "SOURCES;DEPS" ${ARGN})

@@ -130,6 +130,12 @@ void CoordinatorLink::Warn(const std::string& text) {
   Queue(std::move(report));
 }
 
+void CoordinatorLink::ReportLateValidation(double loss) {
+  WorkerReport report;
+  report.set_late_validation_loss(loss);
+  Queue(std::move(report));
+}
+
 void CoordinatorLink::ReportFolder(const std::string& folder_id) {
   WorkerReport report;
   report.set_folder_id(folder_id);

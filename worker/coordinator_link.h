@@ -41,6 +41,7 @@ class CoordinatorLink final : public Rendezvous {
   void ReportFolder(const std::string& folder_id);
   void ReportStep(const v1::StepMetrics& metrics);
   void ReportCheckpoint(int step);
+  void ReportLateValidation(double loss);
   void ReportTrace(internal::RankTrace trace);
   // For the job's owner. It is logged too.
   void Notify(const std::string& text);

@@ -213,10 +213,8 @@ absl::Status TrainingLoop::RedoValidation() {
   ASSIGN_OR_RETURN(const std::optional<double> loss, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
   if (!loss || metrics_file_ == nullptr) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const v1::StepMetrics metrics,
-                   metrics_file_->AddValidation(*loss));
-  link_.ReportStep(metrics);
-  return absl::OkStatus();
+  link_.ReportLateValidation(*loss);
+  return metrics_file_->AddValidation(*loss);
 }
 
 // A job whose folder is gone would otherwise train on until its next save.

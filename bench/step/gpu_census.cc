@@ -67,7 +67,10 @@ class CountingStream final : public DryRunStream {
     for (const RecordedLaunch& launch : TakeLaunches()) {
       ++row.launches;
       // Not the small kernels that prepare for the main one, or sum its parts.
-      if (row.widest.kernel.empty() || launch.threads > row.widest.threads ||
+      const auto size = [](const RecordedLaunch& one) {
+        return std::pair(one.shared_bytes, one.threads);
+      };
+      if (row.widest.kernel.empty() || size(launch) > size(row.widest) ||
           (launch.kernel == row.widest.kernel &&
            launch.blocks > row.widest.blocks))
         row.widest = launch;

@@ -231,7 +231,7 @@ Findings FindLostParts(
   const bool marks_hold =
       marked.ok() && LocateMarks(*marked, text, marker.parts());
   std::set<std::string_view> lost;
-  std::set<std::string_view> untrained;
+  std::set<std::pair<std::string_view, std::string_view>> misplaced;
   bool lost_target = false;
   for (const TracedPart& part : marker.parts()) {
     if (lost.contains(part.kind->name)) continue;
@@ -239,11 +239,15 @@ Findings FindLostParts(
     if (places.empty()) {
       lost.insert(part.kind->name);
       lost_target = lost_target || part.kind->is_target;
-    } else if (part.kind->is_target && part.is_marked && marks_hold &&
-               std::ranges::none_of(
-                   places, [&](size_t at) { return IsInSpans(at, trained); })) {
-      untrained.insert(part.kind->name);
+      continue;
     }
+    if (!part.is_marked || !marks_hold) continue;
+    const bool is_trained = std::ranges::any_of(
+        places, [&](size_t at) { return IsInSpans(at, trained); });
+    if (part.kind->is_target && !is_trained)
+      misplaced.emplace(part.kind->name, "outside");
+    if (part.kind == &kToolResult && is_trained)
+      misplaced.emplace(part.kind->name, "inside");
   }
   if (lost.contains(kToolName.name)) lost.erase(kToolDescription.name);
 
@@ -262,13 +266,12 @@ Findings FindLostParts(
   for (const std::string_view name : lost) {
     if (!lost_target) report_loss(Finding::Kind::kNotice, name);
   }
-  for (const std::string_view name : untrained) {
+  for (const auto& [name, side] : misplaced) {
     findings.push_back(
         {Finding::Kind::kNotice,
-         fmt::format(
-             "with {} that the chat template prints outside what is trained",
-             name),
-         "Put it inside the template's {% generation %} block."});
+         fmt::format("with {} that the chat template prints {} what is trained",
+                     name, side),
+         "Put {% generation %} blocks round just the assistant's own text."});
   }
   return findings;
 }

@@ -68,6 +68,8 @@ std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
   static const Value kWithCall =
       ProbeValue(R"({"tool_calls": [{"id": "probe0001", "type": "function",
           "function": {"name": "ProbeWords", "arguments": {}}}]})");
+  static const Value kWithCallId =
+      ProbeValue(R"({"name": "ProbeWords", "tool_call_id": "probe0001"})");
   const Message question = {"user", "ProbeQuestion"};
   const Message call = {"assistant", "", kWithCall};
   std::vector<std::string> headers;
@@ -76,7 +78,7 @@ std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
         {question, call},
         {question,
          call,
-         {"tool", "ProbeResult"},
+         {"tool", "ProbeResult", kWithCallId},
          {"assistant", "ProbeWords"}}}) {
     const auto rendering = render({messages, tools}, false);
     const auto turn =

@@ -199,6 +199,12 @@ void Cluster::OnReport(JobRecord& record,
     NotifyLastingly(record, report.notice());
   } else if (report.has_notice()) {
     Notify(record, report.notice());
+  } else if (report.has_late_validation_loss()) {
+    // Not as a step, which watchers would count twice.
+    job.set_validation_loss(report.late_validation_loss());
+    Notify(record, fmt::format("The validation loss of step {} is {:.4f}.",
+                               job.step(), job.validation_loss()));
+    Publish(record);
   } else if (report.has_checkpoint_step()) {
     OnCheckpoint(record, report.checkpoint_step());
   } else if (report.has_ready()) {

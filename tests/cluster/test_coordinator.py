@@ -51,7 +51,8 @@ class Coordinator(ClusterCase):
         self.start("")
         for count, (call, action) in enumerate([("write", "kill"), ("sync", "kill-after")] * 2, 1):
             self.faults.arm("coordinator", call, "lockstep.db-wal", action)
-            client = self.cluster.spawn(f"submit{count}", "submit", *self.cluster.job_arguments())
+            job = self.cluster.job_arguments(output=f"out{count}")
+            client = self.cluster.spawn(f"submit{count}", "submit", *job)
             self.assertEqual(self.cluster.coordinator.wait(), -signal.SIGKILL)
             self.cluster.start_coordinator()
             self.assertEqual(client.wait(), 0)

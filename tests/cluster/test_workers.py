@@ -82,7 +82,7 @@ class Workers(ClusterCase):
     def test_a_users_error_fails_once(self) -> None:
         self.start("ab")
         tokens = self.cluster.shared / "tokens.bin"
-        tokens.write_bytes(tokens.read_bytes()[:-2] + b"\xff\x7f")
+        tokens.write_bytes(bytes(1 << 20) + b"\xff\x7f")  # Past what `submit` reads.
         job = self.cluster.submit()
         self.assert_exits(self.cluster.run("wait", job), 1, "has id 32767")
         self.assertEqual(self.cluster.ask("status", job)["attempt"], 1)

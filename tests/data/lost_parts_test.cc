@@ -35,7 +35,7 @@ std::string Print(const std::string& text, Treatment treatment) {
     case Treatment::kTrimmed:
       return "{{ " + text + " | trim }}";
     case Treatment::kEscaped:
-      return "{{ " + text + " | tojson(ensure_ascii=true) }}";
+      return "{{ (" + text + " | tojson(ensure_ascii=true))[1:-1] }}";
     case Treatment::kOnlyInLastTurn:
       return "{{ " + text + " if is_last }}";
     case Treatment::kCutShort:

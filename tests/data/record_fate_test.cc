@@ -72,12 +72,17 @@ TEST_F(RecordFate, ALostAnswerOrCallIsRefusedUnlessItIsOnlyContext) {
               HasSubstr("an untrained answer"));
 }
 
-TEST_F(RecordFate, AnAnswerOutsideTheGenerationBlockIsReported) {
+TEST_F(RecordFate, APartOnTheWrongSideOfWhatIsTrainedIsReported) {
   UseTemplate(
       Template("{% generation %}{{ m.content }}{% endgeneration %}{{ "
                "m.tool_calls | tojson if m.tool_calls }}"));
   EXPECT_THAT(ValueOf(Read(Chat(kCall))).notices,
               HasSubstr("outside what is trained"));
+  UseTemplate(Template("{% generation %}{{ m.content }}{% endgeneration %}"));
+  EXPECT_THAT(
+      ValueOf(Read(Chat(Reply() + R"(, {"role": "tool", "content": "12"})")))
+          .notices,
+      HasSubstr("a tool's result that the chat template prints inside"));
 }
 
 TEST_F(RecordFate, ReasoningIsTrainedWhereThePromptPrefillsAnEmptyBlock) {

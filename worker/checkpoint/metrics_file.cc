@@ -108,15 +108,14 @@ absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
   return events_.Append(EventRecordOf(metrics));
 }
 
-absl::StatusOr<v1::StepMetrics> MetricsFile::AddValidation(double loss) {
+absl::Status MetricsFile::AddValidation(double loss) {
   last_->set_validation_loss(loss);
   ASSIGN_OR_RETURN(std::string text, ReadFile(path(), kMaxLogBytes));
   text.resize(StartOfLastLine(text));
   text += LineOf(*last_);
   RETURN_IF_ERROR(WriteFileDurably(path(), text));
   ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size()));
-  RETURN_IF_ERROR(events_.Append(ValidationRecordOf(last_->step(), loss)));
-  return *last_;
+  return events_.Append(ValidationRecordOf(last_->step(), loss));
 }
 
 absl::Status MetricsFile::Flush() {

@@ -18,8 +18,8 @@ class MetricsFile {
 
   // While the disk is full, steps wait in memory, up to a limit.
   absl::Status Append(const v1::StepMetrics& metrics);
-  // Adds a validation to the last step's line, and returns that step's metrics.
-  absl::StatusOr<v1::StepMetrics> AddValidation(double loss);
+  // Adds a validation to the last step's line.
+  absl::Status AddValidation(double loss);
 
   // Of all attempts. Absent if the file does not have that step.
   const std::optional<v1::StepMetrics>& first_step() const { return first_; }
