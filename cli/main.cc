@@ -49,7 +49,7 @@ class CommandLine {
       return app_.exit(error) == 0 ? 0 : 2;
     }
     if (app_.get_subcommands().empty()) {
-      PrintRemark(app_.help());
+      fmt::print(stderr, "{}", app_.help());
       return 2;
     }
     const absl::Status status = actions_.at(app_.get_subcommands().front())();

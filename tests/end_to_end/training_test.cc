@@ -259,6 +259,10 @@ TEST_F(Training, TheDemosJobRuns) {
   EXPECT_LT(Column("validation_loss").back(), Column("loss").front() - 1);
 }
 
+TEST(Help, NoCommandPrintsTheUsageInLines) {
+  EXPECT_TRUE(Mentions(Lockstep({}).err, {"Examples:\n  lockstep run"}));
+}
+
 TEST(Help, EveryCommandHasAnExample) {
   for (const std::string command :
        {"run", "plan", "preview", "tokenize", "eval", "sample", "coordinator",

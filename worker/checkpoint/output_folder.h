@@ -57,9 +57,8 @@ class OutputFolder {
   absl::Status KeepBucketChoice(const std::string& layout, double mib) const;
 
   // The newest sound checkpoint, or "" if none was ever published. Damaged
-  // ones,
-  // and those of another folder, are passed over with a notice each. If all
-  // are, or all were removed from a finished job, that is an error.
+  // ones, and those of another folder, are passed over with a notice each. If
+  // all are, or all were removed from a finished job, that is an error.
   absl::StatusOr<std::string> FindCheckpoint(std::vector<std::string>& notices);
 
   // Fails once the folder is gone or a later attempt has started. This one must
