@@ -83,7 +83,8 @@ class Soak:
         if len(live) < 2:
             index = len(self.jobs)
             files = JobFiles(self.cluster.shared, f"job{index}")
-            self.jobs[self.cluster.submit(*self.settings(index, files), output=f"job{index}")] = files
+            job = self.cluster.submit(*self.settings(index, files), output=files.output.name)
+            self.jobs[job] = files
         workers = self.cluster.workers()
         whole = [
             job
@@ -182,7 +183,10 @@ class Soak:
     def results(self, output: str) -> object:
         model = self.cluster.shared / output / "model"
         return (
-            [(m["step"], m["loss"], m.get("validation_loss")) for m in self.cluster.metrics(output)],
+            [
+                (m["step"], m["loss"], m.get("validation_loss"))
+                for m in self.cluster.metrics(output)
+            ],
             {path.name: path.read_bytes() for path in model.iterdir() if path.is_file()},
         )
 

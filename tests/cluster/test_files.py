@@ -128,7 +128,8 @@ class Files(ClusterCase):
         data.write_text(record.replace("LABEL", "true") * 9)
         job = cluster.submit(*settings)
         self.assert_exits(cluster.run("wait", job), 0)
-        self.assertIn(f'"label" (9 records, the first at {data}:1)', cluster.run("status", job).stdout)
+        status = cluster.run("status", job).stdout
+        self.assertIn(f'"label" (9 records, the first at {data}:1)', status)
 
     def test_a_named_pipe_is_refused_and_does_not_hang_the_coordinator(self) -> None:
         cluster = self.cluster

@@ -120,7 +120,9 @@ class Nodes(ClusterCase):
                 cluster.start_agent("b")
                 self.assert_recovers(job, "training.steps=50", restarts=0, output=f"out{index}")
                 self.assertEqual(self.steps_watched(job), list(range(1, 51)))
-                points = [m["step"] for m in cluster.metrics(f"out{index}") if "validation_loss" in m]
+                points = [
+                    m["step"] for m in cluster.metrics(f"out{index}") if "validation_loss" in m
+                ]
                 self.assertEqual(points, [20, 40, 50])
 
     def test_too_little_grace_costs_steps_but_no_restart(self) -> None:

@@ -22,7 +22,10 @@ SPELLINGS = {
     "data.train": ["tokens.bin", "[./tokens.bin]", "[{path: '*.bin', format: Tokens, weight: 2}]"],
     "data.shuffle": ["off", "True", "~"],
     "data.tokenizer": ["bytes", "null"],
-    "data.template_variables": ["{a: off, b: 'no', c: 007, d: 1.5, e: ~}", "{a: [1, {b: ~}], c: x}"],
+    "data.template_variables": [
+        "{a: off, b: 'no', c: 007, d: 1.5, e: ~}",
+        "{a: [1, {b: ~}], c: x}",
+    ],
     "training.steps": ["1_0", "1e1", "12.0", "'7'"],
     "training.seed": ["18446744073709551615", "010"],
     "training.precision": ["BF16", "fp16"],

@@ -65,8 +65,8 @@ SNIPPETS = {
     "{{ d | dictsort(by='value', reverse=true) }} {{ ['b', 'A', 'a'] | sort }} "
     "{{ [{'n': 2}, {'n': 1}] | sort(attribute='n') }} {{ ['a', 'A', 'b'] | unique | list }} "
     "{{ [2, 3, 1] | min }} {{ ['b', 'C'] | max }}",
-    "integer_keys": "{% set d = {9: 'a', 0: 'b', '': 'c'} %}{{ d[0] }}{{ d[''] }}{{ d[1] }} {{ d }} "
-    "{{ 9 in d }} {{ d | tojson }} {{ {2: 0, 10: 1} | dictsort }} {{ {1: 2} == {3: 2} }}",
+    "integer_keys": "{% set d = {9: 'a', 0: 'b', '': 'c'} %}{{ d[0] }}{{ d[''] }}{{ d[1] }} "
+    "{{ d }} {{ 9 in d }} {{ d | tojson }} {{ {2: 0, 10: 1} | dictsort }} {{ {1: 2} == {3: 2} }}",
     "text_filters": "{{ ' 12 ' | int }} {{ '-2.7' | int }} {{ 'x' | int(5) }} {{ 3.9 | int }} "
     r"{{ none | int }} {{ 'a_b c-dE (f' | title }} {{ 'a\n\nb\n' | indent(2) }}"
     r"{{ 'a\n\nb' | indent('>', true, true) }}{% filter trim | upper %} x {% endfilter %}",
