@@ -53,10 +53,13 @@ size_t EndOfReasoning(std::string_view content) {
   return end;
 }
 
-// Copies a conversation with a mark after the first word of each part.
+// Copies a conversation with a mark after the first word of each part, or of
+// each of one kind.
 // Ownership: the parts borrow from the conversation.
 class PartMarker {
  public:
+  explicit PartMarker(const PartKind* only) : only_(only) {}
+
   Conversation Mark(const Conversation& original) {
     Conversation copy = original;
     for (size_t i = 0; i < copy.messages.size(); ++i)
@@ -69,10 +72,14 @@ class PartMarker {
   std::vector<TracedPart>& parts() { return parts_; }
 
  private:
+  bool Takes(const PartKind& kind) const {
+    return only_ == nullptr || only_ == &kind;
+  }
+
   std::string MarkText(std::string_view text, const PartKind& kind) {
     const std::string_view words = Strip(text);
     std::string marked(text);
-    if (words.empty()) return marked;
+    if (words.empty() || !Takes(kind)) return marked;
     marked.insert(
         words.data() - text.data() + EndOfFirstWord(words),
         fmt::format("{}{:0{}}", kMarkPrefix, parts_.size(), kMarkIndexDigits));
@@ -96,7 +103,7 @@ class PartMarker {
 
   Value MarkLeaves(const Value& value, const PartKind& kind) {
     if (value.is_string()) return Value::String(MarkText(value.text(), kind));
-    if (value.is_number() && value.kind() != Value::Kind::kBool)
+    if (value.is_number() && value.kind() != Value::Kind::kBool && Takes(kind))
       parts_.push_back({&kind, Value::String(PrintText(value).value_or(""))});
     return MapItems(value, [&](std::string_view key, const Value& item) {
       // Templates branch on a part's type, and need not print it.
@@ -173,6 +180,7 @@ class PartMarker {
         });
   }
 
+  const PartKind* only_;
   std::vector<TracedPart> parts_;
 };
 
@@ -195,12 +203,36 @@ bool LocateMarks(std::string_view marked, std::string_view text,
   }
 }
 
+// All parts, or those of one kind. Marks that change the rendering show
+// nothing, so each kind is then tried alone, and one that still does is left
+// unmarked.
+std::vector<TracedPart> TraceParts(const Conversation& conversation,
+                                   std::string_view text,
+                                   const Renderer& render,
+                                   const PartKind* only = nullptr) {
+  PartMarker marker(only);
+  const absl::StatusOr<std::string> marked = render(marker.Mark(conversation));
+  std::vector<TracedPart> parts = std::move(marker.parts());
+  if (marked.ok() && LocateMarks(*marked, text, parts)) return parts;
+  if (only != nullptr) {
+    for (TracedPart& part : parts) part.is_marked = false;
+    return parts;
+  }
+  std::set<const PartKind*> tried;
+  std::vector<TracedPart> by_kind;
+  for (const TracedPart& part : parts) {
+    if (tried.insert(part.kind).second)
+      std::ranges::move(TraceParts(conversation, text, render, part.kind),
+                        std::back_inserter(by_kind));
+  }
+  return by_kind;
+}
+
 // The offsets at which the part's first word ends, with all the rest after it.
-std::vector<size_t> PlacesOf(const TracedPart& part, std::string_view text,
-                             bool marks_hold) {
+std::vector<size_t> PlacesOf(const TracedPart& part, std::string_view text) {
   const std::string_view words = part.text.text();
   std::vector<size_t> places;
-  if (marks_hold && part.is_marked) {
+  if (part.is_marked) {
     std::ranges::copy_if(
         part.marks, std::back_inserter(places), [&](size_t at) {
           return StartsWithWordsOf(text.substr(at),
@@ -221,27 +253,20 @@ bool IsInSpans(size_t word_end, std::span<const Range> spans) {
 
 }  // namespace
 
-Findings FindLostParts(
-    const Conversation& conversation, std::string_view text,
-    std::span<const Range> trained,
-    const std::function<absl::StatusOr<std::string>(const Conversation&)>&
-        render) {
-  PartMarker marker;
-  const absl::StatusOr<std::string> marked = render(marker.Mark(conversation));
-  const bool marks_hold =
-      marked.ok() && LocateMarks(*marked, text, marker.parts());
+Findings FindLostParts(const Conversation& conversation, std::string_view text,
+                       std::span<const Range> trained, const Renderer& render) {
   std::set<std::string_view> lost;
   std::set<std::pair<std::string_view, std::string_view>> misplaced;
   bool lost_target = false;
-  for (const TracedPart& part : marker.parts()) {
+  for (const TracedPart& part : TraceParts(conversation, text, render)) {
     if (lost.contains(part.kind->name)) continue;
-    const std::vector<size_t> places = PlacesOf(part, text, marks_hold);
+    const std::vector<size_t> places = PlacesOf(part, text);
     if (places.empty()) {
       lost.insert(part.kind->name);
       lost_target = lost_target || part.kind->is_target;
       continue;
     }
-    if (!part.is_marked || !marks_hold) continue;
+    if (!part.is_marked) continue;
     const bool is_trained = std::ranges::any_of(
         places, [&](size_t at) { return IsInSpans(at, trained); });
     if (part.kind->is_target && !is_trained)

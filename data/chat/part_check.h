@@ -13,15 +13,15 @@
 
 namespace lockstep {
 
+using Renderer =
+    std::function<absl::StatusOr<std::string>(const Conversation&)>;
+
 // `text` is what `render` gave for the conversation, and `trained` its trained
 // spans. The conversation is rendered again with a numbered mark in each part,
 // so that a part is not taken for another that says the same.
 // A lost answer or call of a trained turn is a refusal, and any other loss a
 // notice.
-Findings FindLostParts(
-    const Conversation& conversation, std::string_view text,
-    std::span<const Range> trained,
-    const std::function<absl::StatusOr<std::string>(const Conversation&)>&
-        render);
+Findings FindLostParts(const Conversation& conversation, std::string_view text,
+                       std::span<const Range> trained, const Renderer& render);
 
 }  // namespace lockstep
