@@ -98,4 +98,6 @@ if(TARGET lockstep_fake_nvml)
     ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:lockstep_fake_nvml>)
   add_dependencies(emulated_jobs_test emulated-attention-speed emulated-step-speed)
   lockstep_python_tests(bundle LOCKSTEP_FAKE_NVML=$<TARGET_FILE_DIR:lockstep_fake_nvml>)
+  # It may have to install PyTorch, and then compiles two models.
+  set_tests_properties(bundle.PyTorchStage PROPERTIES TIMEOUT 1200)
 endif()

@@ -81,7 +81,11 @@ class PyTorchStageTest(Check):
     def test_both_modes_run_on_both_models(self) -> None:
         where = [f"{ROOT}/scripts/python.sh", "peer", "-c", "import sys; print(sys.executable)"]
         python = subprocess.check_output(where, text=True).strip()
-        status, summary = self.check("--only", "pytorch", PYTHON=python)
+        # A run that was killed leaves half-written libraries in the usual cache.
+        cache = self.enterContext(tempfile.TemporaryDirectory())
+        status, summary = self.check(
+            "--only", "pytorch", PYTHON=python, TORCHINDUCTOR_CACHE_DIR=cache
+        )
         self.assertEqual(status, 0)
         self.assertEqual(len(re.findall(r"Lockstep is [\d.]+ times that", summary)), 4)
 
