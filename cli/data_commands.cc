@@ -160,8 +160,8 @@ absl::Status ShowData(const Resolution& resolution, int examples) {
   ASSIGN_OR_RETURN(const JobLength job_length,
                    LengthOf(job.spec(), *data->train));
   PrintResult(
-      fmt::format("\nThe job trains on {} and validates on {}. Its {} make "
-                  "{:.3g} epochs.\n",
+      fmt::format("\nThe job trains on {} and validates on {}. It takes {}, "
+                  "and its number of epochs is {:.3g}.\n",
                   Plural(data->train->size(), "sequence"),
                   data->validation ? data->validation->size() : 0,
                   Plural(job_length.steps(), "step"),

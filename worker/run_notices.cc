@@ -32,10 +32,11 @@ std::vector<std::string> ScheduleNotices(
   if (std::abs(now - before) > kSmallestJump * std::max(now, before)) {
     notices.push_back(fmt::format(
         "The job's length has changed, and its schedule with it: the learning "
-        "rate jumps from {:.3g} to {:.3g} after step {}. "
+        "rate jumps after step {}, which had {:.3g} where the new schedule has "
+        "{:.3g}. "
         "`schedule.kind: constant` has no such jump, nor has `wsd` before its "
         "decay.",
-        before, rate_at(resumed->step() + 1), resumed->step()));
+        resumed->step(), before, now));
   }
   return notices;
 }
