@@ -183,8 +183,8 @@ TEST_F(FaithfulRun, AFolderGivesOnlyItsDataAndPreviewListsIt) {
 
 TEST_F(FaithfulRun, TemplateVariablesAreTypedAndBelongToTheJob) {
   const Arguments job = {
-      "data={tokenizer: bytes, sequence_length: 64, template_variables: {a: "
-      "no, b: 007, c: [1, 2.5, 'true']}}",
+      "data={tokenizer: bytes, sequence_length: 64}",
+      "data.template_variables={a: no, b: 007, c: [1, 2.5, 'true']}",
       "data.template_variables.d=3",
       "training={steps: 1, global_batch_size: 1}",
       "data.train=" +

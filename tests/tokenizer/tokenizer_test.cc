@@ -158,10 +158,9 @@ TEST(Tokenizer, AVeryLongWordGetsTheIdsOfMergingItWhole) {
     std::string word;
     while (word.size() < 200'001)
       word += parts[random.Between(0, std::ssize(parts) - 1)];
-    std::vector<Symbol> symbols;
+    std::vector<Symbol> symbols(word.size());
     for (uint32_t i = 0; i < word.size(); ++i)
-      symbols.push_back(
-          {pipeline->byte_ids[static_cast<uint8_t>(word[i])], i + 1});
+      symbols[i] = {pipeline->byte_ids[static_cast<uint8_t>(word[i])], i + 1};
     WordMerger().Apply(pipeline->merges, symbols);
     Ends ends;
     const Ids ids = Encode(encoder, word, {.ends = &ends});
