@@ -2,6 +2,7 @@
 // all their threads. Only the workers are fakes.
 #include "server/agent/agent.h"
 
+#include <array>
 #include <csignal>
 #include <thread>
 
@@ -70,10 +71,21 @@ class Agents : public testing::Test {
     return Call(&Stub::CreateJob, request).id();
   }
 
+  // As Prometheus and the probes do, beside the daemons' own threads.
+  void Scrape() {
+    for (Monitored* daemon : std::array<Monitored*, 3>{
+             server_.get(), agents_[0].get(), agents_[1].get()}) {
+      MetricSet metrics;
+      daemon->Collect(metrics);
+      daemon->CheckReady().IgnoreError();
+    }
+  }
+
   v1::Job Await(const std::string& id,
                 const std::function<bool(const v1::Job&)>& condition) {
     for (const Stopwatch waited;;
          std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
+      Scrape();
       v1::Job job = Ask(&Stub::GetJob, id);
       if (condition(job)) return job;
       if (waited.Seconds() < 60) continue;
