@@ -197,6 +197,8 @@ class Soak:
                 self.lift_quarantines()
                 time.sleep(0.2)
         eventually(lambda: not cluster.workers())
+        # The last fault may have quarantined a node, which then offers no slots.
+        self.lift_quarantines()
         eventually(lambda: [n["free_cpu_slots"] for n in cluster.ask("nodes")["nodes"]] == [2] * 3)
         undisturbed = []
         for index in range(min(len(LAYOUTS), len(self.jobs))):
