@@ -23,7 +23,8 @@ def peer_text(source: str, case: Json) -> str | None:
 
 def judge(template: Path, renderer: Path, cases: list[Json], cases_file: Path) -> tuple[str, str]:
     """A verdict, and the reason for it."""
-    wanted = [peer_text(template.read_text(encoding="utf-8"), case) for case in cases]
+    source = template.read_text(encoding="utf-8")
+    wanted = [peer_text(source, case) for case in cases]
     if not any(wanted):
         return "refused by transformers", ""
     run = subprocess.run([renderer, template, BOS, EOS, cases_file], capture_output=True)
