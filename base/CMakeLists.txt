@@ -1,8 +1,8 @@
 lockstep_library(base
   SOURCES allowed_paths.cc checksum.cc dtype.cc durable_file.cc file.cc file_lock.cc
           file_pattern.cc file_stamp.cc input_file.cc json.cc logging.cc machine.cc
-          nccl_settings.cc network.cc secrets.cc signals.cc status.cc subprocess.cc text.cc
-          text_decoder.cc units.cc
+          nccl_settings.cc network.cc nf4.cc secrets.cc signals.cc status.cc subprocess.cc
+          text.cc text_decoder.cc units.cc
   DEPS absl::status absl::statusor absl::strings fmt::fmt nlohmann_json::nlohmann_json
        OpenSSL::Crypto spdlog::spdlog PkgConfig::utf8proc PkgConfig::xxhash Threads::Threads)
 if(LOCKSTEP_SANITIZE)

@@ -32,6 +32,8 @@ std::string_view NameOf(DType dtype) {
       return "F16";
     case DType::kF64:
       return "F64";
+    case DType::kU8:
+      return "U8";
     case DType::kI32:
       break;
   }
@@ -48,6 +50,8 @@ double LoadElement(const void* data, DType dtype, int64_t index) {
       return F16ToFloat(Read<uint16_t>(data, index));
     case DType::kF64:
       return Read<double>(data, index);
+    case DType::kU8:
+      return Read<uint8_t>(data, index);
     case DType::kI32:
       break;
   }
@@ -65,6 +69,8 @@ void StoreElement(void* data, DType dtype, int64_t index, double value) {
       return Write(data, index, FloatToF16(single));
     case DType::kF64:
       return Write(data, index, value);
+    case DType::kU8:
+      return Write(data, index, static_cast<uint8_t>(value));
     case DType::kI32:
       return Write(data, index, static_cast<int32_t>(value));
   }
@@ -74,6 +80,17 @@ void ConvertElements(const void* from, DType from_dtype, void* to,
                      DType to_dtype, int64_t count) {
   if (from_dtype == to_dtype && count > 0) {
     std::memcpy(to, from, count * SizeOf(to_dtype));
+    return;
+  }
+  // Whole models pass through these two.
+  if (from_dtype == DType::kBF16 && to_dtype == DType::kF32) {
+    for (int64_t i = 0; i < count; ++i)
+      Write(to, i, Bf16ToFloat(Read<uint16_t>(from, i)));
+    return;
+  }
+  if (from_dtype == DType::kF32 && to_dtype == DType::kBF16) {
+    for (int64_t i = 0; i < count; ++i)
+      Write(to, i, FloatToBf16(Read<float>(from, i)));
     return;
   }
   for (int64_t i = 0; i < count; ++i) {

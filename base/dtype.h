@@ -7,10 +7,11 @@
 
 namespace lockstep {
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32 };
+enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32, kU8 };
 
 constexpr int64_t SizeOf(DType dtype) {
   if (dtype == DType::kF64) return 8;
+  if (dtype == DType::kU8) return 1;
   return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
 }
 

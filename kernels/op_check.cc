@@ -1,8 +1,11 @@
 #include "kernels/op_check.h"
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <string_view>
+
+#include "base/nf4.h"
 
 namespace lockstep {
 namespace {
@@ -32,8 +35,23 @@ bool Like(const Tensor& t, const Tensor& other) {
 bool AbsentOrLike(const Tensor& t, const Tensor& other) {
   return !t.present() || Like(t, other);
 }
-bool IsWide(const Tensor& t) {
-  return t.dtype == DType::kF32 || t.dtype == DType::kF64;
+// The rules on types hold for an operand that is absent.
+bool IsFp32(const Tensor& t) {
+  return !t.present() || t.dtype == DType::kF32 || t.dtype == DType::kF64;
+}
+bool IsFloat(const Tensor& t) {
+  return IsFp32(t) || t.dtype == DType::kBF16 || t.dtype == DType::kF16;
+}
+bool HaveTypeOf(const Tensor& model, std::initializer_list<Tensor> tensors) {
+  return IsFloat(model) && std::ranges::all_of(tensors, [&](const Tensor& t) {
+           return !t.present() || t.dtype == model.dtype;
+         });
+}
+bool IsFp32OrTypeOf(const Tensor& t, const Tensor& model) {
+  return IsFp32(t) || t.dtype == model.dtype;
+}
+bool AbsentOrAsWide(const Tensor& t, const Tensor& other) {
+  return !t.present() || t.cols == other.cols;
 }
 bool IsIndex(const Tensor& t, int64_t count) {
   return Is(t, 1, count) && t.dtype == DType::kI32;
@@ -42,7 +60,7 @@ bool Divides(int64_t divisor, int64_t value) {
   return divisor > 0 && value % divisor == 0;
 }
 bool HoldsStats(const Tensor& stats, const Tensor& x, const Tensor& weight) {
-  return Divides(weight.cols, x.cols) && IsWide(stats) &&
+  return Divides(weight.cols, x.cols) && IsFp32(stats) &&
          Is(stats, x.rows, 2 * x.cols / weight.cols);
 }
 bool Activates(Activation kind, const Tensor& in, const Tensor& out) {
@@ -55,7 +73,8 @@ absl::Status Check(const Zero& op) {
 }
 
 absl::Status Check(const Convert& op) {
-  return Require("Convert", {RULE(Like(op.in, op.out))});
+  return Require("Convert", {RULE(Like(op.in, op.out)),
+                             RULE(IsFloat(op.in) && IsFloat(op.out))});
 }
 
 absl::Status Check(const MatMul& op) {
@@ -64,54 +83,75 @@ absl::Status Check(const MatMul& op) {
   const int64_t k = op.transpose_a ? op.a.rows : op.a.cols;
   return Require(
       "MatMul",
-      {RULE(k > 0 && op.a.dtype == op.b.dtype),
+      {RULE(k > 0), RULE(HaveTypeOf(op.a, {op.b, op.bias})),
+       RULE(IsFp32OrTypeOf(op.out, op.a)),
        RULE(op.transpose_a ? Is(op.a, k, m) : Is(op.a, m, k)),
        RULE(op.transpose_b ? Is(op.b, n, k) : Is(op.b, k, n)),
        RULE(!op.bias.present() || Is(op.bias, 1, n)),
-       RULE(!op.accumulate || (IsWide(op.out) && !op.bias.present()))});
+       RULE(op.accumulate + op.bias.present() + (op.scale != 1) <= 1)});
 }
 
 absl::Status Check(const AddRows& op) {
   return Require("AddRows",
-                 {RULE(Is(op.out, 1, op.in.cols) && IsWide(op.out))});
+                 {RULE(Is(op.out, 1, op.in.cols)), RULE(IsFloat(op.in)),
+                  RULE(IsFp32(op.out) ||
+                       (op.in.rows == 1 && op.out.dtype == op.in.dtype))});
+}
+
+absl::Status Check(const DequantizeNf4& op) {
+  return Require("DequantizeNf4",
+                 {RULE(Is(op.codes, 1, CeilDiv(op.out.size(), 2))),
+                  RULE(Is(op.scales, 1, CeilDiv(op.out.size(), kNf4Block))),
+                  RULE(op.codes.dtype == DType::kU8),
+                  RULE(op.scales.dtype == DType::kF32 && IsFloat(op.out))});
 }
 
 absl::Status Check(const EmbeddingForward& op) {
   return Require("EmbeddingForward",
                  {RULE(IsIndex(op.tokens, op.out.rows)),
                   RULE(IsIndex(op.positions, op.out.rows)),
-                  RULE(op.token_table.cols == op.out.cols)});
+                  RULE(op.token_table.cols == op.out.cols),
+                  RULE(AbsentOrAsWide(op.position_table, op.out)),
+                  RULE(HaveTypeOf(op.token_table, {op.position_table})),
+                  RULE(IsFp32(op.out))});
 }
 
 absl::Status Check(const EmbeddingBackward& op) {
-  return Require("EmbeddingBackward",
-                 {RULE(IsIndex(op.tokens, op.d_out.rows)),
-                  RULE(IsIndex(op.positions, op.d_out.rows)),
-                  RULE(op.d_token_table.cols == op.d_out.cols),
-                  RULE(IsWide(op.d_token_table))});
+  return Require(
+      "EmbeddingBackward",
+      {RULE(IsIndex(op.tokens, op.d_out.rows)),
+       RULE(IsIndex(op.positions, op.d_out.rows)),
+       RULE(AbsentOrAsWide(op.d_token_table, op.d_out)),
+       RULE(AbsentOrAsWide(op.d_position_table, op.d_out)),
+       RULE(IsFloat(op.d_token_table) && IsFloat(op.d_position_table)),
+       RULE(IsFp32(op.d_out))});
 }
 
 absl::Status Check(const NormForward& op) {
-  return Require(
-      "NormForward",
-      {RULE(Like(op.out, op.x)), RULE(AbsentOrLike(op.addend, op.x)),
-       RULE(!op.addend.present() || (Like(op.sum, op.x) && IsWide(op.sum))),
-       RULE(AbsentOrLike(op.bias, op.weight)),
-       RULE(HoldsStats(op.stats, op.x, op.weight))});
+  return Require("NormForward",
+                 {RULE(Like(op.out, op.x)), RULE(AbsentOrLike(op.addend, op.x)),
+                  RULE(!op.addend.present() || Like(op.sum, op.x)),
+                  RULE(AbsentOrLike(op.bias, op.weight)),
+                  RULE(HoldsStats(op.stats, op.x, op.weight)),
+                  RULE(HaveTypeOf(op.out, {op.addend, op.weight, op.bias})),
+                  RULE(IsFp32OrTypeOf(op.x, op.out) && IsFp32(op.sum))});
 }
 
 absl::Status Check(const NormBackward& op) {
   return Require("NormBackward",
                  {RULE(Like(op.d_out, op.x) && Like(op.d_x, op.x)),
                   RULE(AbsentOrLike(op.d_residual, op.x)),
-                  RULE(Like(op.d_weight, op.weight)),
+                  RULE(AbsentOrLike(op.d_weight, op.weight)),
                   RULE(AbsentOrLike(op.d_bias, op.weight)),
-                  RULE(HoldsStats(op.stats, op.x, op.weight))});
+                  RULE(HoldsStats(op.stats, op.x, op.weight)),
+                  RULE(HaveTypeOf(op.d_x, {op.d_out, op.weight})),
+                  RULE(IsFp32OrTypeOf(op.x, op.d_x) && IsFp32(op.d_residual)),
+                  RULE(IsFp32(op.d_weight) && IsFp32(op.d_bias))});
 }
 
 absl::Status Check(const ActivationForward& op) {
   return Require("ActivationForward", {RULE(Activates(op.kind, op.in, op.out)),
-                                       RULE(op.out.dtype == op.in.dtype)});
+                                       RULE(HaveTypeOf(op.in, {op.out}))});
 }
 
 absl::Status Check(const ActivationBackward& op) {
@@ -119,26 +159,27 @@ absl::Status Check(const ActivationBackward& op) {
       "ActivationBackward",
       {RULE(Activates(op.kind, op.in, op.d_out)), RULE(Like(op.d_in, op.in)),
        RULE(AbsentOrLike(op.out, op.d_out)),
-       RULE(op.d_out.dtype == op.in.dtype && op.d_in.dtype == op.in.dtype),
-       RULE(!op.out.present() || op.out.dtype == op.in.dtype)});
+       RULE(HaveTypeOf(op.in, {op.d_out, op.d_in, op.out}))});
 }
 
 absl::Status Check(const Rope& op) {
   return Require("Rope", {RULE(IsIndex(op.positions, op.x.rows)),
                           RULE(Divides(2, op.table.cols)),
-                          RULE(Divides(op.table.cols, op.x.cols))});
+                          RULE(Divides(op.table.cols, op.x.cols)),
+                          RULE(IsFloat(op.x) && IsFp32(op.table))});
 }
 
 absl::Status Check(const AttentionForward& op) {
   RETURN_IF_ERROR(
       Require("Attention", {RULE(Divides(op.head_size, op.k.cols))}));
-  return Require(
-      "Attention",
-      {RULE(Divides(op.k.cols, op.q.cols) && op.k.rows == op.q.rows),
-       RULE(Like(op.v, op.k) && Like(op.out, op.q)),
-       RULE(Divides(op.sequence_length, op.q.rows)), RULE(op.scale > 0),
-       RULE(IsIndex(op.positions, op.q.rows)),
-       RULE(Is(op.log_sum_exp, op.q.rows, op.q.cols / op.head_size))});
+  return Require("Attention",
+                 {RULE(Divides(op.k.cols, op.q.cols) && op.k.rows == op.q.rows),
+                  RULE(Like(op.v, op.k) && Like(op.out, op.q)),
+                  RULE(Divides(op.sequence_length, op.q.rows)),
+                  RULE(op.scale > 0), RULE(IsIndex(op.positions, op.q.rows)),
+                  RULE(Is(op.log_sum_exp, op.q.rows, op.q.cols / op.head_size)),
+                  RULE(HaveTypeOf(op.q, {op.k, op.v, op.out})),
+                  RULE(IsFp32(op.log_sum_exp))});
 }
 
 absl::Status Check(const AttentionBackward& op) {
@@ -148,19 +189,23 @@ absl::Status Check(const AttentionBackward& op) {
                  {RULE(Like(op.d_out, in.q) && Like(op.d_q, in.q)),
                   RULE(Like(op.d_k, in.k) && Like(op.d_v, in.v)),
                   RULE(Is(op.workspace, in.q.rows, 2 * in.q.cols)),
-                  RULE(op.workspace.stride == op.workspace.cols)});
+                  RULE(op.workspace.stride == op.workspace.cols),
+                  RULE(HaveTypeOf(in.q, {op.d_out, op.d_q, op.d_k, op.d_v})),
+                  RULE(IsFp32(op.workspace))});
 }
 
 absl::Status Check(const CrossEntropy& op) {
   return Require("CrossEntropy",
                  {RULE(op.vocab_size > 0 && op.vocab_size <= op.logits.cols),
                   RULE(IsIndex(op.targets, op.logits.rows)),
-                  RULE(Is(op.losses, 1, op.logits.rows) && IsWide(op.losses)),
+                  RULE(Is(op.losses, 1, op.logits.rows) && IsFp32(op.losses)),
+                  RULE(IsFloat(op.logits)),
                   RULE((op.inputs == nullptr) == (op.state == nullptr))});
 }
 
 absl::Status Check(const Sum& op) {
-  return Require("Sum", {RULE(op.in.rows == 1 && op.total != nullptr)});
+  return Require("Sum", {RULE(op.in.rows == 1 && op.total != nullptr),
+                         RULE(IsFloat(op.in))});
 }
 
 absl::Status Check(const PlanUpdate& op) {
@@ -170,10 +215,15 @@ absl::Status Check(const PlanUpdate& op) {
 
 absl::Status Check(const AdamW& op) {
   const Tensor& w = op.master;
-  return Require("AdamW", {RULE(w.rows == 1 && IsWide(w)),
-                           RULE(Like(op.gradients, w) && Like(op.weights, w)),
-                           RULE(Like(op.moment1, w) && Like(op.moment2, w)),
-                           RULE(op.inputs != nullptr && op.state != nullptr)});
+  return Require("AdamW",
+                 {RULE(w.rows == 1),
+                  RULE(IsFp32(w) ||
+                       (w.dtype == DType::kBF16 && op.weights.data == w.data)),
+                  RULE(HaveTypeOf(w, {op.gradients, op.moment1, op.moment2})),
+                  RULE(IsFloat(op.weights)),
+                  RULE(Like(op.gradients, w) && Like(op.weights, w)),
+                  RULE(Like(op.moment1, w) && Like(op.moment2, w)),
+                  RULE(op.inputs != nullptr && op.state != nullptr)});
 }
 
 #undef RULE
@@ -182,10 +232,10 @@ absl::Status Check(const AdamW& op) {
 
 std::string_view NameOf(const Op& op) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"Zero", "Convert", "MatMul", "AddRows", "EmbeddingForward",
-       "EmbeddingBackward", "NormForward", "NormBackward", "ActivationForward",
-       "ActivationBackward", "Rope", "AttentionForward", "AttentionBackward",
-       "CrossEntropy", "Sum", "PlanUpdate", "AdamW"});
+      {"Zero", "Convert", "MatMul", "AddRows", "DequantizeNf4",
+       "EmbeddingForward", "EmbeddingBackward", "NormForward", "NormBackward",
+       "ActivationForward", "ActivationBackward", "Rope", "AttentionForward",
+       "AttentionBackward", "CrossEntropy", "Sum", "PlanUpdate", "AdamW"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

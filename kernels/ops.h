@@ -1,10 +1,11 @@
 // Every operation that a Device runs, as plain data.
 //
 // N is tokens, C the model's width, V the vocabulary. "Compute" tensors are
-// BF16, FP16 or FP32, as the job's precision says. "Wide" ones are FP32, as is
-// all arithmetic. On the reference back end both may be FP64. `d_x` is the
-// gradient of the loss with respect to `x`. Operands overlap only where a
-// comment allows it. No result depends on timing or on the number of threads.
+// BF16, FP16 or FP32, as the job's precision says, and an op's are all of one
+// type. Arithmetic is in FP32. On the reference back end, FP64 may stand in for
+// both. `d_x` is the gradient of the loss with respect to `x`. Operands overlap
+// only where a comment allows it. No result depends on timing or on the number
+// of threads.
 #pragma once
 
 #include <cmath>
@@ -25,21 +26,30 @@ struct Convert {
   Tensor out;
 };
 
-// out = a·b + bias, or out += a·b. Sums are wide whatever the operands are.
+// out = a·b + bias, or out += a·b, or out = scale · a·b. The sums are in FP32,
+// and are rounded once.
 struct MatMul {
   Tensor a;  // [M, K] compute, or [K, M] if transposed
   Tensor b;  // [K, N] compute, or [N, K] if transposed
   bool transpose_a = false;
   bool transpose_b = false;
-  Tensor bias;              // [N] compute; optional
-  Tensor out;               // [M, N] compute or wide
-  bool accumulate = false;  // Needs a wide `out` and no bias.
+  Tensor bias;  // [N] compute; optional
+  Tensor out;   // [M, N] compute or FP32
+  bool accumulate = false;
+  float scale = 1;
 };
 
 // out += the sum of the rows of `in`.
 struct AddRows {
   Tensor in;   // [N, C] compute
-  Tensor out;  // [C] wide
+  Tensor out;  // [C] FP32; or compute, if N is 1
+};
+
+// Expands 4-bit weights; base/nf4.h has the format.
+struct DequantizeNf4 {
+  Tensor codes;   // [n/2] U8, for the n elements of `out`, row after row
+  Tensor scales;  // [n/64] FP32
+  Tensor out;     // compute
 };
 
 struct EmbeddingForward {
@@ -47,17 +57,19 @@ struct EmbeddingForward {
   Tensor positions;       // [N] I32
   Tensor token_table;     // [V, C] compute
   Tensor position_table;  // [P, C] compute; optional
-  Tensor out;             // [N, C] wide
+  Tensor out;             // [N, C] FP32
 };
 
-// Adds to the tables' gradients.
+// Adds to the tables' gradients, either of which may be absent.
 struct EmbeddingBackward {
   Tensor tokens;
   Tensor positions;
-  Tensor d_out;                // [N, C] wide
-  Tensor d_token_table;        // [V, C] wide
-  Tensor d_position_table;     // [P, C] wide; optional
+  Tensor d_out;                // [N, C] FP32
+  Tensor d_token_table;        // [rows, C] FP32 or compute
+  Tensor d_position_table;     // [P, C] FP32 or compute
   int32_t padding_token = -1;  // Its row gets no gradient.
+  // The token of d_token_table's first row. Tokens with no row are passed over.
+  int32_t first_token = 0;
 };
 
 enum class NormKind : uint8_t { kLayerNorm, kRmsNorm };
@@ -68,13 +80,13 @@ enum class NormKind : uint8_t { kLayerNorm, kRmsNorm };
 struct NormForward {
   NormKind kind = NormKind::kRmsNorm;
   double epsilon = 0;
-  Tensor x;       // [N, G·W] wide or compute
+  Tensor x;       // [N, G·W] FP32 or compute
   Tensor addend;  // [N, G·W] compute; optional
-  Tensor sum;     // [N, G·W] wide; present with `addend`; may be `x`
+  Tensor sum;     // [N, G·W] FP32; present with `addend`; may be `x`
   Tensor weight;  // [W] compute
   Tensor bias;    // [W] compute; optional
   Tensor out;     // [N, G·W] compute
-  Tensor stats;   // [N, 2G] wide: each group's mean and inverse deviation
+  Tensor stats;   // [N, 2G] FP32: each group's mean and inverse deviation
 };
 
 // d_x = d_residual + the gradient through the norm;  d_residual = d_x,
@@ -85,10 +97,10 @@ struct NormBackward {
   Tensor weight;
   Tensor stats;
   Tensor d_out;       // [N, G·W] compute
-  Tensor d_residual;  // [N, G·W] wide; optional
+  Tensor d_residual;  // [N, G·W] FP32; optional
   Tensor d_x;         // [N, G·W] compute; may be `d_out`
-  Tensor d_weight;    // [W] wide, added to
-  Tensor d_bias;      // [W] wide, added to; optional
+  Tensor d_weight;    // [W] FP32, added to; optional
+  Tensor d_bias;      // [W] FP32, added to; optional
 };
 
 enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSwiGlu };
@@ -114,7 +126,7 @@ struct ActivationBackward {
 struct Rope {
   Tensor x;          // [N, heads·d] compute
   Tensor positions;  // [N] I32
-  Tensor table;      // [P, d] wide: d/2 cosines, then d/2 sines
+  Tensor table;      // [P, d] FP32: d/2 cosines, then d/2 sines
   bool inverse = false;
 };
 
@@ -131,7 +143,7 @@ struct AttentionForward {
   int64_t head_size = 0;
   int64_t window = 0;  // 0 for no limit.
   Tensor out;          // [N, H·d] compute
-  Tensor log_sum_exp;  // [N, H] wide
+  Tensor log_sum_exp;  // [N, H] FP32
   float scale = 0;     // Positive.
 };
 
@@ -145,7 +157,7 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_k;
   Tensor d_v;
-  Tensor workspace;  // [N, 2·H·d] wide, with no gaps between rows
+  Tensor workspace;  // [N, 2·H·d] FP32, with no gaps between rows
 };
 
 // What the host tells the device for each step.
@@ -178,14 +190,14 @@ struct CrossEntropy {
   Tensor logits;  // [N, >= V] compute; spare columns get a zero gradient
   int64_t vocab_size = 0;
   Tensor targets;  // [N] I32
-  Tensor losses;   // [N] wide
+  Tensor losses;   // [N] FP32
   const StepInputs* inputs = nullptr;
   const UpdateState* state = nullptr;
 };
 
 // total += the sum of the elements, or of their squares.
 struct Sum {
-  Tensor in;  // [n] wide
+  Tensor in;  // [n] FP32 or compute
   bool squares = false;
   double* total = nullptr;
 };
@@ -202,8 +214,10 @@ struct PlanUpdate {
 };
 
 // PyTorch's AdamW, unless the step is skipped. It only reads the gradients.
+// Compact state has all five tensors in BF16, `weights` the same as `master`,
+// and its results rounded as kernels/stochastic_rounding.h says.
 struct AdamW {
-  Tensor gradients;  // [n] wide, as are the next three
+  Tensor gradients;  // [n] FP32, as are the next three
   Tensor master;
   Tensor moment1;
   Tensor moment2;
@@ -214,11 +228,14 @@ struct AdamW {
   double weight_decay = 0;
   const StepInputs* inputs = nullptr;
   const UpdateState* state = nullptr;
+  // For compact state: the parameter's seed, and where in it the tensors start.
+  uint64_t noise_seed = 0;
+  int64_t first_element = 0;
 };
 
 using Op =
-    std::variant<Zero, Convert, MatMul, AddRows, EmbeddingForward,
-                 EmbeddingBackward, NormForward, NormBackward,
+    std::variant<Zero, Convert, MatMul, AddRows, DequantizeNf4,
+                 EmbeddingForward, EmbeddingBackward, NormForward, NormBackward,
                  ActivationForward, ActivationBackward, Rope, AttentionForward,
                  AttentionBackward, CrossEntropy, Sum, PlanUpdate, AdamW>;
 

@@ -26,6 +26,9 @@ struct LeastWork {
   OpCost operator()(const AddRows& op) const {
     return Moving({op.in, op.out, op.out});
   }
+  OpCost operator()(const DequantizeNf4& op) const {
+    return Moving({op.codes, op.scales, op.out});
+  }
   OpCost operator()(const EmbeddingForward& op) const {
     return Moving({op.token_table.Rows({0, op.out.rows}), op.out});
   }

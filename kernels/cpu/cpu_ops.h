@@ -10,6 +10,7 @@ void Run(const Zero& op, Context& context);
 void Run(const Convert& op, Context& context);
 void Run(const MatMul& op, Context& context);
 void Run(const AddRows& op, Context& context);
+void Run(const DequantizeNf4& op, Context& context);
 void Run(const EmbeddingForward& op, Context& context);
 void Run(const EmbeddingBackward& op, Context& context);
 void Run(const NormForward& op, Context& context);
@@ -26,9 +27,12 @@ void Run(const AdamW& op, Context& context);
 
 // Parts that other ops are built from. They run on the calling thread.
 
-// out = in + bias, converted. `bias` is optional, and `out` may be `in`.
-void ConvertOnThisThread(const Tensor& in, const Tensor& bias,
+// out = in + addend, converted. `addend` is optional, and may be one row for
+// all. `out` may be either of them.
+void ConvertOnThisThread(const Tensor& in, const Tensor& addend,
                          const Tensor& out);
+
+void ScaleOnThisThread(const Tensor& values, float factor);
 
 void ZeroOnThisThread(const Tensor& out);
 

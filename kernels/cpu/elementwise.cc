@@ -11,13 +11,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-void ConvertRows(const Tensor& in, const Tensor& bias, const Tensor& out) {
-  const Row addend(bias, 0);
+void ConvertRows(const Tensor& in, const Tensor& addends, const Tensor& out) {
   const int64_t cols = in.cols;
   const auto convert = [&](DType from_type, DType to_type) SIMD_LAMBDA {
     for (int64_t r = 0; r < in.rows; ++r) {
       const Row from = Row(in, r).Of(from_type);
       const Row to = Row(out, r).Of(to_type);
+      const Row addend(addends, addends.rows > 1 ? r : 0);
       if (addend.present()) {
         ForEachVector(cols, [&](Lanes at) SIMD_LAMBDA {
           to.Store(at, hn::Add(from.Load(at), addend.Load(at)));
@@ -33,7 +33,17 @@ void ConvertRows(const Tensor& in, const Tensor& bias, const Tensor& out) {
                               SIMD_LAMBDA { convert(DType::kF32, to_type); });
 }
 
+void ScaleRows(const Tensor& values, float factor) {
+  for (int64_t r = 0; r < values.rows; ++r) {
+    const Row row(values, r);
+    ForEachVector(values.cols, [&](Lanes at) SIMD_LAMBDA {
+      row.Store(at, hn::Mul(row.Load(at), Splat(factor)));
+    });
+  }
+}
+
 void AddRowsTo(const Tensor& in, const Tensor& out) {
+  if (out.dtype != DType::kF32) return ConvertRows(in, out, out);
   const Row sum(out.As<float>());
   WithConstant(in.dtype, [&](auto dtype) SIMD_LAMBDA {
     for (int64_t r = 0; r < in.rows; ++r) {
@@ -51,6 +61,7 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::cpu {
 
 HWY_EXPORT(ConvertRows);
+HWY_EXPORT(ScaleRows);
 HWY_EXPORT(AddRowsTo);
 
 namespace {
@@ -71,9 +82,13 @@ void ForEachPart(const Tensor& shape, Context& context,
 
 }  // namespace
 
-void ConvertOnThisThread(const Tensor& in, const Tensor& bias,
+void ConvertOnThisThread(const Tensor& in, const Tensor& addend,
                          const Tensor& out) {
-  HWY_DYNAMIC_DISPATCH(ConvertRows)(in, bias, out);
+  HWY_DYNAMIC_DISPATCH(ConvertRows)(in, addend, out);
+}
+
+void ScaleOnThisThread(const Tensor& values, float factor) {
+  HWY_DYNAMIC_DISPATCH(ScaleRows)(values, factor);
 }
 
 void ZeroOnThisThread(const Tensor& out) {

@@ -1,3 +1,8 @@
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
 #include "kernels/cpu/cpu_ops.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -22,16 +27,22 @@ void LookUp(const EmbeddingForward& op, Range tokens) {
   }
 }
 
-void Scatter(const EmbeddingBackward& op, Range cols) {
-  for (int64_t i = 0; i < op.d_out.rows; ++i) {
-    const int32_t id = op.tokens.As<int32_t>()[i];
-    const Row d_token(op.d_token_table, id, cols.begin);
-    const Row d_position(op.d_position_table, op.positions.As<int32_t>()[i],
-                         cols.begin);
-    const Row d_out(op.d_out, i, cols.begin);
-    ForEachVector(cols.size(), [&](Lanes at) SIMD_LAMBDA {
-      if (id != op.padding_token) d_token.Add(at, d_out.Load(at));
-      if (d_position.present()) d_position.Add(at, d_out.Load(at));
+// `uses` pairs rows of the table with rows of `d_out`, in order. Each of the
+// former is summed in FP32, and rounded once.
+void Scatter(const Tensor& d_out,
+             std::span<const std::pair<int64_t, int64_t>> uses,
+             const Tensor& d_table, float* sums) {
+  const Row sum(sums);
+  for (size_t i = 0; i < uses.size(); ++i) {
+    const Row stored(d_table, uses[i].first);
+    const Row gradient(d_out, uses[i].second);
+    const bool first = i == 0 || uses[i - 1].first != uses[i].first;
+    const bool last =
+        i + 1 == uses.size() || uses[i + 1].first != uses[i].first;
+    ForEachVector(d_out.cols, [&](Lanes at) SIMD_LAMBDA {
+      (last ? stored : sum)
+          .Store(at,
+                 hn::Add((first ? stored : sum).Load(at), gradient.Load(at)));
     });
   }
 }
@@ -52,12 +63,27 @@ void Run(const EmbeddingForward& op, Context& context) {
 }
 
 void Run(const EmbeddingBackward& op, Context& context) {
-  // Split by columns, so that a repeated token's rows are added in order.
-  constexpr int64_t kStrip = 128;
-  context.ForEachTask(
-      CeilDiv(op.d_out.cols, kStrip), [&](int64_t task, ThreadScratch&) {
-        HWY_DYNAMIC_DISPATCH(Scatter)(op, Block(op.d_out.cols, kStrip, task));
-      });
+  const auto scatter = [&](const Tensor& ids, const Tensor& d_table,
+                           int32_t first_id, int32_t skipped_id) {
+    if (!d_table.present()) return;
+    std::vector<std::pair<int64_t, int64_t>> uses;
+    for (int64_t i = 0; i < ids.cols; ++i) {
+      const int32_t id = ids.As<int32_t>()[i];
+      if (id != skipped_id && id >= first_id && id - first_id < d_table.rows)
+        uses.emplace_back(id - first_id, i);
+    }
+    std::ranges::sort(uses);
+    constexpr int64_t kStrip = 128;
+    context.ForEachTask(
+        CeilDiv(d_table.cols, kStrip), [&](int64_t task, ThreadScratch&) {
+          const Range cols = Block(d_table.cols, kStrip, task);
+          std::array<float, kStrip> sums;
+          HWY_DYNAMIC_DISPATCH(Scatter)
+          (op.d_out.Cols(cols), uses, d_table.Cols(cols), sums.data());
+        });
+  };
+  scatter(op.tokens, op.d_token_table, op.first_token, op.padding_token);
+  scatter(op.positions, op.d_position_table, 0, -1);
 }
 
 }  // namespace lockstep::cpu

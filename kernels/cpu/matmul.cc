@@ -112,12 +112,15 @@ void MultiplyBlock(const MatMul& op, const TileKernel& kernel,
                   .b = b,
                   .depth = kernel.DepthOf(steps[step].size()),
                   .sums = part,
-                  .accumulate = op.accumulate || step > 0,
+                  .accumulate = (op.accumulate && !narrow) || step > 0,
                   .cold = !shared,
                   .ahead = ahead},
                  kernel);
-        if (last && (narrow || op.bias.present()))
-          ConvertOnThisThread(part, op.bias, op.out.Rows(strip));
+        if (!last) continue;
+        const Tensor out = op.out.Rows(strip);
+        if (op.scale != 1) ScaleOnThisThread(part, op.scale);
+        if (narrow || op.bias.present())
+          ConvertOnThisThread(part, op.accumulate ? out : op.bias, out);
       }
     }
   }

@@ -62,6 +62,7 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
   const Row weight(op.weight, 0);
   const Row d_weight(partial);
   const Row d_bias(partial + width);
+  const bool has_weight = op.d_weight.present();
   const bool has_bias = op.d_bias.present();
   Floats total = Splat(0);
   Floats dot = Splat(0);
@@ -71,7 +72,7 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
     const Floats d_normal = hn::Mul(d, weight.Load(at));
     total = hn::Add(total, d_normal);
     dot = hn::MulAdd(d_normal, normal, dot);
-    d_weight.Add(at, hn::Mul(d, normal));
+    if (has_weight) d_weight.Add(at, hn::Mul(d, normal));
     if (has_bias) d_bias.Add(at, d);
   });
   const Floats shift =
@@ -127,7 +128,8 @@ void Run(const NormBackward& op, Context& context) {
       }
     }
   });
-  Run(AddRows{partials.Cols({0, width}), op.d_weight}, context);
+  if (op.d_weight.present())
+    Run(AddRows{partials.Cols({0, width}), op.d_weight}, context);
   if (op.d_bias.present())
     Run(AddRows{partials.Cols({width, 2 * width}), op.d_bias}, context);
 }

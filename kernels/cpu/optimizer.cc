@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/stochastic_rounding.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
@@ -12,13 +13,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-double SumRange(const Sum& op, Range range) {
+HWY_INLINE double SumRangeOf(DType dtype, const Sum& op, Range range) {
   // Each FP32 lane sums only a short run; the runs are summed in FP64.
   constexpr int64_t kRun = 1024;
   const bool squares = op.squares;
   double total = 0;
   for (int64_t first = range.begin; first < range.end; first += kRun) {
-    const Row in(op.in.As<float>() + first);
+    const Row in = Row(op.in, 0, first).Of(dtype);
     // They take turns, so that no sum waits for the one before.
     Floats sums[4] = {Splat(0), Splat(0), Splat(0), Splat(0)};
     const int64_t size = std::min(kRun, range.end - first);
@@ -38,8 +39,34 @@ double SumRange(const Sum& op, Range range) {
   return total;
 }
 
-// Reads 16 bytes a parameter and writes up to 14, so memory sets its speed.
-void UpdateRange(const AdamW& op, Range range) {
+double SumRange(const Sum& op, Range range) {
+  return op.in.dtype == DType::kF32 ? SumRangeOf(DType::kF32, op, range)
+                                    : SumRangeOf(op.in.dtype, op, range);
+}
+
+// kernels/stochastic_rounding.h, a vector at a time.
+using WordTag = hn::RebindToUnsigned<FloatTag>;
+using Words = hn::Vec<WordTag>;
+
+HWY_INLINE Words Word(uint32_t value) { return hn::Set(WordTag(), value); }
+
+HWY_INLINE Words HashWords(Words x) {
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), Word(kNoiseFactor1));
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), Word(kNoiseFactor2));
+  return hn::Xor(x, hn::ShiftRight<16>(x));
+}
+
+HWY_INLINE Floats RoundWith(Floats values, Words noise) {
+  const Words bits = hn::BitCast(WordTag(), values);
+  const Words exponent = Word(0x7F800000);
+  noise = hn::IfThenZeroElse(hn::Eq(hn::And(bits, exponent), exponent), noise);
+  return hn::BitCast(FloatTag(),
+                     hn::And(hn::Add(bits, noise), Word(0xFFFF0000)));
+}
+
+// In FP32 it reads 16 bytes a parameter and writes up to 14, so memory sets its
+// speed.
+HWY_INLINE void UpdateRangeOf(DType state_type, const AdamW& op, Range range) {
   const auto splat = [](double value) SIMD_LAMBDA {
     return Splat(static_cast<float>(value));
   };
@@ -53,27 +80,42 @@ void UpdateRange(const AdamW& op, Range range) {
   const Floats blend2 = splat(1 - op.beta2);
   const Floats beta2 = splat(op.beta2);
   const Floats epsilon = splat(op.epsilon);
-  const Row gradients(op.gradients.As<float>() + range.begin);
-  const Row master(op.master.As<float>() + range.begin);
-  const Row moment1(op.moment1.As<float>() + range.begin);
-  const Row moment2(op.moment2.As<float>() + range.begin);
+  const Row gradients = Row(op.gradients, 0, range.begin).Of(state_type);
+  const Row master = Row(op.master, 0, range.begin).Of(state_type);
+  const Row moment1 = Row(op.moment1, 0, range.begin).Of(state_type);
+  const Row moment2 = Row(op.moment2, 0, range.begin).Of(state_type);
   const Row weights(op.weights, 0, range.begin);
   const bool rounded = op.weights.data != op.master.data;
+  const RoundingNoise noise(op.noise_seed, op.state->updates);
+  const auto first_word =
+      static_cast<uint32_t>(op.first_element + range.begin + noise.offset);
   ForEachVector(range.size(), [&](Lanes at) SIMD_LAMBDA {
     const Floats g = hn::Mul(gradients.Load(at), factor);
     const Floats old_m = moment1.Load(at);
-    const Floats m = hn::MulAdd(hn::Sub(g, old_m), blend1, old_m);
-    const Floats v =
+    Floats m = hn::MulAdd(hn::Sub(g, old_m), blend1, old_m);
+    Floats v =
         hn::MulAdd(hn::Mul(g, blend2), g, hn::Mul(moment2.Load(at), beta2));
     const Floats direction =
         hn::Div(m, hn::MulAdd(hn::Sqrt(v), root_correction, epsilon));
-    const Floats w =
-        hn::NegMulAdd(step, direction, hn::Mul(master.Load(at), decay));
+    Floats w = hn::NegMulAdd(step, direction, hn::Mul(master.Load(at), decay));
+    if (state_type == DType::kBF16) {
+      const Words first = HashWords(
+          hn::Add(hn::Iota(WordTag(), 0), Word(first_word + at.first)));
+      const Words second = HashWords(hn::Xor(first, Word(noise.mask)));
+      w = RoundWith(w, hn::ShiftRight<16>(second));
+      m = RoundWith(m, hn::And(second, Word(0xFFFF)));
+      v = RoundWith(v, hn::ShiftRight<16>(first));
+    }
     moment1.Store(at, m);
     moment2.Store(at, v);
     master.Store(at, w);
     if (rounded) weights.Store(at, w);
   });
+}
+
+void UpdateRange(const AdamW& op, Range range) {
+  op.master.dtype == DType::kF32 ? UpdateRangeOf(DType::kF32, op, range)
+                                 : UpdateRangeOf(DType::kBF16, op, range);
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

@@ -28,6 +28,7 @@ struct Queue {
 cudaError_t Run(const Zero& op, const Queue& queue);
 cudaError_t Run(const Convert& op, const Queue& queue);
 cudaError_t Run(const AddRows& op, const Queue& queue);
+cudaError_t Run(const DequantizeNf4& op, const Queue& queue);
 cudaError_t Run(const EmbeddingForward& op, const Queue& queue);
 cudaError_t Run(const EmbeddingBackward& op, const Queue& queue);
 cudaError_t Run(const NormForward& op, const Queue& queue);

@@ -17,22 +17,29 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (inside) a.out.Write(row, col, a.in.template Read<V>(row, col));
 }
 
-template <typename T>
+template <typename T, typename Out = float>
 struct AddRowsArgs {
   Matrix<T> in;
-  Matrix<float> out;
+  Matrix<Out> out;
   int64_t rows;
   int64_t cols;
 };
 
 // out += in, for one long row: a rank's share of a bucket.
-template <typename T, int V>
+template <typename T, typename Out, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    AddRowKernel(const AddRowsArgs<T> a) {
+    AddRowKernel(const AddRowsArgs<T, Out> a) {
   const int64_t col = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) * V;
   if (col >= a.cols) return;
   a.out.Write(0, col,
               a.out.template Read<V>(0, col) + a.in.template Read<V>(0, col));
+}
+
+template <typename T, typename Out, int V>
+cudaError_t AddRow(const AddRows& op, const Queue& queue) {
+  return Launch(queue, AddRowKernel<T, Out, V>,
+                GridOver({op.in.rows, op.in.cols / V}),
+                {Matrix<T>::Of(op.in), Matrix<Out>::Of(op.out), 1, op.in.cols});
 }
 
 constexpr int kRowWarps = kBlockThreads / kWarpSize;
@@ -104,7 +111,7 @@ cudaError_t Run(const Zero& op, const Queue& queue) {
 
 cudaError_t Run(const Convert& op, const Queue& queue) {
   return WithType(op.in.dtype, [&]<typename From>(Instance<From>) {
-    return WithVectors<kMostlyWide>(
+    return WithVectors<kMostlyFp32>(
         op.out.dtype, {op.in, op.out},
         [&]<typename To, int V>(Instance<To, V>) {
           const Cells cells{op.out.rows, op.out.cols / V};
@@ -122,11 +129,10 @@ cudaError_t Run(const AddRows& op, const Queue& queue) {
                                          return SumRows<T, V>(op, queue);
                                        });
   }
-  return WithVectors<kMostlyWide>(
+  return WithVectors<kMostlyFp32>(
       op.in.dtype, {op.in, op.out}, [&]<typename T, int V>(Instance<T, V>) {
-        return Launch(
-            queue, AddRowKernel<T, V>, GridOver({op.in.rows, op.in.cols / V}),
-            {Matrix<T>::Of(op.in), Matrix<float>::Of(op.out), 1, op.in.cols});
+        return op.out.dtype == DType::kF32 ? AddRow<T, float, V>(op, queue)
+                                           : AddRow<T, T, V>(op, queue);
       });
 }
 

@@ -24,13 +24,16 @@ __global__ void __launch_bounds__(kBlockThreads)
   a.out.Write(row, col, sum);
 }
 
+template <typename T>
 struct ScatterArgs {
   const int32_t* ids;
   Matrix<float> d_out;
-  Matrix<float> d_table;
+  Matrix<T> d_table;
   int64_t rows;
   int64_t cols;
   int32_t skipped_id;
+  int32_t first_id;  // Of the table's rows.
+  int32_t end_id;
 };
 
 struct Match {
@@ -47,7 +50,8 @@ struct Matches {
 };
 
 // Lists, in order, the tokens of a warp's span whose ids this block owns.
-__device__ void FindOwnTokens(const ScatterArgs& a, int64_t first,
+template <typename T>
+__device__ void FindOwnTokens(const ScatterArgs<T>& a, int64_t first,
                               Matches& matches) {
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
@@ -57,11 +61,12 @@ __device__ void FindOwnTokens(const ScatterArgs& a, int64_t first,
   for (int64_t next = begin; next < end; next += kWarpSize) {
     const int64_t row = next + lane;
     const int32_t id = row < end ? Load(a.ids + row) : a.skipped_id;
-    const bool ours = id != a.skipped_id && id % gridDim.x == blockIdx.x;
+    const bool ours = id != a.skipped_id && id >= a.first_id && id < a.end_id &&
+                      id % gridDim.x == blockIdx.x;
     const unsigned votes = __ballot_sync(kWholeWarp, ours);
     if (ours) {
       matches.found[warp][count + __popc(votes & ((1U << lane) - 1))] = {
-          static_cast<int32_t>(row), id};
+          static_cast<int32_t>(row), id - a.first_id};
     }
     count += __popc(votes);
   }
@@ -72,9 +77,9 @@ __device__ void FindOwnTokens(const ScatterArgs& a, int64_t first,
 // a block owns the ids that equal its index modulo the grid, and searches all
 // the ids for them, which the L2 cache serves. A frequent id's sum stays in
 // registers while its rows are loaded several at a time.
-template <int V>
+template <typename T, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    EmbeddingBackwardKernel(const ScatterArgs a) {
+    EmbeddingBackwardKernel(const ScatterArgs<T> a) {
   constexpr int kAtOnce = 8;
   auto& matches = *reinterpret_cast<Matches*>(SharedMemory());
   const int64_t col = (int64_t{blockIdx.y} * kBlockThreads + threadIdx.x) * V;
@@ -90,7 +95,8 @@ __global__ void __launch_bounds__(kBlockThreads)
         Floats<V> gradients[kAtOnce] = {};
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          if (i < left) gradients[i] = a.d_out.Read<V>(found[i].row, col);
+          if (i < left)
+            gradients[i] = a.d_out.template Read<V>(found[i].row, col);
         }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
@@ -98,7 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads)
           if (found[i].id != held_id) {
             if (held_id >= 0) a.d_table.Write(held_id, col, sum);
             held_id = found[i].id;
-            sum = a.d_table.Read<V>(held_id, col);
+            sum = a.d_table.template Read<V>(held_id, col);
           }
           sum = sum + gradients[i];
         }
@@ -110,27 +116,29 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 cudaError_t Scatter(const Tensor& ids, const Tensor& d_out,
-                    const Tensor& d_table, int32_t skipped_id,
+                    const Tensor& d_table, int32_t first_id, int32_t skipped_id,
                     const Queue& queue) {
   if (!d_table.present()) return cudaSuccess;
   constexpr int64_t kMostOwners = 1024;
   constexpr int64_t kTokensPerOwner = 16;
-  const int width = Vectorizes(kMostlyWide, {d_out, d_table}) ? kMostlyWide : 1;
-  return Launch(
-      queue,
-      width == 1 ? EmbeddingBackwardKernel<1>
-                 : EmbeddingBackwardKernel<kMostlyWide>,
-      {.blocks = std::min(kMostOwners, CeilDiv(d_out.rows, kTokensPerOwner)),
-       .blocks_y = CeilDiv(d_out.cols, kBlockThreads * width),
-       .shared_bytes = sizeof(Matches)},
-      {ids.As<int32_t>(), Matrix<float>::Of(d_out), Matrix<float>::Of(d_table),
-       d_out.rows, d_out.cols, skipped_id});
+  return WithVectors<kMostlyFp32>(
+      d_table.dtype, {d_out, d_table}, [&]<typename T, int V>(Instance<T, V>) {
+        return Launch(
+            queue, EmbeddingBackwardKernel<T, V>,
+            {.blocks =
+                 std::min(kMostOwners, CeilDiv(d_out.rows, kTokensPerOwner)),
+             .blocks_y = CeilDiv(d_out.cols, kBlockThreads * V),
+             .shared_bytes = sizeof(Matches)},
+            {ids.As<int32_t>(), Matrix<float>::Of(d_out),
+             Matrix<T>::Of(d_table), d_out.rows, d_out.cols, skipped_id,
+             first_id, static_cast<int32_t>(first_id + d_table.rows)});
+      });
 }
 
 }  // namespace
 
 cudaError_t Run(const EmbeddingForward& op, const Queue& queue) {
-  return WithVectors<kMostlyWide>(
+  return WithVectors<kMostlyFp32>(
       op.token_table.dtype, {op.token_table, op.position_table, op.out},
       [&]<typename T, int V>(Instance<T, V>) {
         const Cells cells{op.out.rows, op.out.cols / V};
@@ -143,10 +151,10 @@ cudaError_t Run(const EmbeddingForward& op, const Queue& queue) {
 }
 
 cudaError_t Run(const EmbeddingBackward& op, const Queue& queue) {
-  const cudaError_t error =
-      Scatter(op.tokens, op.d_out, op.d_token_table, op.padding_token, queue);
+  const cudaError_t error = Scatter(op.tokens, op.d_out, op.d_token_table,
+                                    op.first_token, op.padding_token, queue);
   if (error != cudaSuccess) return error;
-  return Scatter(op.positions, op.d_out, op.d_position_table, -1, queue);
+  return Scatter(op.positions, op.d_out, op.d_position_table, 0, -1, queue);
 }
 
 }  // namespace lockstep::cuda

@@ -72,7 +72,7 @@ cudaError_t WithType(DType dtype, const Function& function) {
 // mostly moves FP32 takes 4, since with 8 each of a warp's requests would use
 // only half of every sector. Tensors that allow neither go one by one.
 inline constexpr int kMostlyCompute = 8;
-inline constexpr int kMostlyWide = 4;
+inline constexpr int kMostlyFp32 = 4;
 
 template <int kWidth, typename Function>
 cudaError_t WithVectors(DType dtype, std::initializer_list<Tensor> tensors,

@@ -154,7 +154,7 @@ class CublasEngine final : public MatMulEngine {
     }
     const size_t offer =
         *plan->chosen < plan->offers.size() ? *plan->chosen : 0;
-    const float alpha = 1;
+    const float alpha = op.scale;
     const float beta = op.accumulate ? 1 : 0;
     return Blas(cublasLtMatmul(
         handle_.get(), plan->product.get(), &alpha, op.b.data, plan->b.get(),

@@ -183,7 +183,8 @@ __global__ void __launch_bounds__(kMaxTeam)
   }
   const int64_t team = blockIdx.x * blockDim.y + threadIdx.y;
   ForOwnVectors<V>(a.groups.width, [&](int i, int col) {
-    a.d_weight_parts.Write(team, col, d_weight[i]);
+    if (a.d_weight_parts.present())
+      a.d_weight_parts.Write(team, col, d_weight[i]);
     if (a.d_bias_parts.present()) a.d_bias_parts.Write(team, col, d_bias[i]);
   });
 }
@@ -233,7 +234,7 @@ cudaError_t NormalizeBackward(const NormBackward& op, const Queue& queue) {
 
 cudaError_t Run(const NormForward& op, const Queue& queue) {
   if (op.weight.cols > kMaxNormWidth) return cudaErrorNotSupported;
-  return WithVectors<kMostlyWide>(
+  return WithVectors<kMostlyFp32>(
       op.out.dtype, {op.x, op.addend, op.sum, op.weight, op.bias, op.out},
       [&]<typename T, int V>(Instance<T, V>) {
         return op.x.dtype == DType::kF32
@@ -244,7 +245,7 @@ cudaError_t Run(const NormForward& op, const Queue& queue) {
 
 cudaError_t Run(const NormBackward& op, const Queue& queue) {
   if (op.weight.cols > kMaxNormWidth) return cudaErrorNotSupported;
-  return WithVectors<kMostlyWide>(
+  return WithVectors<kMostlyFp32>(
       op.d_x.dtype, {op.x, op.weight, op.d_out, op.d_residual, op.d_x},
       [&]<typename T, int V>(Instance<T, V>) {
         return op.x.dtype == DType::kF32

@@ -1,5 +1,6 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/reduce.h"
+#include "kernels/stochastic_rounding.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -8,8 +9,9 @@ namespace {
 constexpr int64_t kMostSumBlocks = 1024;
 constexpr int kSumLoadsAtOnce = 4;
 
+template <typename T>
 struct SumArgs {
-  Matrix<float> in;
+  Matrix<T> in;
   int64_t count;
   bool squares;
   double* sums;  // One for each block. A lone block adds to its own.
@@ -17,8 +19,8 @@ struct SumArgs {
 
 // FP32 sums only what is loaded together, which keeps FP64, slow on GeForce
 // cards, to one addition in sixteen elements.
-template <int V>
-__global__ void __launch_bounds__(kBlockThreads) SumKernel(const SumArgs a) {
+template <typename T, int V>
+__global__ void __launch_bounds__(kBlockThreads) SumKernel(const SumArgs<T> a) {
   constexpr int64_t kLoadSpan = kBlockThreads * V;
   constexpr int64_t kBlockSpan = kSumLoadsAtOnce * kLoadSpan;
   double total = 0;
@@ -28,7 +30,7 @@ __global__ void __launch_bounds__(kBlockThreads) SumKernel(const SumArgs a) {
 #pragma unroll
     for (int i = 0; i < kSumLoadsAtOnce; ++i) {
       if (first + i * kLoadSpan < a.count)
-        values[i] = a.in.Read<V>(0, first + i * kLoadSpan);
+        values[i] = a.in.template Read<V>(0, first + i * kLoadSpan);
     }
     float sum = 0;
 #pragma unroll
@@ -88,22 +90,28 @@ __global__ void PlanUpdateKernel(const PlanUpdate op) {
   if (grows) Store(&state->loss_scale, scale * 2);
 }
 
-template <typename T>
+template <typename T, typename State>
 struct AdamWArgs {
   int64_t count;
-  Matrix<float> gradients, master, moment1, moment2;
+  Matrix<State> gradients, master, moment1, moment2;
   Matrix<T> weights;  // Absent if they are the master weights.
   float blend1, blend2, beta2, epsilon;
   double weight_decay;
   // Read on the device, so that a graph's replay sees this step's.
   const StepInputs* inputs;
   const UpdateState* state;
+  uint64_t noise_seed;
+  int64_t first_element;
 };
 
-// Reads 16 bytes a parameter and writes 14.
-template <typename T, int V>
+__device__ __forceinline__ void RoundWith(uint32_t noise, float& value) {
+  value = __uint_as_float(RoundStochastically(__float_as_uint(value), noise));
+}
+
+// Reads 16 bytes a parameter and writes 14; with compact state, 8 and 6.
+template <typename T, typename State, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    AdamWKernel(const AdamWArgs<T> a) {
+    AdamWKernel(const AdamWArgs<T, State> a) {
   if (Load(&a.state->skipped) != 0) return;
   const double rate = Load(&a.inputs->learning_rate);
   const auto factor = static_cast<float>(Load(&a.state->gradient_factor));
@@ -112,6 +120,7 @@ __global__ void __launch_bounds__(kBlockThreads)
                      static_cast<float>(Load(&a.state->moment1_correction));
   const float root_correction =
       1 / sqrtf(static_cast<float>(Load(&a.state->moment2_correction)));
+  const RoundingNoise noise(a.noise_seed, Load(&a.state->updates));
   for (int64_t at = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) * V;
        at < a.count; at += int64_t{gridDim.x} * kBlockThreads * V) {
     const Floats<V> scaled = a.gradients.template Read<V>(0, at);
@@ -125,6 +134,12 @@ __global__ void __launch_bounds__(kBlockThreads)
       v[i] = v[i] * a.beta2 + g * a.blend2 * g;
       w[i] = w[i] * decay -
              step * (m[i] / (sqrtf(v[i]) * root_correction + a.epsilon));
+      if constexpr (!std::is_same_v<State, float>) {
+        const RoundingNoise::Draw draw = noise.For(a.first_element + at + i);
+        RoundWith(draw.weight, w[i]);
+        RoundWith(draw.moment1, m[i]);
+        RoundWith(draw.moment2, v[i]);
+      }
     }
     a.moment1.Write(0, at, m);
     a.moment2.Write(0, at, v);
@@ -133,22 +148,42 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+template <typename T, typename State, int V>
+cudaError_t Update(const AdamW& op, const Queue& queue) {
+  // Several vectors a thread pay for its reading of the scalars.
+  constexpr int64_t kVectorsPerThread = 4;
+  const bool separate = op.weights.data != op.master.data;
+  return Launch(
+      queue, AdamWKernel<T, State, V>,
+      {.blocks =
+           CeilDiv(op.master.cols, kVectorsPerThread * kBlockThreads * V)},
+      {op.master.cols, Matrix<State>::Of(op.gradients),
+       Matrix<State>::Of(op.master), Matrix<State>::Of(op.moment1),
+       Matrix<State>::Of(op.moment2),
+       Matrix<T>::Of(separate ? op.weights : Tensor()),
+       static_cast<float>(1 - op.beta1), static_cast<float>(1 - op.beta2),
+       static_cast<float>(op.beta2), static_cast<float>(op.epsilon),
+       op.weight_decay, op.inputs, op.state, op.noise_seed, op.first_element});
+}
+
 }  // namespace
 
 cudaError_t Run(const Sum& op, const Queue& queue) {
-  const int width = Vectorizes(kMostlyWide, {op.in}) ? kMostlyWide : 1;
-  const int64_t blocks =
-      std::min(kMostSumBlocks,
-               CeilDiv(op.in.cols, kSumLoadsAtOnce * kBlockThreads * width));
-  double* sums =
-      blocks == 1 ? op.total : reinterpret_cast<double*>(queue.scratch);
-  const cudaError_t error =
-      Launch(queue, width == 1 ? SumKernel<1> : SumKernel<kMostlyWide>,
-             {.blocks = blocks, .shared_bytes = kReductionBytes},
-             {Matrix<float>::Of(op.in), op.in.cols, op.squares, sums});
-  if (error != cudaSuccess || blocks <= 1) return error;
-  return Launch(queue, TotalKernel, {.shared_bytes = kReductionBytes},
-                {sums, blocks, op.total});
+  return WithVectors<kMostlyCompute>(
+      op.in.dtype, {op.in}, [&]<typename T, int V>(Instance<T, V>) {
+        const int64_t blocks =
+            std::min(kMostSumBlocks,
+                     CeilDiv(op.in.cols, kSumLoadsAtOnce * kBlockThreads * V));
+        double* sums =
+            blocks == 1 ? op.total : reinterpret_cast<double*>(queue.scratch);
+        const cudaError_t error =
+            Launch(queue, SumKernel<T, V>,
+                   {.blocks = blocks, .shared_bytes = kReductionBytes},
+                   {Matrix<T>::Of(op.in), op.in.cols, op.squares, sums});
+        if (error != cudaSuccess || blocks <= 1) return error;
+        return Launch(queue, TotalKernel, {.shared_bytes = kReductionBytes},
+                      {sums, blocks, op.total});
+      });
 }
 
 cudaError_t Run(const PlanUpdate& op, const Queue& queue) {
@@ -156,25 +191,18 @@ cudaError_t Run(const PlanUpdate& op, const Queue& queue) {
 }
 
 cudaError_t Run(const AdamW& op, const Queue& queue) {
-  return WithVectors<kMostlyWide>(
-      op.weights.dtype,
-      {op.gradients, op.master, op.moment1, op.moment2, op.weights},
-      [&]<typename T, int V>(Instance<T, V>) {
-        // Several vectors a thread pay for its reading of the scalars.
-        constexpr int64_t kVectorsPerThread = 4;
-        const bool separate = op.weights.data != op.master.data;
-        return Launch(
-            queue, AdamWKernel<T, V>,
-            {.blocks = CeilDiv(op.master.cols,
-                               kVectorsPerThread * kBlockThreads * V)},
-            {op.master.cols, Matrix<float>::Of(op.gradients),
-             Matrix<float>::Of(op.master), Matrix<float>::Of(op.moment1),
-             Matrix<float>::Of(op.moment2),
-             Matrix<T>::Of(separate ? op.weights : Tensor()),
-             static_cast<float>(1 - op.beta1), static_cast<float>(1 - op.beta2),
-             static_cast<float>(op.beta2), static_cast<float>(op.epsilon),
-             op.weight_decay, op.inputs, op.state});
-      });
+  const std::initializer_list<Tensor> tensors = {
+      op.gradients, op.master, op.moment1, op.moment2, op.weights};
+  if (op.master.dtype == DType::kBF16) {
+    using Half = __nv_bfloat16;
+    return Vectorizes(kMostlyCompute, tensors)
+               ? Update<Half, Half, kMostlyCompute>(op, queue)
+               : Update<Half, Half, 1>(op, queue);
+  }
+  return WithVectors<kMostlyFp32>(op.weights.dtype, tensors,
+                                  [&]<typename T, int V>(Instance<T, V>) {
+                                    return Update<T, float, V>(op, queue);
+                                  });
 }
 
 }  // namespace lockstep::cuda

@@ -1,8 +1,11 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numbers>
+#include <utility>
 #include <vector>
 
+#include "base/nf4.h"
 #include "kernels/reference/reference_ops.h"
 
 namespace lockstep::reference {
@@ -59,7 +62,7 @@ void Run(const MatMul& op) {
       sum += (op.transpose_a ? Get(op.a, k, m) : Get(op.a, m, k)) *
              (op.transpose_b ? Get(op.b, n, k) : Get(op.b, k, n));
     }
-    Set(op.out, m, n, sum);
+    Set(op.out, m, n, op.scale * sum);
   });
 }
 
@@ -71,6 +74,15 @@ void Run(const AddRows& op) {
   }
 }
 
+void Run(const DequantizeNf4& op) {
+  ForEachElement(op.out, [&](int64_t r, int64_t c) {
+    const int64_t i = r * op.out.cols + c;
+    Set(op.out, r, c,
+        kNf4Values[Nf4Code(op.codes.As<uint8_t>(), i)] *
+            Get(op.scales, 0, i / kNf4Block));
+  });
+}
+
 void Run(const EmbeddingForward& op) {
   ForEachElement(op.out, [&](int64_t i, int64_t c) {
     Set(op.out, i, c,
@@ -80,12 +92,21 @@ void Run(const EmbeddingForward& op) {
 }
 
 void Run(const EmbeddingBackward& op) {
-  ForEachElement(op.d_out, [&](int64_t i, int64_t c) {
-    if (Index(op.tokens, i) != op.padding_token) {
-      Add(op.d_token_table, Index(op.tokens, i), c, Get(op.d_out, i, c));
+  std::map<int64_t, double> by_token;
+  std::map<int64_t, double> by_position;
+  for (int64_t c = 0; c < op.d_out.cols; ++c) {
+    for (int64_t i = 0; i < op.d_out.rows; ++i) {
+      by_token[Index(op.tokens, i)] += Get(op.d_out, i, c);
+      by_position[Index(op.positions, i)] += Get(op.d_out, i, c);
     }
-    Add(op.d_position_table, Index(op.positions, i), c, Get(op.d_out, i, c));
-  });
+    for (const auto& [token, sum] : std::exchange(by_token, {})) {
+      const int64_t row = token - op.first_token;
+      if (token != op.padding_token && row >= 0 && row < op.d_token_table.rows)
+        Add(op.d_token_table, row, c, sum);
+    }
+    for (const auto& [position, sum] : std::exchange(by_position, {}))
+      Add(op.d_position_table, position, c, sum);
+  }
 }
 
 void Run(const NormForward& op) {

@@ -34,6 +34,7 @@ void Run(const Zero& op);
 void Run(const Convert& op);
 void Run(const MatMul& op);
 void Run(const AddRows& op);
+void Run(const DequantizeNf4& op);
 void Run(const EmbeddingForward& op);
 void Run(const EmbeddingBackward& op);
 void Run(const NormForward& op);

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "kernels/reference/reference_ops.h"
+#include "kernels/stochastic_rounding.h"
 
 namespace lockstep::reference {
 
@@ -40,6 +42,12 @@ void Run(const PlanUpdate& op) {
 void Run(const AdamW& op) {
   if (op.state->skipped != 0) return;
   const double rate = op.inputs->learning_rate;
+  const RoundingNoise noise(op.noise_seed, op.state->updates);
+  const auto stored = [&](double value, uint32_t bits) -> double {
+    if (op.master.dtype != DType::kBF16) return value;
+    return std::bit_cast<float>(RoundStochastically(
+        std::bit_cast<uint32_t>(static_cast<float>(value)), bits));
+  };
   ForEachElement(op.master, [&](int64_t r, int64_t c) {
     const double g = Get(op.gradients, r, c) * op.state->gradient_factor;
     const double m = op.beta1 * Get(op.moment1, r, c) + (1 - op.beta1) * g;
@@ -47,10 +55,13 @@ void Run(const AdamW& op) {
     const double direction =
         m / op.state->moment1_correction /
         (std::sqrt(v / op.state->moment2_correction) + op.epsilon);
-    Set(op.moment1, r, c, m);
-    Set(op.moment2, r, c, v);
+    const RoundingNoise::Draw draw = noise.For(op.first_element + c);
+    Set(op.moment1, r, c, stored(m, draw.moment1));
+    Set(op.moment2, r, c, stored(v, draw.moment2));
     Set(op.master, r, c,
-        Get(op.master, r, c) * (1 - rate * op.weight_decay) - rate * direction);
+        stored(Get(op.master, r, c) * (1 - rate * op.weight_decay) -
+                   rate * direction,
+               draw.weight));
     Set(op.weights, r, c, Get(op.master, r, c));
   });
 }

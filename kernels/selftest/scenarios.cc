@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/nf4.h"
+
 namespace lockstep {
 namespace {
 
-constexpr DType kWide = DType::kF32;
+constexpr DType kFp32 = DType::kF32;
 
 Tensor RandomIndexes(Workbench& bench, int64_t count, int64_t low,
                      int64_t high) {
@@ -22,7 +24,7 @@ void AttendBothWays(Workbench& bench, AttentionForward op) {
   const int64_t tokens = op.q.rows;
   op.v = bench.Normal(compute, tokens, op.k.cols);
   op.out = bench.Output(compute, tokens, op.q.cols);
-  op.log_sum_exp = bench.Output(kWide, tokens, op.q.cols / op.head_size);
+  op.log_sum_exp = bench.Output(kFp32, tokens, op.q.cols / op.head_size);
   bench.Run(op);
   bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, op.q.cols),
                               bench.Output(compute, tokens, op.q.cols),
@@ -39,9 +41,9 @@ Scenario Conversion(DType compute, int64_t rows, int64_t cols, double deviation,
     bench.Run(Zero{bench.Normal(compute, rows, cols)});
     const Tensor narrow = bench.Output(compute, rows, cols);
     bench.Run(
-        Convert{bench.Normal(kWide, rows, cols, deviation, mean), narrow});
+        Convert{bench.Normal(kFp32, rows, cols, deviation, mean), narrow});
     // Compared as FP32, so a wrong last bit of the narrow value shows.
-    bench.Run(Convert{narrow, bench.Output(kWide, rows, cols)});
+    bench.Run(Convert{narrow, bench.Output(kFp32, rows, cols)});
   };
 }
 
@@ -55,12 +57,15 @@ Scenario Product(DType compute, const ProductShape& shape) {
                                : bench.Normal(compute, k, n),
               .transpose_a = transpose_a,
               .transpose_b = transpose_b,
-              .accumulate = ending == Ending::kAccumulate};
+              .accumulate = ending == Ending::kAccumulate ||
+                            ending == Ending::kAccumulateInCompute,
+              .scale = ending == Ending::kScaled ? 0.3F : 1};
     if (ending == Ending::kBias) op.bias = bench.Normal(compute, 1, n);
     op.out =
         op.accumulate
-            ? bench.Normal(kWide, m, n)
-            : bench.Output(ending == Ending::kWide ? kWide : compute, m, n);
+            ? bench.Normal(ending == Ending::kAccumulate ? kFp32 : compute, m,
+                           n)
+            : bench.Output(ending == Ending::kFp32 ? kFp32 : compute, m, n);
     bench.AllowNoise(noise);
     bench.Run(op);
   };
@@ -69,7 +74,59 @@ Scenario Product(DType compute, const ProductShape& shape) {
 Scenario RowSum(DType compute, int64_t rows, int64_t cols) {
   return [=](Workbench& bench) {
     bench.Run(AddRows{bench.Normal(compute, rows, cols),
-                      bench.Normal(kWide, 1, cols)});
+                      bench.Normal(kFp32, 1, cols)});
+  };
+}
+
+Scenario NarrowGradients(DType compute, int64_t tokens, int64_t width) {
+  return [=](Workbench& bench) {
+    const Tensor row = bench.Normal(compute, 1, tokens * width);
+    bench.Run(AddRows{row, bench.Normal(compute, 1, row.cols)});
+    bench.Run(Sum{row, true, bench.Scalars(5.0)});
+    // In order, since a GPU rounds a row whenever it turns to another.
+    std::vector<double> ids(tokens);
+    for (int64_t i = 0; i < tokens; ++i) ids[i] = std::floor(std::sqrt(i));
+    const Tensor sorted = bench.Values(DType::kI32, 1, ids);
+    const auto rows = static_cast<int64_t>(ids.back()) + 1;
+    bench.Run(EmbeddingBackward{sorted, sorted,
+                                bench.Normal(kFp32, tokens, width),
+                                bench.Normal(compute, rows, width),
+                                bench.Normal(compute, rows, width)});
+  };
+}
+
+Scenario Dequantization(DType compute, int64_t rows, int64_t cols) {
+  return [=](Workbench& bench) {
+    std::vector<double> codes(CeilDiv(rows * cols, 2));
+    for (double& pair : codes)
+      pair = static_cast<double>(bench.random().Between(0, 255));
+    bench.Run(DequantizeNf4{
+        bench.Values(DType::kU8, 1, codes),
+        bench.Normal(kFp32, 1, CeilDiv(rows * cols, kNf4Block), 0.2, 1),
+        bench.Output(compute, rows, cols)});
+  };
+}
+
+Scenario FrozenLayers(DType compute, NormKind kind, int64_t tokens,
+                      int64_t width) {
+  return [=](Workbench& bench) {
+    bench.Run(NormBackward{.kind = kind,
+                           .x = bench.Normal(kFp32, tokens, width),
+                           .weight = bench.Normal(compute, 1, width),
+                           .stats = bench.Normal(kFp32, tokens, 2, 0.1, 1),
+                           .d_out = bench.Normal(compute, tokens, width),
+                           .d_residual = bench.Normal(kFp32, tokens, width),
+                           .d_x = bench.Output(compute, tokens, width),
+                           .d_bias = kind == NormKind::kLayerNorm
+                                         ? bench.Normal(kFp32, 1, width)
+                                         : Tensor()});
+    const Tensor ids = RandomIndexes(bench, tokens, 0, 6);
+    bench.Run(EmbeddingBackward{.tokens = ids,
+                                .positions = ids,
+                                .d_out = bench.Normal(kFp32, tokens, width),
+                                .d_token_table = bench.Normal(kFp32, 3, width),
+                                .padding_token = 3,
+                                .first_token = 2});
   };
 }
 
@@ -84,11 +141,11 @@ Scenario Embedding(DType compute, int64_t tokens, int64_t width,
     };
     bench.Run(EmbeddingForward{
         ids, positions, bench.Normal(compute, vocab_size, width),
-        positions_table(compute), bench.Output(kWide, tokens, width)});
+        positions_table(compute), bench.Output(kFp32, tokens, width)});
     bench.Run(
-        EmbeddingBackward{ids, positions, bench.Normal(kWide, tokens, width),
-                          bench.Normal(kWide, vocab_size, width),
-                          positions_table(kWide), learned_positions ? -1 : 4});
+        EmbeddingBackward{ids, positions, bench.Normal(kFp32, tokens, width),
+                          bench.Normal(kFp32, vocab_size, width),
+                          positions_table(kFp32), learned_positions ? -1 : 4});
   };
 }
 
@@ -99,13 +156,13 @@ Scenario ResidualNorm(DType compute, NormKind kind, int64_t tokens,
     const NormForward op{
         .kind = kind,
         .epsilon = 1e-3,
-        .x = bench.Normal(kWide, tokens, width, 2, 5),
+        .x = bench.Normal(kFp32, tokens, width, 2, 5),
         .addend = bench.Normal(compute, tokens, width),
-        .sum = bench.Output(kWide, tokens, width),
+        .sum = bench.Output(kFp32, tokens, width),
         .weight = bench.Normal(compute, 1, width),
         .bias = layer ? bench.Normal(compute, 1, width) : Tensor(),
         .out = bench.Output(compute, tokens, width),
-        .stats = bench.Output(kWide, tokens, 2)};
+        .stats = bench.Output(kFp32, tokens, 2)};
     bench.Run(op);
     bench.Run(NormBackward{
         .kind = kind,
@@ -113,10 +170,10 @@ Scenario ResidualNorm(DType compute, NormKind kind, int64_t tokens,
         .weight = op.weight,
         .stats = op.stats,
         .d_out = bench.Normal(compute, tokens, width),
-        .d_residual = bench.Normal(kWide, tokens, width),
+        .d_residual = bench.Normal(kFp32, tokens, width),
         .d_x = bench.Output(compute, tokens, width),
-        .d_weight = bench.Normal(kWide, 1, width),
-        .d_bias = layer ? bench.Normal(kWide, 1, width) : Tensor()});
+        .d_weight = bench.Normal(kFp32, 1, width),
+        .d_bias = layer ? bench.Normal(kFp32, 1, width) : Tensor()});
   };
 }
 
@@ -127,7 +184,7 @@ Scenario HeadNorm(DType compute, int64_t tokens, int64_t head_size) {
                          .x = bench.Normal(compute, tokens, cols),
                          .weight = bench.Normal(compute, 1, head_size),
                          .out = bench.Output(compute, tokens, cols),
-                         .stats = bench.Output(kWide, tokens, 6)};
+                         .stats = bench.Output(kFp32, tokens, 6)};
     const Tensor gradient = bench.Normal(compute, tokens, cols);
     bench.Run(op);
     bench.Run(NormBackward{.x = op.x,
@@ -135,7 +192,7 @@ Scenario HeadNorm(DType compute, int64_t tokens, int64_t head_size) {
                            .stats = op.stats,
                            .d_out = gradient,
                            .d_x = gradient,
-                           .d_weight = bench.Normal(kWide, 1, head_size)});
+                           .d_weight = bench.Normal(kFp32, 1, head_size)});
   };
 }
 
@@ -158,7 +215,7 @@ Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
   return [=](Workbench& bench) {
     bench.Run(Rope{bench.Normal(compute, tokens, 3 * head_size),
                    RandomIndexes(bench, tokens, 0, 8),
-                   bench.Normal(kWide, 9, head_size), inverse});
+                   bench.Normal(kFp32, 9, head_size), inverse});
   };
 }
 
@@ -242,7 +299,7 @@ Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
                                            RoundUp(vocab_size, 64), 4, -100),
                     .vocab_size = vocab_size,
                     .targets = bench.Values(DType::kI32, 1, targets),
-                    .losses = bench.Output(kWide, 1, tokens)};
+                    .losses = bench.Output(kFp32, 1, tokens)};
     if (gradient) {
       op.inputs = bench.Scalars(StepInputs{.trained_tokens = 37});
       op.state = bench.Scalars(UpdateState{.loss_scale = 1024});
@@ -253,7 +310,7 @@ Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
 
 Scenario Sums(int64_t count) {
   return [=](Workbench& bench) {
-    const Tensor in = bench.Normal(kWide, 1, count, 1, 2);
+    const Tensor in = bench.Normal(kFp32, 1, count, 1, 2);
     bench.Run(Sum{in, false, bench.Scalars(5.0)});
     bench.Run(Sum{in, true, bench.Scalars(5.0)});
   };
@@ -261,12 +318,12 @@ Scenario Sums(int64_t count) {
 
 Scenario Updates(DType compute, int64_t count, int64_t growth_steps) {
   return [=](Workbench& bench) {
-    const Tensor master = bench.Normal(kWide, 1, count);
+    const Tensor master = bench.Normal(kFp32, 1, count);
     AdamW op{
         .master = master,
-        .moment1 = bench.Normal(kWide, 1, count),
-        .moment2 = bench.Normal(kWide, 1, count, 0.1, 1),
-        .weights = compute == kWide ? master : bench.Normal(compute, 1, count),
+        .moment1 = bench.Normal(kFp32, 1, count),
+        .moment2 = bench.Normal(kFp32, 1, count, 0.1, 1),
+        .weights = compute == kFp32 ? master : bench.Normal(compute, 1, count),
         .beta1 = 0.9,
         .beta2 = 0.95,
         .epsilon = 1e-3,
@@ -276,11 +333,45 @@ Scenario Updates(DType compute, int64_t count, int64_t growth_steps) {
     op.state = state;
     for (const double squares :
          {4.0, 1e4, double{INFINITY}, 9.0, double{NAN}, 1.0, 400.0, 0.0}) {
-      op.gradients = bench.Normal(kWide, 1, count, 8);
+      op.gradients = bench.Normal(kFp32, 1, count, 8);
       bench.Run(PlanUpdate{bench.Scalars(squares),
                            growth_steps == 0 ? 0.0 : 1.0, op.beta1, op.beta2,
                            growth_steps, state});
       bench.Run(op);
+    }
+  };
+}
+
+Scenario CompactUpdates(int64_t count) {
+  return [=](Workbench& bench) {
+    constexpr DType kType = DType::kBF16;
+    const auto update = [&](AdamW op, double rate, double gradient,
+                            double moment1) {
+      op.gradients = bench.Normal(kType, 1, count, gradient);
+      op.weights = op.master = bench.Normal(kType, 1, count);
+      op.moment1 = bench.Normal(kType, 1, count, moment1);
+      op.moment2 = bench.Normal(kType, 1, count, 0.1, 1);
+      op.epsilon = 1e-3;
+      op.inputs = bench.Scalars(StepInputs{.learning_rate = rate});
+      op.state =
+          bench.Scalars(UpdateState{.updates = bench.random().Between(1, 1000),
+                                    .gradient_factor = 0.5,
+                                    .moment1_correction = 0.25,
+                                    .moment2_correction = 0.125});
+      op.noise_seed = bench.random().Bits();
+      op.first_element = bench.random().Between(0, int64_t{1} << 33);
+      bench.Run(op);
+      return op;
+    };
+    update({.beta1 = 0.9, .beta2 = 0.95, .weight_decay = 0.1}, 0.05, 8, 1);
+    constexpr double kShrink = 0x1p-10;
+    const AdamW exact{
+        .beta1 = 1 - kShrink, .beta2 = 1 - kShrink, .weight_decay = 1};
+    for (const AdamW& op :
+         {update(exact, kShrink, 0, 0), update(exact, 0, 0, 1)}) {
+      // Compared as FP32, so a wrong last bit shows.
+      for (const Tensor& stored : {op.master, op.moment1, op.moment2})
+        bench.Run(Convert{stored, bench.Output(kFp32, 1, count)});
     }
   };
 }

@@ -10,7 +10,14 @@ Scenario Conversion(DType compute, int64_t rows, int64_t cols,
                     double deviation = 1, double mean = 0);
 
 struct ProductShape {
-  enum class Ending : uint8_t { kAccumulate, kBias, kWide, kCompute };
+  enum class Ending : uint8_t {
+    kAccumulate,
+    kBias,
+    kFp32,
+    kCompute,
+    kAccumulateInCompute,
+    kScaled
+  };
 
   int64_t m, n, k;
   bool transpose_a = false;
@@ -21,6 +28,16 @@ struct ProductShape {
 Scenario Product(DType compute, const ProductShape& shape);
 
 Scenario RowSum(DType compute, int64_t rows, int64_t cols);
+
+// The ops that compact state runs in the compute type: a shard's addition, the
+// embeddings' gradient and the gradient's norm.
+Scenario NarrowGradients(DType compute, int64_t tokens, int64_t width);
+
+Scenario Dequantization(DType compute, int64_t rows, int64_t cols);
+
+// Backward for a frozen norm, and for a table of which only some rows train.
+Scenario FrozenLayers(DType compute, NormKind kind, int64_t tokens,
+                      int64_t width);
 
 // With repeated tokens, and either learned positions or a padding token.
 Scenario Embedding(DType compute, int64_t tokens, int64_t width,
@@ -65,6 +82,10 @@ Scenario Sums(int64_t count);
 
 // Steps that clip, overflow and move the loss scale.
 Scenario Updates(DType compute, int64_t count, int64_t growth_steps);
+
+// One step on compact state. Then two whose arithmetic is exact, so that each
+// rounding must take the reference's direction.
+Scenario CompactUpdates(int64_t count);
 
 // The same, with no tensor aligned.
 Scenario Misaligned(Scenario scenario);

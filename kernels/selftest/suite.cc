@@ -54,6 +54,11 @@ Scenarios ProductsAcrossBlockEdges(DType compute) {
     all.push_back(ProductVariant(compute, {24, 40, 16}, i));
     all.push_back(Misaligned(all.back()));
   }
+  using Ending = ProductShape::Ending;
+  for (const Ending ending : {Ending::kAccumulateInCompute, Ending::kScaled}) {
+    all.push_back(Product(compute, {24, 40, 16, true, false, ending}));
+    all.push_back(Product(compute, {13, 19, 1027, false, true, ending}));
+  }
   return all;
 }
 
@@ -75,6 +80,25 @@ Scenarios RowSums(DType compute) {
        {Size{1, 1}, {1, 1048}, {33, 7}, {5, 391}, {203, 264}, {9000, 3}})
     all.push_back(RowSum(compute, rows, cols));
   return all;
+}
+
+Scenarios GradientsInTheComputeType(DType compute) {
+  return {NarrowGradients(compute, 3, 1), NarrowGradients(compute, 131, 37),
+          NarrowGradients(compute, 40, 264),
+          Misaligned(NarrowGradients(compute, 5, 16))};
+}
+
+Scenarios Nf4WithBlocksAcrossRows(DType compute) {
+  Scenarios all = {Misaligned(Dequantization(compute, 3, 64))};
+  for (const auto& [rows, cols] :
+       {Size{1, 1}, {7, 37}, {5, 44}, {33, 128}, {9, 4104}})
+    all.push_back(Dequantization(compute, rows, cols));
+  return all;
+}
+
+Scenarios BackwardThroughFrozenLayers(DType compute) {
+  return {FrozenLayers(compute, NormKind::kRmsNorm, 37, 72),
+          FrozenLayers(compute, NormKind::kLayerNorm, 20, 517)};
 }
 
 Scenarios EmbeddingsWithRepeatedAndPaddingTokens(DType compute) {
@@ -228,6 +252,11 @@ Scenarios UpdatesClipSkipAndRescale(DType compute) {
           Updates(compute, 4104, 2), Misaligned(Updates(compute, 64, 0))};
 }
 
+Scenarios CompactUpdatesRoundStochastically(DType /*compute*/) {
+  return {CompactUpdates(33'003), CompactUpdates(4104),
+          Misaligned(CompactUpdates(64))};
+}
+
 }  // namespace
 
 std::vector<ConformanceCase> ConformanceSuite() {
@@ -237,6 +266,9 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(ProductsAcrossBlockEdges),
           CASE(ProductsOfRandomShapes),
           CASE(RowSums),
+          CASE(GradientsInTheComputeType),
+          CASE(Nf4WithBlocksAcrossRows),
+          CASE(BackwardThroughFrozenLayers),
           CASE(EmbeddingsWithRepeatedAndPaddingTokens),
           CASE(NormsOfTheResidualStream),
           CASE(NormsOfEachHeadWithGradientInPlace),
@@ -250,7 +282,8 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(CrossEntropyWithMaskAndPadding),
           CASE(NaNReachesTheLoss),
           CASE(SumsAddToTheirTotal),
-          CASE(UpdatesClipSkipAndRescale)};
+          CASE(UpdatesClipSkipAndRescale),
+          CASE(CompactUpdatesRoundStochastically)};
 #undef CASE
 }
 
