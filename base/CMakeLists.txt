@@ -8,4 +8,7 @@ lockstep_library(base
 if(LOCKSTEP_SANITIZE)
   # Tests convert every element that they make or check.
   set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS -O1)
+else()
+  # Whole models pass through them.
+  set_source_files_properties(dtype.cc nf4.cc PROPERTIES COMPILE_OPTIONS -O3)
 endif()

@@ -34,6 +34,7 @@ SHAPES = {
     "small-llama": Shape({"path": ROOT / "bench/small-llama", "init": "random"}, 8, 256, 20),
     "gpt2-124m": Shape({"preset": "gpt2-124m"}, 4, 256, 4),
     "smollm2-135m": Shape({"preset": "smollm2-135m"}, 1, 2048, 3),
+    "smollm2-135m-lora": Shape({"preset": "smollm2-135m", "lora": {}}, 4, 512, 3),
 }
 MODES = ["stock", "eager", "compiled", "ddp"]  # The first is eager too, with no tuning.
 WARM_UP_STEPS = 4  # PyTorch's heap grows for that long; Lockstep needs one.
@@ -86,8 +87,9 @@ def prepare(shape: Shape, steps: int, threads: int, scratch: Path) -> Job:
         "resources": {"device": "cpu", "threads": threads},
     }
     run_job(job, scratch / "start")
+    adapter = {"adapter": scratch / "start/adapter"} if "lora" in shape.model else {}
     return job | {
-        "model": {"path": scratch / "start/model"},
+        "model": {"path": scratch / "start/model"} | adapter,
         "data": data | {"sequence_length": shape.length},
         "training": {"steps": steps, "global_batch_size": shape.sequences},
         "optimizer": {"adamw": {"learning_rate": 1e-4}},

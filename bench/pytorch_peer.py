@@ -42,6 +42,13 @@ def train(
     torch.set_num_threads(job["resources"]["threads"] // ranks)
     model = reference.load_model(job["model"]["path"]).train()
     model.config.use_cache = False
+    if "adapter" in job["model"]:
+        # Imported here, so that it adds nothing to the other runs' memory.
+        import peft
+
+        # Frozen weights need no FP32 copy, so PEFT's users load them in BF16.
+        model.to(torch.bfloat16 if job["training"]["precision"] == "bf16" else torch.float32)
+        model = peft.PeftModel.from_pretrained(model, job["model"]["adapter"], is_trainable=True)
     optimizer = reference.make_optimizer(
         model, job["optimizer"]["adamw"]["learning_rate"], fused=True
     )

@@ -122,7 +122,7 @@ std::string DescribeSource(const OpenSource& source, const RowLayout& layout) {
 absl::Status ShowData(const Resolution& resolution, int examples) {
   const v1::ResolvedJob& job = resolution.job;
   DataOptions options{
-      .text = TextSettingsOf(job.spec(), resolution.model_dir),
+      .text = TextSettingsOf(job, resolution.model_dir),
       .threads = UsableCores(),
       .begun_by_first_release = BegunByFirstRelease(job.spec().output_dir())};
   const absl::StatusOr<JobData> data = [&] {

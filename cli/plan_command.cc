@@ -5,10 +5,10 @@
 #include "cli/commands.h"
 #include "cli/local_devices.h"
 #include "cli/terminal.h"
-#include "config/fit.h"
 #include "config/job_file.h"
 #include "config/resolve.h"
 #include "config/spec_fields.h"
+#include "plan/fit.h"
 #include "proto/message_io.h"
 #include "server/agent/gpus.h"
 
@@ -22,6 +22,8 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
   const v1::Plan::Memory& memory = plan.memory();
   const v1::JobSpec& spec = job.spec();
   const bool overlap = spec.tuning().overlap();
+  const bool grouped =
+      plan.shard_group() > 1 && plan.shard_group() < plan.workers();
   const auto step = [&](const v1::Plan::StepEstimate& estimate) {
     const double seconds = estimate.step_seconds();
     std::string text =
@@ -36,6 +38,7 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
       {"model", fmt::format("{}, {} parameters, {}", job.shape().family(),
                             FormatCount(plan.parameters()),
                             SpellEnum(spec.training().precision()))},
+      {"trained", FormatCount(plan.trained_parameters()) + " parameters"},
       {"hardware", fmt::format("{} on {}", Plural(plan.workers(), "worker"),
                                plan.hardware())},
       {"step",
@@ -43,7 +46,10 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
                    Plural(spec.training().global_batch_size(), "sequence"),
                    spec.data().sequence_length())},
       {"micro_batch_size", std::to_string(plan.micro_batch_size())},
-      {"sharding", SpellEnum(plan.sharding())},
+      {"sharding",
+       SpellEnum(plan.sharding()) +
+           (grouped ? fmt::format(", in groups of {}", plan.shard_group())
+                    : "")},
       {"recompute", SpellEnum(plan.recompute())},
       {},
       {"memory a worker",
@@ -56,6 +62,8 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
       {"  activations", bytes(memory.activations())},
       {"  logits", bytes(memory.logits())},
       {"  runtime", bytes(memory.runtime())},
+      {"host memory",
+       bytes(plan.host_bytes_per_worker()) + " more for each worker"},
       {},
       {"FLOPs a step", fmt::format("{:.3g}", plan.flops_per_step())},
       {"sent a step", bytes(plan.wire_bytes_per_step()) + " by each worker"},

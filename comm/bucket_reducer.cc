@@ -5,6 +5,8 @@
 
 namespace lockstep {
 
+using Among = CommunicationLane::Among;
+
 BucketReducer::BucketReducer(CommunicationLane& lane, Stream& compute,
                              std::vector<GradientBucket> buckets,
                              Options options)
@@ -25,7 +27,7 @@ void BucketReducer::BeforeWrite(int bucket) {
   Claim(bucket, buckets_[bucket].cleared_parts);
 }
 
-bool BucketReducer::TakeStale(int bucket, const Tensor& part) {
+bool BucketReducer::IsFirstWrite(int bucket, const Tensor& part) {
   std::vector<const std::byte*>& replaced = progress_[bucket].replaced_parts;
   if (std::ranges::find(replaced, part.data) != replaced.end()) return false;
   replaced.push_back(part.data);
@@ -63,6 +65,7 @@ void BucketReducer::Send(int index) {
   lane_.FollowCompute();
   Reduce(index);
   if (last_pass()) {
+    if (lane_.has_groups()) ReduceAcrossGroups(index);
     stream.Begin({.name = "norm of", .bucket = index});
     AddSquares(buckets_[index], stream);
   }
@@ -76,17 +79,14 @@ void BucketReducer::Reduce(int index) {
   const Tensor& sum = buckets_[index].sum;
   TimedStream& stream = lane_.stream();
 
-  const bool narrow = options_.narrow.present();
-  const Tensor wire = narrow ? options_.narrow.Cols({0, local.cols}) : local;
-  if (narrow) {
-    stream.Begin({.name = "round", .bucket = index});
-    stream.Run(Convert{local, wire});
-  }
+  const Tensor wire = ToWire(local, index);
   const bool whole = sum.cols == local.cols;
-  whole ? lane_.AllReduce(wire, index) : lane_.ReduceScatter(wire, index);
-
+  whole ? lane_.AllReduce(Among::kAll, wire, index)
+        : lane_.ReduceScatter(Among::kShardGroup, wire, index);
   const Tensor arrived =
-      whole ? wire : wire.Cols(EvenPart(wire.cols, lane_.size(), lane_.rank()));
+      whole ? wire
+            : wire.Cols(EvenPart(wire.cols, lane_.size(Among::kShardGroup),
+                                 lane_.rank(Among::kShardGroup)));
   if (arrived.data == sum.data) return;
   stream.Begin({.name = "store", .bucket = index});
   if (first_pass_ || buckets_[index].follows < 0) {
@@ -94,6 +94,25 @@ void BucketReducer::Reduce(int index) {
   } else {
     stream.Run(AddRows{arrived, sum});
   }
+}
+
+// Once a step, and only this rank's shard.
+void BucketReducer::ReduceAcrossGroups(int index) {
+  const Tensor& sum = buckets_[index].sum;
+  const Tensor wire = ToWire(sum, index);
+  lane_.AllReduce(Among::kReplicas, wire, index);
+  if (wire.data == sum.data) return;
+  lane_.stream().Begin({.name = "store", .bucket = index});
+  lane_.stream().Run(Convert{wire, sum});
+}
+
+Tensor BucketReducer::ToWire(const Tensor& gradients, int index) {
+  if (!options_.narrow.present() || gradients.dtype == options_.narrow.dtype)
+    return gradients;
+  const Tensor wire = options_.narrow.Cols({0, gradients.cols});
+  lane_.stream().Begin({.name = "round", .bucket = index});
+  lane_.stream().Run(Convert{gradients, wire});
+  return wire;
 }
 
 void BucketReducer::AddSquares(const GradientBucket& bucket, Stream& stream) {

@@ -34,7 +34,7 @@ class BucketReducer {
  public:
   struct Options {
     bool overlap = true;
-    // If present, gradients travel in this buffer, rounded to its type.
+    // If present, wider gradients travel in this buffer, rounded to its type.
     Tensor narrow;
   };
 
@@ -47,7 +47,7 @@ class BucketReducer {
   // Holds computation until the bucket's memory is free.
   void BeforeWrite(int bucket);
   // Whether this write to `part` of the bucket is its first since it was sent.
-  bool TakeStale(int bucket, const Tensor& part);
+  bool IsFirstWrite(int bucket, const Tensor& part);
   // This pass writes no more to the first `count` buckets.
   void Finished(int count);
   // After the last pass, later computation sees the sums and the squares.
@@ -65,6 +65,8 @@ class BucketReducer {
   void Claim(int index, std::span<const Tensor> cleared_parts);
   void Send(int index);
   void Reduce(int index);
+  void ReduceAcrossGroups(int index);
+  Tensor ToWire(const Tensor& gradients, int index);
   void AddSquares(const GradientBucket& bucket, Stream& stream);
 
   CommunicationLane& lane_;

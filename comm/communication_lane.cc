@@ -10,10 +10,12 @@ struct CommunicationLane::Collective {
 };
 
 CommunicationLane::CommunicationLane(Device& device, TimedStream& compute,
-                                     Communicator& communicator)
+                                     Communicator& communicator,
+                                     ShardGroups groups)
     : device_(device),
       compute_(compute),
       communicator_(communicator),
+      groups_(groups),
       computed_(NewEvent()),
       communicated_(NewEvent()),
       stream_(device, StreamRole::kCommunication) {}
@@ -23,29 +25,36 @@ CommunicationLane::~CommunicationLane() {
   stream_.native().Synchronize().IgnoreError();
 }
 
-void CommunicationLane::AllReduce(const Tensor& data, int bucket) {
-  Queue({"all-reduce", &Communicator::AllReduce, 2}, data, bucket);
+void CommunicationLane::AllReduce(Among among, const Tensor& data, int bucket) {
+  Queue({"all-reduce", &Communicator::AllReduce, 2}, among, data, bucket);
 }
 
-void CommunicationLane::ReduceScatter(const Tensor& data, int bucket) {
-  Queue({"reduce-scatter", &Communicator::ReduceScatter, 1}, data, bucket);
+void CommunicationLane::ReduceScatter(Among among, const Tensor& data,
+                                      int bucket) {
+  Queue({"reduce-scatter", &Communicator::ReduceScatter, 1}, among, data,
+        bucket);
 }
 
-void CommunicationLane::AllGather(const Tensor& data, int bucket) {
-  Queue({"all-gather", &Communicator::AllGather, 1}, data, bucket);
+void CommunicationLane::AllGather(Among among, const Tensor& data, int bucket) {
+  Queue({"all-gather", &Communicator::AllGather, 1}, among, data, bucket);
 }
 
-void CommunicationLane::Queue(const Collective& collective, const Tensor& data,
-                              int bucket) {
+Communicator& CommunicationLane::Of(Among among) const {
+  if (among == Among::kAll || !has_groups()) return communicator_;
+  return among == Among::kShardGroup ? *groups_.group : *groups_.replicas;
+}
+
+void CommunicationLane::Queue(const Collective& collective, Among among,
+                              const Tensor& data, int bucket) {
   if (muted_) return;
-  if (size() > 1) {
+  if (const int ranks = size(among); ranks > 1) {
     stream_.Begin(
         {.name = collective.name,
          .kind = Activity::Kind::kCollective,
          .bucket = bucket,
-         .bytes = collective.laps * data.bytes() * (size() - 1) / size()});
+         .bytes = collective.laps * data.bytes() * (ranks - 1) / ranks});
   }
-  (communicator_.*collective.queue)(data, stream_.native());
+  (Of(among).*collective.queue)(data, stream_.native());
   stream_.EndPhase();
 }
 

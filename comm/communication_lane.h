@@ -13,21 +13,25 @@ namespace lockstep {
 // Ownership: borrows its arguments. Its destructor drains both streams.
 class CommunicationLane {
  public:
+  // The ranks that take part in a collective.
+  enum class Among : uint8_t { kAll, kShardGroup, kReplicas };
+
+  // Without `groups`, the whole gang stands for both of the narrower sets.
   CommunicationLane(Device& device, TimedStream& compute,
-                    Communicator& communicator);
+                    Communicator& communicator, ShardGroups groups);
   ~CommunicationLane();
 
-  int rank() const { return communicator_.rank(); }
-  int size() const { return communicator_.size(); }
+  int rank(Among among = Among::kAll) const { return Of(among).rank(); }
+  int size(Among among = Among::kAll) const { return Of(among).size(); }
+  bool has_groups() const { return groups_.group != nullptr; }
   TimedStream& stream() { return stream_; }
-
   // While muted, collectives do nothing, so that a step can be rehearsed alone.
   void SetMuted(bool muted) { muted_ = muted; }
 
   // As the Communicator's. `bucket` only labels them in a trace.
-  void AllReduce(const Tensor& data, int bucket = -1);
-  void ReduceScatter(const Tensor& data, int bucket);
-  void AllGather(const Tensor& data, int bucket = -1);
+  void AllReduce(Among among, const Tensor& data, int bucket = -1);
+  void ReduceScatter(Among among, const Tensor& data, int bucket);
+  void AllGather(Among among, const Tensor& data, int bucket = -1);
 
   // An event that lives as long as the lane.
   Event& NewEvent();
@@ -43,11 +47,14 @@ class CommunicationLane {
  private:
   struct Collective;
 
-  void Queue(const Collective& collective, const Tensor& data, int bucket);
+  Communicator& Of(Among among) const;
+  void Queue(const Collective& collective, Among among, const Tensor& data,
+             int bucket);
 
   Device& device_;
   TimedStream& compute_;
   Communicator& communicator_;
+  const ShardGroups groups_;
   bool muted_ = false;
   std::vector<std::unique_ptr<Event>> events_;
   Event& computed_;

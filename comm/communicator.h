@@ -34,6 +34,13 @@ class Communicator {
   virtual void AllGather(const Tensor& data, Stream& stream) = 0;
 };
 
+// Where a gang shards within groups: a rank's own group, and the ranks that
+// hold the same shard in each of the groups.
+struct ShardGroups {
+  Communicator* group = nullptr;
+  Communicator* replicas = nullptr;
+};
+
 enum class AllReduceAlgorithm : uint8_t {
   kRing,
   kTree,

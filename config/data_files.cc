@@ -35,7 +35,7 @@ bool IsBackup(const std::string& name) {
 
 bool IsWrittenByJob(const std::string& path, const std::string& output_dir) {
   return std::ranges::any_of(
-      std::array{kOutputRecordName, "checkpoints", "models", "model",
+      std::array{kOutputRecordName, "checkpoints", "models", "model", "adapter",
                  "tensorboard", "metrics.jsonl", "kernel-choices.txt",
                  "bucket-choices.json"},
       [&](const char* name) {

@@ -52,8 +52,8 @@ std::string SuggestKey(const Descriptor& type, const std::string& parent,
 
 bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
   const std::string& name = field.name();
-  return (name == "path" || name == "output_dir" || name == "tokenizer" ||
-          name == "chat_template") &&
+  return (name == "path" || name == "output_dir" || name == "adapter" ||
+          name == "tokenizer" || name == "chat_template") &&
          !IsBuiltInName(name, value);
 }
 
@@ -161,9 +161,17 @@ class YamlReader {
         return entry.first.starts_with(item_key);
       });
       places_[item_key] = Place(items[i]->line);
-      RETURN_IF_ERROR(
-          ReadMessage(*items[i], item_key,
-                      *message.GetReflection()->AddMessage(&message, &field)));
+      const auto& reflection = *message.GetReflection();
+      if (field.message_type() != nullptr) {
+        RETURN_IF_ERROR(ReadMessage(*items[i], item_key,
+                                    *reflection.AddMessage(&message, &field)));
+        continue;
+      }
+      const std::string& text = items[i]->text;
+      if (items[i]->kind != YamlKind::kScalar || RepairUtf8(text) != text)
+        return InvalidArgument("{}: {} must be UTF-8 text. Put it in quotes.",
+                               places_[item_key], item_key);
+      reflection.AddString(&message, &field, text);
     }
     return absl::OkStatus();
   }

@@ -5,11 +5,13 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "config/adaptation.h"
 #include "config/data_files.h"
-#include "config/hf_config.h"
-#include "config/presets.h"
 #include "config/spec_fields.h"
 #include "hub/hub_download.h"
+#include "model/hf_config.h"
+#include "model/peft.h"
+#include "model/presets.h"
 
 namespace lockstep {
 namespace {
@@ -74,6 +76,7 @@ JobSpec DefaultsFor(const JobSpec& given) {
   adamw.set_beta2(0.95);
   adamw.set_epsilon(1e-8);
   adamw.set_weight_decay(0.1);
+  spec.mutable_optimizer()->set_state(v1::OptimizerSpec::STATE_FP32);
   spec.mutable_schedule()->set_kind(v1::ScheduleSpec::KIND_COSINE);
   spec.mutable_schedule()->set_warmup_steps(0);
   spec.mutable_schedule()->set_final_fraction(0);
@@ -108,6 +111,8 @@ struct Bounds {
 };
 
 constexpr Bounds kBounds[] = {
+    {"model.lora.rank", 1, kMaxLoraRank},
+    {"model.lora.alpha", 0, 1e6, true},
     {"data.sequence_length", 1, kNoLimit},
     {"data.validation_fraction", 0, 0.5},
     {"training.steps", 1, 1e9},
@@ -130,6 +135,7 @@ constexpr Bounds kBounds[] = {
     {"resources.threads", 1, 1024},
     {"resources.max_restarts", 0, kNoLimit},
     {"tuning.bucket_mib", 0, 1e6, true},
+    {"tuning.shard_group", 1, kMaxWorkers},
     {"checkpoint.every_steps", 0, kNoLimit},
     {"checkpoint.every_minutes", 0, 1e6},
     {"checkpoint.keep", 1, kNoLimit},
@@ -161,6 +167,37 @@ absl::Status CheckBounds(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckStateAndTuning(const JobSpec& spec) {
+  const v1::TuningSpec& tuning = spec.tuning();
+  if (spec.optimizer().state() == v1::OptimizerSpec::STATE_COMPACT) {
+    if (spec.training().precision() != v1::TrainingSpec::PRECISION_BF16)
+      return InvalidArgument(
+          "optimizer.state is compact, which is BF16. Set training.precision "
+          "to bf16, or remove it.");
+    if (tuning.reduce_dtype() != v1::TuningSpec::REDUCE_DTYPE_BF16)
+      return InvalidArgument(
+          "tuning.reduce_dtype is fp32, but compact state has BF16 gradients. "
+          "Remove it.");
+  }
+  if (tuning.measure_buckets() && tuning.has_bucket_mib()) {
+    return InvalidArgument(
+        "tuning.measure_buckets and tuning.bucket_mib both give the buckets' "
+        "size. Remove one of them.");
+  }
+  if (!tuning.has_shard_group()) return absl::OkStatus();
+  if (tuning.sharding() == v1::TuningSpec::SHARDING_NONE)
+    return InvalidArgument(
+        "tuning.shard_group has no meaning with `sharding: none`. Remove one "
+        "of them.");
+  const int workers = spec.resources().workers();
+  if (workers > tuning.shard_group() && workers % tuning.shard_group() != 0) {
+    return InvalidArgument(
+        "tuning.shard_group is {}, but must divide resources.workers, {}.",
+        tuning.shard_group(), workers);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckConsistent(const JobSpec& spec) {
   if (spec.api_version() != kApiVersion) {
     return InvalidArgument("api_version is \"{}\", but this release reads {}.",
@@ -183,11 +220,9 @@ absl::Status CheckConsistent(const JobSpec& spec) {
     return InvalidArgument(
         "schedule.decay_steps applies only to `kind: wsd`. Remove it.");
   }
-  if (spec.tuning().measure_buckets() && spec.tuning().has_bucket_mib()) {
-    return InvalidArgument(
-        "tuning.measure_buckets picks the size that tuning.bucket_mib sets. "
-        "Remove one of them.");
-  }
+  RETURN_IF_ERROR(CheckStateAndTuning(spec));
+  if (!spec.model().adapter().empty())
+    RETURN_IF_ERROR(CheckAbsolute("model.adapter", spec.model().adapter()));
   if (spec.resources().min_workers() > spec.resources().workers()) {
     return InvalidArgument(
         "resources.min_workers is {}, but must be at most resources.workers, "
@@ -213,11 +248,16 @@ absl::Status CheckConsistent(const JobSpec& spec) {
 // The data's paths are checked as they are expanded.
 absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
   const std::string& model = spec.model().path();
+  const std::string& adapter = spec.model().adapter();
   const std::string& tokenizer = spec.data().tokenizer();
   for (const auto& [key, path] :
        {std::pair{"output_dir", spec.output_dir()},
         {"model.path", model},
         {"model.path", JoinPath(model, "config.json")},
+        {"model.path", JoinPath(model, "tokenizer.json")},
+        {"model.adapter", adapter},
+        {"model.adapter", JoinPath(adapter, kPeftConfigName)},
+        {"model.adapter", JoinPath(adapter, kPeftWeightsName)},
         {"data.tokenizer", tokenizer},
         {"data.tokenizer", JoinPath(tokenizer, "tokenizer.json")},
         {"data.chat_template", spec.data().chat_template()}}) {
@@ -309,9 +349,9 @@ absl::Status ResolveSources(Resolution& resolution,
   v1::ResolvedJob& job = resolution.job;
   const v1::DataSpec& data = job.spec().data();
   std::vector<std::string>& notices = resolution.notices;
-  OtherFiles others{
-      job.spec().output_dir(),
-      {job.spec().model().path(), data.tokenizer(), data.chat_template()}};
+  OtherFiles others{job.spec().output_dir(),
+                    {job.spec().model().path(), job.spec().model().adapter(),
+                     data.tokenizer(), data.chat_template()}};
   ASSIGN_OR_RETURN(
       const auto validation,
       ExpandSources("data.validation", data.validation(), others, allowed));
@@ -427,6 +467,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   }
   *resolution.job.mutable_shape() = config.shape;
   resolution.job.set_model_config(config.json);
+  RETURN_IF_ERROR(ResolveAdaptation(resolution));
   return resolution;
 }
 

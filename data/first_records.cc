@@ -49,7 +49,7 @@ class SourceChecker {
 absl::Status CheckFirstRecords(const v1::ResolvedJob& job,
                                const std::string& model_dir,
                                bool begun_by_first_release) {
-  SourceChecker checker(TextSettingsOf(job.spec(), model_dir));
+  SourceChecker checker(TextSettingsOf(job, model_dir));
   const auto check = [&](std::string_view key, const auto& sources,
                          const auto& files) {
     for (int i = 0; i < sources.size(); ++i) {

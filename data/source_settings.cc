@@ -46,14 +46,18 @@ int64_t WidthOf(DataSource::Dtype dtype) {
 
 }  // namespace
 
-TextSettings TextSettingsOf(const v1::JobSpec& spec,
+TextSettings TextSettingsOf(const v1::ResolvedJob& job,
                             const std::string& model_dir) {
+  const v1::JobSpec& spec = job.spec();
+  const auto& added = spec.model().add_tokens();
   return {.tokenizer = spec.data().tokenizer(),
           .chat_template = spec.data().chat_template(),
           .template_variables = UnwrapJson(
               Value::String(StructAsJson(spec.data().template_variables()))),
           .model_dir = model_dir,
-          .untrained = spec.model().init() == v1::ModelSpec::INIT_RANDOM};
+          .untrained = spec.model().init() == v1::ModelSpec::INIT_RANDOM,
+          .new_tokens = {job.shape().added_tokens().first_id(),
+                         {added.begin(), added.end()}}};
 }
 
 RowLayout RowLayoutOf(const v1::DataSpec& data) {

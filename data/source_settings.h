@@ -11,7 +11,7 @@
 namespace lockstep {
 
 // `model_dir` is where the job's model lies on this machine, or "".
-TextSettings TextSettingsOf(const v1::JobSpec& spec,
+TextSettings TextSettingsOf(const v1::ResolvedJob& job,
                             const std::string& model_dir);
 
 RowLayout RowLayoutOf(const v1::DataSpec& data);

@@ -49,11 +49,17 @@ absl::StatusOr<TextCodec> TextCodec::Open(const TextSettings& settings) {
         "folder that has one, or to `bytes`.",
         settings.model_dir, settings.tokenizer_option);
   }
-  ASSIGN_OR_RETURN(codec.tokenizer,
-                   codec.is_bytes
-                       ? Tokenizer::Parse(ByteTokenizerJson(),
-                                          ByteTokenizerConfigJson(), "bytes")
-                       : Tokenizer::Load(folder));
+  if (codec.is_bytes) {
+    ASSIGN_OR_RETURN(const std::string json,
+                     WithNewTokens(settings.new_tokens, "tokenizer.json",
+                                   ByteTokenizerJson()));
+    ASSIGN_OR_RETURN(
+        codec.tokenizer,
+        Tokenizer::Parse(json, ByteTokenizerConfigJson(), "bytes"));
+  } else {
+    ASSIGN_OR_RETURN(codec.tokenizer,
+                     Tokenizer::Load(folder, settings.new_tokens));
+  }
   ChooseChatTemplate(settings, codec);
   if (!settings.chat_template.empty()) RETURN_IF_ERROR(codec.chat.status());
   return codec;

@@ -17,6 +17,7 @@ struct TextSettings {
   std::string model_dir;     // Empty for a preset.
   // Untrained weights suit any tokenizer, so a model that has none gets bytes.
   bool untrained = false;
+  NewTokens new_tokens;
   // Where the user would set `tokenizer`, for messages.
   std::string tokenizer_option = "data.tokenizer";
 

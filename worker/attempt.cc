@@ -9,11 +9,12 @@
 #include "base/units.h"
 #include "config/spec_fields.h"
 #include "worker/bucket_choice.h"
-#include "worker/checkpoint/checkpoint_saver.h"
-#include "worker/checkpoint/hf_export.h"
+#include "worker/gang.h"
 #include "worker/gang_output.h"
 #include "worker/outcome.h"
 #include "worker/run_notices.h"
+#include "worker/storage/checkpoint/checkpoint_saver.h"
+#include "worker/storage/hugging_face/hf_export.h"
 #include "worker/training_loop.h"
 
 namespace lockstep {
@@ -39,7 +40,8 @@ class Attempt {
     link_.Enter(Progress::CONNECTING);
     GangOptions options = GangOptionsOf(task_);
     options.abandoned = &CoordinatorLink::Abandoned;
-    ASSIGN_OR_RETURN(communicator_, backend_.Connect(options, link_));
+    ASSIGN_OR_RETURN(
+        gang_, Gang::Connect(backend_, options, WorkloadOf(spec_), link_));
     link_.Enter(Progress::RESTORING);
     RETURN_IF_ERROR(CreateTrainer());
     RETURN_IF_ERROR(LoadState());
@@ -147,11 +149,12 @@ class Attempt {
 
   absl::Status CreateTrainer() {
     v1::ResolvedJob job = task_.job();
-    RETURN_IF_ERROR(SettleBuckets(job, device_, *communicator_, link_,
-                                  output_.folder ? &*output_.folder : nullptr));
-    ASSIGN_OR_RETURN(
-        trainer_, Trainer::Create(job, device_, *communicator_,
-                                  [this] { return loop_->WantsToConfer(); }));
+    RETURN_IF_ERROR(ApplyStoredBuckets(
+        job, link_, output_.folder ? &*output_.folder : nullptr));
+    ASSIGN_OR_RETURN(trainer_, Trainer::Create(
+                                   job, device_, *gang_.all,
+                                   [this] { return loop_->WantsToConfer(); },
+                                   gang_.groups()));
     return absl::OkStatus();
   }
 
@@ -160,8 +163,7 @@ class Attempt {
         spec_.training().precision() == v1::TrainingSpec::PRECISION_FP16;
     Checkpoint start{
         .state = {.loss_scale =
-                      scaled ? spec_.training().loss_scale().initial() : 1},
-        .sources = {.master = inputs_.weights.source}};
+                      scaled ? spec_.training().loss_scale().initial() : 1}};
     if (!output_.checkpoint.empty()) {
       auto opened = OpenCheckpoint(output_.checkpoint, Verify::kStructure);
       // Rank 0 has just found it sound, so another attempt may fare better.
@@ -169,7 +171,8 @@ class Attempt {
       start = *std::move(opened);
     }
     RETURN_IF_ERROR(ResumeAt(start.origin));
-    RETURN_IF_ERROR(trainer_->Load(start.sources, start.state));
+    first_step_ = step_;
+    RETURN_IF_ERROR(trainer_->Load(inputs_.start, start.state, start.saved));
     if (output_.folder) {
       ASSIGN_OR_RETURN(metrics_file_,
                        MetricsFile::Open(*output_.folder, step_));
@@ -271,12 +274,19 @@ class Attempt {
     if (step_ == total_steps_)
       return link_.Notify(fmt::format("All {} are already done.",
                                       Plural(total_steps_, "step")));
-    link_.Notify(fmt::format(
-        "Training {} with {} parameters in {} on {} ({}).",
-        task_.job().shape().family(),
-        FormatCount(static_cast<double>(trainer_->layout().parameter_count())),
-        SpellEnum(spec_.training().precision()), Plural(workers_, "worker"),
-        device_.Description()));
+    const ModelDescription model(task_.job());
+    const auto count = [](int64_t parameters) {
+      return FormatCount(static_cast<double>(parameters));
+    };
+    const int64_t trained = model.TrainedParameterCount();
+    link_.Notify(
+        fmt::format("Training {} with {} parameters{} in {} on {} ({}).",
+                    task_.job().shape().family(), count(model.ParameterCount()),
+                    trained == model.ParameterCount()
+                        ? ""
+                        : fmt::format(" ({} trained)", count(trained)),
+                    SpellEnum(spec_.training().precision()),
+                    Plural(workers_, "worker"), device_.Description()));
     if (step_ > 0) link_.Notify(fmt::format("Resuming from step {}.", step_));
   }
 
@@ -312,9 +322,17 @@ class Attempt {
       link_.Warn(MessageOf(whole) +
                  " The model is exported again from its checkpoint.");
     }
+    // From the checkpoint, since no one rank need hold all the weights.
+    ASSIGN_OR_RETURN(const Checkpoint last,
+                     OpenCheckpoint(step_ == first_step_
+                                        ? output_.checkpoint
+                                        : OutputFolder::CheckpointFolder(
+                                              output_.claim.folder(), step_),
+                                    Verify::kStructure));
     return output_.folder->PublishModel(step_, [&](const std::string& folder) {
-      return ExportModel(*trainer_, task_.job(), inputs_.export_files, {},
-                         folder);
+      return ExportModel({.start = inputs_.start,
+                          .trained = last.saved(AdamWRule::kMasterName)},
+                         task_.job(), inputs_.export_files, {}, folder);
     });
   }
 
@@ -328,12 +346,13 @@ class Attempt {
   JobInputs inputs_;
   GangOutput output_;
   std::optional<MetricsFile> metrics_file_;  // Rank 0 alone has it.
-  std::unique_ptr<Communicator> communicator_;
+  Gang gang_;
   // Before the trainer, whose streams may ask for its vote until they end.
   std::optional<TrainingLoop> loop_;
   std::unique_ptr<Trainer> trainer_;
   std::unique_ptr<CheckpointSaver> saver_;
-  int step_ = 0;  // The last that ended.
+  int first_step_ = 0;  // The one that this attempt went on from.
+  int step_ = 0;        // The last that ended.
   int total_steps_ = 0;
   bool metrics_were_short_ = false;  // Already when the job was submitted.
 };

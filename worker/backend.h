@@ -9,7 +9,7 @@
 #include "base/logging.h"
 #include "comm/communicator.h"
 #include "lockstep/internal/worker_task.pb.h"
-#include "worker/kernel_choices.h"
+#include "worker/storage/kernel_choices.h"
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 #include "base/signals.h"
 #include "base/stopwatch.h"
 #include "config/output_record.h"
-#include "worker/checkpoint/job_identity.h"
+#include "worker/storage/job_identity.h"
 
 namespace lockstep {
 namespace {
@@ -50,6 +50,11 @@ absl::StatusOr<JobIdentity> IdentityOf(const v1::ResolvedJob& job,
   weights.set_name(inputs.text.model_dir);
   ASSIGN_OR_RETURN(*weights.mutable_checksum(), inputs.weights.checksum());
   JobIdentity identity = JobIdentity::Of(job, inputs.data, weights);
+  if (inputs.adapter.checksum) {
+    ASSIGN_OR_RETURN(
+        (*identity.record.mutable_identity())["model.adapter_checksum"],
+        inputs.adapter.checksum());
+  }
   for (const internal::StoredFile& source : inputs.export_files.sources) {
     // Each node keeps a model from the Hub in a cache of its own.
     if (job.hub_snapshot().empty() ||

@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "worker/checkpoint/output_folder.h"
 #include "worker/coordinator_link.h"
 #include "worker/job_inputs.h"
+#include "worker/storage/output_folder.h"
 
 namespace lockstep {
 

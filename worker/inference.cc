@@ -9,11 +9,11 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "config/hf_config.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
-#include "worker/checkpoint/hf_export.h"
-#include "worker/loaded_model.h"
+#include "model/hf_config.h"
+#include "worker/storage/hugging_face/hf_export.h"
+#include "worker/storage/hugging_face/loaded_model.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +24,8 @@ absl::Status Print(std::string_view text) {
 
 TextSettings SettingsOf(const internal::InferenceOptions& options) {
   // The model expects its prompts as they were in training.
-  const v1::JobSpec job =
+  v1::ResolvedJob job;
+  *job.mutable_spec() =
       ExportedJob(options.model_dir()).value_or(v1::JobSpec());
   return {.tokenizer = options.tokenizer(),
           .chat_template = options.chat_template(),

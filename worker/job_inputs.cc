@@ -10,6 +10,28 @@
 #include "hub/hub_download.h"
 
 namespace lockstep {
+namespace {
+
+absl::Status OpenWeights(const v1::ResolvedJob& job,
+                         const std::string& model_dir, JobInputs& inputs) {
+  const v1::ModelSpec& spec = job.spec().model();
+  const uint64_t seed = job.spec().training().seed();
+  if (spec.init() == v1::ModelSpec::INIT_PRETRAINED) {
+    ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
+  } else {
+    inputs.weights = {RandomParameters(seed), [] { return std::string(); }};
+  }
+  const ModelDescription model(job);
+  if (!spec.adapter().empty()) {
+    ASSIGN_OR_RETURN(inputs.adapter, OpenPeftWeights(spec.adapter(), model));
+  }
+  ASSIGN_OR_RETURN(inputs.start,
+                   StartingParameters(model, inputs.weights.source,
+                                      inputs.adapter.source, seed));
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<JobInputs> OpenJobInputs(
     const internal::TrainTask& task,
@@ -65,14 +87,9 @@ absl::StatusOr<JobInputs> OpenJobInputs(
         folder);
   }
   JobInputs inputs{
-      .text = TextSettingsOf(spec, model_dir),
+      .text = TextSettingsOf(job, model_dir),
       .begun_by_first_release = BegunByFirstRelease(spec.output_dir())};
-  if (pretrained) {
-    ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
-  } else {
-    inputs.weights = {RandomParameters(job.shape(), spec.training().seed()),
-                      [] { return std::string(); }};
-  }
+  RETURN_IF_ERROR(OpenWeights(job, model_dir, inputs));
   // One rank on a node tokenizes while the others wait, so it may use every
   // core.
   const DataOptions options{

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/units.h"
-#include "worker/optimizer/schedule.h"
+#include "worker/engine/update/schedule.h"
 
 namespace lockstep {
 

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "base/units.h"
-#include "config/memory_plan.h"
-#include "config/parameter_layout.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/suite.h"
-#include "worker/model/layer_kinds.h"
+#include "plan/workload.h"
+#include "worker/engine/layers/layer_kinds.h"
 
 namespace lockstep {
 namespace {
@@ -48,6 +47,20 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
+  const v1::ModelSpec& model = job.spec().model();
+  if (model.has_lora())
+    all.push_back(Product(
+        compute, {side, 16, side, false, true, Ending::kScaled, noise}));
+  if (model.has_lora() || !model.freeze().empty())
+    all.push_back(FrozenLayers(compute, NormKindOf(shape), kFewTokens, width));
+  if (model.quantize() == v1::ModelSpec::QUANTIZE_NF4)
+    all.push_back(Dequantization(compute, kFewTokens, width));
+  if (work.compact_state) {
+    all.push_back(Product(compute, {side, side, side, true, false,
+                                    Ending::kAccumulateInCompute, noise}));
+    all.push_back(NarrowGradients(compute, 4 * kFewTokens, width));
+    all.push_back(CompactUpdates(1024));
+  }
   if (shape.qk_norm())
     all.push_back(HeadNorm(compute, kFewTokens, shape.head_size()));
   for (const bool inverse : {false, true}) {

@@ -2,7 +2,7 @@
 
 #include "base/stopwatch.h"
 #include "worker/coordinator_link.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/signals.h"
-#include "worker/optimizer/schedule.h"
+#include "worker/engine/update/schedule.h"
 
 namespace lockstep {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "data/batch_loader.h"
-#include "worker/checkpoint/checkpoint_saver.h"
 #include "worker/coordinator_link.h"
 #include "worker/job_inputs.h"
 #include "worker/step_tracer.h"
+#include "worker/storage/checkpoint/checkpoint_saver.h"
 #include "worker/validation.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "data/dataset.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-// gpu-census MODEL SEQUENCES LENGTH [TUNING] [--fp32]
+// gpu-census MODEL SEQUENCES LENGTH [CHANGES]
 // Counts one worker's step on an H100 without running it: each op's launches,
 // bytes and bound, and its main kernel's registers and occupancy. The trainer
 // and the launching code are the real ones.
@@ -12,11 +12,11 @@
 #include "bench/step/launch_recorder.h"
 #include "bench/step/lone_step.h"
 #include "bench/step/op_cost.h"
-#include "config/fit.h"
-#include "config/memory_plan.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/op_check.h"
-#include "worker/dry_run.h"
+#include "plan/fit.h"
+#include "plan/memory_plan.h"
+#include "worker/engine/dry_run.h"
 
 namespace lockstep {
 namespace {

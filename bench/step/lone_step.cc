@@ -9,7 +9,7 @@
 #include "base/stopwatch.h"
 #include "comm/gloo_communicator.h"
 #include "config/resolve.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 namespace {
@@ -29,39 +29,36 @@ class NoPeers final : public Rendezvous {
 // but quick to make.
 absl::Status QuickWeights(const Parameter& parameter, Range elements,
                           float* out) {
-  Random random(parameter.extent.begin + elements.begin);
+  Random random(DeriveSeed(parameter.index, elements.begin));
   for (int64_t i = 0; i < elements.size(); ++i)
-    out[i] = parameter.is_matrix
-                 ? static_cast<float>(0.07 * (random.Uniform() - 0.5))
-             : parameter.name.ends_with(".bias") ? 0
-                                                 : 1;
+    out[i] = static_cast<float>(parameter.is_vector()
+                                    ? parameter.initializer.scale
+                                    : 0.07 * (random.Uniform() - 0.5));
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<v1::ResolvedJob> JobFrom(std::vector<std::string> arguments) {
-  const bool fp32 = std::erase(arguments, "--fp32") > 0;
-  v1::JobSpec spec;
-  if (arguments.size() < 4 ||
-      !google::protobuf::TextFormat::ParseFromString(
-          fmt::format(R"(output_dir: "/unused"
-              training {{steps: 1 global_batch_size: {}}} tuning {{{}}}
-              data {{train {{path: "/unused.bin"}} sequence_length: {}}})",
-                      arguments[2], arguments.size() > 4 ? arguments[4] : "",
-                      arguments[3]),
-          &spec)) {
-    return InvalidArgument("Usage: {} MODEL SEQUENCES LENGTH [TUNING] [--fp32]",
+  if (arguments.size() < 4 || arguments.size() > 5)
+    return InvalidArgument("Usage: {} MODEL SEQUENCES LENGTH [CHANGES]",
                            arguments[0]);
-  }
+  v1::JobSpec spec;
+  if (!google::protobuf::TextFormat::MergeFromString(
+          fmt::format(
+              R"(output_dir: "/unused" training {{steps: 1 global_batch_size: {}}}
+              data {{train {{path: "/unused.bin"}} sequence_length: {}}} {})",
+              arguments[2], arguments[3],
+              arguments.size() > 4 ? arguments[4] : ""),
+          &spec))
+    return InvalidArgument(
+        "CHANGES must be a JobSpec in protobuf's text format.");
   if (PathExists(arguments[1] + "/config.json")) {
     spec.mutable_model()->set_path(std::filesystem::absolute(arguments[1]));
     spec.mutable_model()->set_init(v1::ModelSpec::INIT_RANDOM);
   } else {
     spec.mutable_model()->set_preset(arguments[1]);
   }
-  if (fp32)
-    spec.mutable_training()->set_precision(v1::TrainingSpec::PRECISION_FP32);
   ASSIGN_OR_RETURN(Resolution resolution,
                    ResolveJob(spec, ResolveFor::kPlanning));
   resolution.job.add_train_files()->add_paths("/unused.bin");
@@ -75,8 +72,7 @@ absl::StatusOr<std::vector<double>> TimeSteps(
   ASSIGN_OR_RETURN(const auto alone, ConnectGloo({}, nobody));
   ASSIGN_OR_RETURN(const auto trainer,
                    Trainer::Create(job, device, *alone, [] { return false; }));
-  if (load_weights)
-    RETURN_IF_ERROR(trainer->Load({.master = QuickWeights}, {}));
+  if (load_weights) RETURN_IF_ERROR(trainer->Load(QuickWeights, {}));
   const Workload work = WorkloadOf(job.spec());
   const int64_t tokens = work.batch_size * work.sequence_length;
   ASSIGN_OR_RETURN(const Memory staging, device.AllocateStaging(12 * tokens));

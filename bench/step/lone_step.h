@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-// From PROGRAM MODEL SEQUENCES LENGTH [TUNING] [--fp32]. MODEL is a preset or a
-// folder with a config.json, and TUNING a TuningSpec in protobuf's text format.
+// From PROGRAM MODEL SEQUENCES LENGTH [CHANGES]. MODEL is a preset or a folder
+// with a config.json, and CHANGES a JobSpec in protobuf's text format.
 absl::StatusOr<v1::ResolvedJob> JobFrom(std::vector<std::string> arguments);
 
 // The seconds of each of `steps` steps, in order. `before_each` is called

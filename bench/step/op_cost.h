@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string>
 
-#include "config/hardware.h"
 #include "kernels/ops.h"
+#include "plan/hardware.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-// step-speed[-cuda] MODEL SEQUENCES LENGTH [TUNING] [--fp32]
+// step-speed[-cuda] MODEL SEQUENCES LENGTH [CHANGES]
 // One worker's whole step on random tokens: tokens a second, then each op's
 // time against its bound.
 #include <algorithm>
@@ -9,8 +9,9 @@
 #include "bench/step/cpu_ceilings.h"
 #include "bench/step/lone_step.h"
 #include "bench/step/timing_device.h"
-#include "config/fit.h"
-#include "config/memory_plan.h"
+#include "config/spec_fields.h"
+#include "plan/fit.h"
+#include "plan/step_model.h"
 #include "server/agent/gpus.h"
 #include "worker/backend.h"
 
@@ -23,23 +24,22 @@ void PrintSpeed(const v1::ResolvedJob& job, const v1::Plan& plan,
   std::ranges::sort(seconds);
   const double median = seconds[seconds.size() / 2];
   const double rate = plan.tokens_per_step() / median;
-  const v1::ModelShape& shape = job.shape();
-  const double flops =
-      rate * 6 *
-      (plan.parameters() + 1.0 * shape.layers() * shape.width() *
-                               job.spec().data().sequence_length());
-  fmt::print("lockstep: {:.0f} tokens/s, {:.4g} TFLOP/s by 6N + 6LdT, {}\n",
-             rate, flops / 1e12,
-             hardware.known_model
-                 ? fmt::format("MFU {:.1f}% of {:.0f}",
-                               100 * flops / hardware.half_flops,
-                               hardware.half_flops / 1e12)
-                 : "no MFU as the peak is unknown");
+  const ModelDescription model(job);
+  Workload work = WorkloadOf(job.spec());
+  work.recompute = false;
+  const StepFlops per_token(model, work);
+  const double flops = rate * (per_token.forward() + per_token.backward());
+  fmt::print(
+      "lockstep: {:.0f} tokens/s, {:.4g} TFLOP/s, {}\n", rate, flops / 1e12,
+      hardware.known_model ? fmt::format("MFU {:.1f}% of {:.0f}",
+                                         100 * flops / hardware.half_flops,
+                                         hardware.half_flops / 1e12)
+                           : "no MFU as the peak is unknown");
   fmt::print(
       "  median {:.1f} ms of {} steps ({:.1f} to {:.1f}), micro-batches of "
-      "{}\n",
+      "{}, recompute: {}\n",
       1e3 * median, seconds.size(), 1e3 * seconds.front(), 1e3 * seconds.back(),
-      plan.micro_batch_size());
+      plan.micro_batch_size(), SpellEnum(plan.recompute()));
   std::fflush(stdout);
 }
 
@@ -107,7 +107,7 @@ absl::Status Measure(const std::vector<std::string>& arguments) {
   std::fflush(stdout);
   Preparation preparation;
   RETURN_IF_ERROR(backend->Prepare(job, preparation));
-  const bool long_steps = hardware.shared || plan.tokens_per_step() > 200'000;
+  const bool long_steps = hardware.shared || plan.estimated_step_seconds() > 2;
   ASSIGN_OR_RETURN(const std::vector<double> seconds,
                    TimeSteps(job, backend->device(), long_steps ? 4 : 8,
                              /*load_weights=*/true, [] {}));

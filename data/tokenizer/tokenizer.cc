@@ -21,7 +21,7 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> Build(
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(
-    const std::string& folder) {
+    const std::string& folder, const NewTokens& new_tokens) {
   const std::string path = JoinPath(folder, "tokenizer.json");
   if (!PathExists(path)) {
     return Error(absl::StatusCode::kNotFound,
@@ -30,7 +30,8 @@ absl::StatusOr<std::shared_ptr<const Tokenizer>> Tokenizer::Load(
                  "from a tokenizer.model or a vocab.json.",
                  path);
   }
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, kMaxFileBytes));
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path, kMaxFileBytes));
+  ASSIGN_OR_RETURN(text, WithNewTokens(new_tokens, path, std::move(text)));
   std::array<std::string, 2> texts;
   std::vector<NamedJson> configs;
   for (const char* name :

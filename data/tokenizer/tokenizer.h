@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "data/tokenizer/new_tokens.h"
 
 namespace lockstep {
 
@@ -23,7 +24,7 @@ class Tokenizer {
   // Reads tokenizer.json, and takes BOS and EOS from tokenizer_config.json or
   // else special_tokens_map.json, where those exist.
   static absl::StatusOr<std::shared_ptr<const Tokenizer>> Load(
-      const std::string& folder);
+      const std::string& folder, const NewTokens& new_tokens = {});
   // `config_json` is the text of tokenizer_config.json, or empty.
   static absl::StatusOr<std::shared_ptr<const Tokenizer>> Parse(
       std::string_view tokenizer_json, std::string_view config_json,

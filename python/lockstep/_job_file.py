@@ -16,7 +16,7 @@ from ._errors import JobFileError
 
 JobSource: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | JobSpec
 
-_PATH_FIELDS = ("path", "output_dir", "tokenizer", "chat_template")
+_PATH_FIELDS = ("path", "output_dir", "adapter", "tokenizer", "chat_template")
 _BUILT_IN_NAMES = {"tokenizer": ("bytes",), "chat_template": ("chatml", "plain")}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -141,7 +141,13 @@ class _Reader:
         elif _is_repeated(field):
             message.ClearField(field.name)
             for i, entry in enumerate(value if isinstance(value, list | tuple) else [item]):
-                self.read_message(entry, f"{key}[{i}]", getattr(message, field.name).add())
+                entries = getattr(message, field.name)
+                if field.message_type is not None:
+                    self.read_message(entry, f"{key}[{i}]", entries.add())
+                elif isinstance(_unwrap(entry), str):
+                    entries.append(_unwrap(entry))
+                else:
+                    raise self.fail(entry, f"{key}[{i}] must be text. Put it in quotes.")
         elif field.message_type is not None and field.message_type.name == "Struct":
             self.read_struct(item, key, getattr(message, field.name))
         elif field.message_type is not None:

@@ -30,5 +30,5 @@ printf 'module %s %s UTF-16 1\n' UTF-16// INTERNAL >"$root/lib/gconv/gconv-modul
 install "$source/scripts/bundle/check.sh" "$root/check"
 install "$source/scripts/bundle/time_run.sh" "$root/time-run"
 cp -r "$source/tests/golden" "$root/tests"
-cp -r "$source"/{bench/step/pytorch_step.py,config/examples,docs,LICENSE} "$root"
+cp -r "$source"/{bench/step/{pytorch,peft}_step.py,config/examples,docs,LICENSE} "$root"
 git -C "$source" describe --always --dirty >"$root/commit" 2>/dev/null || echo unknown >"$root/commit"

@@ -8,7 +8,7 @@ root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
 python=${PYTHON:-python3}
 # The most telling come first, in case time runs out.
-readonly all_stages=(hopper selftest speed jobs ranks run engines pytorch llmq sanitizer)
+readonly all_stages=(hopper selftest speed jobs ranks large run engines pytorch llmq sanitizer)
 stages=("${all_stages[@]}")
 toy=()
 report=lockstep-report.txt
@@ -105,13 +105,20 @@ time_engine() {
 
 tokens_per_second() { sed -n 's/^[a-z ]*: \([0-9]*\) tokens\/s.*/\1/p' "$scratch/last"; }
 
-# time_step PRESET SEQUENCES LENGTH
+# time_step PRESET SEQUENCES LENGTH [CHANGES]
 time_step() {
   local model=$1
-  if is_toy; then model=$root/tests/golden/${1%%[.-]*}; fi
+  if is_toy; then model=$root/tests/golden/$(sed 's/[.-].*//; s/llama3/llama/' <<<"$1"); fi
   attempt "a step of $*" 100 "$bin/$speed" "$model" "${@:2}"
   our_speed[$*]=$(tokens_per_second)
   quote '^lockstep: '
+}
+
+# compare_with OUR_SPEED follows a peer's timing.
+compare_with() {
+  local theirs
+  theirs=$(tokens_per_second)
+  [[ -z $1 || -z $theirs ]] || conclude "" "Lockstep is $(awk "BEGIN {printf \"%.2f\", $1 / $theirs}") times that"
 }
 
 stage_hopper() { needs_gpu && time_engine hopper; }
@@ -126,17 +133,34 @@ stage_speed() {
 }
 
 stage_jobs() {
-  local filter='*bf16_on1*:*llama*_on1*:OneGpuJob.*'
+  local filter='*bf16_on1*:*llama*_on1*:*lora_on1:OneGpuJob.*'
   if is_toy; then filter='*gpt2_bf16_on1*'; fi
   job_tests "one worker against PyTorch's losses" "$filter"
 }
 
 # With one GPU, two real ranks share it.
 stage_ranks() {
-  local filter='*bf16_on2*:*PackedJob*:GpuCluster.*:*SameBits:*MovesBetween*:*FailsAlone*'
+  local filter='*bf16_on2*:*lora_on2:*PackedJob*:GpuCluster.*:*SameBits:*MovesBetween*:*FailsAlone*'
   if is_toy; then filter='*bf16_on2:GpuCluster.AKilled*:*EndsWithTheSameBits:*FailsAlone*'; fi
   job_tests "overlap, sharding, graphs, a killed rank and a rank that fails alone" "$filter" \
     LOCKSTEP_CHECK_SHARES_GPU=1
+}
+
+# An adapter on 8B at NeMo's shape, and 7B in full at llmq's.
+stage_large() {
+  needs_gpu || return
+  local lora=(8 4096) full=(96 1024) torch_device=cuda ours
+  if is_toy; then lora=(2 16) full=(2 16) torch_device=cpu; fi
+  time_step llama3-8b "${lora[@]}" "model {lora {}}"
+  ours=$(tokens_per_second)
+  if "$python" -c "import peft, torch; torch.zeros(1, device='$torch_device')" 2>/dev/null; then
+    attempt "the same in PEFT" 100 "$python" "$root/peft_step.py" "${lora[@]}" "$torch_device" "${toy[@]}"
+    quote '^peft: '
+    compare_with "$ours"
+  else
+    conclude skipped "$stage: $python has no peft for $torch_device"
+  fi
+  time_step qwen2.5-7b "${full[@]}" "optimizer {state: STATE_COMPACT}"
 }
 
 stage_run() {
@@ -150,7 +174,7 @@ stage_run() {
 stage_engines() { needs_gpu && time_engine builtin && time_engine cudnn; }
 
 stage_pytorch() {
-  local torch_device=$device theirs
+  local torch_device=$device
   if is_toy; then torch_device=cpu; fi
   if ! "$python" -c "import torch; torch.zeros(1, device='$torch_device')" 2>/dev/null; then
     conclude skipped "$stage: $python has no torch for $torch_device"
@@ -161,9 +185,8 @@ stage_pytorch() {
     [[ -v our_speed[$shape] ]] || time_step "${words[@]}"
     for mode in compiled eager; do
       attempt "$mode, $shape" 150 "$python" "$root/pytorch_step.py" "${words[@]}" "$mode" "$torch_device" "${toy[@]}"
-      theirs=$(tokens_per_second)
-      [[ -z ${our_speed[$shape]} || -z $theirs ]] ||
-        conclude "" "Lockstep is $(awk "BEGIN {printf \"%.2f\", ${our_speed[$shape]} / $theirs}") times that"
+      quote '^pytorch '
+      compare_with "${our_speed[$shape]}"
     done
   done
 }

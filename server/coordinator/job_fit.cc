@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "config/fit.h"
+#include "plan/fit.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "config/hardware.h"
+#include "plan/hardware.h"
 #include "server/coordinator/node_table.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/units.h"
-#include "config/bucket_plan.h"
+#include "plan/bucket_plan.h"
 #include "server/diagnosis/inquiry.h"
 
 namespace lockstep {
@@ -196,20 +196,20 @@ class NetworkCheck {
   }
 
   void CountBuckets() {
-    const ParameterLayout layout(inquiry_.shape, table_.ranks());
-    const std::vector<Bucket> buckets =
-        PlanBuckets(layout, inquiry_.work.bucket_bytes);
+    const ModelDescription model(inquiry_.shape, inquiry_.spec.model());
+    const std::vector<Bucket> buckets = PlanBuckets(
+        ParameterLayout::OfTrained(model, table_.ranks()), inquiry_.work);
     buckets_ = std::ssize(buckets);
-    int64_t brief_elements = 0;
+    int64_t transient_elements = 0;
     for (const Bucket& bucket : buckets)
-      brief_elements += bucket.brief ? bucket.extent.size() : 0;
-    before_first_bucket_ =
-        static_cast<double>(buckets[0].extent.size()) /
-        static_cast<double>(std::max(brief_elements, buckets[0].extent.size()));
+      transient_elements += bucket.transient ? bucket.extent.size() : 0;
+    before_first_bucket_ = static_cast<double>(buckets[0].extent.size()) /
+                           static_cast<double>(std::max(
+                               transient_elements, buckets[0].extent.size()));
     constexpr double kUsualMib = 25;
     constexpr int kEnoughBuckets = 8;
-    good_mib_ = std::min(
-        kUsualMib, 4 * inquiry_.model.parameters() / 0x1p20 / kEnoughBuckets);
+    good_mib_ = std::min(kUsualMib, 4 * inquiry_.model.trained_parameters() /
+                                        0x1p20 / kEnoughBuckets);
   }
 
   // Backward hides nothing if overlap is off, or until a bucket is full.

@@ -167,13 +167,18 @@ void CheckPrecision(Inquiry& inquiry) {
 void CheckMicroBatch(Inquiry& inquiry) {
   const Workload& work = inquiry.work;
   const Hardware& hardware = inquiry.hardware;
+  const double trained_share =
+      inquiry.model.trained_parameters() / inquiry.model.parameters();
   const double seconds_a_weight =
-      static_cast<double>(2 * SizeOf(work.compute) + 8) /
+      2 *
+      (static_cast<double>(SizeOf(work.compute)) +
+       trained_share *
+           static_cast<double>(SizeOf(work.StateType(/*is_vector=*/false)))) /
       hardware.memory_bytes_per_second;
   const double flops =
       work.compute == DType::kF32 ? hardware.single_flops : hardware.half_flops;
   // So many tokens take as long to multiply as the weights take to move.
-  const double even_tokens = seconds_a_weight * flops / 6;
+  const double even_tokens = seconds_a_weight * flops / (4 + 2 * trained_share);
   const auto tokens =
       static_cast<double>(work.micro_batch_size * work.sequence_length);
   if (even_tokens < kShareWorthReporting * tokens) return;

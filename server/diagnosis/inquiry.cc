@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/units.h"
-#include "config/fit.h"
+#include "plan/fit.h"
 
 namespace lockstep {
 namespace {
@@ -52,9 +52,7 @@ std::vector<std::string> Inquiry::Nodes() const {
   return NodesOf(job, ranks);
 }
 
-int64_t Inquiry::Passes() const {
-  return CeilDiv(work.batch_size, work.micro_batch_size);
-}
+int64_t Inquiry::Passes() const { return work.passes(); }
 
 v1::Finding& Inquiry::Report(v1::Finding::Cause cause, double lost_share,
                              const std::string& title,

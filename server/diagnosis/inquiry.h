@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "config/memory_plan.h"
 #include "lockstep/v1/plan.pb.h"
+#include "plan/workload.h"
 #include "server/diagnosis/diagnose.h"
 #include "server/diagnosis/step_table.h"
 

@@ -10,7 +10,9 @@
 #include "base/file_pattern.h"
 #include "base/half.h"
 #include "base/input_file.h"
+#include "base/json.h"
 #include "base/network.h"
+#include "base/nf4.h"
 #include "base/random.h"
 #include "base/subprocess.h"
 #include "base/text.h"
@@ -178,6 +180,17 @@ TEST(InputFile, ReadsOnWhenMovedButNotWhenWrittenTo) {
     EXPECT_TRUE(FailsWith(status, {"/a changed"}));
     EXPECT_EQ(BlameOf(status), Blame::kNobody);
   }
+}
+
+TEST(Nf4, CodesAndScalesAreThoseOfBitsandbytes) {
+  const Json want =
+      ValueOf(ReadJsonObject(SourcePath("tests/golden/nf4.json")));
+  const std::vector<float> values = want["values"];
+  std::vector<uint8_t> codes(want["codes"].size());
+  std::vector<float> scales(want["scales"].size());
+  QuantizeNf4(values, codes.data(), scales.data());
+  EXPECT_EQ(Json(codes), want["codes"]);
+  EXPECT_EQ(Json(scales), want["scales"]);
 }
 
 }  // namespace

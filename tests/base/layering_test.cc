@@ -16,7 +16,8 @@ void ForEachInclude(const std::string& folder, const Check& check) {
   int count = 0;
   for (const auto& entry :
        std::filesystem::recursive_directory_iterator(SourcePath(folder))) {
-    if (entry.path().extension() != ".cc" && entry.path().extension() != ".h")
+    if (!std::set<std::string>{".cc", ".cu", ".h"}.contains(
+            entry.path().extension()))
       continue;
     std::istringstream text(Contents(entry.path()));
     for (std::string line; std::getline(text, line);) {
@@ -29,18 +30,36 @@ void ForEachInclude(const std::string& folder, const Check& check) {
   EXPECT_GT(count, 0) << folder;
 }
 
+TEST(Layering, TheEngineKnowsNoFilesAndLayersKnowNoStore) {
+  ForEachInclude("worker/engine",
+                 [](const std::string& file, const std::string& header) {
+                   EXPECT_TRUE(!header.starts_with("worker/") ||
+                               header.starts_with("worker/engine/"))
+                       << file << " includes " << header;
+                   if (!file.starts_with("worker/engine/layers/")) return;
+                   EXPECT_TRUE(!header.starts_with("worker/engine/stores/") ||
+                               header.ends_with("/parameter_access.h"))
+                       << file << " includes " << header;
+                 });
+}
+
 TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
   const std::map<std::string, std::set<std::string>> allowed = {
       {"base", {}},
       {"proto", {"base"}},
       {"hub", {"base"}},
-      {"config", {"base", "proto", "hub"}},
+      {"model", {"base", "proto"}},
+      {"config", {"base", "proto", "hub", "model"}},
+      {"plan", {"base", "proto", "model", "config"}},
       {"data", {"base", "proto"}},
       {"kernels", {"base"}},
       {"comm", {"base", "kernels"}},
-      {"worker", {"base", "proto", "hub", "config", "data", "kernels", "comm"}},
-      {"server", {"base", "proto", "config", "data"}},
-      {"cli", {"base", "proto", "hub", "config", "data", "server"}}};
+      {"worker",
+       {"base", "proto", "hub", "model", "config", "plan", "data", "kernels",
+        "comm"}},
+      {"server", {"base", "proto", "model", "config", "plan", "data"}},
+      {"cli",
+       {"base", "proto", "hub", "model", "config", "plan", "data", "server"}}};
   const std::set<std::string> rpc_files = {
       "cli/client.cc",
       "proto/rpc.cc",

@@ -23,6 +23,13 @@ LAYOUTS = [
     ["resources.workers=3", "tuning.sharding=optimizer", "training.precision=bf16"],
     ["resources.workers=2", "tuning.sharding=none", "training.precision=fp32"],
     ["resources.workers=3", "tuning.sharding=gradients", "training.precision=fp16"],
+    ["resources.workers=2", "tuning.sharding=none", "model={lora: {rank: 4}, quantize: nf4}"],
+    [
+        "resources.workers=3",
+        "tuning.sharding=weights",
+        "training.precision=bf16",
+        "optimizer.state=compact",
+    ],
 ]
 
 

@@ -1,1 +1,1 @@
-lockstep_test(config SOURCES config_test.cc step_model_test.cc DEPS lockstep_config)
+lockstep_test(config SOURCES adaptation_test.cc config_test.cc step_model_test.cc DEPS lockstep_plan)

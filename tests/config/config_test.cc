@@ -1,10 +1,10 @@
 #include "base/json.h"
 #include "base/random.h"
-#include "config/bucket_plan.h"
-#include "config/fit.h"
-#include "config/presets.h"
 #include "config/resolve.h"
 #include "config/spec_fields.h"
+#include "model/presets.h"
+#include "plan/bucket_plan.h"
+#include "plan/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 
@@ -173,7 +173,7 @@ TEST(HfConfig, BothSpellingsOfRopeAgreeAndAreBothExported) {
           scaling + "}"));
   EXPECT_EQ(Flatten(four.shape, ""), Flatten(five.shape, ""));
   const std::string exported =
-      ValueOf(ExportModelConfig(five.json, DType::kBF16));
+      ValueOf(ExportModelConfig(five.json, five.shape, DType::kBF16));
   EXPECT_EQ(Flatten(ValueOf(ParseModelConfig(exported, "")).shape, ""),
             Flatten(five.shape, ""));
   const Json json = Json::parse(exported);
@@ -212,11 +212,13 @@ TEST(Presets, HaveThePublishedParameterCounts) {
        {std::pair<std::string, int64_t>{"gpt2-124m", 124'439'808},
         {"smollm2-135m", 134'515'008},
         {"qwen2.5-1.5b", 1'543'714'304},
+        {"qwen2.5-7b", 7'615'616'512},
+        {"llama3-70b", 70'553'706'496},
         {"llama-7b", 6'738'415'616},
         {"llama3-8b", 8'030'261'248},
         {"llama-13b", 13'015'864'320}}) {
     EXPECT_EQ(
-        ParameterLayout(ValueOf(PresetConfig(name)).shape).parameter_count(),
+        ModelDescription(ValueOf(PresetConfig(name)).shape).ParameterCount(),
         count)
         << name;
   }
@@ -226,22 +228,29 @@ TEST(Buckets, TileTheLayoutAndDivideAmongAnyWorkers) {
   Random random(1);
   for (int trial = 0; trial < 50; ++trial) {
     const auto workers = static_cast<int>(random.Between(1, 24));
-    const ParameterLayout layout(
-        ValueOf(PresetConfig(trial % 2 == 0 ? "gpt2-124m" : "llama3-8b")).shape,
-        workers);
-    const std::vector<Bucket> buckets =
-        PlanBuckets(layout, int64_t{1} << random.Between(0, 36));
+    const ModelDescription model(
+        ValueOf(PresetConfig(trial % 2 == 0 ? "gpt2-124m" : "llama3-8b"))
+            .shape);
+    const auto layout = ParameterLayout::OfTrained(model, workers);
+    const std::vector<Bucket> buckets = PlanBuckets(
+        layout, {.workers = workers,
+                 .shard_weights = trial % 3 == 0,
+                 .bucket_bytes = int64_t{1} << random.Between(0, 36)});
     int64_t covered = 0;
     for (const Bucket& bucket : buckets) {
       EXPECT_EQ(std::exchange(covered, bucket.extent.end), bucket.extent.begin);
       EXPECT_EQ(bucket.extent.size() % (128 * workers), 0);
-      for (const Parameter& parameter : layout.parameters()) {
-        if (Intersection(parameter.extent, bucket.extent).size() == 0) continue;
-        EXPECT_EQ(parameter.is_matrix, bucket.decays) << parameter.name;
+      for (const Parameter* parameter : layout.parameters()) {
+        if (Intersection(layout.ExtentOf(*parameter), bucket.extent).size() ==
+            0)
+          continue;
+        EXPECT_EQ(parameter->is_vector(), bucket.holds_vectors)
+            << parameter->name;
+        EXPECT_THAT(bucket.fetched_with, testing::AnyOf(-1, parameter->block));
       }
     }
-    EXPECT_EQ(covered, layout.buffer_size());
-    EXPECT_FALSE(buckets.back().brief);
+    EXPECT_EQ(covered, layout.size());
+    EXPECT_FALSE(buckets.back().transient);
   }
 }
 

@@ -111,8 +111,7 @@ absl::StatusOr<Numbers> RunShortJob(
   ASSIGN_OR_RETURN(
       const auto trainer,
       Trainer::Create(job, device, communicator, [] { return false; }));
-  RETURN_IF_ERROR(
-      trainer->Load({.master = RandomParameters(job.shape(), 1)}, {}));
+  RETURN_IF_ERROR(trainer->Load(RandomParameters(1), {}));
   Numbers numbers;
   for (int step = 1; step <= kShortJobSteps; ++step) {
     ASSIGN_OR_RETURN(

@@ -7,7 +7,7 @@
 
 #include "comm/communicator.h"
 #include "kernels/cuda/cuda_device.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 

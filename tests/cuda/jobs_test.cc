@@ -2,6 +2,7 @@
 // batches.
 #include "base/random.h"
 #include "tests/cuda/gpu_job.h"
+#include "tests/support/scoped_variable.h"
 
 namespace lockstep {
 namespace {
@@ -66,7 +67,80 @@ TEST_P(GoldenJob, FollowsPyTorch) {
               tolerance);
 }
 
+struct AdapterCase {
+  std::string family;
+  std::string key;  // lora or qlora
+  std::string tuning;
+};
+
+class GpuAdapterJob : public GpuJob,
+                      public testing::WithParamInterface<AdapterCase> {
+ protected:
+  GpuAdapterJob() : GpuJob(GetParam().tuning.empty() ? 1 : 2) {}
+};
+
+INSTANTIATE_TEST_SUITE_P(
+    Each, GpuAdapterJob,
+    testing::Values(
+        AdapterCase{"gpt2", "lora"}, AdapterCase{"llama", "qlora"},
+        AdapterCase{"mistral", "lora"},
+        AdapterCase{"qwen2", "qlora", "sharding: weights, recompute: blocks"},
+        AdapterCase{"qwen3", "lora", "sharding: gradients"},
+        AdapterCase{"llama", "lora", "sharding: weights, cuda_graph: false"}),
+    [](const auto& test) {
+      return fmt::format("{}_{}_on{}", test.param.family, test.param.key,
+                         test.param.tuning.empty() ? 1 : 2);
+    });
+
+TEST_P(GpuAdapterJob, FollowsPeft) {
+  const auto& [family, key, tuning] = GetParam();
+  const std::vector<double> want = ValueOf(
+      ReadJsonObject(Golden(family + "/adapter/expected.json")))[key]["losses"];
+  for (const std::string precision : {"fp32", "bf16"}) {
+    // Once is enough for BF16, whose attention is slow to emulate.
+    if (precision == "bf16" && !(family == "llama" && key == "qlora")) continue;
+    ASSERT_TRUE(Succeeded(Train(
+        {"model.path=" + Golden(family),
+         "model.adapter=" + Golden(family + "/adapter"),
+         key == "qlora" ? "model.quantize=nf4" : "model.quantize=none",
+         "tuning={" + tuning + "}", "training.micro_batch_size=3",
+         "training.precision=" + precision, Set("output_dir", precision)})));
+    EXPECT_THAT(Column("loss", precision),
+                Pointwise(DoubleNear(precision == "fp32" ? 1e-4 : 2e-2), want));
+  }
+}
+
 using ResumedJob = GpuJob;
+
+TEST_F(ResumedJob, WithCompactStateAndShardedWeightsEndsWithTheSameBits) {
+  const Arguments job = {
+      "training={precision: bf16, steps: 6, micro_batch_size: 3}",
+      "schedule.kind=constant", "optimizer.state=compact",
+      "tuning.sharding=weights", "checkpoint.every_steps=3"};
+  ASSERT_TRUE(Succeeded(Train(job)));
+  const std::string undisturbed = Weights();
+  RollBackTo(3);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 3"}));
+  EXPECT_TRUE(Weights() == undisturbed);
+  EXPECT_NEAR(Column("loss").back(), Losses("llama")[5], 2e-2);
+}
+
+class FourGpuJob : public GpuJob {
+ protected:
+  FourGpuJob() : GpuJob(4) {}
+  void SetUp() override {
+    if (OnHarness()) machine_.emplace("LOCKSTEP_HARNESS_MACHINE", "gpus=4");
+    GpuJob::SetUp();
+  }
+
+  std::optional<ScopedVariable> machine_;
+};
+
+TEST_F(FourGpuJob, ShardGroupsFollowPyTorch) {
+  ASSERT_TRUE(Succeeded(Train({"tuning={sharding: weights, shard_group: 2}",
+                               "training.micro_batch_size=1"})));
+  EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(1e-4), Losses("llama")));
+}
 
 TEST_F(ResumedJob, EndsWithTheSameBits) {
   const Arguments job = {"training={precision: bf16, steps: 6}",
@@ -83,12 +157,12 @@ TEST_F(ResumedJob, EndsWithTheSameBits) {
   EXPECT_TRUE(Weights() == undisturbed);
 }
 
-TEST_F(ResumedJob, MeasuredBucketsGiveTheBitsOfAnyOthers) {
+TEST_F(ResumedJob, TwoWorkersBucketsChangeNoBit) {
   const std::string job = "training={precision: bf16, steps: 3}";
   const std::string untimed =
       "tuning={attention: builtin, measure_matmuls: false}";
   ASSERT_TRUE(Succeeded(Train({job, untimed})));
-  EXPECT_TRUE(PathExists(folder_.Path("out/bucket-choices.json")));
+
   ASSERT_TRUE(Succeeded(Train(
       {job, untimed, "tuning.bucket_mib=0.001", Set("output_dir", "given")})));
   EXPECT_TRUE(Weights() == Weights("given"));

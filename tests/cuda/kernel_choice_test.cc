@@ -5,7 +5,7 @@
 #include "tests/support/files.h"
 #include "worker/cuda/attention_choice.h"
 #include "worker/cuda/matmul_choice.h"
-#include "worker/dry_run.h"
+#include "worker/engine/dry_run.h"
 
 namespace lockstep {
 namespace {

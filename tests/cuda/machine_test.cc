@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "config/hardware.h"
+#include "plan/hardware.h"
 #include "server/agent/gpus.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"

@@ -15,7 +15,8 @@ using testing::Pointwise;
 using GpuLayouts = testing::TestWithParam<std::string>;
 
 INSTANTIATE_TEST_SUITE_P(Sharding, GpuLayouts,
-                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS"),
+                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS",
+                                         "WEIGHTS"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(GpuLayouts, FollowTheReferenceWithTheSameBitsGraphOrNot) {

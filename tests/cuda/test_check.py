@@ -50,9 +50,10 @@ class EveryStageTest(Check):
         status, summary = self.check()
         self.assertEqual(status, 0)
         passed = set(re.findall(r"(?m)^ok +(\w+):", summary))
-        stages = "hopper selftest speed jobs ranks run engines llmq sanitizer"
+        stages = "hopper selftest speed jobs ranks large run engines llmq sanitizer"
         self.assertEqual(passed, set(stages.split()))
-        self.assertEqual(re.findall(r"(?m)^skipped +(\w+):", summary), ["engines", "pytorch"])
+        skipped = re.findall(r"(?m)^skipped +(\w+):", summary)
+        self.assertEqual(skipped, ["large", "engines", "pytorch"])
         self.assertNotIn("SKIPPED", summary)
         self.assertRegex(summary, r"hopper: .* documents of about 20: forward \d+ TFLOP/s")
         for kind in ("text", "chats"):
@@ -78,16 +79,16 @@ class ChosenStagesTest(Check):
 
 @unittest.skipUnless(os.environ.get("LOCKSTEP_TEST_EVERYTHING"), "it installs PyTorch")
 class PyTorchStageTest(Check):
-    def test_both_modes_run_on_both_models(self) -> None:
+    def test_peft_runs_and_both_modes_on_both_models(self) -> None:
         where = [f"{ROOT}/scripts/python.sh", "peer", "-c", "import sys; print(sys.executable)"]
         python = subprocess.check_output(where, text=True).strip()
         # A run that was killed leaves half-written libraries in the usual cache.
         cache = self.enterContext(tempfile.TemporaryDirectory())
         status, summary = self.check(
-            "--only", "pytorch", PYTHON=python, TORCHINDUCTOR_CACHE_DIR=cache
+            "--only", "large,pytorch", PYTHON=python, TORCHINDUCTOR_CACHE_DIR=cache
         )
         self.assertEqual(status, 0)
-        self.assertEqual(len(re.findall(r"Lockstep is [\d.]+ times that", summary)), 4)
+        self.assertEqual(len(re.findall(r"Lockstep is [\d.]+ times that", summary)), 5)
 
 
 if __name__ == "__main__":

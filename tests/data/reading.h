@@ -45,7 +45,7 @@ class ReadingTest : public testing::Test {
     job_.clear_train_files();
     job_.add_train_files()->add_paths(path);
     return OpenJobData(job_,
-                       {.text = TextSettingsOf(job_.spec(), ""),
+                       {.text = TextSettingsOf(job_, ""),
                         .begun_by_first_release = begun_by_first_release_});
   }
 

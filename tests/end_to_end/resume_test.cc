@@ -105,14 +105,14 @@ TEST_F(Resume, AnyLayoutResumesAnyOther) {
   int steps = 0;
   for (const auto& [workers, sharding] : {std::pair{3, "gradients"},
                                           {1, "none"},
-                                          {2, "optimizer"},
+                                          {2, "weights"},
                                           {3, "none"},
-                                          {2, "gradients"},
+                                          {4, "gradients, shard_group: 2"},
                                           {3, "optimizer"},
-                                          {3, "gradients"},
-                                          {2, "optimizer"},
+                                          {4, "weights, shard_group: 2"},
+                                          {3, "weights"},
                                           {2, "none"},
-                                          {1, "gradients"}}) {
+                                          {1, "weights"}}) {
     ASSERT_TRUE(Succeeded(Run(
         {"schedule.kind=constant", fmt::format("training.steps={}", steps += 2),
          fmt::format("resources.workers={}", workers),
@@ -158,32 +158,29 @@ TEST_F(Resume, ADamagedCheckpointFallsBackButNeverToTheStart) {
   EXPECT_EQ(Metrics().size(), 20);
 }
 
-TEST_F(Resume, MeasuredBucketsAreKeptForEachLayout) {
+TEST_F(Resume, BucketsThatAnEarlierReleaseMeasuredStillHold) {
   const std::string name = "out/bucket-choices.json";
   const auto run = [&](int steps, Arguments settings) {
-    settings.insert(settings.begin(),
-                    {"schedule.kind=constant", "resources.workers=3",
-                     fmt::format("training.steps={}", steps)});
+    settings.insert(
+        settings.begin(),
+        {"schedule.kind=constant", "resources.workers=3",
+         "tuning.sharding=none", fmt::format("training.steps={}", steps)});
     return Run(settings);
   };
-  // Unasked, only where the pick cannot change the bits.
   ASSERT_TRUE(Succeeded(run(1, {"tuning.bucket_mib=0.001"})));
-  ASSERT_TRUE(Succeeded(run(1, {})));
-  EXPECT_FALSE(PathExists(folder_.Path(name)));
-  ASSERT_TRUE(Succeeded(run(1, {"resources.workers=2"})));
-  ASSERT_TRUE(Succeeded(run(1, {"tuning.measure_buckets=true"})));
-  Json choices = ValueOf(ReadJsonObject(folder_.Path(name)));
-  EXPECT_EQ(choices["bucket_mib"].size(), 2);
-
-  // No measurement gives this size, so only the file can.
-  for (Json& mib : choices["bucket_mib"]) mib = 0.001;
+  const Json choices = {
+      {"format_version", 1},
+      {"bucket_mib",
+       {{"workers=3 device=cpu micro_batch_size=3 sharding=none recompute=none "
+         "overlap=true reduce_dtype=fp32 algorithm=ring",
+         0.001}}}};
   folder_.Write(name, choices.dump());
   ASSERT_TRUE(Succeeded(run(6, {"tuning.measure_buckets=true"})));
-  EXPECT_EQ(Contents(folder_.Path(name)), choices.dump());
   ASSERT_TRUE(Succeeded(
       run(6, {"tuning.bucket_mib=0.001", Set("output_dir", "given")})));
   EXPECT_TRUE(Weights() == Weights("given"));
-  ASSERT_TRUE(Succeeded(run(6, {Set("output_dir", "default")})));
+  ASSERT_TRUE(Succeeded(
+      run(6, {"tuning.measure_buckets=true", Set("output_dir", "default")})));
   EXPECT_FALSE(Weights() == Weights("default"));
 
   folder_.Write(name, "{");
@@ -193,7 +190,6 @@ TEST_F(Resume, MeasuredBucketsAreKeptForEachLayout) {
                      2, {"tuning.measure_buckets", "Remove one"}));
 }
 
-// Two workers pick their buckets from timings, so no pick may show in a file.
 TEST_F(Resume, TwoWorkersSaveTheSameFilesWhateverTheirBuckets) {
   const auto saved = [&](const std::string& mib) {
     EXPECT_TRUE(Succeeded(
@@ -255,7 +251,6 @@ TEST_F(Resume, WhatVersion1StoredStillResumes) {
       ValueOf(ReadJsonObject(folder_.Path("v1/unbroken.json")))["losses"];
   EXPECT_THAT(Column("loss", "v1/out"), Pointwise(DoubleNear(1e-4), unbroken));
 
-  // A layout that it did not recognise would be measured, and added.
   const std::string name = "v1/out/bucket-choices.json";
   const std::string stored =
       Contents(SourcePath("tests/stored/bucket-choices-v1.json"));

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "config/hf_config.h"
 #include "kernels/reference/reference_device.h"
+#include "model/hf_config.h"
 #include "tests/end_to_end/command.h"
-#include "worker/loaded_model.h"
+#include "worker/storage/hugging_face/loaded_model.h"
 
 namespace lockstep {
 namespace {
@@ -112,7 +112,8 @@ TEST_F(Training, NoLayoutChangesWhatIsLearned) {
          {std::pair{7, "{overlap: false}"},
           {1, "{bucket_mib: 0.01}"},
           {2, "{sharding: optimizer, recompute: blocks, overlap: false}"},
-          {3, "{sharding: gradients, bucket_mib: 0.01}"}}) {
+          {3, "{sharding: gradients, bucket_mib: 0.01}"},
+          {1, "{sharding: weights, recompute: blocks}"}}) {
       const std::string output = std::to_string(++count);
       ASSERT_TRUE(Succeeded(
           Run({fmt::format("resources.workers={}", workers),
@@ -123,6 +124,25 @@ TEST_F(Training, NoLayoutChangesWhatIsLearned) {
                   Pointwise(DoubleNear(1e-4), Expected("llama", "losses")))
           << workers << " workers, " << tuning;
     }
+  }
+}
+
+TEST_F(Training, NorDoShardGroups) {
+  for (const std::string sharding : {"optimizer", "gradients", "weights"}) {
+    const Arguments job = {
+        "resources.workers=4", "training.micro_batch_size=1",
+        "tuning={shard_group: 2, sharding: " + sharding + "}",
+        "data.validation=" + Golden("tokens.bin"), Set("output_dir", sharding)};
+    ASSERT_TRUE(Succeeded(Run(job)));
+    EXPECT_THAT(Column("loss", sharding),
+                Pointwise(DoubleNear(1e-4), Expected("llama", "losses")));
+    EXPECT_THAT(
+        Column("grad_norm", sharding),
+        Pointwise(RelativelyNear(1e-3), Expected("llama", "grad_norms")));
+    Arguments plan = With("plan", job);
+    plan.push_back("--json");
+    EXPECT_NEAR(Column("communication_bytes", sharding)[4],
+                Json::parse(Lockstep(plan).out)["wire_bytes_per_step"], 64);
   }
 }
 
@@ -190,7 +210,7 @@ TEST_F(Training, ReportsEachStepAndSaysWhereTheModelIs) {
 }
 
 TEST_F(Training, AStepsPartsFitInItAndItsTrafficIsThePlans) {
-  for (const std::string sharding : {"none", "optimizer"}) {
+  for (const std::string sharding : {"none", "optimizer", "weights"}) {
     const Arguments job = {"resources.workers=3", "tuning.sharding=" + sharding,
                            "data.validation_fraction=0.1",
                            "evaluation.every_steps=8",

@@ -1,6 +1,6 @@
 // Any file may be refused, but an accepted one's tensors must lie within it.
 #include "base/logging.h"
-#include "worker/checkpoint/safetensors.h"
+#include "model/safetensors.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view file(reinterpret_cast<const char*>(data), size);

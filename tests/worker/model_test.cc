@@ -1,35 +1,67 @@
+#include <google/protobuf/text_format.h>
+
 #include <cmath>
 #include <numeric>
 
 #include "base/random.h"
-#include "config/hf_config.h"
-#include "config/presets.h"
 #include "kernels/reference/reference_device.h"
+#include "model/hf_config.h"
+#include "model/presets.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
-#include "worker/model/parameter_source.h"
-#include "worker/model/transformer.h"
-#include "worker/optimizer/schedule.h"
+#include "worker/engine/objective/next_token.h"
+#include "worker/engine/parameter_source.h"
+#include "worker/engine/transformer.h"
+#include "worker/engine/update/schedule.h"
 
 namespace lockstep {
 namespace {
+
+// Random weights and their gradients, in FP64 on the host.
+class HostParameters final : public WeightAccess, public GradientAccess {
+ public:
+  explicit HostParameters(const ModelDescription& model) {
+    Random random(1);
+    for (const Parameter& parameter : model.parameters()) {
+      weights_.emplace_back(ElementsWithMargin(parameter));
+      gradients_.emplace_back(ElementsWithMargin(parameter));
+      const Tensor view = Stored(parameter);
+      for (int64_t i = 0; i < parameter.size(); ++i)
+        view.As<double>(i / parameter.cols)[i % parameter.cols] =
+            0.3 * random.Normal() + (parameter.is_vector() ? 1 : 0);
+    }
+  }
+
+  Tensor Stored(const Parameter& parameter) override {
+    return Over(weights_, parameter);
+  }
+  Tensor Gradient(const Parameter& parameter) override {
+    EXPECT_EQ(parameter.storage, Storage::kTrainable) << parameter.name;
+    return Over(gradients_, parameter);
+  }
+
+ private:
+  using Values = std::vector<std::vector<double>>;
+
+  static Tensor Over(Values& values, const Parameter& parameter) {
+    return ViewOf(parameter,
+                  reinterpret_cast<std::byte*>(values[parameter.index].data()),
+                  DType::kF64);
+  }
+
+  Values weights_;
+  Values gradients_;
+};
 
 // The whole model in FP64 on the reference, whose memory the host can touch.
 // The batch has two sequences, a document boundary and untrained tokens.
 class ReferenceModel {
  public:
-  explicit ReferenceModel(const v1::ModelShape& shape)
-      : layout_(shape),
-        arena_(ValueOf(Arena::Allocate(*device_, PlanMemory(shape, kWork)))),
-        parameters_(arena_["weights"], arena_["gradients"]),
-        model_(ValueOf(Transformer::Create(shape, layout_, kWork, arena_,
-                                           parameters_, *stream_))) {
-    Random random(1);
-    for (const Parameter& parameter : layout_.parameters()) {
-      for (int64_t i = 0; i < parameter.size(); ++i)
-        Weights(parameter)[i] =
-            0.3 * random.Normal() + (parameter.is_matrix ? 0 : 1);
-    }
+  ReferenceModel(const ModelDescription& model, const Workload& work)
+      : arena_(ValueOf(Arena::Allocate(*device_, MemoryPlan(model, work)))),
+        parameters_(model),
+        pass_(model, work, arena_, parameters_, &parameters_, *stream_) {
+    EXPECT_OK(PrepareTransformer(pass_));
     std::array<int32_t, 16> tokens = {5, 9, 5, 260, 1, 7, 7, 2,
                                       8, 5, 0, 4,   6, 9, 9, 1};
     std::array<int32_t, 16> targets = {
@@ -37,12 +69,11 @@ class ReferenceModel {
     std::array<int32_t, 16> positions = {0, 1, 2, 0, 1, 2, 3, 4,
                                          0, 1, 2, 3, 4, 5, 6, 7};
     UploadBatch({tokens.data(), targets.data(), positions.data()},
-                arena_["batch"], *stream_);
+                arena_[arena_.plan().batch], *stream_);
   }
 
-  const ParameterLayout& layout() const { return layout_; }
   double* Weights(const Parameter& parameter) {
-    return parameters_.Weight(parameter).As<double>();
+    return parameters_.Stored(parameter).As<double>();
   }
   double* Gradients(const Parameter& parameter) {
     return parameters_.Gradient(parameter).As<double>();
@@ -52,47 +83,35 @@ class ReferenceModel {
     const StepInputs inputs;
     const UpdateState state;
     double loss = 0;
-    model_.Forward(MicroBatch::Over(arena_["batch"], kWork.sequence_length));
-    backward ? model_.Backward(&loss, &inputs, &state, parameters_)
-             : model_.Score(&loss);
+    ForwardTransformer(pass_, MicroBatch::Over(arena_[arena_.plan().batch],
+                                               pass_.work().sequence_length));
+    if (backward) {
+      BackwardNextTokens(pass_, &loss, &inputs, &state);
+      BackwardTransformer(pass_);
+    } else {
+      ScoreNextTokens(pass_, &loss);
+    }
     EXPECT_OK(stream_->Synchronize());
     return loss;
   }
 
  private:
-  static constexpr Workload kWork{.compute = DType::kF64,
-                                  .sequence_length = 8,
-                                  .micro_batch_size = 2,
-                                  .batch_size = 2,
-                                  .training = true};
-
   std::unique_ptr<Device> device_ = CreateReferenceDevice();
   std::unique_ptr<Stream> stream_ = device_->CreateStream(StreamRole::kCompute);
-  ParameterLayout layout_;
   Arena arena_;
-  FlatParameters parameters_;
-  Transformer model_;
+  HostParameters parameters_;
+  Pass pass_;
 };
 
-class Backward : public testing::TestWithParam<std::string> {};
-
-INSTANTIATE_TEST_SUITE_P(Families, Backward,
-                         testing::Values("gpt2", "gpt2_erf", "llama", "mistral",
-                                         "qwen2", "qwen3"),
-                         [](const auto& test) { return test.param; });
-
-TEST_P(Backward, MatchesFiniteDifferencesForEveryParameter) {
-  v1::ModelShape shape =
-      ValueOf(
-          ReadModelConfig(SourcePath(
-              "tests/golden/" + GetParam().substr(0, GetParam().find('_')))))
-          .shape;
-  if (GetParam() == "gpt2_erf")
-    shape.set_activation(v1::ModelShape::ACTIVATION_GELU_ERF);
-  ReferenceModel model(shape);
+void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
+  work.compute = DType::kF64;
+  work.sequence_length = 8;
+  work.micro_batch_size = work.batch_size = 2;
+  ReferenceModel model(described, work);
   model.Loss(/*backward=*/true);
   Random random(2);
-  for (const Parameter& parameter : model.layout().parameters()) {
+  for (const Parameter& parameter : described.parameters()) {
+    if (parameter.storage != Storage::kTrainable) continue;
     // The slope along a random direction depends on every element's gradient.
     constexpr double kStep = 1e-6;
     std::vector<double> direction(parameter.size());
@@ -114,14 +133,59 @@ TEST_P(Backward, MatchesFiniteDifferencesForEveryParameter) {
   }
 }
 
+class BackwardPass : public testing::TestWithParam<std::string> {
+ protected:
+  static v1::ModelShape Shape() {
+    v1::ModelShape shape =
+        ValueOf(
+            ReadModelConfig(SourcePath(
+                "tests/golden/" + GetParam().substr(0, GetParam().find('_')))))
+            .shape;
+    if (GetParam() == "gpt2_erf")
+      shape.set_activation(v1::ModelShape::ACTIVATION_GELU_ERF);
+    return shape;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Families, BackwardPass,
+                         testing::Values("gpt2", "gpt2_erf", "llama", "mistral",
+                                         "qwen2", "qwen3"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(BackwardPass, MatchesFiniteDifferencesForEveryParameter) {
+  ExpectFiniteDifferences(ModelDescription(Shape()), {});
+}
+
+TEST_P(BackwardPass, MatchesThemUnderAdaptersFreezingAndAddedTokens) {
+  int trial = static_cast<int>(GetParam().size());
+  for (
+      const char* text :
+      {R"(lora {rank: 3 alpha: 2 targets: "all-linear"})",
+       R"(lora {rank: 2 alpha: 1 targets: ["v_proj", "up_proj", "c_fc"]} freeze: "*.0.*")",
+       R"(freeze: ["*.k_proj.*", "*gate_proj*", "*.ln_1.*", "*embed*", "*.wte.*", "*.1.mlp.down_proj.*"])"}) {
+    SCOPED_TRACE(text);
+    v1::ModelSpec spec;
+    ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec));
+    v1::ModelShape shape = Shape();
+    if (spec.lora().rank() != 2) {
+      shape.mutable_added_tokens()->set_first_id(259);
+      shape.mutable_added_tokens()->set_count(2);
+    }
+    ++trial;
+    ExpectFiniteDifferences(
+        ModelDescription(shape, spec),
+        {.on_gpu = trial % 2 == 0, .recompute = trial % 4 < 2});
+  }
+}
+
 TEST(RandomParameters, FollowGpt2sUsualInitialisation) {
-  const v1::ModelShape shape = ValueOf(PresetConfig("gpt2-124m")).shape;
-  const ParameterLayout layout(shape);
+  const ModelDescription model(ValueOf(PresetConfig("gpt2-124m")).shape);
   const auto root_mean_square = [&](const std::string& name) {
-    const Parameter& parameter = *layout.Find(name);
+    const Parameter& parameter =
+        *std::ranges::find(model.parameters(), name, &Parameter::name);
     std::vector<float> values(std::min<int64_t>(parameter.size(), 100'000));
-    EXPECT_OK(RandomParameters(shape, 1)(parameter, {0, std::ssize(values)},
-                                         values.data()));
+    EXPECT_OK(
+        RandomParameters(1)(parameter, {0, std::ssize(values)}, values.data()));
     return std::sqrt(
         std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
         static_cast<double>(values.size()));

@@ -4,7 +4,7 @@
 
 #include "kernels/reference/reference_device.h"
 #include "tests/worker/tiny_job.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 namespace {
@@ -42,8 +42,8 @@ Traffic WatchOneStep(const std::string& changes) {
   WatchedCommunicator communicator;
   const auto trainer = ValueOf(
       Trainer::Create(job, *device, communicator, [] { return false; }));
-  EXPECT_OK(trainer->Load({.master = RandomParameters(job.shape(), 1)}, {}));
-  Traffic traffic{.layout_elements = trainer->layout().buffer_size()};
+  EXPECT_OK(trainer->Load(RandomParameters(1), {}));
+  Traffic traffic{.layout_elements = trainer->layout().size()};
   const Tensor embedding = trainer->shards().back().gradients.local;
   communicator.on_bucket = [&](const Tensor& bucket) {
     traffic.sent_elements += bucket.size();

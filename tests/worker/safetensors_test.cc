@@ -1,4 +1,4 @@
-#include "worker/checkpoint/safetensors.h"
+#include "model/safetensors.h"
 
 #include "base/random.h"
 #include "tests/support/files.h"

@@ -11,7 +11,7 @@
 #include "kernels/cpu/cpu_device.h"
 #include "tests/worker/local_rendezvous.h"
 #include "tests/worker/tiny_job.h"
-#include "worker/trainer.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 namespace {
@@ -76,7 +76,7 @@ std::vector<RankRun> Train(const std::string& family,
             }));
         const bool scaled = work.compute == DType::kF16;
         EXPECT_OK(trainer->Load(
-            {.master = RandomParameters(job.shape(), 1)},
+            RandomParameters(1),
             {.loss_scale =
                  scaled ? job.spec().training().loss_scale().initial() : 1}));
         const int64_t batch_tokens = work.batch_size * work.sequence_length;
@@ -103,8 +103,11 @@ std::vector<RankRun> Train(const std::string& family,
         }
         run.trace = trainer->TakeTrace();
         run.buckets = trainer->shards().size();
-        run.weights.resize(trainer->weights().bytes());
-        EXPECT_OK(trainer->Download(trainer->weights(), run.weights.data()));
+        for (const Tensor& weights : trainer->ReplicatedWeights()) {
+          run.weights.resize(run.weights.size() + weights.bytes());
+          EXPECT_OK(
+              trainer->Download(weights, &run.weights.end()[-weights.bytes()]));
+        }
       });
   return runs;
 }
@@ -127,7 +130,8 @@ void ExpectToFollow(const std::vector<RankRun>& runs, const RankRun& want,
 class StepLoop : public testing::TestWithParam<std::string> {};
 
 INSTANTIATE_TEST_SUITE_P(Sharding, StepLoop,
-                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS"),
+                         testing::Values("NONE", "OPTIMIZER", "GRADIENTS",
+                                         "WEIGHTS"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(StepLoop, EveryLayoutFollowsOneWorker) {

@@ -1,13 +1,10 @@
 #include "base/file.h"
 #include "base/json.h"
-#include "comm/gloo_communicator.h"
-#include "kernels/cpu/cpu_device.h"
-#include "tests/worker/local_rendezvous.h"
+#include "model/safetensors.h"
 #include "tests/worker/tiny_job.h"
-#include "worker/checkpoint/hf_export.h"
-#include "worker/checkpoint/hf_weights.h"
-#include "worker/checkpoint/output_folder.h"
-#include "worker/checkpoint/safetensors.h"
+#include "worker/storage/hugging_face/hf_export.h"
+#include "worker/storage/hugging_face/hf_weights.h"
+#include "worker/storage/output_folder.h"
 
 namespace lockstep {
 namespace {
@@ -86,14 +83,8 @@ TEST(HfExport, ShardedFilesHoldWhatTransformersWrote) {
     const v1::ResolvedJob job = TinyJob(family, "");
     const HfWeights original =
         ValueOf(OpenHfWeights(job.spec().model().path(), job.shape()));
-    const auto device = CreateCpuDevice({});
-    LocalRendezvous rendezvous;
-    const auto communicator = ValueOf(ConnectGloo({}, rendezvous));
-    const auto trainer = ValueOf(
-        Trainer::Create(job, *device, *communicator, [] { return false; }));
-    ASSERT_OK(trainer->Load({.master = original.source}, {}));
-    ASSERT_OK(ExportModel(*trainer, job, {}, {.max_file_bytes = 20'000},
-                          folder.path()));
+    ASSERT_OK(ExportModel({.trained = original.source}, job, {},
+                          {.max_file_bytes = 20'000}, folder.path()));
 
     const Json index =
         ValueOf(ReadJsonObject(folder.Path("model.safetensors.index.json")));

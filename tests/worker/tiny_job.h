@@ -2,8 +2,8 @@
 
 #include <google/protobuf/text_format.h>
 
-#include "config/fit.h"
 #include "config/resolve.h"
+#include "plan/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

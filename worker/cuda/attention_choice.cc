@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/stopwatch.h"
-#include "config/memory_plan.h"
 #include "config/spec_fields.h"
+#include "plan/workload.h"
 #include "worker/cuda/attention_contest.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/stopwatch.h"
-#include "config/memory_plan.h"
+#include "plan/memory_plan.h"
 #include "worker/self_test.h"
 
 namespace lockstep {
@@ -16,9 +16,7 @@ absl::StatusOr<int64_t> SpareBytes(const v1::ResolvedJob& job,
   constexpr int64_t kLeastBytes = int64_t{512} << 20;
   constexpr int64_t kNcclAndGraphBytes = int64_t{2} << 30;
   ASSIGN_OR_RETURN(int64_t bytes, device.FreeBytes());
-  for (const PlannedBuffer& buffer :
-       PlanMemory(job.shape(), WorkloadOf(job.spec())))
-    bytes -= buffer.bytes();
+  bytes -= MemoryPlan(ModelDescription(job), WorkloadOf(job.spec())).bytes();
   return std::max(kLeastBytes, bytes - kNcclAndGraphBytes);
 }
 

@@ -4,8 +4,8 @@
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "kernels/cuda/trial_bench.h"
-#include "worker/dry_run.h"
-#include "worker/trainer.h"
+#include "worker/engine/dry_run.h"
+#include "worker/engine/trainer.h"
 
 namespace lockstep {
 namespace {
@@ -41,9 +41,15 @@ absl::StatusOr<std::vector<StepMatMul>> MatMulsOf(const v1::ResolvedJob& job) {
   std::vector<StepMatMul> matmuls;
   DryRunDevice device(
       [&] { return std::make_unique<MatMulRecorder>(matmuls); });
-  AbsentPeers peers(0, job.spec().resources().workers());
-  RETURN_IF_ERROR(
-      Trainer::Create(job, device, peers, [] { return false; }).status());
+  const Workload work = WorkloadOf(job.spec());
+  AbsentPeers peers(0, work.workers);
+  AbsentPeers group(0, work.shard_group);
+  AbsentPeers replicas(0, work.replicas());
+  RETURN_IF_ERROR(Trainer::Create(
+                      job, device, peers, [] { return false; },
+                      work.has_shard_groups() ? ShardGroups{&group, &replicas}
+                                              : ShardGroups{})
+                      .status());
   return matmuls;
 }
 

@@ -1,0 +1,108 @@
+// The one description of a model: each layer's parameters, the activations that
+// it needs, and its operations. The plan, the engine, checkpoints and exports
+// all read it. N is tokens, and a null parameter is one that the model lacks.
+#pragma once
+
+#include <vector>
+
+#include "model/inventory.h"
+
+namespace lockstep {
+
+struct LinearLayer {
+  const Parameter* weight = nullptr;
+  const Parameter* bias = nullptr;
+};
+
+struct NormLayer {
+  const Parameter* gain = nullptr;
+  const Parameter* bias = nullptr;
+  BufferId stats;
+};
+
+struct AttentionLayer {
+  LinearLayer qkv;
+  NormLayer q_norm;
+  NormLayer k_norm;
+  LinearLayer out;
+  // The columns of `projected` that hold queries, keys and values.
+  Range q, k, v;
+  int64_t window = 0;
+
+  BufferId input;
+  BufferId projected;
+  BufferId normed_qk;  // Only with query and key norms.
+  BufferId attended;
+  BufferId log_sum_exp;
+  BufferId d_attended;
+  BufferId d_projected;
+  BufferId workspace;
+};
+
+struct MlpLayer {
+  LinearLayer in;  // For SwiGLU, the gate and then the rest.
+  LinearLayer out;
+
+  BufferId input;
+  BufferId hidden;  // Backward replaces it by its gradient.
+  BufferId activated;
+  BufferId d_activated;
+};
+
+struct TransformerBlock {
+  NormLayer attention_norm;
+  AttentionLayer attention;
+  NormLayer mlp_norm;
+  MlpLayer mlp;
+  // The residual stream as it enters, and after attention.
+  BufferId input;
+  BufferId middle;
+};
+
+// Operations for one token, in the matmuls and attention that run.
+struct Flops {
+  double forward = 0;
+  double backward = 0;
+};
+
+struct ModelDescription {
+  // `spec` must be resolved. By default everything trains.
+  explicit ModelDescription(const v1::ModelShape& model_shape,
+                            const v1::ModelSpec& spec = {});
+  explicit ModelDescription(const v1::ResolvedJob& job)
+      : ModelDescription(job.shape(), job.spec().model()) {}
+  // For a model that only runs.
+  static ModelDescription Frozen(const v1::ModelShape& shape);
+
+  const std::deque<Parameter>& parameters() const {
+    return inventory.parameters();
+  }
+  // The model's own, as transformers counts them.
+  int64_t ParameterCount() const;
+  int64_t TrainedParameterCount() const;
+  bool TrainsEmbeddings() const;
+
+  // Backward leaves out recomputation.
+  Flops BlockFlops(int block, int64_t sequence_length) const;
+  Flops HeadFlops() const;
+
+  v1::ModelShape shape;
+  Inventory inventory;
+
+  const Parameter* tokens = nullptr;
+  const Parameter* positions = nullptr;
+  std::vector<TransformerBlock> blocks;
+  NormLayer final_norm;
+  LinearLayer head;
+  // Backward stops here, since nothing before it trains.
+  int first_backward_block = 0;
+
+  BufferId branch;  // What attention or the MLP adds to the residual stream.
+  BufferId final_input;
+  BufferId final_normed;
+  BufferId d_residual;
+  BufferId d_branch;  // d_residual, rounded for the matmuls that read it.
+  BufferId d_normed;
+};
+
+}  // namespace lockstep

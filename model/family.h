@@ -1,0 +1,53 @@
+// A family is data: how its config.json is read, and what transformers calls
+// its modules. Each has a file in families/.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/config_keys.h"
+#include "model/hf_config.h"
+
+namespace lockstep {
+
+struct ModuleNames {
+  std::string body;  // Comes before every name but the head's.
+  std::string tokens;
+  std::string positions;
+  std::string blocks;
+  std::string final_norm;
+  // The rest are within a block. Lockstep fuses the modules of one list.
+  std::string attention_norm;
+  std::vector<std::string> qkv;
+  std::string q_norm;
+  std::string k_norm;
+  std::string attention_out;
+  std::string mlp_norm;
+  std::vector<std::string> mlp_in;
+  std::string mlp_out;
+};
+
+struct Family {
+  std::string model_type;
+  std::string architecture;
+  // Fills in all but the shape's family and initializer_range.
+  void (*read_config)(const ConfigKeys& keys, ModelConfig& config) = nullptr;
+  ModuleNames modules;
+  // The blocks' matrices are stored [inputs, outputs].
+  bool stores_transposed = false;
+  // Layers that add to the residual stream start smaller by √(2 · layers).
+  bool shrinks_residual_layers = false;
+};
+
+Family Gpt2Family();
+Family LlamaFamily();
+Family MistralFamily();
+Family Qwen2Family();
+Family Qwen3Family();
+
+const std::vector<Family>& Families();
+
+// Null if there is none of that model_type.
+const Family* FindFamily(const std::string& model_type);
+
+}  // namespace lockstep

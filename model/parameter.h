@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/arithmetic.h"
+
+namespace lockstep {
+
+enum class ParameterRole : uint8_t {
+  kLinear,   // [outputs, inputs]
+  kAdapter,  // LoRA's A or B.
+  kTable,    // Embeddings, looked up by row.
+  kGain,
+  kBias,
+};
+
+enum class Storage : uint8_t {
+  kTrainable,
+  kFrozen,  // In the job's precision, with no gradient or optimizer state.
+  kNf4,     // The same, in 4 bits.
+};
+
+// The values of a model that starts from nothing.
+struct Initializer {
+  enum class Kind : uint8_t { kConstant, kNormal, kUniform };
+
+  Kind kind = Kind::kConstant;
+  double scale = 0;  // The constant, the deviation, or the bound.
+  int64_t zero_row = -1;
+};
+
+struct Parameter;
+
+// A trained rectangle of a frozen parameter. It is a parameter of its own, and
+// is copied into place before the frozen one is used.
+struct Overlay {
+  const Parameter* parameter = nullptr;
+  Range rows;
+  Range cols;
+};
+
+// A vector is one row.
+struct Parameter {
+  int64_t size() const { return rows * cols; }
+  bool is_vector() const {
+    return role == ParameterRole::kGain || role == ParameterRole::kBias;
+  }
+  // Whether backward finishes its gradient in one stretch. Vectors and tables
+  // count as finished only when the whole pass is.
+  bool has_transient_gradient() const {
+    return role == ParameterRole::kLinear || role == ParameterRole::kAdapter;
+  }
+  // Whether some of it trains.
+  bool needs_gradient() const {
+    return storage == Storage::kTrainable || !overlays.empty();
+  }
+
+  // Checkpoints store it under this name: "blocks.3.qkv.weight".
+  std::string name;
+  ParameterRole role = ParameterRole::kLinear;
+  Storage storage = Storage::kTrainable;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  // The vocabulary's rows are padded with zeros that never get a gradient.
+  int64_t padded_rows = 0;
+  bool has_row_for_each_token = false;
+  // A matmul writes all of its gradient. Not so a table that is only looked up.
+  bool is_multiplied = false;
+  Initializer initializer;
+
+  int index = 0;   // In the description's list.
+  int block = -1;  // -1 outside the blocks.
+  int stage = 0;   // Its layer's place in the forward pass.
+
+  // The elements of each of transformers' tensors that it fuses.
+  std::vector<Range> parts;
+  std::vector<Overlay> overlays;
+  // LoRA widens a matrix W by so many rows and columns, to [[W, B], [A, 0]].
+  int64_t margin = 0;
+  float adapter_scale = 1;
+  // For an overlay that replaces some of a frozen parameter's own elements.
+  const Parameter* slice_of = nullptr;
+  int64_t slice_begin = 0;
+};
+
+// Of a matrix with a margin. Its rows stay as aligned as they were without.
+constexpr int64_t StrideOf(int64_t cols, int64_t margin) {
+  return cols + RoundUp(margin, 64);
+}
+
+// One of transformers' or PEFT's tensors, and its place in our parameter.
+struct HfTensor {
+  // As the file has it.
+  std::vector<int64_t> Shape() const {
+    if (parameter->is_vector()) return {elements.size()};
+    const int64_t rows = elements.size() / parameter->cols;
+    return transposed ? std::vector{parameter->cols, rows}
+                      : std::vector{rows, parameter->cols};
+  }
+
+  std::string name;
+  const Parameter* parameter = nullptr;
+  Range elements;
+  bool transposed = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,175 @@
+#include "model/peft.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/file.h"
+#include "model/description.h"
+#include "model/family.h"
+#include "model/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+
+// Their last words, such as q_proj, if those name no other module.
+std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
+                                      const std::vector<std::string>& all) {
+  const auto last_word = [](const std::string& name) {
+    return name.substr(name.rfind('.') + 1);
+  };
+  std::set<std::string> words;
+  for (const std::string& module : adapted) words.insert(last_word(module));
+  const auto named = std::ranges::count_if(all, [&](const std::string& module) {
+    return words.contains(last_word(module));
+  });
+  return named == std::ssize(adapted)
+             ? words
+             : std::set(adapted.begin(), adapted.end());
+}
+
+// An option that is off is null, false, empty or "none". So one that a later
+// PEFT adds is refused only if it is used.
+void RefuseOtherOptions(const Json& config, const ConfigKeys& keys) {
+  const std::set<std::string> understood = {
+      "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "lora_dropout",
+      "init_lora_weights", "trainable_token_indices",
+      // The tensors show the outcome of these.
+      "target_modules", "exclude_modules", "layers_to_transform",
+      "layers_pattern", "fan_in_fan_out", "ensure_weight_tying",
+      // These are notes, or settings of an option that is off.
+      "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
+      "peft_version", "megatron_core", "qalora_group_size", "runtime_config",
+      "eva_config"};
+  for (const auto& [key, value] : config.items()) {
+    if (!understood.contains(key) && !value.empty() && value != false &&
+        value != "none")
+      keys.Refuse(key,
+                  "Lockstep has only plain LoRA and rsLoRA. Merge the adapter "
+                  "with PEFT, and train from that model");
+  }
+  const Json& start = keys["init_lora_weights"];
+  if (start.is_string() && start != "gaussian" && start != "eva" &&
+      start != "orthogonal")
+    keys.Refuse("init_lora_weights",
+                "that changes the base model too. Convert the adapter to plain "
+                "LoRA with PEFT");
+}
+
+std::vector<int64_t> ReadTrainedTokens(const ConfigKeys& keys) {
+  constexpr const char* kKey = "trainable_token_indices";
+  // It is one list, or one for each table.
+  const Json& list = keys[kKey].is_object() && !keys[kKey].empty()
+                         ? keys[kKey].front()
+                         : keys[kKey];
+  std::vector<int64_t> ids;
+  for (const Json& id : list) {
+    if (id.is_number_integer()) ids.push_back(id);
+  }
+  const bool alike = !keys[kKey].is_object() ||
+                     std::ranges::all_of(keys[kKey], [&](const Json& other) {
+                       return other == list;
+                     });
+  if (!alike || ids.size() != list.size())
+    keys.Refuse(kKey, "it must list the same token ids for every table");
+  return ids;
+}
+
+}  // namespace
+
+std::string PeftTensorName(const std::string& module, std::string_view suffix) {
+  return fmt::format("{}{}{}", kPeftPrefix, module, suffix);
+}
+
+bool MatchesTarget(const std::string& target, const std::string& module) {
+  return target == kAllLinear || target == module ||
+         (module.size() > target.size() && module.ends_with(target) &&
+          module[module.size() - target.size() - 1] == '.');
+}
+
+bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module) {
+  return std::ranges::any_of(lora.targets(), [&](const std::string& target) {
+    return MatchesTarget(target, module);
+  });
+}
+
+absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
+                                            const v1::ModelShape& shape) {
+  for (const char* name : {kPeftConfigName, kPeftWeightsName}) {
+    if (PathExists(JoinPath(folder, name))) continue;
+    return InvalidArgument(
+        "{} holds no {}. Name a folder that PEFT's save_pretrained or Lockstep "
+        "wrote.",
+        folder, name);
+  }
+  const std::string path = JoinPath(folder, kPeftConfigName);
+  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(path));
+  absl::Status status;
+  const ConfigKeys keys(config, status);
+  keys.RequireDefault("peft_type", "LORA");
+  keys.RequireDefault("task_type", "CAUSAL_LM");
+  RefuseOtherOptions(config, keys);
+  PeftAdapter adapter{.trained_tokens = ReadTrainedTokens(keys),
+                      .asks_for_dropout = keys.Number("lora_dropout", 0) > 0};
+  adapter.lora.set_rank(keys.Integer("r", 8, 1, kMaxLoraRank));
+  adapter.lora.set_alpha(
+      keys["lora_alpha"].is_null() ? 8 : keys.Positive("lora_alpha"));
+  adapter.lora.set_rslora(keys.Flag("use_rslora", false));
+  RETURN_IF_ERROR(WithContext(path, status));
+
+  ASSIGN_OR_RETURN(const SafetensorsFile weights,
+                   SafetensorsFile::Open(JoinPath(folder, kPeftWeightsName)));
+  const ModelDescription base(shape);
+  std::vector<std::string> adapted;
+  for (const std::string& module : base.inventory.linear_modules()) {
+    if (weights.tensors.contains(PeftTensorName(module, kPeftA)))
+      adapted.push_back(module);
+  }
+  if (adapted.empty()) {
+    return InvalidArgument(
+        "{} has no adapter for any layer of this model. Use the model that it "
+        "was trained on.",
+        weights.file.path());
+  }
+  for (const std::string& target :
+       ShortestTargets(adapted, base.inventory.linear_modules()))
+    adapter.lora.add_targets(target);
+  return adapter;
+}
+
+std::string PeftConfigOf(const ModelDescription& model,
+                         const v1::ModelSpec& spec) {
+  const Inventory& inventory = model.inventory;
+  const std::string& hub = spec.hub();
+  const size_t at = hub.find('@');
+  Json config = {
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", hub.substr(0, at) + spec.path()},
+      {"revision", at == std::string::npos ? Json() : Json(hub.substr(at + 1))},
+      {"inference_mode", true},
+      {"r", spec.lora().rank()},
+      {"lora_alpha", spec.lora().alpha()},
+      {"lora_dropout", 0.0},
+      {"use_rslora", spec.lora().rslora()},
+      {"bias", "none"},
+      {"fan_in_fan_out", FindFamily(model.shape.family())->stores_transposed},
+      {"target_modules", ShortestTargets(inventory.adapted_modules(),
+                                         inventory.linear_modules())}};
+  // Some readers want a whole number.
+  if (const auto whole = static_cast<int64_t>(spec.lora().alpha());
+      config["lora_alpha"] == whole)
+    config["lora_alpha"] = whole;
+  if (model.shape.has_added_tokens()) {
+    std::vector<int> ids(model.shape.added_tokens().count());
+    std::iota(ids.begin(), ids.end(), model.shape.added_tokens().first_id());
+    Json& tables = config["trainable_token_indices"];
+    tables[FindFamily(model.shape.family())->modules.tokens] = ids;
+    if (!model.shape.tied_head()) tables["lm_head"] = ids;
+  }
+  return config.dump(2) + "\n";
+}
+
+}  // namespace lockstep

@@ -1,0 +1,80 @@
+#include "model/presets.h"
+
+#include <array>
+
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+struct Preset {
+  std::string_view name;
+  std::string_view config;
+};
+
+constexpr std::array kPresets = {
+    Preset{"tiny", R"({
+      "model_type": "llama", "vocab_size": 256, "max_position_embeddings": 1024,
+      "num_hidden_layers": 3, "hidden_size": 96, "intermediate_size": 256,
+      "num_attention_heads": 3, "tie_word_embeddings": true,
+      "bos_token_id": 0, "eos_token_id": 0})"},
+    Preset{"gpt2-124m", R"({
+      "model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024,
+      "n_layer": 12, "n_embd": 768, "n_head": 12,
+      "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0})"},
+    Preset{"smollm2-135m", R"({
+      "model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192,
+      "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
+      "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5,
+      "rope_theta": 100000, "tie_word_embeddings": true,
+      "initializer_range": 0.041666666666666664,
+      "bos_token_id": 0, "eos_token_id": 0})"},
+    Preset{"qwen2.5-1.5b", R"({
+      "model_type": "qwen2", "vocab_size": 151936,
+      "max_position_embeddings": 32768, "num_hidden_layers": 28,
+      "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12,
+      "num_key_value_heads": 2, "rope_theta": 1000000,
+      "tie_word_embeddings": true})"},
+    Preset{"qwen2.5-7b", R"({
+      "model_type": "qwen2", "vocab_size": 152064,
+      "max_position_embeddings": 32768, "num_hidden_layers": 28,
+      "hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28,
+      "num_key_value_heads": 4, "rope_theta": 1000000})"},
+    Preset{"llama-7b", R"({
+      "model_type": "llama", "vocab_size": 32000,
+      "max_position_embeddings": 4096, "num_hidden_layers": 32,
+      "hidden_size": 4096, "intermediate_size": 11008,
+      "num_attention_heads": 32, "rms_norm_eps": 1e-5})"},
+    Preset{"llama3-8b", R"({
+      "model_type": "llama", "vocab_size": 128256,
+      "max_position_embeddings": 8192, "num_hidden_layers": 32,
+      "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 500000,
+      "num_attention_heads": 32, "num_key_value_heads": 8,
+      "rms_norm_eps": 1e-5})"},
+    Preset{"llama-13b", R"({
+      "model_type": "llama", "vocab_size": 32000,
+      "max_position_embeddings": 4096, "num_hidden_layers": 40,
+      "hidden_size": 5120, "intermediate_size": 13824,
+      "num_attention_heads": 40, "rms_norm_eps": 1e-5})"},
+    Preset{"llama3-70b", R"({
+      "model_type": "llama", "vocab_size": 128256,
+      "max_position_embeddings": 8192, "num_hidden_layers": 80,
+      "hidden_size": 8192, "intermediate_size": 28672, "rope_theta": 500000,
+      "num_attention_heads": 64, "num_key_value_heads": 8,
+      "rms_norm_eps": 1e-5})"},
+};
+
+}  // namespace
+
+absl::StatusOr<ModelConfig> PresetConfig(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Preset& preset : kPresets) {
+    if (names.emplace_back(preset.name) == name) {
+      return ParseModelConfig(std::string(preset.config), name);
+    }
+  }
+  return InvalidArgument("there is no preset \"{}\". Use {}.", name,
+                         ListAlternatives(names));
+}
+
+}  // namespace lockstep

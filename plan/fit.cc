@@ -1,0 +1,105 @@
+#include "plan/fit.h"
+
+#include <cmath>
+
+#include "base/units.h"
+#include "plan/layout_choice.h"
+#include "plan/remedy.h"
+
+namespace lockstep {
+namespace {
+
+// Loading and exporting take a few pieces of a tensor at a time, never a model.
+double HostBytes(const v1::JobSpec& spec, const MemoryPlan& memory,
+                 const Hardware& hardware) {
+  constexpr double kCudaProcessBytes = 2 * 0x1p30;
+  const v1::CheckpointSpec& when = spec.checkpoint();
+  const bool saves_while_training =
+      when.every_minutes() > 0 ||
+      (when.every_steps() > 0 &&
+       (spec.training().has_epochs() ||
+        when.every_steps() < spec.training().steps()));
+  double checkpoint_bytes = 0;
+  for (const BucketBuffers& buffers : memory.buckets) {
+    const int64_t tensors = 1 + std::ssize(buffers.moments);
+    checkpoint_bytes +=
+        static_cast<double>(tensors * buffers.bucket.extent.size() *
+                            SizeOf(buffers.gradients.dtype));
+  }
+  return (hardware.shared ? 0 : kCudaProcessBytes) +
+         (saves_while_training ? checkpoint_bytes / spec.resources().workers()
+                               : 0);
+}
+
+void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
+                 const Hardware& hardware, v1::Plan& plan) {
+  const MemoryPlan buffers(model, WorkloadOf(spec));
+  const auto bytes = [&](MemoryPart part) {
+    return static_cast<double>(buffers.BytesOf(part));
+  };
+  v1::Plan::Memory& memory = *plan.mutable_memory();
+  memory.set_weights(bytes(MemoryPart::kWeights));
+  memory.set_gradients(bytes(MemoryPart::kGradients));
+  memory.set_optimizer(bytes(MemoryPart::kOptimizer));
+  memory.set_activations(bytes(MemoryPart::kActivations));
+  memory.set_logits(bytes(MemoryPart::kLogits));
+  memory.set_runtime(hardware.runtime_bytes);
+  plan.set_bytes_per_worker(static_cast<double>(buffers.bytes()) +
+                            hardware.runtime_bytes);
+  plan.set_available_bytes_per_worker(
+      AvailableBytes(hardware, spec.resources().workers()));
+  plan.set_host_bytes_per_worker(HostBytes(spec, buffers, hardware));
+}
+
+void EstimateSpeed(const ModelDescription& model, const v1::JobSpec& spec,
+                   const Hardware& hardware, v1::Plan& plan) {
+  const Workload work = WorkloadOf(spec);
+  const StepSpeeds speeds = AssumedSpeeds(model, work, hardware);
+  plan.set_assumed_flops(AssumedFlops(hardware, work));
+  plan.set_assumed_link_bytes_per_second(speeds.all.bytes_per_second);
+  *plan.mutable_with_overlap() = EstimateStep(model, work, true, speeds);
+  *plan.mutable_without_overlap() = EstimateStep(model, work, false, speeds);
+  plan.set_estimated_step_seconds(
+      (spec.tuning().overlap() ? plan.with_overlap() : plan.without_overlap())
+          .step_seconds());
+}
+
+}  // namespace
+
+v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
+  v1::JobSpec& spec = *job.mutable_spec();
+  if (!hardware.shared)
+    spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_CUDA);
+  const v1::JobSpec given = spec;
+  const ModelDescription model(job);
+  v1::Plan plan;
+  plan.set_fits(ChooseLayout(model, spec, hardware));
+  const Workload work = WorkloadOf(spec);
+  CountMemory(model, spec, hardware, plan);
+  plan.set_parameters(static_cast<double>(model.ParameterCount()));
+  plan.set_trained_parameters(
+      static_cast<double>(model.TrainedParameterCount()));
+  plan.set_hardware(hardware.name);
+  plan.set_workers(work.workers);
+  plan.set_micro_batch_size(spec.training().micro_batch_size());
+  plan.set_sharding(spec.tuning().sharding());
+  plan.set_shard_group(work.shard_group);
+  plan.set_recompute(spec.tuning().recompute());
+  plan.set_tokens_per_step(static_cast<double>(
+      spec.training().global_batch_size() * work.sequence_length));
+  const StepFlops flops(model, work);
+  plan.set_flops_per_step(plan.tokens_per_step() *
+                          (flops.forward() + flops.backward()));
+  plan.set_wire_bytes_per_step(WireBytesPerStep(model, work));
+  EstimateSpeed(model, spec, hardware, plan);
+  if (!plan.fits()) {
+    plan.set_advice(fmt::format(
+        "The job does not fit in memory: each worker needs {} and has {}. {}",
+        FormatBytes(std::llround(plan.bytes_per_worker())),
+        FormatBytes(std::llround(plan.available_bytes_per_worker())),
+        Remedy(job.shape(), given, hardware)));
+  }
+  return plan;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+// Choosing the micro-batch size, sharding and recomputation, by memory and by
+// the model of a step.
+#pragma once
+
+#include "plan/hardware.h"
+#include "plan/step_model.h"
+
+namespace lockstep {
+
+// What one worker may take of its device, its runtime included.
+double AvailableBytes(const Hardware& hardware, int workers);
+
+// A worker's, from the hardware's nominal speeds or those that were measured.
+double AssumedFlops(const Hardware& hardware, const Workload& work);
+StepSpeeds AssumedSpeeds(const ModelDescription& model, const Workload& work,
+                         const Hardware& hardware);
+
+// Settles what `spec` leaves open, with the fastest layout that fits. If none
+// does, it returns false and leaves the smallest.
+bool ChooseLayout(const ModelDescription& model, v1::JobSpec& spec,
+                  const Hardware& hardware);
+
+}  // namespace lockstep

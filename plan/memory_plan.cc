@@ -1,0 +1,177 @@
+#include "plan/memory_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace lockstep {
+namespace {
+
+// The classifier takes as many tokens at once as have this many logits. Each
+// chunk reads the whole classifier and its gradient, so fewer would be slower.
+constexpr int64_t kLogitsPerChunk = int64_t{1} << 25;
+// A GPU needs thousands of tokens for that reading to hide behind the products.
+constexpr int64_t kLogitsPerGpuChunk = int64_t{1} << 30;
+
+int64_t ClassifierChunks(int64_t tokens, int64_t vocab, bool on_gpu) {
+  const int64_t logits = on_gpu ? kLogitsPerGpuChunk : kLogitsPerChunk;
+  const int64_t chunks = CeilDiv(tokens, std::max<int64_t>(1, logits / vocab));
+  // A power of two keeps the usual batches in whole Tensor Core tiles.
+  return on_gpu ? static_cast<int64_t>(std::bit_ceil<uint64_t>(chunks))
+                : chunks;
+}
+
+// Whether its block needs a copy of its own.
+bool IsKept(const TokenBuffer& buffer, const ModelDescription& model,
+            const Workload& work) {
+  using Keep = TokenBuffer::Keep;
+  if (buffer.block < 0) return true;
+  if (buffer.block < model.first_backward_block || buffer.keep == Keep::kNever)
+    return false;
+  if (buffer.keep == Keep::kAlways) return true;
+  return !work.recompute &&
+         (buffer.keep != Keep::kOnGpu || work.keeps_mlp_activations());
+}
+
+}  // namespace
+
+MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
+    : trained(ParameterLayout::OfTrained(model, work.workers)),
+      frozen(ParameterLayout::OfFrozen(model, work.compute, work.shard_group)) {
+  AddTrained(work);
+  AddFrozen(model, work);
+  AddTokenBuffers(model, work);
+
+  constexpr MemoryPart kPart = MemoryPart::kActivations;
+  const int64_t tokens = work.micro_batch_size * work.sequence_length;
+  const int64_t vocab = model.head.weight->padded_rows;
+  logits =
+      Add(MemoryPart::kLogits, work.compute,
+          CeilDiv(tokens, ClassifierChunks(tokens, vocab, work.on_gpu)), vocab);
+  losses = Add(kPart, work.fp32(), 1, tokens);
+  if (model.shape.has_rope())
+    rope_table =
+        Add(kPart, work.fp32(), work.sequence_length, model.shape.head_size());
+  for (Buffer* scalars : {&totals, &step_inputs, &update_state})
+    *scalars = Add(kPart, DType::kF64, 1, 16);
+  exchange = Add(kPart, DType::kF64, work.workers, 8);
+  batch = Add(kPart, DType::kI32, 3, work.batch_size * work.sequence_length);
+  if (work.shard_weights)
+    idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
+}
+
+int64_t MemoryPlan::BytesOf(MemoryPart part) const {
+  return bytes_by_part_.contains(part) ? bytes_by_part_.at(part) : 0;
+}
+
+Buffer MemoryPlan::Add(MemoryPart part, DType dtype, int64_t rows,
+                       int64_t cols) {
+  if (rows * cols == 0) return {};
+  const Buffer buffer{bytes_, dtype, rows, cols, cols};
+  const int64_t bytes = RoundUp(rows * cols * SizeOf(dtype), 256);
+  bytes_ += bytes;
+  bytes_by_part_[part] += bytes;
+  return buffer;
+}
+
+void MemoryPlan::AddTrained(const Workload& work) {
+  const std::vector<Bucket> planned = PlanBuckets(trained, work);
+  const std::vector<RingSlot> slots =
+      work.shard_gradients ? PlanRing(planned) : std::vector<RingSlot>();
+  int64_t largest_in_ring = 0;
+  for (size_t i = 0; i < slots.size(); ++i)
+    largest_in_ring = std::max(largest_in_ring, planned[i].extent.size());
+  const Buffer ring =
+      Add(MemoryPart::kGradients, work.StateType(/*is_vector=*/false), 2,
+          largest_in_ring);
+  int64_t largest_narrowed = 0;
+  for (const Bucket& bucket : planned) {
+    const size_t index = buckets.size();
+    const int64_t size = bucket.extent.size();
+    const int64_t shard = size / work.shard_group;
+    const DType state = work.StateType(bucket.holds_vectors);
+    BucketBuffers& buffers =
+        buckets.emplace_back(BucketBuffers{.bucket = bucket});
+    buffers.weights = Add(MemoryPart::kWeights, work.compute, 1,
+                          bucket.fetched_with >= 0 ? shard : size);
+    if (state != work.compute)
+      buffers.master = Add(MemoryPart::kOptimizer, state, 1, shard);
+    for (Buffer& moment : buffers.moments)
+      moment = Add(MemoryPart::kOptimizer, state, 1, shard);
+    if (index < slots.size()) {
+      buffers.gradients = {
+          ring.offset + slots[index].first_element * SizeOf(state), state, 1,
+          size, size};
+      buffers.follows = slots[index].follows;
+    } else {
+      buffers.gradients = Add(MemoryPart::kGradients, state, 1, size);
+    }
+    if (work.shard_gradients)
+      buffers.gradient_shard = Add(MemoryPart::kGradients, state, 1, shard);
+    if (work.narrow_gradients && state != DType::kBF16)
+      largest_narrowed = std::max(largest_narrowed, size);
+  }
+  narrow_gradients =
+      Add(MemoryPart::kGradients, DType::kBF16, 1, largest_narrowed);
+}
+
+void MemoryPlan::AddFrozen(const ModelDescription& model,
+                           const Workload& work) {
+  constexpr MemoryPart kPart = MemoryPart::kWeights;
+  int64_t resident = frozen.size();
+  int64_t largest_block = 0;
+  for (int block = 0; work.shard_weights && block < model.shape.layers();
+       ++block) {
+    const int64_t bytes = frozen.ExtentOfBlock(block).size();
+    frozen_shards.push_back(
+        Add(kPart, DType::kU8, 1, bytes / work.shard_group));
+    resident -= bytes;
+    largest_block =
+        std::max(largest_block, bytes + trained.ExtentOfBlock(block).size() *
+                                            SizeOf(work.compute));
+  }
+  frozen_weights = Add(kPart, DType::kU8, 1, resident);
+  fetched_blocks = Add(kPart, DType::kU8, 2, largest_block);
+  int64_t largest_quantized = 0;
+  for (const Parameter* parameter : frozen.parameters()) {
+    if (parameter->storage == Storage::kNf4)
+      largest_quantized =
+          std::max(largest_quantized, ElementsWithMargin(*parameter));
+  }
+  dequantized = Add(kPart, work.compute, 1, largest_quantized);
+}
+
+// The blocks that do not keep their n-th buffer share one, of the largest size.
+void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
+                                 const Workload& work) {
+  const int64_t tokens = work.micro_batch_size * work.sequence_length;
+  std::map<int, int> count_by_block;
+  std::map<int, std::vector<size_t>> sharers_by_place;
+  for (const TokenBuffer& wanted : model.inventory.buffers()) {
+    const int place = count_by_block[wanted.block]++;
+    Buffer& buffer = token_buffers_.emplace_back(
+        Buffer{.dtype = wanted.type == TokenBuffer::Type::kFp32 ? work.fp32()
+                                                                : work.compute,
+               .rows = tokens,
+               .cols = wanted.cols,
+               .stride = StrideOf(wanted.cols, wanted.margin)});
+    if (wanted.only_for_backward && buckets.empty()) continue;
+    if (IsKept(wanted, model, work)) {
+      buffer.offset =
+          Add(MemoryPart::kActivations, buffer.dtype, tokens, buffer.stride)
+              .offset;
+    } else {
+      sharers_by_place[place].push_back(token_buffers_.size() - 1);
+    }
+  }
+  for (const auto& [place, sharers] : sharers_by_place) {
+    int64_t row_bytes = 0;
+    for (const size_t i : sharers)
+      row_bytes = std::max(row_bytes, token_buffers_[i].stride *
+                                          SizeOf(token_buffers_[i].dtype));
+    const Buffer shared =
+        Add(MemoryPart::kActivations, DType::kU8, tokens, row_bytes);
+    for (const size_t i : sharers) token_buffers_[i].offset = shared.offset;
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,93 @@
+// Every buffer that a worker holds on its device, known before it starts.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "plan/bucket_plan.h"
+
+namespace lockstep {
+
+enum class MemoryPart : uint8_t {
+  kWeights,
+  kGradients,
+  kOptimizer,
+  kActivations,
+  kLogits
+};
+
+// A matrix in the worker's arena. The default stands for none.
+struct Buffer {
+  bool present() const { return offset >= 0; }
+
+  int64_t offset = -1;  // In bytes.
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;
+};
+
+// A rank's shard of a bucket is its 1/shard_group of it.
+struct BucketBuffers {
+  Bucket bucket;
+  Buffer weights;  // Whole; but only the shard, if they are fetched.
+  // These cover the shard. Without `master`, the weights serve.
+  Buffer master;
+  std::array<Buffer, 2> moments;
+  Buffer gradients;       // Whole.
+  Buffer gradient_shard;  // Only where gradients are sharded.
+  int follows = -1;       // As in RingSlot, if `gradients` lie in the ring.
+};
+
+// The worker's arena is cut as this says, so the two cannot drift apart.
+// Ownership: borrows the description's parameters.
+class MemoryPlan {
+ public:
+  MemoryPlan(const ModelDescription& model, const Workload& work);
+
+  int64_t bytes() const { return bytes_; }
+  int64_t BytesOf(MemoryPart part) const;
+  Buffer operator[](BufferId id) const {
+    return id.index < 0 ? Buffer() : token_buffers_[id.index];
+  }
+
+  ParameterLayout trained;
+  ParameterLayout frozen;
+
+  std::vector<BucketBuffers> buckets;
+  Buffer narrow_gradients;
+  // The start of the frozen layout, as far as it is not fetched.
+  Buffer frozen_weights;
+  // With sharded weights: each block's shard of the rest, and two rows that
+  // each hold a whole block, its frozen bytes first.
+  std::vector<Buffer> frozen_shards;
+  Buffer fetched_blocks;
+  Buffer dequantized;  // One NF4 matrix at a time.
+
+  Buffer logits;  // For one chunk of the tokens.
+  Buffer losses;
+  Buffer rope_table;
+  // Three rows: tokens, targets and positions.
+  Buffer batch;
+  Buffer idle_batch;  // For a rank with no sequence, which must still fetch.
+  // Room for the loss totals, the step's inputs and the optimizer's scalars.
+  Buffer totals;
+  Buffer step_inputs;
+  Buffer update_state;
+  Buffer
+      exchange;  // A row for each rank, through which they share small things.
+
+ private:
+  Buffer Add(MemoryPart part, DType dtype, int64_t rows, int64_t cols);
+  void AddTrained(const Workload& work);
+  void AddFrozen(const ModelDescription& model, const Workload& work);
+  void AddTokenBuffers(const ModelDescription& model, const Workload& work);
+
+  int64_t bytes_ = 0;
+  std::map<MemoryPart, int64_t> bytes_by_part_;
+  std::vector<Buffer> token_buffers_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,112 @@
+#include "plan/remedy.h"
+
+#include <optional>
+
+#include "config/adaptation.h"
+#include "config/spec_fields.h"
+#include "plan/layout_choice.h"
+
+namespace lockstep {
+namespace {
+
+struct Change {
+  v1::JobSpec spec;
+  std::string new_keys;  // As options. The keys that the job had are compared.
+};
+
+// Options that make `given` into the first of `changes` that fits.
+std::optional<std::string> FirstThatFits(const v1::ModelShape& shape,
+                                         const v1::JobSpec& given,
+                                         std::vector<Change> changes,
+                                         const Hardware& hardware) {
+  const std::map<std::string, std::string> before = Flatten(given, "");
+  for (auto& [spec, options] : changes) {
+    if (!ChooseLayout(ModelDescription(shape, spec.model()), spec, hardware))
+      continue;
+    for (const auto& [key, value] : Flatten(spec, "")) {
+      const auto old = before.find(key);
+      if (old != before.end() && old->second != value)
+        options += fmt::format(" --set {}={}", key, value);
+    }
+    if (given.tuning().has_shard_group() && !spec.tuning().has_shard_group())
+      options += " --set tuning.shard_group=null";
+    return options;
+  }
+  return std::nullopt;
+}
+
+std::vector<Change> OtherWorkerCounts(const v1::JobSpec& open,
+                                      const Hardware& hardware) {
+  std::vector<Change> changes;
+  const auto add = [&](int workers) {
+    changes.emplace_back(Change{open})
+        .spec.mutable_resources()
+        ->set_workers(workers);
+  };
+  for (int workers = 2; workers <= kMaxWorkers && !hardware.shared;
+       workers *= 2) {
+    if (workers > open.resources().workers()) add(workers);
+  }
+  for (int workers = open.resources().workers() / 2;
+       workers > 0 && hardware.shared; workers /= 2)
+    add(workers);
+  return changes;
+}
+
+// From the nearest to the job as it is.
+std::vector<Change> OtherTraining(const v1::JobSpec& open) {
+  std::vector<Change> changes;
+  const v1::ModelSpec& model = open.model();
+  if (!model.has_lora() &&
+      open.training().precision() == v1::TrainingSpec::PRECISION_BF16) {
+    v1::JobSpec& compact = changes.emplace_back(Change{open}).spec;
+    compact.mutable_optimizer()->set_state(v1::OptimizerSpec::STATE_COMPACT);
+    compact.mutable_tuning()->set_reduce_dtype(
+        v1::TuningSpec::REDUCE_DTYPE_BF16);
+  }
+  Change adapted{open};
+  if (!model.has_lora()) {
+    *adapted.spec.mutable_model()->mutable_lora() = DefaultLora();
+    adapted.new_keys =
+        fmt::format(" --set model.lora.rank={}", DefaultLora().rank());
+    changes.push_back(adapted);
+  }
+  if (model.quantize() != v1::ModelSpec::QUANTIZE_NF4) {
+    adapted.spec.mutable_model()->set_quantize(v1::ModelSpec::QUANTIZE_NF4);
+    if (model.quantize() == v1::ModelSpec::QUANTIZE_UNSPECIFIED)
+      adapted.new_keys += " --set model.quantize=nf4";
+    changes.push_back(adapted);
+  }
+  for (int length = open.data().sequence_length() / 2; length >= 128;
+       length /= 2)
+    changes.emplace_back(Change{open})
+        .spec.mutable_data()
+        ->set_sequence_length(length);
+  return changes;
+}
+
+}  // namespace
+
+std::string Remedy(const v1::ModelShape& shape, const v1::JobSpec& given,
+                   const Hardware& hardware) {
+  v1::JobSpec open = given;
+  open.mutable_training()->clear_micro_batch_size();
+  open.mutable_tuning()->clear_sharding();
+  open.mutable_tuning()->clear_shard_group();
+  open.mutable_tuning()->clear_recompute();
+  if (const auto tuned = FirstThatFits(shape, given, {{open}}, hardware))
+    return "It fits with" + *tuned;
+  const auto resized =
+      FirstThatFits(shape, given, OtherWorkerCounts(open, hardware), hardware);
+  const auto altered =
+      FirstThatFits(shape, given, OtherTraining(open), hardware);
+  constexpr const char* kWarning = "(which changes what is learned)";
+  if (resized && altered)
+    return fmt::format("It fits with{} or, on the same workers {}, with{}",
+                       *resized, kWarning, *altered);
+  if (resized) return "It fits with" + *resized;
+  if (altered) return fmt::format("It fits with{} {}", *altered, kWarning);
+  return "Use a smaller model, or workers with more memory.";
+}
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "lockstep/v1/job_spec.pb.h"
+#include "plan/hardware.h"
+
+namespace lockstep {
+
+// What to change in a job that does not fit: the least change that keeps what
+// it learns, and the least that does not but needs no more workers.
+std::string Remedy(const v1::ModelShape& shape, const v1::JobSpec& given,
+                   const Hardware& hardware);
+
+}  // namespace lockstep

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/dtype.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+// What a worker is asked to compute, apart from the model.
+struct Workload {
+  DType compute = DType::kF32;
+  bool on_gpu = false;
+  int64_t sequence_length = 0;
+  int64_t micro_batch_size = 0;
+  // This worker's most sequences in one step.
+  int64_t batch_size = 0;
+  bool recompute = false;
+  bool compact_state = false;
+  int workers = 1;
+  // Each needs the one before it.
+  bool shard_optimizer = false;
+  bool shard_gradients = false;
+  bool shard_weights = false;
+  // So many neighbouring ranks share one copy of what is sharded; 1 without.
+  int shard_group = 1;
+  int64_t bucket_bytes = 0;
+  // Whether FP32 gradients are narrowed to BF16 to travel.
+  bool narrow_gradients = false;
+
+  // On the reference back end, FP64 stands in for it.
+  DType fp32() const {
+    return compute == DType::kF64 ? DType::kF64 : DType::kF32;
+  }
+  // Of gradients and optimizer state. Vectors are too small to be worth
+  // compacting.
+  DType StateType(bool is_vector) const {
+    return compact_state && !is_vector ? compute : fp32();
+  }
+  // Micro-batches in a step.
+  int64_t passes() const { return CeilDiv(batch_size, micro_batch_size); }
+  // How many ranks hold the same shard.
+  int replicas() const { return workers / shard_group; }
+  bool has_shard_groups() const { return shard_group > 1 && replicas() > 1; }
+  // The CPU's backward makes the MLP's activations again, over their gradient,
+  // which is in its cache. For a GPU that write is one more pass over memory.
+  bool keeps_mlp_activations() const { return on_gpu; }
+};
+
+DType ComputeType(v1::TrainingSpec::Precision precision);
+
+// `spec` must be resolved and fitted.
+Workload WorkloadOf(const v1::JobSpec& spec);
+
+}  // namespace lockstep

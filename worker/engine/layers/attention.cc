@@ -1,0 +1,80 @@
+#include "worker/engine/layers/attention.h"
+
+#include <array>
+
+#include "worker/engine/layers/linear.h"
+#include "worker/engine/layers/norm.h"
+
+namespace lockstep {
+namespace {
+
+std::array<std::pair<NormLayer, Range>, 2> HeadNormsOf(
+    const AttentionLayer& layer) {
+  return {{{layer.q_norm, layer.q}, {layer.k_norm, layer.k}}};
+}
+
+Tensor QueriesAndKeys(const AttentionLayer& layer, const Pass& pass) {
+  return pass[pass.shape().qk_norm() ? layer.normed_qk : layer.projected];
+}
+
+void Rotate(const AttentionLayer& layer, Pass& pass, const Tensor& qk,
+            bool inverse) {
+  if (!pass.shape().has_rope()) return;
+  pass.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
+                         .positions = pass.batch().positions,
+                         .table = pass.arena()[pass.arena().plan().rope_table],
+                         .inverse = inverse});
+}
+
+AttentionForward AttentionOf(const AttentionLayer& layer, const Pass& pass) {
+  const Tensor qk = QueriesAndKeys(layer, pass);
+  return {.q = qk.Cols(layer.q),
+          .k = qk.Cols(layer.k),
+          .v = pass[layer.projected].Cols(layer.v),
+          .positions = pass.batch().positions,
+          .sequence_length = pass.batch().sequence_length,
+          .head_size = pass.shape().head_size(),
+          .window = layer.window,
+          .out = pass[layer.attended],
+          .log_sum_exp = pass[layer.log_sum_exp],
+          .scale = UsualAttentionScale(pass.shape().head_size())};
+}
+
+}  // namespace
+
+void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out) {
+  Forward(layer.qkv, pass, pass[layer.input], pass[layer.projected]);
+  for (const auto& [norm, cols] : HeadNormsOf(layer)) {
+    if (norm.gain == nullptr) continue;
+    Forward(norm, pass,
+            {.x = pass[layer.projected].Cols(cols),
+             .out = pass[layer.normed_qk].Cols(cols)});
+  }
+  Rotate(layer, pass, QueriesAndKeys(layer, pass), /*inverse=*/false);
+  pass.stream().Run(AttentionOf(layer, pass));
+  Forward(layer.out, pass, pass[layer.attended], out);
+}
+
+void Backward(const AttentionLayer& layer, Pass& pass, const Tensor& d_out,
+              const Tensor& d_input) {
+  const Tensor d_projected = pass[layer.d_projected];
+  Backward(layer.out, pass, pass[layer.attended], d_out,
+           pass[layer.d_attended]);
+  pass.stream().Run(AttentionBackward{.forward = AttentionOf(layer, pass),
+                                      .d_out = pass[layer.d_attended],
+                                      .d_q = d_projected.Cols(layer.q),
+                                      .d_k = d_projected.Cols(layer.k),
+                                      .d_v = d_projected.Cols(layer.v),
+                                      .workspace = pass[layer.workspace]});
+  Rotate(layer, pass, d_projected, /*inverse=*/true);
+  for (const auto& [norm, cols] : HeadNormsOf(layer)) {
+    if (norm.gain == nullptr) continue;
+    Backward(norm, pass,
+             {.x = pass[layer.projected].Cols(cols),
+              .d_out = d_projected.Cols(cols),
+              .d_x = d_projected.Cols(cols)});
+  }
+  Backward(layer.qkv, pass, pass[layer.input], d_projected, d_input);
+}
+
+}  // namespace lockstep

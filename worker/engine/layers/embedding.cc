@@ -1,0 +1,33 @@
+#include "worker/engine/layers/embedding.h"
+
+namespace lockstep {
+
+void ForwardEmbeddings(Pass& pass, const Tensor& out) {
+  pass.stream().Run(
+      EmbeddingForward{.tokens = pass.batch().tokens,
+                       .positions = pass.batch().positions,
+                       .token_table = pass.Weight(pass.model().tokens),
+                       .position_table = pass.Weight(pass.model().positions),
+                       .out = out});
+}
+
+void BackwardEmbeddings(Pass& pass, const Tensor& d_out) {
+  const ModelDescription& model = pass.model();
+  EmbeddingBackward op{.tokens = pass.batch().tokens,
+                       .positions = pass.batch().positions,
+                       .d_out = d_out,
+                       .d_token_table = pass.Gradient(model.tokens),
+                       .d_position_table = pass.Gradient(model.positions),
+                       .padding_token = model.shape.has_padding_token()
+                                            ? model.shape.padding_token()
+                                            : -1};
+  // Of a frozen table, only the added tokens' rows train.
+  if (!model.tokens->overlays.empty()) {
+    const Overlay& added = model.tokens->overlays.front();
+    op.d_token_table = pass.Gradient(added.parameter);
+    op.first_token = static_cast<int32_t>(added.rows.begin);
+  }
+  pass.stream().Run(op);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "worker/engine/arena.h"
+#include "worker/engine/micro_batch.h"
+#include "worker/engine/stores/parameter_access.h"
+
+namespace lockstep {
+
+// What layers work with while a micro-batch goes through them. Its methods only
+// queue work. Ownership: borrows all but the workload.
+class Pass {
+ public:
+  Pass(const ModelDescription& model, const Workload& work, const Arena& arena,
+       WeightAccess& weights, GradientAccess* gradients, Stream& stream)
+      : model_(model),
+        work_(work),
+        arena_(arena),
+        weights_(weights),
+        gradients_(gradients),
+        stream_(stream) {}
+
+  void Begin(const MicroBatch& batch);
+  // As WeightAccess's.
+  void EnterBlock(int block, int next);
+
+  const ModelDescription& model() const { return model_; }
+  const v1::ModelShape& shape() const { return model_.shape; }
+  const Workload& work() const { return work_; }
+  const Arena& arena() const { return arena_; }
+  const MicroBatch& batch() const { return batch_; }
+  Stream& stream() { return stream_; }
+  GradientAccess& gradients() { return *gradients_; }
+
+  // The rows that this micro-batch uses.
+  Tensor operator[](BufferId id) const {
+    return arena_[arena_.plan()[id]].Rows({0, batch_.tokens.cols});
+  }
+
+  // In the compute type, with its overlays in place and its margin. Absent for
+  // null. A block's matrix lasts only until another is asked for.
+  Tensor Weight(const Parameter* parameter);
+  // Absent for null, and for a frozen parameter.
+  Tensor Gradient(const Parameter* parameter);
+
+ private:
+  Tensor DequantizedView(const Parameter& parameter) const;
+  void Dequantize(const Parameter& parameter, const Tensor& bytes);
+
+  const ModelDescription& model_;
+  const Workload work_;
+  const Arena& arena_;
+  WeightAccess& weights_;
+  GradientAccess* gradients_;
+  Stream& stream_;
+  MicroBatch batch_;
+  const Parameter* last_assembled_ = nullptr;
+};
+
+}  // namespace lockstep

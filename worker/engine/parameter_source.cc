@@ -1,0 +1,110 @@
+#include "worker/engine/parameter_source.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "base/checksum.h"
+#include "base/random.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<std::vector<float>> MeanOfRows(const ParameterSource& source,
+                                              const Parameter& table,
+                                              int64_t rows) {
+  constexpr int64_t kRowsAtOnce = 256;
+  std::vector<double> sums(table.cols);
+  std::vector<float> values(kRowsAtOnce * table.cols);
+  for (int64_t i = 0; i < CeilDiv(rows, kRowsAtOnce); ++i) {
+    const Range part = Block(rows, kRowsAtOnce, i);
+    RETURN_IF_ERROR(source(table,
+                           {part.begin * table.cols, part.end * table.cols},
+                           values.data()));
+    for (int64_t row = 0; row < part.size(); ++row) {
+      for (int64_t col = 0; col < table.cols; ++col)
+        sums[col] += values[row * table.cols + col];
+    }
+  }
+  for (double& sum : sums) sum /= static_cast<double>(rows);
+  return std::vector<float>(sums.begin(), sums.end());
+}
+
+struct StartingSource {
+  absl::Status operator()(const Parameter& parameter, Range elements,
+                          float* out) const {
+    const bool is_in_peft_folder = parameter.role == ParameterRole::kAdapter ||
+                                   parameter.slice_of != nullptr;
+    if (is_in_peft_folder && adapter) return adapter(parameter, elements, out);
+    if (parameter.role == ParameterRole::kAdapter)
+      return random(parameter, elements, out);
+    if (parameter.slice_of != nullptr)
+      return (*this)(*parameter.slice_of,
+                     elements.Shifted(parameter.slice_begin), out);
+    if (!mean_rows.contains(parameter.name))
+      return base(parameter, elements, out);
+
+    const int64_t cols = parameter.cols;
+    const Range stored =
+        Intersection(elements, {0, added.stored_vocab_size() * cols});
+    if (stored.size() > 0) RETURN_IF_ERROR(base(parameter, stored, out));
+    const Range fresh = Intersection(
+        elements,
+        Range{0, added.count() * cols}.Shifted(added.first_id() * cols));
+    const std::vector<float>& mean = mean_rows.at(parameter.name);
+    for (int64_t i = fresh.begin; i < fresh.end; ++i)
+      out[i - elements.begin] = mean[i % cols];
+    return absl::OkStatus();
+  }
+
+  ParameterSource base;
+  ParameterSource adapter;
+  ParameterSource random;
+  v1::ModelShape::AddedTokens added;
+  std::map<std::string, std::vector<float>> mean_rows;
+};
+
+}  // namespace
+
+ParameterSource RandomParameters(uint64_t seed) {
+  return [seed](const Parameter& parameter, Range elements, float* out) {
+    const auto& [kind, scale, zero_row] = parameter.initializer;
+    if (kind == Initializer::Kind::kConstant) {
+      std::fill_n(out, elements.size(), static_cast<float>(scale));
+      return absl::OkStatus();
+    }
+    const uint64_t parameter_seed =
+        DeriveSeed(seed, Checksum().Add(parameter.name).Value());
+    for (int64_t row = elements.begin / parameter.cols;
+         row * parameter.cols < elements.end; ++row) {
+      Random random(DeriveSeed(parameter_seed, row));
+      for (int64_t i = row * parameter.cols;
+           i < std::min(elements.end, (row + 1) * parameter.cols); ++i) {
+        const double drawn = kind == Initializer::Kind::kNormal
+                                 ? random.Normal()
+                                 : 2 * random.Uniform() - 1;
+        if (i >= elements.begin)
+          out[i - elements.begin] =
+              row == zero_row ? 0 : static_cast<float>(drawn * scale);
+      }
+    }
+    return absl::OkStatus();
+  };
+}
+
+absl::StatusOr<ParameterSource> StartingParameters(
+    const ModelDescription& model, ParameterSource base,
+    ParameterSource adapter, uint64_t seed) {
+  StartingSource source{std::move(base), std::move(adapter),
+                        RandomParameters(seed), model.shape.added_tokens()};
+  for (const Parameter& parameter : model.parameters()) {
+    if (!parameter.has_row_for_each_token || source.added.count() == 0)
+      continue;
+    ASSIGN_OR_RETURN(
+        source.mean_rows[parameter.name],
+        MeanOfRows(source.base, parameter, source.added.first_id()));
+  }
+  return ParameterSource(std::move(source));
+}
+
+}  // namespace lockstep

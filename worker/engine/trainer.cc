@@ -1,0 +1,301 @@
+#include "worker/engine/trainer.h"
+
+#include <algorithm>
+#include <set>
+
+#include "worker/engine/objective/next_token.h"
+#include "worker/engine/stores/upload.h"
+#include "worker/engine/transformer.h"
+
+namespace lockstep {
+
+struct Trainer::Parts {
+  const v1::JobSpec& spec;
+  Device& device;
+  Communicator& communicator;
+  ShardGroups groups;
+  std::function<bool()> stop_requested;
+  std::unique_ptr<const ModelDescription> model;
+  Arena arena;
+  Memory staging;
+};
+
+absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
+    const v1::ResolvedJob& job, Device& device, Communicator& communicator,
+    std::function<bool()> stop_requested, ShardGroups groups) {
+  const Workload work = WorkloadOf(job.spec());
+  if (work.has_shard_groups() != (groups.group != nullptr))
+    return absl::InternalError("The shard groups are not the job's.");
+  auto model = std::make_unique<const ModelDescription>(job);
+  ASSIGN_OR_RETURN(Arena arena,
+                   Arena::Allocate(device, MemoryPlan(*model, work)));
+  ASSIGN_OR_RETURN(Memory staging, device.AllocateStaging(sizeof(Mailbox)));
+  std::unique_ptr<Trainer> trainer(new Trainer(
+      {job.spec(), device, communicator, groups, std::move(stop_requested),
+       std::move(model), std::move(arena), std::move(staging)}));
+  RETURN_IF_ERROR(PrepareTransformer(trainer->pass_));
+  RETURN_IF_ERROR(trainer->PrepareIdleBatch());
+  if (work.on_gpu) RETURN_IF_ERROR(trainer->Rehearse(job.spec()));
+  return trainer;
+}
+
+Trainer::Trainer(Parts parts)
+    : device_(parts.device),
+      work_(WorkloadOf(parts.spec)),
+      overlaps_(work_.workers > 1 && parts.spec.tuning().overlap()),
+      model_(std::move(parts.model)),
+      stop_requested_(std::move(parts.stop_requested)),
+      arena_(std::move(parts.arena)),
+      batch_(arena_[arena_.plan().batch]),
+      totals_(arena_[arena_.plan().totals].Cols(
+          {0, sizeof(Totals) / sizeof(double)})),
+      inputs_(arena_[arena_.plan().step_inputs].As<StepInputs>()),
+      state_(arena_[arena_.plan().update_state].As<UpdateState>()),
+      staging_(std::move(parts.staging)),
+      host_(*new (staging_.get()) Mailbox{}),
+      uploaded_(device_.CreateEvent()),
+      transfer_(device_, StreamRole::kTransfer),
+      compute_(device_, StreamRole::kCompute),
+      lane_(device_, compute_, parts.communicator, parts.groups),
+      shards_(ShardBuckets(arena_, work_, lane_.rank())),
+      weights_(arena_, shards_, work_, parts.spec.tuning().overlap(), lane_),
+      gradients_(arena_, shards_, parts.spec.tuning().overlap(), compute_,
+                 lane_),
+      update_(parts.spec, layout(), compute_, inputs_, state_),
+      pass_(*model_, work_, arena_, weights_, &gradients_, compute_) {}
+
+// It has no targets, so it adds nothing to the loss or to any gradient.
+absl::Status Trainer::PrepareIdleBatch() {
+  const Tensor rows = arena_[arena_.plan().idle_batch];
+  if (!rows.present()) return absl::OkStatus();
+  std::vector<int32_t> zeros(rows.cols);
+  std::vector<int32_t> targets(rows.cols, kNoTarget);
+  UploadBatch({zeros.data(), targets.data(), zeros.data()}, rows, compute_);
+  return compute_.Synchronize();
+}
+
+// Loads the kernels, chooses the algorithms and connects the ranks, so that
+// step 1 is as fast as any. It runs on the arena's zeros, and leaves the
+// optimizer's state so: with a loss scale of 0, the update is skipped.
+absl::Status Trainer::Rehearse(const v1::JobSpec& spec) {
+  const int64_t global_sequences = spec.training().global_batch_size();
+  const int64_t sequences =
+      EvenPart(global_sequences, work_.workers, lane_.rank()).size();
+  if (spec.tuning().cuda_graph()) weights_.DeferGathers();
+  // A first pass and a last one hold every kind of work.
+  const int64_t few_passes = std::min<int64_t>(2, work_.passes());
+  // Kernels first, and alone: loading one can wait for a running collective.
+  lane_.SetMuted(true);
+  const int64_t passes =
+      std::max<int64_t>(1, CeilDiv(sequences, work_.micro_batch_size));
+  for (const int64_t micro_batch :
+       std::set{sequences / passes, CeilDiv(sequences, passes)}) {
+    QueueStep(micro_batch, few_passes, /*shared=*/false);
+    if (overlaps_) QueueStep(micro_batch, few_passes, /*shared=*/true);
+  }
+  RETURN_IF_ERROR(Drain());
+  lane_.SetMuted(false);
+  QueueStep(0, few_passes);
+  weights_.AwaitGathers();
+  lane_.AwaitAll();
+  RETURN_IF_ERROR(Drain());
+  if (!spec.tuning().cuda_graph()) return absl::OkStatus();
+  captured_.graph =
+      device_.Capture(compute_.native(), lane_.stream().native(), [&] {
+        QueueStep(sequences, work_.passes());
+        compute_.EndPhase();
+      });
+  captured_.global_sequences = global_sequences;
+  captured_.compute_marks = compute_.TakeMarks();
+  captured_.lane_marks = lane_.stream().TakeMarks();
+  return Drain();
+}
+
+absl::Status Trainer::Load(const ParameterSource& start,
+                           const UpdateState& state, const SavedState& saved) {
+  RETURN_IF_ERROR(UploadFrozen(start, arena_, work_, lane_.rank(), compute_));
+  std::map<std::string, std::vector<UploadTarget>> targets;
+  for (const BucketShard& shard : shards_) {
+    for (const auto& [name, tensor] : AdamWRule::StateOf(shard))
+      targets[name].push_back({shard.owned, tensor});
+  }
+  for (const auto& [name, parts] : targets) {
+    // The rest of a new job's state is zero.
+    if (!saved && name != AdamWRule::kMasterName) continue;
+    RETURN_IF_ERROR(
+        UploadTrained(saved ? saved(name) : start, layout(), parts, compute_));
+  }
+  loaded_ = true;
+  host_.state = state;
+  compute_.Copy(&host_.state, state_, sizeof(UpdateState));
+  for (const BucketShard& shard : shards_) {
+    if (shard.owned_weights.data != shard.master.data)
+      compute_.Run(Convert{shard.master, shard.owned_weights});
+  }
+  weights_.GatherAll();
+  // No rank starts the first step's clock before the slowest has loaded.
+  return Exchange({}).status();
+}
+
+absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
+                                         double learning_rate) {
+  const double loss_scale = host_.state.loss_scale;
+  // Ranks see unequal token counts, so a mean of their means would be biased.
+  host_.inputs = {.learning_rate = learning_rate,
+                  .trained_tokens = static_cast<double>(
+                      std::max<int64_t>(1, batch.trained_tokens))};
+  Upload(batch);
+  // By the global count, since all ranks must replay or none.
+  if (captured_.graph && batch.global_sequences == captured_.global_sequences) {
+    compute_.native().BeginPhase("step graph");
+    captured_.graph->Launch();
+    compute_.Replay(captured_.compute_marks);
+    lane_.stream().Replay(captured_.lane_marks);
+    weights_.NoteReplayedStep();
+  } else {
+    QueueStep(batch.sequences, work_.passes());
+  }
+  RETURN_IF_ERROR(Drain());
+  return StepResult{.loss = host_.totals.loss_sum / host_.inputs.trained_tokens,
+                    .grad_norm = host_.state.grad_norm,
+                    .loss_scale = loss_scale,
+                    .skipped = host_.state.skipped != 0,
+                    .stop = host_.totals.stop_votes > 0,
+                    .times = SumStepTimes(spans_)};
+}
+
+void Trainer::QueueStep(int64_t sequences, int64_t passes,
+                        std::optional<bool> shared) {
+  auto* totals = totals_.As<Totals>();
+  weights_.BeginStep();
+  compute_.Copy(&host_.inputs, inputs_, sizeof(StepInputs));
+  compute_.Run(Zero{totals_});
+  for (int64_t left = passes; left > 0; --left) {
+    const bool last = left == 1;
+    gradients_.BeginPass(last ? &totals->gradient_squares : nullptr);
+    if (const auto micro_batch = MicroBatchOf(sequences, left)) {
+      // By the pass and not by the bucket, which must not decide the rounding.
+      const bool gathering =
+          work_.shard_weights || (work_.shard_optimizer && left == passes);
+      const bool reducing = work_.shard_gradients || last;
+      compute_.ExpectCollectives(shared.value_or(overlaps_ && gathering));
+      ForwardTransformer(pass_, *micro_batch);
+      compute_.ExpectCollectives(shared.value_or(overlaps_ && reducing));
+      BackwardNextTokens(pass_, &totals->loss_sum, inputs_, state_);
+      BackwardTransformer(pass_);
+      compute_.ExpectCollectives(false);
+    }
+    gradients_.EndPass();
+  }
+  compute_.BeginPhase("optimizer");
+  SumTotalsOverRanks();
+  update_.BeginStep(&totals->gradient_squares);
+  // In the order that forward needs them, so that it can start on the first
+  // while the rest still travel.
+  for (int i = static_cast<int>(shards_.size()) - 1; i >= 0; --i) {
+    update_.Update(shards_[i]);
+    weights_.Updated(i);
+  }
+  weights_.EndStep();
+  compute_.Copy(state_, &host_.state, sizeof(UpdateState));
+}
+
+absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
+  Upload(batch);
+  weights_.GatherIfStale();
+  compute_.Run(Zero{totals_});
+  for (int64_t left = work_.passes(); left > 0; --left) {
+    if (const auto micro_batch = MicroBatchOf(batch.sequences, left)) {
+      ForwardTransformer(pass_, *micro_batch);
+      ScoreNextTokens(pass_, &totals_.As<Totals>()->loss_sum);
+    }
+  }
+  SumTotalsOverRanks();
+  RETURN_IF_ERROR(Drain());
+  return EvaluationResult{.loss_sum = host_.totals.loss_sum,
+                          .stop = host_.totals.stop_votes > 0};
+}
+
+absl::StatusOr<std::vector<Trainer::Note>> Trainer::Exchange(const Note& note) {
+  const Tensor table = arena_[arena_.plan().exchange];
+  std::vector<Note> notes(table.rows);
+  compute_.Copy(note.data(), table.At(lane_.rank()), sizeof(Note));
+  lane_.FollowCompute();
+  lane_.AllGather(CommunicationLane::Among::kAll, table);
+  lane_.AwaitAll();
+  RETURN_IF_ERROR(Download(table, notes.data()));
+  return notes;
+}
+
+std::vector<Tensor> Trainer::ReplicatedWeights() {
+  weights_.GatherIfStale();
+  std::vector<Tensor> tensors;
+  for (const BucketShard& shard : shards_) {
+    if (shard.weights.present()) tensors.push_back(shard.weights);
+  }
+  return tensors;
+}
+
+absl::Status Trainer::Download(const Tensor& from, void* to) {
+  weights_.AwaitGathers();
+  compute_.Begin({.name = "download", .bytes = from.bytes()});
+  compute_.Copy(from.data, to, from.bytes());
+  return Drain();
+}
+
+absl::Status Trainer::BeginTrace() {
+  trace_origin_ = device_.CreateTimedEvent();
+  compute_.Record(*trace_origin_);
+  return Drain();
+}
+
+absl::Status Trainer::Drain() {
+  RETURN_IF_ERROR(compute_.Synchronize());
+  spans_.clear();
+  for (TimedStream* stream : {&transfer_, &compute_, &lane_.stream()})
+    stream->Collect(trace_origin_.get(), spans_);
+  if (trace_origin_) trace_.insert(trace_.end(), spans_.begin(), spans_.end());
+  return absl::OkStatus();
+}
+
+// The last call's work is done, so nothing still reads the batch.
+void Trainer::Upload(const Batch& batch) {
+  const Tensor live = batch_.Cols({0, batch.sequences * work_.sequence_length});
+  transfer_.Begin({.name = "upload batch", .bytes = live.bytes()});
+  UploadBatch(batch.data, live, transfer_);
+  transfer_.Settle();
+  transfer_.Record(*uploaded_);
+  compute_.Wait(*uploaded_);
+}
+
+// None if this rank has too few sequences to need the pass, unless it must join
+// in fetching the weights. The empty passes come first, so that the last, which
+// sends the gradients, has work to hide them.
+std::optional<MicroBatch> Trainer::MicroBatchOf(int64_t sequences,
+                                                int64_t passes_left) const {
+  const int64_t needed = CeilDiv(sequences, work_.micro_batch_size);
+  const int64_t index = needed - passes_left;
+  if (index < 0 && work_.shard_weights)
+    return MicroBatch::Over(arena_[arena_.plan().idle_batch],
+                            work_.sequence_length);
+  if (index < 0) return std::nullopt;
+  const Range own = EvenPart(sequences, needed, index);
+  const Tensor part = batch_.Cols(
+      {own.begin * work_.sequence_length, own.end * work_.sequence_length});
+  return MicroBatch::Over(part, work_.sequence_length);
+}
+
+void Trainer::SumTotalsOverRanks() {
+  compute_.Call([this] {
+    host_.stop_vote = loaded_ && stop_requested_() ? 1 : 0;
+    return absl::OkStatus();
+  });
+  compute_.Copy(&host_.stop_vote, &totals_.As<Totals>()->stop_votes,
+                sizeof(double));
+  lane_.FollowCompute();
+  lane_.AllReduce(CommunicationLane::Among::kAll, totals_);
+  lane_.AwaitAll();
+  compute_.Copy(totals_.data, &host_.totals, sizeof(Totals));
+}
+
+}  // namespace lockstep

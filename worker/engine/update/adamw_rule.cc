@@ -1,0 +1,58 @@
+#include "worker/engine/update/adamw_rule.h"
+
+#include "base/checksum.h"
+#include "base/random.h"
+
+namespace lockstep {
+
+AdamWRule::AdamWRule(const v1::JobSpec& spec, const ParameterLayout& trained,
+                     Stream& stream, const StepInputs* inputs,
+                     UpdateState* state)
+    : adamw_(spec.optimizer().adamw()),
+      training_(spec.training()),
+      layout_(trained),
+      stream_(stream),
+      inputs_(inputs),
+      state_(state) {}
+
+void AdamWRule::BeginStep(const double* gradient_squares) {
+  const bool scaled = training_.precision() == v1::TrainingSpec::PRECISION_FP16;
+  stream_.Run(PlanUpdate{
+      .gradient_squares = gradient_squares,
+      .max_grad_norm = training_.max_grad_norm(),
+      .beta1 = adamw_.beta1(),
+      .beta2 = adamw_.beta2(),
+      .scale_growth_steps = scaled ? training_.loss_scale().growth_steps() : 0,
+      .state = state_});
+}
+
+void AdamWRule::Update(const BucketShard& shard) {
+  const auto op_over = [&](Range extent) {
+    const Range part = extent.Shifted(-shard.owned.begin);
+    return AdamW{
+        .gradients = shard.gradients.sum.Cols(part),
+        .master = shard.master.Cols(part),
+        .moment1 = shard.moments[0].Cols(part),
+        .moment2 = shard.moments[1].Cols(part),
+        .weights = shard.owned_weights.Cols(part),
+        .beta1 = adamw_.beta1(),
+        .beta2 = adamw_.beta2(),
+        .epsilon = adamw_.epsilon(),
+        .weight_decay = shard.bucket.holds_vectors ? 0 : adamw_.weight_decay(),
+        .inputs = inputs_,
+        .state = state_};
+  };
+  if (shard.master.dtype != DType::kBF16)
+    return stream_.Run(op_over(shard.owned));
+  // The noise goes by parameter and element, which no layout changes.
+  for (const ParameterRun& run : RunsIn(layout_, shard.owned)) {
+    AdamW op = op_over(run.extent);
+    op.noise_seed =
+        DeriveSeed(training_.seed(),
+                   Checksum().Add("rounding " + run.parameter->name).Value());
+    op.first_element = run.elements.begin;
+    stream_.Run(op);
+  }
+}
+
+}  // namespace lockstep

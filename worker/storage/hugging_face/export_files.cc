@@ -1,0 +1,135 @@
+#include "worker/storage/hugging_face/export_files.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/json.h"
+#include "base/text_decoder.h"
+#include "data/tokenizer/byte_tokenizer.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kTokenizerConfig = "tokenizer_config.json";
+
+void NoteSource(const std::string& path, std::string_view bytes,
+                ExportFiles& files) {
+  internal::StoredFile& source = files.sources.emplace_back();
+  source.set_name(path);
+  source.set_checksum(Checksum().Add(bytes).Hex());
+}
+
+absl::Status CopyIfPresent(const std::string& folder, const std::string& name,
+                           ExportFiles& files) {
+  constexpr int64_t kMaxBytes = 256 << 20;
+  const std::string path = JoinPath(folder, name);
+  if (folder.empty() || !PathExists(path)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(files.contents[name], ReadFile(path, kMaxBytes));
+  NoteSource(path, files.contents[name], files);
+  return absl::OkStatus();
+}
+
+absl::Status AddTokenizer(const JobData& data, const TextSettings& text,
+                          ExportFiles& files) {
+  if (text.tokenizer == "bytes" || (data.codec && data.codec->is_bytes) ||
+      (!text.new_tokens.contents.empty() && text.TokenizerFolder().empty())) {
+    files.contents["tokenizer.json"] = ByteTokenizerJson();
+    files.contents[kTokenizerConfig] = ByteTokenizerConfigJson();
+  }
+  for (const char* name :
+       {"tokenizer.json", kTokenizerConfig, "special_tokens_map.json",
+        "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"}) {
+    RETURN_IF_ERROR(CopyIfPresent(text.TokenizerFolder(), name, files));
+    if (text.new_tokens.contents.empty() || !files.contents.contains(name) ||
+        !std::string_view(name).ends_with(".json"))
+      continue;
+    ASSIGN_OR_RETURN(std::string json,
+                     NormalizeText(files.contents[name], name));
+    ASSIGN_OR_RETURN(files.contents[name],
+                     WithNewTokens(text.new_tokens, name, std::move(json)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopyTemplates(const std::string& folder, ExportFiles& files) {
+  if (folder.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ListFolder(JoinPath(folder, kMoreTemplatesFolder)));
+  for (const std::string& name : names) {
+    if (name.ends_with(".jinja"))
+      RETURN_IF_ERROR(
+          CopyIfPresent(folder, JoinPath(kMoreTemplatesFolder, name), files));
+  }
+  return CopyIfPresent(folder, TemplateFileName(kDefaultTemplate), files);
+}
+
+// Some tools read the template's file and others the config's key, so the two
+// must agree.
+absl::Status AddTrainedTemplates(const TemplateSources& templates,
+                                 ExportFiles& files) {
+  using OrderedJson = nlohmann::ordered_json;
+  OrderedJson entry = OrderedJson::array();
+  for (const auto& [name, source] : templates) {
+    files.contents[TemplateFileName(name)] = source.text;
+    if (source.name_for_errors.starts_with('/'))
+      NoteSource(source.name_for_errors, source.text, files);
+    entry.push_back({{"name", name}, {"template", source.text}});
+  }
+  if (templates.size() == 1) entry = templates.begin()->second.text;
+  if (!files.contents.contains(kTokenizerConfig)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      const std::string text,
+      NormalizeText(files.contents[kTokenizerConfig], kTokenizerConfig));
+  // The tokenizer has already parsed it within the limits.
+  OrderedJson config =
+      OrderedJson::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!config.contains("chat_template") || config["chat_template"] == entry)
+    return absl::OkStatus();
+  config["chat_template"] = entry;
+  files.contents[kTokenizerConfig] = config.dump(2) + "\n";
+  return absl::OkStatus();
+}
+
+// Generation stops only at the ids that this file lists, so it must list those
+// that the model was trained to end with.
+absl::Status AddGenerationConfig(const JobData& data, const TextSettings& text,
+                                 ExportFiles& files) {
+  const std::string name = "generation_config.json";
+  RETURN_IF_ERROR(CopyIfPresent(text.model_dir, name, files));
+  if (!data.codec) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Json config,
+                   files.contents.contains(name)
+                       ? ReadJsonObject(JoinPath(text.model_dir, name))
+                       : absl::StatusOr<Json>(Json::object()));
+  const Json before = config;
+  const Tokenizer& tokenizer = *data.codec->tokenizer;
+  const auto end_of_turn = data.has_chats
+                               ? tokenizer.IdOf(data.codec->chat->end_of_turn())
+                               : std::nullopt;
+  for (const std::optional<int32_t>& id :
+       {tokenizer.end_of_text(), end_of_turn}) {
+    Json ids = Member(config, "eos_token_id");
+    if (ids.is_number()) ids = Json::array({ids});
+    if (!id || std::find(ids.begin(), ids.end(), *id) != ids.end()) continue;
+    if (!ids.is_array()) ids = Json::array();
+    ids.push_back(*id);
+    config["eos_token_id"] = ids;
+  }
+  if (config != before) files.contents[name] = config.dump(2) + "\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ExportFiles> ExportFiles::Read(const JobData& data,
+                                              const TextSettings& text) {
+  ExportFiles files;
+  RETURN_IF_ERROR(AddTokenizer(data, text, files));
+  RETURN_IF_ERROR(data.has_chats
+                      ? AddTrainedTemplates(data.codec->chat->sources(), files)
+                      : CopyTemplates(text.TokenizerFolder(), files));
+  RETURN_IF_ERROR(AddGenerationConfig(data, text, files));
+  return files;
+}
+
+}  // namespace lockstep

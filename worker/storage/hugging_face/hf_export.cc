@@ -1,0 +1,206 @@
+#include "worker/storage/hugging_face/hf_export.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_split.h"
+#include "base/durable_file.h"
+#include "base/json.h"
+#include "base/nf4.h"
+#include "base/ordered_tasks.h"
+#include "model/hf_config.h"
+#include "model/peft.h"
+#include "model/safetensors.h"
+#include "plan/workload.h"
+#include "proto/message_io.h"
+#include "worker/storage/hugging_face/merged_parameters.h"
+
+namespace lockstep {
+namespace {
+
+// SHA-256, unlike a checkpoint's checksums, so that `sha256sum -c` can check
+// it.
+constexpr const char* kSumsPath = "lockstep/SHA256SUMS";
+
+std::string Transposed(const std::string& matrix, int64_t cols,
+                       int64_t element_bytes) {
+  const int64_t rows = std::ssize(matrix) / element_bytes / cols;
+  std::string result(matrix.size(), '\0');
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = 0; c < cols; ++c) {
+      std::memcpy(&result[(c * rows + r) * element_bytes],
+                  &matrix[(r * cols + c) * element_bytes], element_bytes);
+    }
+  }
+  return result;
+}
+
+absl::StatusOr<std::string> EncodePiece(const ParameterSource& source,
+                                        const HfTensor& tensor, Range piece,
+                                        DType dtype) {
+  std::vector<float> values(piece.size());
+  RETURN_IF_ERROR(source(*tensor.parameter,
+                         piece.Shifted(tensor.elements.begin), values.data()));
+  std::string bytes(piece.size() * SizeOf(dtype), '\0');
+  ConvertElements(values.data(), DType::kF32, bytes.data(), dtype,
+                  piece.size());
+  return tensor.transposed
+             ? Transposed(bytes, tensor.parameter->cols, SizeOf(dtype))
+             : bytes;
+}
+
+absl::Status WriteTensors(const ParameterSource& source,
+                          const std::vector<HfTensor>& tensors, DType dtype,
+                          const std::string& path) {
+  constexpr int64_t kLeastPieceElements = 1 << 20;
+  std::vector<TensorHeading> headings;
+  headings.reserve(tensors.size());
+  for (const HfTensor& tensor : tensors)
+    headings.push_back({tensor.name, dtype, tensor.Shape()});
+  ASSIGN_OR_RETURN(DurableFile file, DurableFile::Create(path));
+  RETURN_IF_ERROR(file.Append(SafetensorsHeader(headings)));
+  OrderedTasks<std::string> pieces(
+      [&](const std::string& bytes) { return file.Append(bytes); });
+  for (const HfTensor& tensor : tensors) {
+    const int64_t size = tensor.elements.size();
+    const int64_t piece_size =
+        tensor.transposed
+            ? size
+            : RoundUp(kLeastPieceElements, kNf4Block * tensor.parameter->cols);
+    for (int64_t i = 0; i < CeilDiv(size, piece_size); ++i) {
+      RETURN_IF_ERROR(pieces.Add(
+          [&source, &tensor, dtype, piece = Block(size, piece_size, i)] {
+            return EncodePiece(source, tensor, piece, dtype);
+          }));
+    }
+  }
+  RETURN_IF_ERROR(pieces.Finish());
+  return file.Commit();
+}
+
+absl::Status WriteWeights(const ParameterSource& source,
+                          const ModelDescription& model, DType dtype,
+                          int64_t max_file_bytes, const std::string& folder) {
+  std::vector<std::vector<HfTensor>> files;
+  int64_t file_bytes = 0;
+  int64_t total_bytes = 0;
+  for (const HfTensor& tensor : model.inventory.model_tensors()) {
+    const int64_t bytes = tensor.elements.size() * SizeOf(dtype);
+    if (files.empty() || file_bytes + bytes > max_file_bytes) {
+      files.emplace_back();
+      file_bytes = 0;
+    }
+    files.back().push_back(tensor);
+    file_bytes += bytes;
+    total_bytes += bytes;
+  }
+  Json index = {{"metadata", {{"total_size", total_bytes}}}};
+
+  for (size_t i = 0; i < files.size(); ++i) {
+    const std::string name =
+        files.size() == 1 ? "model.safetensors"
+                          : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                        i + 1, files.size());
+    for (const HfTensor& tensor : files[i])
+      index["weight_map"][tensor.name] = name;
+    RETURN_IF_ERROR(
+        WriteTensors(source, files[i], dtype, JoinPath(folder, name)));
+  }
+  if (files.size() == 1) return absl::OkStatus();
+  return WriteFileDurably(JoinPath(folder, "model.safetensors.index.json"),
+                          index.dump(2) + "\n");
+}
+
+absl::Status WriteFiles(const ExportFiles& files, const std::string& folder) {
+  for (const auto& [name, contents] : files.contents) {
+    RETURN_IF_ERROR(CreateFolder(ParentFolder(JoinPath(folder, name))));
+    RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, name), contents));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteAdapter(const ParameterSource& trained,
+                          const ModelDescription& model,
+                          const v1::ModelSpec& spec, const ExportFiles& files,
+                          const std::string& folder) {
+  RETURN_IF_ERROR(CreateFolder(folder));
+  RETURN_IF_ERROR(WriteFiles(files, folder));
+  RETURN_IF_ERROR(WriteTensors(trained, model.inventory.adapter_tensors(),
+                               DType::kF32,
+                               JoinPath(folder, kPeftWeightsName)));
+  return WriteFileDurably(JoinPath(folder, kPeftConfigName),
+                          PeftConfigOf(model, spec));
+}
+
+absl::StatusOr<std::string> SumsOf(const std::string& folder,
+                                   const std::string& inner) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ListFolder(JoinPath(folder, inner)));
+  std::string sums;
+  for (const std::string& name : names) {
+    const std::string path = JoinPath(folder, inner + name);
+    ASSIGN_OR_RETURN(
+        const std::string found,
+        IsFolder(path) ? SumsOf(folder, inner + name + "/") : Sha256Of(path));
+    sums +=
+        IsFolder(path) ? found : fmt::format("{}  {}{}\n", found, inner, name);
+  }
+  return sums;
+}
+
+absl::Status WriteProvenance(const v1::JobSpec& spec,
+                             const std::string& folder) {
+  ASSIGN_OR_RETURN(const std::string sums, SumsOf(folder, ""));
+  RETURN_IF_ERROR(CreateFolder(JoinPath(folder, "lockstep")));
+  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, kSumsPath), sums));
+  return WriteFileDurably(JoinPath(folder, kExportedJobPath),
+                          ToJson(spec, JsonLayout::kIndented));
+}
+
+}  // namespace
+
+absl::Status ExportModel(const ExportedValues& values,
+                         const v1::ResolvedJob& job, const ExportFiles& files,
+                         const ExportOptions& options,
+                         const std::string& folder) {
+  const ModelDescription model(job);
+  const DType dtype = ComputeType(job.spec().training().precision());
+  ASSIGN_OR_RETURN(const std::string config,
+                   ExportModelConfig(job.model_config(), job.shape(), dtype));
+  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, "config.json"), config));
+  RETURN_IF_ERROR(WriteFiles(files, folder));
+  RETURN_IF_ERROR(WriteWeights(MergedParameters(values.start, values.trained),
+                               model, dtype, options.max_file_bytes, folder));
+  if (job.spec().model().has_lora())
+    RETURN_IF_ERROR(WriteAdapter(values.trained, model, job.spec().model(),
+                                 files,
+                                 JoinPath(folder, kExportedAdapterPath)));
+  RETURN_IF_ERROR(WriteProvenance(job.spec(), folder));
+  return SyncFolder(folder);
+}
+
+absl::Status VerifyExport(const std::string& folder) {
+  const std::string sums_path = JoinPath(folder, kSumsPath);
+  ASSIGN_OR_RETURN(const std::string sums, ReadFile(sums_path, 1 << 20));
+  if (sums.empty()) return DataLoss("{} is empty.", sums_path);
+  for (const auto line : absl::StrSplit(sums, '\n', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> entry =
+        absl::StrSplit(line, absl::MaxSplits("  ", 1));
+    const std::string path = JoinPath(folder, entry.second);
+    ASSIGN_OR_RETURN(const std::string digest, Sha256Of(path));
+    if (digest != entry.first)
+      return DataLoss("{} has changed since it was written.", path);
+  }
+  return absl::OkStatus();
+}
+
+std::optional<v1::JobSpec> ExportedJob(const std::string& folder) {
+  const auto json = ReadFile(JoinPath(folder, kExportedJobPath), 64 << 20);
+  v1::JobSpec spec;
+  if (!json.ok() || !FromJson(*json, spec).ok() ||
+      spec.data().sequence_length() < 1)
+    return std::nullopt;
+  return spec;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "worker/engine/parameter_source.h"
+#include "worker/storage/hugging_face/export_files.h"
+
+namespace lockstep {
+
+// Where in an export the job that made it is kept.
+inline constexpr const char* kExportedJobPath = "lockstep/job.json";
+
+// Where the PEFT folder is, if the job has an adapter.
+inline constexpr const char* kExportedAdapterPath = "adapter";
+
+struct ExportedValues {
+  ParameterSource start;  // For the frozen parameters.
+  ParameterSource trained;
+};
+
+struct ExportOptions {
+  // Weights are split into files of about this size.
+  int64_t max_file_bytes = int64_t{5} << 30;
+};
+
+// Fills the empty `folder` with the model as transformers loads it: the weights
+// in the job's precision with any adapter merged in, config, tokenizer, chat
+// template and generation config, and under lockstep/ the job and a checksum of
+// every file. It holds only a few pieces of a tensor at a time.
+absl::Status ExportModel(const ExportedValues& values,
+                         const v1::ResolvedJob& job, const ExportFiles& files,
+                         const ExportOptions& options,
+                         const std::string& folder);
+
+// Reads an export through, and names a file that is missing or has changed.
+absl::Status VerifyExport(const std::string& folder);
+
+// The job that made the model, if that was Lockstep.
+std::optional<v1::JobSpec> ExportedJob(const std::string& folder);
+
+}  // namespace lockstep

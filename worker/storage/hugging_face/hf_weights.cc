@@ -1,0 +1,234 @@
+#include "worker/storage/hugging_face/hf_weights.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "model/family.h"
+#include "model/peft.h"
+#include "model/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kHfHeadName = "lm_head.weight";
+
+struct Found {
+  InputFile file;
+  StoredTensor stored;
+};
+using FoundTensors = std::map<std::string, Found>;
+
+// A stored tensor, and its place in one of our parameters.
+struct Piece {
+  Found found;
+  DType dtype;
+  Range elements;
+  bool transposed;
+};
+
+absl::StatusOr<std::set<std::string>> WeightFiles(const std::string& folder) {
+  if (PathExists(JoinPath(folder, "model.safetensors")))
+    return std::set<std::string>{"model.safetensors"};
+  const std::string index_path =
+      JoinPath(folder, "model.safetensors.index.json");
+  if (PathExists(index_path)) {
+    ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
+    std::set<std::string> names;
+    for (const Json& name : Member(index, "weight_map")) {
+      if (!name.is_string() || FileName(name) != name.get<std::string>()) {
+        return InvalidArgument(
+            "{}: weight_map must name files in its own folder, not {:.100}.",
+            index_path, name.dump());
+      }
+      names.insert(name.get<std::string>());
+    }
+    return names;
+  }
+  if (PathExists(JoinPath(folder, "pytorch_model.bin")) ||
+      PathExists(JoinPath(folder, "pytorch_model.bin.index.json"))) {
+    return InvalidArgument(
+        "{} has its weights only as a pickle (pytorch_model.bin), which "
+        "Lockstep does not run. "
+        "Save the model as safetensors with transformers' save_pretrained.",
+        folder);
+  }
+  return InvalidArgument(
+      "{} holds no model.safetensors. Add the weights, or set model.init to "
+      "random.",
+      folder);
+}
+
+// Masks and frequencies that older files hold, and that are not parameters.
+bool IsHfBuffer(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+// By the names that transformers writes today.
+absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
+                                         const v1::ModelShape& shape) {
+  ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
+  const std::string prefix = FindFamily(shape.family())->modules.body;
+  FoundTensors found;
+  for (const std::string& file_name : files) {
+    ASSIGN_OR_RETURN(const SafetensorsFile file,
+                     SafetensorsFile::Open(JoinPath(folder, file_name)));
+    for (const auto& [name, stored] : file.tensors) {
+      if (IsHfBuffer(name)) continue;
+      const std::string full =
+          name.starts_with(prefix) || name.starts_with("lm_head.")
+              ? name
+              : prefix + name;
+      if (!found.emplace(full, Found{file.file, stored}).second) {
+        return InvalidArgument(
+            "{} holds {} twice. Download or save the model again.", folder,
+            full);
+      }
+    }
+  }
+  return found;
+}
+
+// A tied model's files may hold the embedding, the head or both.
+absl::Status MergeTiedHead(const std::string& embedding,
+                           const std::string& folder, FoundTensors& found) {
+  const auto head = found.extract(kHfHeadName);
+  if (head.empty()) return absl::OkStatus();
+  const Found& kept = found.try_emplace(embedding, head.mapped()).first->second;
+  ASSIGN_OR_RETURN(const std::string ours,
+                   ChecksumOf(kept.file, kept.stored.bytes));
+  ASSIGN_OR_RETURN(const std::string theirs,
+                   ChecksumOf(head.mapped().file, head.mapped().stored.bytes));
+  if (ours == theirs) return absl::OkStatus();
+  return InvalidArgument(
+      "{}: config.json ties the head to the embedding, but {} and {} differ. "
+      "Set \"tie_word_embeddings\" to false.",
+      folder, kHfHeadName, embedding);
+}
+
+absl::StatusOr<Piece> Match(const HfTensor& wanted, const Found& found,
+                            std::string_view config) {
+  if (found.stored.shape != wanted.Shape()) {
+    return InvalidArgument(
+        "{0}: {1} has shape [{2}], but {4} calls for [{3}]. Use the {4} that "
+        "came with the weights.",
+        found.file.path(), wanted.name, fmt::join(found.stored.shape, ", "),
+        fmt::join(wanted.Shape(), ", "), config);
+  }
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+    if (NameOf(dtype) == found.stored.dtype)
+      return Piece{found, dtype, wanted.elements, wanted.transposed};
+  }
+  return InvalidArgument(
+      "{}: {} has type {}, but Lockstep reads F32, BF16 and F16. Use the "
+      "unquantized model.",
+      found.file.path(), wanted.name, found.stored.dtype);
+}
+
+// `elements` counts from the piece's start, in our order.
+absl::Status ReadPiece(const Piece& piece, Range elements, float* out) {
+  const Range stored = piece.found.stored.bytes;
+  const int64_t width = SizeOf(piece.dtype);
+  ASSIGN_OR_RETURN(
+      const std::string bytes,
+      piece.found.file.Read(
+          piece.transposed
+              ? stored
+              : Range{elements.begin * width, elements.end * width}.Shifted(
+                    stored.begin)));
+  if (piece.transposed) {
+    const int64_t inputs = piece.found.stored.shape[0];
+    const int64_t outputs = piece.found.stored.shape[1];
+    for (int64_t i = elements.begin; i < elements.end; ++i) {
+      *out++ = static_cast<float>(LoadElement(
+          bytes.data(), piece.dtype, i % inputs * outputs + i / inputs));
+    }
+  } else {
+    ConvertElements(bytes.data(), piece.dtype, out, DType::kF32,
+                    elements.size());
+  }
+  return absl::OkStatus();
+}
+
+// `config` names what decided the tensors, for errors.
+absl::StatusOr<HfWeights> MatchAll(const std::vector<HfTensor>& tensors,
+                                   FoundTensors found,
+                                   const std::string& folder,
+                                   std::string_view config) {
+  const auto pieces =
+      std::make_shared<std::map<std::string, std::vector<Piece>>>();
+  for (const HfTensor& wanted : tensors) {
+    const auto stored = found.extract(wanted.name);
+    if (stored.empty()) {
+      return InvalidArgument(
+          "{}: the tensor {} is missing. Check that the weights are whole and "
+          "belong to this {}.",
+          folder, wanted.name, config);
+    }
+    ASSIGN_OR_RETURN((*pieces)[wanted.parameter->name].emplace_back(),
+                     Match(wanted, stored.mapped(), config));
+  }
+  if (!found.empty()) {
+    return InvalidArgument(
+        "{0}: {2} has no place for the tensor {1}. Use the {2} that came with "
+        "the weights.",
+        found.begin()->second.file.path(), found.begin()->first, config);
+  }
+  HfWeights weights;
+  weights.source = [pieces](const Parameter& parameter, Range elements,
+                            float* out) {
+    for (const Piece& piece : pieces->at(parameter.name)) {
+      const Range part = Intersection(elements, piece.elements);
+      if (part.size() > 0)
+        RETURN_IF_ERROR(ReadPiece(piece, part.Shifted(-piece.elements.begin),
+                                  out + part.begin - elements.begin));
+    }
+    return absl::OkStatus();
+  };
+  weights.checksum = [pieces]() -> absl::StatusOr<std::string> {
+    Checksum checksum;
+    for (const auto& [name, parts] : *pieces) {
+      for (const Piece& piece : parts) {
+        ASSIGN_OR_RETURN(
+            const std::string part,
+            ChecksumOf(piece.found.file, piece.found.stored.bytes));
+        checksum.Add(part);
+      }
+    }
+    return checksum.Hex();
+  };
+  return weights;
+}
+
+}  // namespace
+
+absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
+                                        const v1::ModelShape& shape) {
+  ASSIGN_OR_RETURN(FoundTensors found, FindTensors(folder, shape));
+  v1::ModelShape stored = shape;
+  if (shape.has_added_tokens())
+    stored.set_vocab_size(shape.added_tokens().stored_vocab_size());
+  const ModelDescription model(stored);
+  const std::vector<HfTensor>& tensors = model.inventory.model_tensors();
+  if (shape.tied_head())
+    RETURN_IF_ERROR(MergeTiedHead(tensors.front().name, folder, found));
+  return MatchAll(tensors, std::move(found), folder, "config.json");
+}
+
+absl::StatusOr<HfWeights> OpenPeftWeights(const std::string& folder,
+                                          const ModelDescription& model) {
+  ASSIGN_OR_RETURN(const SafetensorsFile file,
+                   SafetensorsFile::Open(JoinPath(folder, kPeftWeightsName)));
+  FoundTensors found;
+  for (const auto& [name, stored] : file.tensors)
+    found.emplace(name, Found{file.file, stored});
+  return MatchAll(model.inventory.adapter_tensors(), std::move(found), folder,
+                  "adapter_config.json and model");
+}
+
+}  // namespace lockstep

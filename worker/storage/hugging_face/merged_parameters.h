@@ -1,0 +1,15 @@
+#pragma once
+
+#include "worker/engine/parameter_source.h"
+
+namespace lockstep {
+
+// The model's own parameters as the job has left them: quantized ones as their
+// codes stand for them, with trained slices in place and adapters added in.
+// `trained` has the trained parameters, and `start` the frozen ones.
+// Ask it for whole rows, within one of transformers' tensors, that start a
+// multiple of 64 rows into that tensor.
+ParameterSource MergedParameters(ParameterSource start,
+                                 ParameterSource trained);
+
+}  // namespace lockstep

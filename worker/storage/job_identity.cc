@@ -1,0 +1,157 @@
+#include "worker/storage/job_identity.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/units.h"
+#include "config/spec_fields.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kToolTemplateKey = "data.tool_template_checksum";
+
+// A later release that adds a key here must leave it out while it has its
+// default, or folders from earlier releases would seem to be other jobs'.
+std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
+  v1::JobSpec spec;
+  v1::ModelSpec& model = *spec.mutable_model() = job.spec().model();
+  model.clear_path();
+  model.clear_hub();
+  model.clear_preset();
+  model.clear_adapter();
+  if (model.quantize() == v1::ModelSpec::QUANTIZE_NONE) model.clear_quantize();
+  const auto sort = [](auto& names) { std::sort(names.begin(), names.end()); };
+  if (model.has_lora()) sort(*model.mutable_lora()->mutable_targets());
+  sort(*model.mutable_freeze());
+  *spec.mutable_optimizer() = job.spec().optimizer();
+  if (spec.optimizer().state() == v1::OptimizerSpec::STATE_FP32)
+    spec.mutable_optimizer()->clear_state();
+  *spec.mutable_schedule() = job.spec().schedule();
+  v1::TrainingSpec& training = *spec.mutable_training() = job.spec().training();
+  training.clear_steps();
+  training.clear_epochs();
+  training.clear_micro_batch_size();
+  if (training.precision() != v1::TrainingSpec::PRECISION_FP16)
+    training.clear_loss_scale();
+  v1::DataSpec& data = *spec.mutable_data() = job.spec().data();
+  data.clear_validation();
+  data.clear_tokenizer();
+  data.clear_chat_template();
+  if (data.validation_fraction() == 0) data.clear_validation_fraction();
+  if (data.template_variables().fields().empty())
+    data.clear_template_variables();
+  if (data.packing()) data.clear_packing();
+  if (data.long_examples() == v1::DataSpec::LONG_EXAMPLES_CUT)
+    data.clear_long_examples();
+  // It changes no token of data that `fail` would take.
+  data.clear_bad_records();
+  for (v1::DataSource& source : *data.mutable_train()) {
+    source.clear_path();
+    if (source.dtype() == v1::DataSource::DTYPE_UINT16) source.clear_dtype();
+    if (source.format() == v1::DataSource::FORMAT_AUTO) source.clear_format();
+  }
+  std::map<std::string, std::string> keys = Flatten(spec, "");
+  keys.merge(Flatten(job.shape(), "model"));
+  return keys;
+}
+
+std::string ValueOf(const internal::OutputRecord& record,
+                    const std::string& key) {
+  const auto found = record.identity().find(key);
+  return found == record.identity().end() ? "unset" : found->second;
+}
+
+std::string FirstNotIn(const internal::OutputRecord& some,
+                       const internal::OutputRecord& others) {
+  std::set<std::pair<std::string, std::string>> known;
+  for (const internal::StoredFile& file : others.other_inputs())
+    known.emplace(file.name(), file.checksum());
+  for (const internal::StoredFile& file : some.other_inputs()) {
+    if (!known.contains({file.name(), file.checksum()})) return file.name();
+  }
+  return "";
+}
+
+}  // namespace
+
+JobIdentity JobIdentity::Of(const v1::ResolvedJob& job, const JobData& data,
+                            const internal::StoredFile& weights) {
+  std::map<std::string, std::string> keys = DecidingKeys(job);
+  internal::OutputRecord record;
+  if (!weights.checksum().empty()) {
+    keys["model.weights_checksum"] = weights.checksum();
+    // Each node keeps a model from the Hub in a cache of its own.
+    if (job.hub_snapshot().empty()) *record.add_other_inputs() = weights;
+  }
+  for (const OpenSource& source : data.validation_sources)
+    record.mutable_other_inputs()->Add(source.files.begin(),
+                                       source.files.end());
+  for (const OpenSource& source : data.train_sources) {
+    record.mutable_train_files()->Add(source.files.begin(), source.files.end());
+    if (source.counts)
+      keys["data.tokenizer_checksum"] = data.codec->tokenizer->fingerprint();
+  }
+  if (data.has_chats) {
+    const TemplateSources& templates = data.codec->chat->sources();
+    for (const auto& [name, key] :
+         {std::pair{kDefaultTemplate, "data.chat_template_checksum"},
+          {kToolUseTemplate, kToolTemplateKey}}) {
+      if (templates.contains(name))
+        keys[key] = Checksum().Add(templates.at(name).text).Hex();
+    }
+  }
+  record.mutable_identity()->insert(keys.begin(), keys.end());
+  JobIdentity identity{std::move(record)};
+  for (const std::string& path : job.left_out_files())
+    identity.left_out_files.insert(FileName(path));
+  return identity;
+}
+
+std::string JobIdentity::FindChangedInput(
+    const internal::OutputRecord& stored) const {
+  return FirstNotIn(stored, record);
+}
+
+std::string JobIdentity::FindUnknownInput(
+    const internal::OutputRecord& stored) const {
+  return FirstNotIn(record, stored);
+}
+
+std::string JobIdentity::DescribeDifference(
+    const internal::OutputRecord& stored) const {
+  const internal::OutputRecord& ours = record;
+  const bool is_version_one = stored.format_version() == 1;
+  std::map<std::string, std::string> keys(stored.identity().begin(),
+                                          stored.identity().end());
+  keys.insert(ours.identity().begin(), ours.identity().end());
+  if (is_version_one) keys.erase(kToolTemplateKey);
+  for (const auto& [key, unused] : keys) {
+    if (ValueOf(stored, key) != ValueOf(ours, key)) {
+      return fmt::format("its {} is {}, and this job's is {}", key,
+                         ValueOf(stored, key), ValueOf(ours, key));
+    }
+  }
+  int matched = 0;
+  for (const internal::StoredFile& file : stored.train_files()) {
+    const bool remains = matched < ours.train_files_size();
+    if (remains && file.checksum() == ours.train_files(matched).checksum()) {
+      ++matched;
+    } else if (is_version_one &&
+               left_out_files.contains(FileName(file.name()))) {
+      continue;
+    } else if (remains) {
+      return fmt::format("the data in {} is not what it trained on from {}",
+                         ours.train_files(matched).name(), file.name());
+    } else {
+      matched = -1;
+      break;
+    }
+  }
+  if (matched == ours.train_files_size()) return "";
+  return fmt::format("it trained on {} of data, and this job has {}",
+                     Plural(stored.train_files_size(), "file"),
+                     ours.train_files_size());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "lockstep/v1/job.pb.h"
+#include "worker/storage/metrics/append_log.h"
+#include "worker/storage/output_folder.h"
+
+namespace lockstep {
+
+// metrics.jsonl and its twin for TensorBoard: a line and an event for each
+// step, written as the step ends.
+class MetricsFile {
+ public:
+  // Drops the steps after `resumed_step`, since they run again.
+  static absl::StatusOr<MetricsFile> Open(const OutputFolder& folder,
+                                          int resumed_step);
+
+  // While the disk is full, steps wait in memory, up to a limit.
+  absl::Status Append(const v1::StepMetrics& metrics);
+  // Adds a validation to the last step's line.
+  absl::Status AddValidation(double loss);
+
+  // Of all attempts. Absent if the file does not have that step.
+  const std::optional<v1::StepMetrics>& first_step() const { return first_; }
+  const std::optional<v1::StepMetrics>& last_step() const { return last_; }
+
+  // Whether it has a line for each step so far.
+  bool IsComplete() const { return was_complete_ && lines_.IsIntact(); }
+  const std::string& path() const { return lines_.path(); }
+
+  // Call both before a checkpoint is published, so that none is ahead of these
+  // files. Any thread may call Sync.
+  absl::Status Flush();
+  absl::Status Sync();
+
+ private:
+  MetricsFile(AppendLog lines, AppendLog events)
+      : lines_(std::move(lines)), events_(std::move(events)) {}
+
+  AppendLog lines_;
+  AppendLog events_;
+  bool was_complete_ = true;  // When it was opened.
+  std::optional<v1::StepMetrics> first_;
+  std::optional<v1::StepMetrics> last_;
+};
+
+}  // namespace lockstep

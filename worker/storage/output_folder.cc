@@ -1,0 +1,370 @@
+#include "worker/storage/output_folder.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <sstream>
+
+#include "absl/strings/numbers.h"
+#include "base/allowed_paths.h"
+#include "base/durable_file.h"
+#include "base/file_lock.h"
+#include "base/secrets.h"
+#include "config/output_record.h"
+#include "proto/versioned_json.h"
+#include "worker/storage/checkpoint/checkpoint.h"
+#include "worker/storage/hugging_face/hf_export.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kChoicesName = "kernel-choices.txt";
+constexpr int kBucketChoicesVersion = 1;
+constexpr const char* kBucketChoicesName = "bucket-choices.json";
+
+absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
+    const std::string& path) {
+  constexpr std::string_view kIfDamaged =
+      "the job's buckets are unknown. Restore it, or remove it to have them "
+      "picked again, which may change the rounding";
+  internal::BucketChoices choices;
+  if (!PathExists(path)) return choices;
+  RETURN_IF_ERROR(
+      ReadVersionedJson(path, kBucketChoicesVersion, kIfDamaged, choices));
+  for (const auto& [layout, mib] : choices.bucket_mib()) {
+    if (!(mib > 0 && mib <= 1e6))
+      return DataLoss("{} is damaged, so {}.", path, kIfDamaged);
+  }
+  return choices;
+}
+
+// The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
+absl::StatusOr<std::vector<int>> ListNumbered(const std::string& folder,
+                                              const std::string& prefix) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  std::vector<int> numbers;
+  for (const std::string& name : names) {
+    int number = 0;
+    if (name.starts_with(prefix) &&
+        absl::SimpleAtoi(name.substr(prefix.size()), &number))
+      numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, std::greater());
+  return numbers;
+}
+
+absl::StatusOr<std::vector<int>> ListAttempts(const std::string& path) {
+  return ListNumbered(JoinPath(path, "checkpoints"), "attempt-");
+}
+
+std::string AttemptPath(const std::string& path, int attempt) {
+  return JoinPath(path, fmt::format("checkpoints/attempt-{:04}", attempt));
+}
+
+std::string ModelPrefix(int step) {
+  return fmt::format("models/step-{:08}-", step);
+}
+
+std::filesystem::file_status StatusOfLink(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::symlink_status(path, error);
+}
+
+// The names that the job will point at its export.
+std::vector<std::string> LinksOf(const JobIdentity& identity) {
+  if (identity.record.identity().contains("model.lora.rank"))
+    return {"model", "adapter"};
+  return {"model"};
+}
+
+absl::Status CheckIsUnused(const std::string& path,
+                           const JobIdentity& identity) {
+  std::vector<std::string> names = LinksOf(identity);
+  names.insert(names.begin(), {"metrics.jsonl", "checkpoints"});
+  for (const std::string& name : names) {
+    if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
+    return FailedPrecondition(
+        "The output folder {} already holds `{}`, which this job did not "
+        "write. Choose another output_dir.",
+        path, name);
+  }
+  return absl::OkStatus();
+}
+
+// Gives the folder's record, if it has one.
+absl::StatusOr<std::optional<internal::OutputRecord>> CheckOwner(
+    const std::string& path, const JobIdentity& identity,
+    const OutputFolder::Claimant& claimant) {
+  ASSIGN_OR_RETURN(std::optional<internal::OutputRecord> stored,
+                   ReadOutputRecord(path));
+  if (!claimant.folder_id.empty() &&
+      (!stored || stored->folder_id() != claimant.folder_id)) {
+    return FailedPrecondition(
+        "{} was removed or replaced since this job began there. Submit the job "
+        "again to start anew.",
+        path);
+  }
+  if (!stored) {
+    RETURN_IF_ERROR(CheckIsUnused(path, identity));
+    return stored;
+  }
+  if (!claimant.job_id.empty() && stored->job_id() == claimant.job_id) {
+    if (const std::string changed = identity.FindChangedInput(*stored);
+        !changed.empty()) {
+      return FailedPrecondition(
+          "{} has changed or gone since this job began. Restore it, or submit "
+          "the job again.",
+          changed);
+    }
+  }
+  if (const std::string difference = identity.DescribeDifference(*stored);
+      !difference.empty()) {
+    return FailedPrecondition(
+        "The output folder {} belongs to a different job: {}. Undo that change "
+        "to resume it, or choose another output_dir.",
+        path, difference);
+  }
+  for (const std::string& name : LinksOf(identity)) {
+    const std::string link = JoinPath(path, name);
+
+    if (!std::filesystem::exists(StatusOfLink(link)) ||
+        std::filesystem::is_symlink(StatusOfLink(link)))
+      continue;
+    return FailedPrecondition(
+        "{} must be a link, which the job points at its export, but is a real "
+        "folder or file. Move it away.",
+        link);
+  }
+  return stored;
+}
+
+// The lock file names its last holder. Returns whether that was an earlier
+// start of the claimant's job, whose lock is then broken: after a partition it
+// can still be held.
+absl::StatusOr<bool> BreakOwnLock(const std::string& path,
+                                  const OutputFolder::Claimant& claimant) {
+  const std::string lock_path = JoinPath(path, kLockFileName);
+  std::istringstream holder(ReadFile(lock_path, 4096).value_or(""));
+  OutputFolder::Claimant last{};
+  if (!(holder >> last.job_id >> last.attempt) ||
+      last.job_id != claimant.job_id)
+    return false;
+  if (last.attempt >= claimant.attempt) return AttemptClaim::Lost(path);
+  RETURN_IF_ERROR(RemoveRecursively(lock_path));
+  return true;
+}
+
+absl::Status SignLock(const UniqueFd& lock, const std::string& path,
+                      const OutputFolder::Claimant& claimant) {
+  if (ftruncate(lock.get(), 0) != 0) return SystemError("lock", path);
+  RETURN_IF_ERROR(WriteAll(
+      lock.get(), fmt::format("{} {}\n", claimant.job_id, claimant.attempt),
+      JoinPath(path, kLockFileName)));
+  return fsync(lock.get()) == 0 ? absl::OkStatus() : SystemError("lock", path);
+}
+
+}  // namespace
+
+absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
+                                                 const JobIdentity& identity,
+                                                 const Claimant& claimant) {
+  RETURN_IF_ERROR(FileConfinement().Check(path));
+  // Once before the lock, so that a stranger's folder does not even gain that.
+  RETURN_IF_ERROR(CheckOwner(path, identity, claimant).status());
+  ASSIGN_OR_RETURN(const bool taken_over, BreakOwnLock(path, claimant));
+  ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
+  ASSIGN_OR_RETURN(const auto stored, CheckOwner(path, identity, claimant));
+  RETURN_IF_ERROR(SignLock(lock, path, claimant));
+  internal::OutputRecord record = identity.record;
+  record.set_folder_id(stored && !stored->folder_id().empty()
+                           ? stored->folder_id()
+                           : RandomHex(16));
+  record.set_job_id(claimant.job_id);
+  record.set_begun_by_first_release(stored && stored->begun_by_first_release());
+  if (!stored || stored->job_id() != claimant.job_id ||
+      stored->folder_id().empty())
+    RETURN_IF_ERROR(WriteOutputRecord(path, record));
+  RETURN_IF_ERROR(CreateFolder(JoinPath(path, "checkpoints")));
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path));
+  OutputFolder folder(path, std::move(lock),
+                      attempts.empty() ? 1 : attempts.front() + 1);
+  folder.id_ = record.folder_id();
+  folder.begun_by_first_release_ = record.begun_by_first_release();
+  folder.taken_over_ = taken_over;
+  if (stored && stored->train_files_size() > record.train_files_size()) {
+    folder.correction_ =
+        "The release that began this job trained on files that are now left "
+        "out. The job goes on with the corrected tokens.";
+  }
+  // Exclusive, for file systems whose locks do not reach other machines.
+  if (mkdir(folder.AttemptFolder().c_str(), 0777) != 0)
+    return SystemError("claim", folder.AttemptFolder());
+  folder.claim_ = {JoinPath(folder.AttemptFolder(), ".claim-" + RandomHex(8))};
+  RETURN_IF_ERROR(
+      OpenFile(folder.claim_.marker, O_WRONLY | O_CREAT | O_EXCL).status());
+  RETURN_IF_ERROR(SyncFolder(JoinPath(path, "checkpoints")));
+  RETURN_IF_ERROR(SyncFolder(path));
+  return folder;
+}
+
+std::string OutputFolder::CheckpointFolder(const std::string& attempt_folder,
+                                           int step) {
+  return JoinPath(attempt_folder, fmt::format("step-{:08}", step));
+}
+
+std::string OutputFolder::AttemptFolder() const {
+  return AttemptPath(path_, attempt_);
+}
+
+std::string OutputFolder::MetricsPath() const {
+  return JoinPath(path_, "metrics.jsonl");
+}
+
+std::string OutputFolder::TensorBoardFolder() const {
+  return JoinPath(path_, "tensorboard");
+}
+
+absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices() const {
+  const std::string path = JoinPath(path_, kChoicesName);
+  if (!PathExists(path)) return KernelChoices();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
+  return ParseKernelChoices(text, path);
+}
+
+absl::Status OutputFolder::KeepKernelChoices(
+    const KernelChoices& choices) const {
+  RETURN_IF_ERROR(CheckCurrent());
+  return WriteFileDurably(JoinPath(path_, kChoicesName),
+                          FormatKernelChoices(choices));
+}
+
+absl::StatusOr<double> OutputFolder::ReadBucketChoice(
+    const std::string& layout) const {
+  ASSIGN_OR_RETURN(internal::BucketChoices choices,
+                   ReadBucketChoices(JoinPath(path_, kBucketChoicesName)));
+  return (*choices.mutable_bucket_mib())[layout];
+}
+
+// By attempt first: what a later attempt saves replaces any higher step of an
+// earlier one, which it must have found damaged.
+absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  std::vector<std::string> folders;
+  for (const int attempt : attempts) {
+    if (attempt > attempt_) continue;
+    ASSIGN_OR_RETURN(const std::vector<int> steps,
+                     ListNumbered(AttemptPath(path_, attempt), "step-"));
+    for (const int step : steps)
+      folders.push_back(CheckpointFolder(AttemptPath(path_, attempt), step));
+  }
+  return folders;
+}
+
+absl::Status OutputFolder::CheckIsOurs(const std::string& checkpoint) const {
+  ASSIGN_OR_RETURN(const Checkpoint opened,
+                   OpenCheckpoint(checkpoint, Verify::kChecksums));
+  const std::string& theirs = opened.origin.folder_id;
+  if (theirs == id_ || (theirs.empty() && begun_by_first_release_))
+    return absl::OkStatus();
+  return DataLoss("{} was saved by a job in another output folder.",
+                  checkpoint);
+}
+
+absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
+    std::vector<std::string>& notices) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
+  absl::Status first_damage;
+  for (const std::string& folder : folders) {
+    if (!IsPublishedCheckpoint(folder)) continue;
+    absl::Status status = CheckIsOurs(folder);
+    if (status.ok()) return folder;
+    if (absl::IsFailedPrecondition(status) ||
+        absl::IsPermissionDenied(status) || BlameOf(status))
+      return status;
+    notices.push_back("Passing over a damaged checkpoint: " +
+                      MessageOf(status));
+    damaged_.insert(folder);
+    first_damage.Update(status);
+  }
+  if (first_damage.ok() && PathExists(JoinPath(path_, "model"))) {
+    return FailedPrecondition(
+        "{} holds a finished model, but no checkpoint to go on from. Choose "
+        "another output_dir, with that model as model.path.",
+        path_);
+  }
+  if (first_damage.ok()) return "";
+  return DataLoss(
+      "Every checkpoint in {} is damaged. Restore one, or choose another "
+      "output_dir to start again. The newest: {}",
+      path_, MessageOf(first_damage));
+}
+
+absl::Status OutputFolder::CheckCurrent() const {
+  RETURN_IF_ERROR(claim_.Check());
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  if (!attempts.empty() && attempts.front() == attempt_)
+    return absl::OkStatus();
+  return AttemptClaim::Lost(path_);
+}
+
+absl::Status OutputFolder::Prune(int keep) const {
+  RETURN_IF_ERROR(CheckCurrent());
+  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
+  bool past_newest = false;
+  for (const std::string& folder : folders) {
+    const bool published =
+        IsPublishedCheckpoint(folder) && !damaged_.contains(folder);
+    past_newest = past_newest || published;
+    // Other ranks may already be writing the next one.
+    if (!past_newest || (published && keep-- > 0)) continue;
+    RETURN_IF_ERROR(RemoveCheckpoint(folder));
+  }
+  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
+  for (const int attempt : attempts) {
+    if (attempt >= attempt_) continue;
+    const std::string folder = AttemptPath(path_, attempt);
+    ASSIGN_OR_RETURN(const std::vector<int> steps,
+                     ListNumbered(folder, "step-"));
+    if (steps.empty()) RETURN_IF_ERROR(RemoveRecursively(folder));
+  }
+  return absl::OkStatus();
+}
+
+std::string OutputFolder::FindModel(int step) const {
+  std::error_code error;
+  const std::string target =
+      std::filesystem::read_symlink(JoinPath(path_, "model"), error);
+  return target.starts_with(ModelPrefix(step)) ? JoinPath(path_, target) : "";
+}
+
+absl::Status OutputFolder::PublishModel(
+    int step,
+    const std::function<absl::Status(const std::string&)>& write) const {
+  const std::string name =
+      fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
+  const std::string models = JoinPath(path_, "models");
+  const std::string partial =
+      JoinPath(models, fmt::format(".partial-{}-{}", attempt_, id_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(models));
+  RETURN_IF_ERROR(CheckCurrent());
+  for (const std::string& left_over : names) {
+    if (left_over.starts_with(".partial"))
+      RETURN_IF_ERROR(RemoveRecursively(JoinPath(models, left_over)));
+  }
+  RETURN_IF_ERROR(CreateFolder(models));
+  RETURN_IF_ERROR(CreateFolder(partial));
+  const absl::Status written = write(partial);
+  RETURN_IF_ERROR(CheckCurrent());
+  RETURN_IF_ERROR(written);
+  RETURN_IF_ERROR(RenameDurably(partial, JoinPath(path_, name)));
+  // First, since a job is done once it has `model`.
+  if (const std::string adapter = JoinPath(name, kExportedAdapterPath);
+      IsFolder(JoinPath(path_, adapter)))
+    RETURN_IF_ERROR(ReplaceSymlink(JoinPath(path_, "adapter"), adapter));
+  return ReplaceSymlink(JoinPath(path_, "model"), name);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "worker/storage/attempt_claim.h"
+#include "worker/storage/job_identity.h"
+#include "worker/storage/kernel_choices.h"
+
+namespace lockstep {
+
+// One attempt's hold on a job's output folder. Only rank 0 has one.
+// docs/output.md shows the layout.
+class OutputFolder {
+ public:
+  // Which start of which of a coordinator's jobs.
+  struct Claimant {
+    std::string job_id;
+    int attempt;
+    // Of the folder that the job's earlier starts used, if any did.
+    std::string folder_id;
+  };
+
+  // Locks the folder and takes its next attempt number. A folder that is in
+  // use, or holds another job's work, is refused and left as it is. Only an
+  // earlier start of the same job is pushed out, since it has been given up.
+  static absl::StatusOr<OutputFolder> Claim(const std::string& path,
+                                            const JobIdentity& identity,
+                                            const Claimant& claimant = {});
+
+  // Where any rank of an attempt saves a step.
+  static std::string CheckpointFolder(const std::string& attempt_folder,
+                                      int step);
+
+  // This attempt writes checkpoints only under here.
+  std::string AttemptFolder() const;
+  const AttemptClaim& claim() const { return claim_; }
+  const std::string& id() const { return id_; }
+  std::string MetricsPath() const;
+  std::string TensorBoardFolder() const;
+  int attempt() const { return attempt_; }
+  // Whether an earlier start of the same job had it last, and may still run.
+  bool taken_over() const { return taken_over_; }
+  // What the job's owner should know of how it differs from the job that began
+  // here.
+  const std::string& correction() const { return correction_; }
+
+  // Empty until some are kept.
+  absl::StatusOr<KernelChoices> ReadKernelChoices() const;
+  absl::Status KeepKernelChoices(const KernelChoices& choices) const;
+
+  // The tuning.bucket_mib that an earlier release picked for `layout`; or 0.
+  absl::StatusOr<double> ReadBucketChoice(const std::string& layout) const;
+
+  // The newest sound checkpoint, or "" if none was ever published. Damaged
+  // ones, and those of another folder, are passed over with a notice each. If
+  // all are, or all were removed from a finished job, that is an error.
+  absl::StatusOr<std::string> FindCheckpoint(std::vector<std::string>& notices);
+
+  // Fails once the folder is gone or a later attempt has started. This one must
+  // then change nothing.
+  absl::Status CheckCurrent() const;
+
+  // Removes all but the newest `keep` checkpoints, with those found damaged and
+  // saves that never ended.
+  absl::Status Prune(int keep) const;
+
+  // The export of this step, if `model` points at one; or "".
+  std::string FindModel(int step) const;
+
+  // Has `write` fill a new folder, and then points `model` at it, and `adapter`
+  // at any adapter in it.
+  absl::Status PublishModel(
+      int step,
+      const std::function<absl::Status(const std::string& folder)>& write)
+      const;
+
+ private:
+  OutputFolder(std::string path, UniqueFd lock, int attempt)
+      : path_(std::move(path)), lock_(std::move(lock)), attempt_(attempt) {}
+
+  // Up to this attempt's, published or not, newest first.
+  absl::StatusOr<std::vector<std::string>> ListCheckpoints() const;
+
+  absl::Status CheckIsOurs(const std::string& checkpoint) const;
+
+  std::string path_;
+  UniqueFd lock_;
+  int attempt_;
+  AttemptClaim claim_;
+  std::string id_;
+  bool begun_by_first_release_ = false;
+  bool taken_over_ = false;
+  std::string correction_;
+  std::set<std::string> damaged_;
+};
+
+}  // namespace lockstep
