@@ -26,7 +26,7 @@ def plan(job: Job, scratch: Path, *options: str) -> Any:
 
 def calibrate(job: Job, link: ShapedLink, scratch: Path) -> float:
     """The link's rate, in bytes a second, at which communication takes its share."""
-    serial = changed(job, tuning={"overlap": False, "measure_buckets": False})
+    serial = changed(job, tuning={"overlap": False})
     sent = plan(serial, scratch)["wire_bytes_per_step"]
     before = link.bytes_carried()
     run = Timings().train(serial, scratch)

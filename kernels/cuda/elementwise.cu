@@ -129,11 +129,16 @@ cudaError_t Run(const AddRows& op, const Queue& queue) {
                                          return SumRows<T, V>(op, queue);
                                        });
   }
-  return WithVectors<kMostlyFp32>(
-      op.in.dtype, {op.in, op.out}, [&]<typename T, int V>(Instance<T, V>) {
-        return op.out.dtype == DType::kF32 ? AddRow<T, float, V>(op, queue)
-                                           : AddRow<T, T, V>(op, queue);
-      });
+  if (op.out.dtype != DType::kF32) {
+    return WithVectors<kMostlyCompute>(op.in.dtype, {op.in, op.out},
+                                       [&]<typename T, int V>(Instance<T, V>) {
+                                         return AddRow<T, T, V>(op, queue);
+                                       });
+  }
+  return WithVectors<kMostlyFp32>(op.in.dtype, {op.in, op.out},
+                                  [&]<typename T, int V>(Instance<T, V>) {
+                                    return AddRow<T, float, V>(op, queue);
+                                  });
 }
 
 }  // namespace lockstep::cuda

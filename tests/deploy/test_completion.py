@@ -19,7 +19,7 @@ CASES = {
     "eval m --precision=b": ["eval", "m", "--precision=bf16"],
     "jobs --state queued,ru": ["jobs", "--state", "queued,running"],
     "run my": ["run", "my job.yaml"],
-    "run j --set tun\tsh\tg": ["run", "j", "--set", "tuning.sharding=gradients"],
+    "run j --set tun\tshardi\tg": ["run", "j", "--set", "tuning.sharding=gradients"],
     "coordinator --state-dir m": ["coordinator", "--state-dir", "model"],
 }
 

@@ -54,18 +54,21 @@ class CommandsTest(unittest.TestCase):
         self.assertTrue((output / "model/model.safetensors").exists())
 
     def test_the_readme(self) -> None:
-        demo, chat = code_blocks("README.md", "sh")
+        demo, lora = code_blocks("README.md", "sh")
         self.run_shell(re.sub(r" \[\w+\]", "", demo))
         (trained,) = self.tree.glob("runs/demo-*")
         self.assert_trained(trained.name)
 
-        (name,) = re.findall(r"hub: (\S+)}", (self.tree / "config/examples/chat.yaml").read_text())
+        (name,) = re.findall(r"hub: (\S+)", (self.tree / "config/examples/lora.yaml").read_text())
         cached = self.tree / f".cache/huggingface/hub/models--{name.replace('/', '--')}"
         shutil.copytree(trained / "model", cached / "snapshots" / ("0" * 40))
         (cached / "refs").mkdir()
         (cached / "refs/main").write_text("0" * 40)
         (self.tree / "chats.jsonl").write_text((ROOT / "tests/golden/chats.jsonl").read_text() * 40)
-        self.run_shell(chat)
+        self.run_shell(lora)
+        self.assert_trained("lora")
+        self.assertTrue((self.tree / "runs/lora/adapter/adapter_config.json").exists())
+        self.run_shell(lora.replace("lora", "chat"))
         self.assert_trained("chat")
 
     def test_getting_started(self) -> None:
@@ -83,7 +86,8 @@ class CommandsTest(unittest.TestCase):
 
     def test_the_example_that_is_too_large_runs_when_it_is_shrunk(self) -> None:
         examples = sorted(path.name for path in self.tree.glob("config/examples/*"))
-        self.assertEqual(examples, ["chat.yaml", "llama-13b.yaml", "tiny.yaml"], "Run the new one.")
+        tried = ["chat.yaml", "llama-13b.yaml", "lora.yaml", "tiny.yaml"]
+        self.assertEqual(examples, tried, "Run the new one.")
         self.run_shell(
             "mkdir config/examples/shards\n"
             "build/bin/lockstep tokenize --tokenizer bytes docs"
@@ -110,7 +114,7 @@ class PagesTest(unittest.TestCase):
         return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
     def test_the_messages_that_troubleshooting_quotes_are_the_programs_own(self) -> None:
-        folders = ("base", "cli", "comm", "config", "data", "server", "worker")
+        folders = ("base", "cli", "comm", "config", "data", "model", "plan", "server", "worker")
         source = "".join(file.read_text() for f in folders for file in (ROOT / f).rglob("*.cc"))
         joined = re.sub(r'"\s+"', "", source)
         quoted = re.findall(r'(?m)^\| "(.*?)"', (ROOT / "docs/troubleshooting.md").read_text())

@@ -121,7 +121,7 @@ TEST(Plan, ThirteenBillionParametersFitOnEightGpusButNotOnOne) {
   Arguments alone = plan;
   alone.insert(alone.end(), {"--set", "resources.workers=1"});
   const Result one = Lockstep(alone);
-  EXPECT_TRUE(Exited(one, 1, {"does not fit", "--set resources.workers=8"}));
+  EXPECT_TRUE(Exited(one, 1, {"does not fit", "--set resources.workers=4"}));
   EXPECT_EQ(Json::parse(one.out)["fits"], false);
 }
 

@@ -241,6 +241,7 @@ TEST_F(Training, ThePlanEstimatesFromGivenSpeedsWithOverlapAndWithout) {
   Arguments command = {
       "plan",        SourcePath("config/examples/llama-13b.yaml"),
       "--set",       "resources.workers=64",
+      "--set",       "tuning={sharding: gradients, shard_group: 64}",
       "--gpu",       "a100-80gb",
       "--tflops",    "100",
       "--link-gbps", "80"};
