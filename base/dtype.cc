@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/fp8.h"
 #include "base/half.h"
 
 namespace lockstep {
@@ -34,6 +35,10 @@ std::string_view NameOf(DType dtype) {
       return "F64";
     case DType::kU8:
       return "U8";
+    case DType::kE4M3:
+      return "F8_E4M3";
+    case DType::kE5M2:
+      return "F8_E5M2";
     case DType::kI32:
       break;
   }
@@ -52,6 +57,10 @@ double LoadElement(const void* data, DType dtype, int64_t index) {
       return Read<double>(data, index);
     case DType::kU8:
       return Read<uint8_t>(data, index);
+    case DType::kE4M3:
+      return E4m3ToFloat(Read<uint8_t>(data, index));
+    case DType::kE5M2:
+      return E5m2ToFloat(Read<uint8_t>(data, index));
     case DType::kI32:
       break;
   }
@@ -71,6 +80,10 @@ void StoreElement(void* data, DType dtype, int64_t index, double value) {
       return Write(data, index, value);
     case DType::kU8:
       return Write(data, index, static_cast<uint8_t>(value));
+    case DType::kE4M3:
+      return Write(data, index, FloatToE4m3(single));
+    case DType::kE5M2:
+      return Write(data, index, FloatToE5m2(single));
     case DType::kI32:
       return Write(data, index, static_cast<int32_t>(value));
   }

@@ -7,11 +7,15 @@
 
 namespace lockstep {
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32, kU8 };
+enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32, kU8, kE4M3, kE5M2 };
+
+constexpr bool IsFp8(DType dtype) {
+  return dtype == DType::kE4M3 || dtype == DType::kE5M2;
+}
 
 constexpr int64_t SizeOf(DType dtype) {
   if (dtype == DType::kF64) return 8;
-  if (dtype == DType::kU8) return 1;
+  if (dtype == DType::kU8 || IsFp8(dtype)) return 1;
   return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
 }
 

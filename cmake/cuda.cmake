@@ -91,17 +91,24 @@ if(LOCKSTEP_CUDNN_LIBRARY AND LOCKSTEP_CUDNN_INCLUDE AND LOCKSTEP_CUDNN_FRONTEND
   set(LOCKSTEP_HAVE_CUDNN ON)
 endif()
 
-# lockstep_compile_cuda(OBJECTS [ONLY_FOR ARCHITECTURE] SOURCES FILE.cu...) sets
+# lockstep_compile_cuda(OBJECTS [ONLY_FOR|FROM ARCHITECTURE] SOURCES FILE.cu...) sets
 # OBJECTS to nvcc's output for each file, and leaves ptxas's report beside each
 # as FILE.cu.o.txt. It calls nvcc itself because Debian 12's CMake cannot ask it
 # for C++20.
 function(lockstep_compile_cuda objects)
-  cmake_parse_arguments(arg "" ONLY_FOR SOURCES ${ARGN})
+  cmake_parse_arguments(arg "" "ONLY_FOR;FROM" SOURCES ${ARGN})
   # One pass makes PTX for the oldest GPU, which ptxas assembles for each.
   list(GET LOCKSTEP_CUDA_ARCHITECTURES 0 oldest)
-  list(TRANSFORM LOCKSTEP_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
-  list(JOIN codes , codes)
-  set(code "arch=compute_${oldest},code=[${codes},compute_${oldest}]")
+  if(arg_FROM GREATER oldest)
+    set(oldest ${arg_FROM})
+  endif()
+  set(codes "")
+  foreach(architecture ${LOCKSTEP_CUDA_ARCHITECTURES})
+    if(NOT architecture LESS oldest)
+      string(APPEND codes sm_${architecture},)
+    endif()
+  endforeach()
+  set(code "arch=compute_${oldest},code=[${codes}compute_${oldest}]")
   if(arg_ONLY_FOR)
     set(code "arch=compute_${arg_ONLY_FOR},code=sm_${arg_ONLY_FOR}")
   endif()

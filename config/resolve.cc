@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "config/adaptation.h"
 #include "config/data_files.h"
+#include "config/precision.h"
 #include "config/spec_fields.h"
 #include "hub/hub_download.h"
 #include "model/hf_config.h"
@@ -88,12 +89,13 @@ JobSpec DefaultsFor(const JobSpec& given) {
 
   tuning.set_overlap(true);
   // A BF16 backward pass has already rounded them as coarsely.
-  tuning.set_reduce_dtype(precision == v1::TrainingSpec::PRECISION_BF16
+  tuning.set_reduce_dtype(ComputesInBf16(precision)
                               ? v1::TuningSpec::REDUCE_DTYPE_BF16
                               : v1::TuningSpec::REDUCE_DTYPE_FP32);
   tuning.set_algorithm(v1::TuningSpec::ALGORITHM_RING);
   tuning.set_attention(v1::TuningSpec::ATTENTION_AUTO);
   tuning.set_measure_matmuls(true);
+  tuning.set_fusion(v1::TuningSpec::FUSION_AUTO);
   tuning.set_cuda_graph(true);
   tuning.set_tf32(false);
   spec.mutable_checkpoint()->set_every_steps(200);
@@ -167,18 +169,8 @@ absl::Status CheckBounds(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::Status CheckStateAndTuning(const JobSpec& spec) {
+absl::Status CheckTuning(const JobSpec& spec) {
   const v1::TuningSpec& tuning = spec.tuning();
-  if (spec.optimizer().state() == v1::OptimizerSpec::STATE_COMPACT) {
-    if (spec.training().precision() != v1::TrainingSpec::PRECISION_BF16)
-      return InvalidArgument(
-          "optimizer.state is compact, which is BF16. Set training.precision "
-          "to bf16, or remove it.");
-    if (tuning.reduce_dtype() != v1::TuningSpec::REDUCE_DTYPE_BF16)
-      return InvalidArgument(
-          "tuning.reduce_dtype is fp32, but compact state has BF16 gradients. "
-          "Remove it.");
-  }
   if (tuning.measure_buckets() && tuning.has_bucket_mib()) {
     return InvalidArgument(
         "tuning.measure_buckets and tuning.bucket_mib both give the buckets' "
@@ -220,7 +212,7 @@ absl::Status CheckConsistent(const JobSpec& spec) {
     return InvalidArgument(
         "schedule.decay_steps applies only to `kind: wsd`. Remove it.");
   }
-  RETURN_IF_ERROR(CheckStateAndTuning(spec));
+  RETURN_IF_ERROR(CheckTuning(spec));
   if (!spec.model().adapter().empty())
     RETURN_IF_ERROR(CheckAbsolute("model.adapter", spec.model().adapter()));
   if (spec.resources().min_workers() > spec.resources().workers()) {
@@ -467,6 +459,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   }
   *resolution.job.mutable_shape() = config.shape;
   resolution.job.set_model_config(config.json);
+  RETURN_IF_ERROR(ResolvePrecision(resolution.job));
   RETURN_IF_ERROR(ResolveAdaptation(resolution));
   return resolution;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace lockstep {
 
@@ -28,9 +29,11 @@ struct SequenceArrays {
 struct Batch {
   SequenceArrays data;
   int64_t sequences = 0;
-  // These two are over all ranks.
+  // The rest are over all ranks.
   int64_t trained_tokens = 0;
   int64_t global_sequences = 0;
+  // Each sequence's share of trained_tokens. Empty if that is not known.
+  std::vector<int64_t> trained_by_sequence;
 };
 
 }  // namespace lockstep

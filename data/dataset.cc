@@ -94,6 +94,7 @@ absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
     ASSIGN_OR_RETURN(const int64_t trained,
                      stream->TrainedTokens(sequence, length));
     batch.trained_tokens += trained;
+    batch.trained_by_sequence.push_back(trained);
     if (position < ours.begin || position >= ours.end) continue;
     const SequenceArrays row = out.From((position - ours.begin) * length);
     RETURN_IF_ERROR(stream->ReadSequence(sequence, length, row));

@@ -18,7 +18,8 @@ set(vector_sources
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc
-          cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/instruction_set.cc
+          cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/fp8.cc
+          cpu/instruction_set.cc
           cpu/matmul.cc cpu/packed_operands.cc cpu/thread_pool.cc
   DEPS lockstep_kernels PkgConfig::highway)
 # Rounding happens where the source says, so every instruction set with FMA
@@ -40,7 +41,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 lockstep_library(conformance
-  SOURCES selftest/scenarios.cc selftest/suite.cc selftest/workbench.cc
+  SOURCES selftest/fp8_scenarios.cc selftest/scenarios.cc selftest/suite.cc selftest/workbench.cc
   DEPS lockstep_reference)
 
 if(LOCKSTEP_HAVE_CUDA)

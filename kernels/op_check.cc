@@ -50,6 +50,19 @@ bool HaveTypeOf(const Tensor& model, std::initializer_list<Tensor> tensors) {
 bool IsFp32OrTypeOf(const Tensor& t, const Tensor& model) {
   return IsFp32(t) || t.dtype == model.dtype;
 }
+bool IsBf16(const Tensor& t) { return !t.present() || t.dtype == DType::kBF16; }
+bool SuitsFp8(const Tensor& t) {
+  return !t.present() ||
+         (t.rows % kFp8Multiple == 0 && t.cols % kFp8Multiple == 0 &&
+          t.stride * SizeOf(t.dtype) % 16 == 0 &&
+          reinterpret_cast<uintptr_t>(t.data) % 16 == 0);
+}
+bool RotatesGroups(const Tensor& table, const Tensor& positions,
+                   const Tensor& x, const Tensor& weight) {
+  return !table.present() ||
+         (table.cols == weight.cols && table.cols % 2 == 0 && IsFp32(table) &&
+          Is(positions, 1, x.rows) && positions.dtype == DType::kI32);
+}
 bool AbsentOrAsWide(const Tensor& t, const Tensor& other) {
   return !t.present() || t.cols == other.cols;
 }
@@ -74,21 +87,91 @@ absl::Status Check(const Zero& op) {
 
 absl::Status Check(const Convert& op) {
   return Require("Convert", {RULE(Like(op.in, op.out)),
-                             RULE(IsFloat(op.in) && IsFloat(op.out))});
+                             RULE(IsFloat(op.in) && IsFloat(op.out)),
+                             RULE(AbsentOrLike(op.addend, op.out) &&
+                                  HaveTypeOf(op.out, {op.addend}))});
+}
+
+absl::Status Check(const GatherRows& op) {
+  return Require("GatherRows", {RULE(IsIndex(op.indexes, op.out.rows)),
+                                RULE(op.in.cols == op.out.cols),
+                                RULE(HaveTypeOf(op.in, {op.out}))});
+}
+
+absl::Status CheckTypes(const MatMul& op) {
+  if (!IsFp8(op.a.dtype)) {
+    return Require("MatMul",
+                   {RULE(HaveTypeOf(op.a, {op.b, op.bias})),
+                    RULE(IsFp32OrTypeOf(op.out, op.a)),
+                    RULE(op.a_scaling == nullptr && op.b_scaling == nullptr)});
+  }
+  return Require(
+      "MatMul",
+      {RULE(op.b.dtype == DType::kE4M3),
+       RULE(op.a_scaling != nullptr && op.b_scaling != nullptr),
+       RULE(!op.transpose_a && op.transpose_b),
+       RULE(IsBf16(op.out) || op.out.dtype == DType::kF32),
+       RULE(IsBf16(op.bias) && (!op.bias.present() || IsBf16(op.out))),
+       RULE(SuitsFp8(op.a) && SuitsFp8(op.b) && SuitsFp8(op.out) &&
+            SuitsFp8(op.addend)),
+       RULE(op.epilogue == MatMul::Epilogue::kNone)});
+}
+
+absl::Status CheckEpilogue(const MatMul& op) {
+  if (op.epilogue == MatMul::Epilogue::kNone)
+    return Require("MatMul", {RULE(!op.aux.present())});
+  if (op.epilogue == MatMul::Epilogue::kBiasGradient) {
+    return Require(
+        "MatMul",
+        {RULE(op.transpose_a && !op.transpose_b && !op.bias.present()),
+         RULE(Is(op.aux, 1, op.out.rows) && IsFp32(op.aux))});
+  }
+  return Require(
+      "MatMul",
+      {RULE(Like(op.aux, op.out) && HaveTypeOf(op.a, {op.aux, op.out})),
+       RULE(!op.accumulate && !op.addend.present()),
+       RULE(op.epilogue == MatMul::Epilogue::kGelu || !op.bias.present())});
 }
 
 absl::Status Check(const MatMul& op) {
   const int64_t m = op.out.rows;
   const int64_t n = op.out.cols;
   const int64_t k = op.transpose_a ? op.a.rows : op.a.cols;
+  RETURN_IF_ERROR(CheckTypes(op));
+  RETURN_IF_ERROR(CheckEpilogue(op));
   return Require(
       "MatMul",
-      {RULE(k > 0), RULE(HaveTypeOf(op.a, {op.b, op.bias})),
-       RULE(IsFp32OrTypeOf(op.out, op.a)),
+      {RULE(k > 0),
+       RULE(AbsentOrLike(op.addend, op.out) && HaveTypeOf(op.out, {op.addend})),
        RULE(op.transpose_a ? Is(op.a, k, m) : Is(op.a, m, k)),
        RULE(op.transpose_b ? Is(op.b, n, k) : Is(op.b, k, n)),
        RULE(!op.bias.present() || Is(op.bias, 1, n)),
-       RULE(op.accumulate + op.bias.present() + (op.scale != 1) <= 1)});
+       RULE(op.accumulate + (op.bias.present() || op.addend.present()) +
+                (op.scale != 1) <=
+            1)});
+}
+
+absl::Status Check(const QuantizeFp8& op) {
+  const int64_t rows = op.in.rows;
+  const bool is_gradient = op.source == QuantizeFp8::Source::kSwiGluGradient;
+  return Require(
+      "QuantizeFp8",
+      {RULE(op.in.present() && IsBf16(op.in) && IsBf16(op.d_out)),
+       RULE(IsFp8(op.format()) && op.scaling != nullptr),
+       RULE(is_gradient ? Activates(Activation::kSwiGlu, op.in, op.d_out)
+                        : !op.d_out.present()),
+       RULE(!op.out.present() || Is(op.out, rows, op.cols())),
+       RULE(!op.transposed.present() || (Is(op.transposed, op.cols(), rows) &&
+                                         op.transposed.dtype == op.format())),
+       RULE(SuitsFp8(op.in) && SuitsFp8(op.d_out) && SuitsFp8(op.out) &&
+            SuitsFp8(op.transposed))});
+}
+
+absl::Status Check(const UpdateFp8Scalings& op) {
+  return Require("UpdateFp8Scalings",
+                 {RULE(op.all.dtype == DType::kF32 && op.all.cols % 4 == 0 &&
+                       op.all.stride % 4 == 0),
+                  RULE(op.rank >= 0 && op.rank < op.all.rows)});
 }
 
 absl::Status Check(const AddRows& op) {
@@ -113,7 +196,7 @@ absl::Status Check(const EmbeddingForward& op) {
                   RULE(op.token_table.cols == op.out.cols),
                   RULE(AbsentOrAsWide(op.position_table, op.out)),
                   RULE(HaveTypeOf(op.token_table, {op.position_table})),
-                  RULE(IsFp32(op.out))});
+                  RULE(IsFp32OrTypeOf(op.out, op.token_table))});
 }
 
 absl::Status Check(const EmbeddingBackward& op) {
@@ -124,29 +207,47 @@ absl::Status Check(const EmbeddingBackward& op) {
        RULE(AbsentOrAsWide(op.d_token_table, op.d_out)),
        RULE(AbsentOrAsWide(op.d_position_table, op.d_out)),
        RULE(IsFloat(op.d_token_table) && IsFloat(op.d_position_table)),
-       RULE(IsFp32(op.d_out))});
+       RULE(IsFloat(op.d_out)),
+       RULE(IsFp32(op.d_out) ||
+            (IsFp32OrTypeOf(op.d_token_table, op.d_out) &&
+             IsFp32OrTypeOf(op.d_position_table, op.d_out)))});
 }
 
 absl::Status Check(const NormForward& op) {
-  return Require("NormForward",
-                 {RULE(Like(op.out, op.x)), RULE(AbsentOrLike(op.addend, op.x)),
-                  RULE(!op.addend.present() || Like(op.sum, op.x)),
-                  RULE(AbsentOrLike(op.bias, op.weight)),
-                  RULE(HoldsStats(op.stats, op.x, op.weight)),
-                  RULE(HaveTypeOf(op.out, {op.addend, op.weight, op.bias})),
-                  RULE(IsFp32OrTypeOf(op.x, op.out) && IsFp32(op.sum))});
+  return Require(
+      "NormForward",
+      {RULE(Like(op.out, op.x)), RULE(AbsentOrLike(op.addend, op.x)),
+       RULE(!op.addend.present() || Like(op.sum, op.x)),
+       RULE(AbsentOrLike(op.bias, op.weight)),
+       RULE(HoldsStats(op.stats, op.x, op.weight)),
+       RULE(HaveTypeOf(op.out, {op.addend, op.weight, op.bias})),
+       RULE(RotatesGroups(op.rope_table, op.positions, op.x, op.weight)),
+       RULE(!op.rope_table.present() ||
+            (op.x.data != op.out.data && op.x.dtype == op.out.dtype &&
+             !op.addend.present() && !op.bias.present())),
+       RULE(IsFp32OrTypeOf(op.x, op.out) && IsFp32(op.sum)),
+       RULE(HaveTypeOf(op.x, {op.sum}))});
 }
 
 absl::Status Check(const NormBackward& op) {
-  return Require("NormBackward",
-                 {RULE(Like(op.d_out, op.x) && Like(op.d_x, op.x)),
-                  RULE(AbsentOrLike(op.d_residual, op.x)),
-                  RULE(AbsentOrLike(op.d_weight, op.weight)),
-                  RULE(AbsentOrLike(op.d_bias, op.weight)),
-                  RULE(HoldsStats(op.stats, op.x, op.weight)),
-                  RULE(HaveTypeOf(op.d_x, {op.d_out, op.weight})),
-                  RULE(IsFp32OrTypeOf(op.x, op.d_x) && IsFp32(op.d_residual)),
-                  RULE(IsFp32(op.d_weight) && IsFp32(op.d_bias))});
+  return Require(
+      "NormBackward",
+      {RULE(Like(op.d_out, op.x) && Like(op.d_x, op.x)),
+       RULE(AbsentOrLike(op.d_residual, op.x)),
+       RULE(AbsentOrLike(op.d_weight, op.weight)),
+       RULE(AbsentOrLike(op.d_bias, op.weight)),
+       RULE(HoldsStats(op.stats, op.x, op.weight)),
+       RULE(HaveTypeOf(op.d_x, {op.d_out, op.weight})),
+       RULE(IsFp32OrTypeOf(op.x, op.d_x) && IsFp32(op.d_residual)),
+       RULE(RotatesGroups(op.rope_table, op.positions, op.x, op.weight)),
+       RULE(!op.rope_table.present() ||
+            (op.d_out.data == op.d_x.data && op.x.dtype == op.d_x.dtype &&
+             !op.d_residual.present() && !op.accumulate &&
+             !op.d_bias.present())),
+       RULE(HaveTypeOf(op.x, {op.d_residual})),
+       RULE(!op.accumulate ||
+            (!op.d_residual.present() && op.x.dtype == op.d_x.dtype)),
+       RULE(IsFp32(op.d_weight) && IsFp32(op.d_bias))});
 }
 
 absl::Status Check(const ActivationForward& op) {
@@ -231,11 +332,28 @@ absl::Status Check(const AdamW& op) {
 }  // namespace
 
 std::string_view NameOf(const Op& op) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"Zero", "Convert", "MatMul", "AddRows", "DequantizeNf4",
-       "EmbeddingForward", "EmbeddingBackward", "NormForward", "NormBackward",
-       "ActivationForward", "ActivationBackward", "Rope", "AttentionForward",
-       "AttentionBackward", "CrossEntropy", "Sum", "PlanUpdate", "AdamW"});
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"Zero",
+                                       "Convert",
+                                       "GatherRows",
+                                       "MatMul",
+                                       "QuantizeFp8",
+                                       "AddRows",
+                                       "DequantizeNf4",
+                                       "EmbeddingForward",
+                                       "EmbeddingBackward",
+                                       "NormForward",
+                                       "NormBackward",
+                                       "ActivationForward",
+                                       "ActivationBackward",
+                                       "Rope",
+                                       "AttentionForward",
+                                       "AttentionBackward",
+                                       "CrossEntropy",
+                                       "Sum",
+                                       "PlanUpdate",
+                                       "AdamW",
+                                       "UpdateFp8Scalings"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

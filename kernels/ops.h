@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/fp8_scaling.h"
 #include "kernels/tensor.h"
 
 namespace lockstep {
@@ -20,15 +21,33 @@ struct Zero {
   Tensor out;
 };
 
-// Between any two floating-point types, rounding to nearest even.
+// out = in + addend, between any two types of 16 bits or more, rounding to
+// nearest even.
 struct Convert {
   Tensor in;
   Tensor out;
+  Tensor addend;  // Of the type of `out`; optional.
 };
 
-// out = a·b + bias, or out += a·b, or out = scale · a·b. The sums are in FP32,
-// and are rounded once.
+// out[i] = in[indexes[i]], or zeros where the index is negative.
+struct GatherRows {
+  Tensor in;       // [N, C] compute
+  Tensor indexes;  // [M] I32
+  Tensor out;      // [M, C] compute
+};
+
+// out = a·b + bias + addend, or out += a·b, or out = scale · a·b. The sums are
+// in FP32, and are rounded once.
 struct MatMul {
+  // More work on the same values. A back end may instead run it as an op of its
+  // own (kernels/unfused.h), which rounds once more.
+  enum class Epilogue : uint8_t {
+    kNone,
+    kGelu,          // aux = a·b + bias;  out = gelu(aux), by tanh
+    kGeluGradient,  // out = a·b ∘ gelu'(aux)
+    kBiasGradient,  // aux [M] FP32 += the sum of the rows of a transposed `a`
+  };
+
   Tensor a;  // [M, K] compute, or [K, M] if transposed
   Tensor b;  // [K, N] compute, or [N, K] if transposed
   bool transpose_a = false;
@@ -37,6 +56,37 @@ struct MatMul {
   Tensor out;   // [M, N] compute or FP32
   bool accumulate = false;
   float scale = 1;
+  Tensor addend;  // Like `out`; optional.
+  Epilogue epilogue = Epilogue::kNone;
+  Tensor aux;
+  // With these, `a` and `b` are FP8, `b` in E4M3, and the compute type is BF16.
+  // Only `b` is transposed, and all is aligned as for QuantizeFp8.
+  const Fp8Scaling* a_scaling = nullptr;
+  const Fp8Scaling* b_scaling = nullptr;
+};
+
+// Writes BF16 values, over their scale, in FP8, and raises scaling->seen to
+// their largest magnitude. Sizes are multiples of 16, and rows start on 16
+// bytes.
+struct QuantizeFp8 {
+  enum class Source : uint8_t {
+    kAsIs,
+    kSwiGlu,          // ActivationForward's `out`
+    kSwiGluGradient,  // ActivationBackward's `d_in`
+  };
+
+  Source source = Source::kAsIs;
+  Tensor in;
+  Tensor d_out;  // For the gradient.
+  // Either may be absent.
+  Tensor out;         // [N, C] E4M3 or E5M2
+  Tensor transposed;  // [C, N] the same
+  Fp8Scaling* scaling = nullptr;
+
+  int64_t cols() const {
+    return source == Source::kSwiGlu ? in.cols / 2 : in.cols;
+  }
+  DType format() const { return out.present() ? out.dtype : transposed.dtype; }
 };
 
 // out += the sum of the rows of `in`.
@@ -57,14 +107,14 @@ struct EmbeddingForward {
   Tensor positions;       // [N] I32
   Tensor token_table;     // [V, C] compute
   Tensor position_table;  // [P, C] compute; optional
-  Tensor out;             // [N, C] FP32
+  Tensor out;             // [N, C] FP32 or compute
 };
 
 // Adds to the tables' gradients, either of which may be absent.
 struct EmbeddingBackward {
   Tensor tokens;
   Tensor positions;
-  Tensor d_out;                // [N, C] FP32
+  Tensor d_out;                // [N, C] FP32 or compute
   Tensor d_token_table;        // [rows, C] FP32 or compute
   Tensor d_position_table;     // [P, C] FP32 or compute
   int32_t padding_token = -1;  // Its row gets no gradient.
@@ -87,6 +137,9 @@ struct NormForward {
   Tensor bias;    // [W] compute; optional
   Tensor out;     // [N, G·W] compute
   Tensor stats;   // [N, 2G] FP32: each group's mean and inverse deviation
+  // With these, Rope then turns `out`, whose groups are the heads.
+  Tensor positions;
+  Tensor rope_table;
 };
 
 // d_x = d_residual + the gradient through the norm;  d_residual = d_x,
@@ -96,11 +149,15 @@ struct NormBackward {
   Tensor x;  // What was normalized: the forward op's `sum`, or else its `x`.
   Tensor weight;
   Tensor stats;
-  Tensor d_out;       // [N, G·W] compute
-  Tensor d_residual;  // [N, G·W] FP32; optional
-  Tensor d_x;         // [N, G·W] compute; may be `d_out`
-  Tensor d_weight;    // [W] FP32, added to; optional
-  Tensor d_bias;      // [W] FP32, added to; optional
+  Tensor d_out;             // [N, G·W] compute
+  Tensor d_residual;        // [N, G·W] FP32; optional
+  Tensor d_x;               // [N, G·W] compute; may be `d_out`
+  Tensor d_weight;          // [W] FP32, added to; optional
+  Tensor d_bias;            // [W] FP32, added to; optional
+  bool accumulate = false;  // `d_x` stands in for `d_residual`.
+  // With these, the inverse Rope first turns `d_out`, which must be `d_x`.
+  Tensor positions;
+  Tensor rope_table;
 };
 
 enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSwiGlu };
@@ -233,10 +290,24 @@ struct AdamW {
   int64_t first_element = 0;
 };
 
+// Moves a rank's scalings on to the next step. A skipped step's values are
+// forgotten, so that taking it again repeats it.
+struct UpdateFp8Scalings {
+  Tensor all;  // FP32: a row of Fp8Scaling for each rank
+  int64_t rank = 0;
+  float decay = 0;
+  const UpdateState* state = nullptr;  // Optional.
+
+  int64_t count() const {
+    return all.cols * SizeOf(all.dtype) / int64_t{sizeof(Fp8Scaling)};
+  }
+};
+
 using Op =
-    std::variant<Zero, Convert, MatMul, AddRows, DequantizeNf4,
-                 EmbeddingForward, EmbeddingBackward, NormForward, NormBackward,
-                 ActivationForward, ActivationBackward, Rope, AttentionForward,
-                 AttentionBackward, CrossEntropy, Sum, PlanUpdate, AdamW>;
+    std::variant<Zero, Convert, GatherRows, MatMul, QuantizeFp8, AddRows,
+                 DequantizeNf4, EmbeddingForward, EmbeddingBackward,
+                 NormForward, NormBackward, ActivationForward,
+                 ActivationBackward, Rope, AttentionForward, AttentionBackward,
+                 CrossEntropy, Sum, PlanUpdate, AdamW, UpdateFp8Scalings>;
 
 }  // namespace lockstep

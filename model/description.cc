@@ -12,6 +12,8 @@ namespace {
 
 using Keep = TokenBuffer::Keep;
 constexpr TokenBuffer::Type kInFp32 = TokenBuffer::Type::kFp32;
+constexpr TokenBuffer::Type kInFp8 = TokenBuffer::Type::kFp8;
+constexpr TokenBuffer::Type kResidual = TokenBuffer::Type::kResidual;
 
 // Declares layers in the order that forward runs them.
 class Describer {
@@ -56,8 +58,8 @@ class Describer {
         .mlp_norm = ResidualNorm("mlp_norm", names_.mlp_norm),
         .mlp = Mlp(),
         .input = inventory_.Add(
-            {.type = kInFp32, .keep = Keep::kAlways, .cols = width_}),
-        .middle = Saved({.type = kInFp32, .cols = width_})};
+            {.type = kResidual, .keep = Keep::kAlways, .cols = width_}),
+        .middle = Saved({.type = kResidual, .cols = width_})};
   }
 
   NormLayer FinalNorm() {
@@ -100,7 +102,7 @@ class Describer {
     layer.out =
         Linear("attention_out", {{theirs_ + names_.attention_out, width_}},
                queries, shape_.attention_output_bias(), ResidualNormal());
-    layer.input = InputOf(layer.qkv, Keep::kUnlessRecomputed);
+    layer.input = InputOf(layer.qkv, Keep::kUnlessActivationsRecomputed);
     layer.projected = Saved({.cols = layer.v.end});
     layer.attended =
         Saved({.cols = queries, .margin = layer.out.weight->margin});
@@ -121,12 +123,15 @@ class Describer {
                       width_, shape_.mlp_bias(), Normal());
     layer.out = Linear("mlp_out", {{theirs_ + names_.mlp_out, width_}}, hidden,
                        shape_.mlp_bias(), ResidualNormal());
-    layer.input = InputOf(layer.in, Keep::kUnlessRecomputed);
-    layer.hidden = Saved(
-        {.cols = layer.in.weight->rows, .margin = layer.in.weight->margin});
+    layer.input = InputOf(layer.in, Keep::kUnlessActivationsRecomputed);
+    layer.hidden = inventory_.Add({.keep = Keep::kUnlessMlpRecomputed,
+                                   .cols = layer.in.weight->rows,
+                                   .margin = layer.in.weight->margin});
     layer.activated = InputOf(layer.out, Keep::kOnGpu);
     layer.d_activated =
-        ForBackward({.cols = hidden, .margin = layer.out.weight->margin});
+        ForBackward({.cols = hidden,
+                     .margin = std::max(layer.in.weight->margin,
+                                        layer.out.weight->margin)});
     return layer;
   }
 
@@ -151,12 +156,19 @@ class Describer {
                      const std::vector<Module>& modules, int64_t inputs,
                      bool has_bias, const Initializer& initializer) {
     inventory_.NextStage();
-    return {inventory_.Add({.name = ours_ + name + ".weight",
-                            .cols = inputs,
-                            .is_multiplied = true,
-                            .initializer = initializer},
-                           modules),
-            has_bias ? Bias(name, modules) : nullptr};
+    const Parameter* weight = inventory_.Add({.name = ours_ + name + ".weight",
+                                              .cols = inputs,
+                                              .is_multiplied = true,
+                                              .initializer = initializer},
+                                             modules);
+    const Keep keep = weight->storage == Storage::kTrainable
+                          ? Keep::kUnlessActivationsRecomputed
+                          : Keep::kNever;
+    return {.weight = weight,
+            .bias = has_bias ? Bias(name, modules) : nullptr,
+            .index = linear_layers_++,
+            .fp8_input =
+                inventory_.Add({.type = kInFp8, .keep = keep, .cols = inputs})};
   }
 
   const Parameter* Bias(const std::string& name,
@@ -189,7 +201,7 @@ class Describer {
   }
 
   BufferId Saved(TokenBuffer buffer) {
-    buffer.keep = Keep::kUnlessRecomputed;
+    buffer.keep = Keep::kUnlessBlockRecomputed;
     return inventory_.Add(buffer);
   }
 
@@ -204,7 +216,8 @@ class Describer {
     return inventory_.Add(
         {.keep = weight.needs_gradient() ? keep : Keep::kNever,
          .cols = weight.cols,
-         .margin = weight.margin});
+         .margin = weight.margin,
+         .has_fp8_copy = weight.storage == Storage::kTrainable});
   }
 
   const v1::ModelShape& shape_;
@@ -212,10 +225,13 @@ class Describer {
   const ModuleNames& names_;
   const int64_t width_;
   Inventory& inventory_;
+  int linear_layers_ = 0;
   // What comes before the current layers' names.
   std::string ours_;
   std::string theirs_;
 };
+
+}  // namespace
 
 // Two for each weight that a token is multiplied by.
 Flops FlopsOf(const LinearLayer& layer) {
@@ -231,8 +247,6 @@ Flops FlopsOf(const LinearLayer& layer) {
           2 * static_cast<double>(used + trained)};
 }
 
-}  // namespace
-
 ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
                                    const v1::ModelSpec& spec)
     : shape(model_shape), inventory(spec, model_shape) {
@@ -240,23 +254,30 @@ ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
   tokens = describer.Tokens();
   if (!shape.has_rope()) positions = describer.Positions();
   int64_t branch_margin = 0;
+  int64_t longest_side = 0;
   for (int i = 0; i < shape.layers(); ++i) {
     const TransformerBlock& block = blocks.emplace_back(describer.NextBlock(i));
     branch_margin = std::max({branch_margin, block.attention.out.weight->margin,
                               block.mlp.out.weight->margin});
+    for (const LinearLayer* layer : block.linear_layers())
+      longest_side =
+          std::max({longest_side, layer->weight->rows, layer->weight->cols});
   }
   final_norm = describer.FinalNorm();
   head.weight = shape.tied_head() ? tokens : describer.Head();
 
   const int64_t width = shape.width();
   branch = inventory.Add({.cols = width});
-  final_input = inventory.Add({.type = kInFp32, .cols = width});
+  final_input = inventory.Add({.type = kResidual, .cols = width});
   final_normed = inventory.Add({.cols = width});
   d_residual = inventory.Add(
-      {.type = kInFp32, .cols = width, .only_for_backward = true});
+      {.type = kResidual, .cols = width, .only_for_backward = true});
   d_branch = inventory.Add(
       {.cols = width, .margin = branch_margin, .only_for_backward = true});
   d_normed = inventory.Add({.cols = width, .only_for_backward = true});
+  fp8_operand = inventory.Add({.type = kInFp8, .cols = longest_side});
+  fp8_transposed_gradient = inventory.Add(
+      {.type = kInFp8, .cols = longest_side, .only_for_backward = true});
 
   first_backward_block = TrainsEmbeddings() ? 0 : shape.layers();
   for (const Parameter& parameter : parameters()) {
@@ -292,15 +313,14 @@ bool ModelDescription::TrainsEmbeddings() const {
 
 Flops ModelDescription::BlockFlops(int block, int64_t sequence_length) const {
   const AttentionLayer& attention = blocks[block].attention;
-  const MlpLayer& mlp = blocks[block].mlp;
+
   // Two matmuls, of which the causal mask leaves half.
   const auto attending =
       static_cast<double>(2 * attention.q.size() * sequence_length);
   Flops flops{attending, 2 * attending};
-  for (const LinearLayer& layer :
-       {attention.qkv, attention.out, mlp.in, mlp.out}) {
-    flops.forward += FlopsOf(layer).forward;
-    flops.backward += FlopsOf(layer).backward;
+  for (const LinearLayer* layer : blocks[block].linear_layers()) {
+    flops.forward += FlopsOf(*layer).forward;
+    flops.backward += FlopsOf(*layer).backward;
   }
   if (block < first_backward_block) flops.backward = 0;
   return flops;

@@ -3,6 +3,7 @@
 // all read it. N is tokens, and a null parameter is one that the model lacks.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "model/inventory.h"
@@ -12,6 +13,9 @@ namespace lockstep {
 struct LinearLayer {
   const Parameter* weight = nullptr;
   const Parameter* bias = nullptr;
+  // Among the blocks' linear layers, which are those that FP8 applies to.
+  int index = -1;
+  BufferId fp8_input;  // Transposed, for the weight's gradient.
 };
 
 struct NormLayer {
@@ -50,6 +54,10 @@ struct MlpLayer {
 };
 
 struct TransformerBlock {
+  std::array<const LinearLayer*, 4> linear_layers() const {
+    return {&attention.qkv, &attention.out, &mlp.in, &mlp.out};
+  }
+
   NormLayer attention_norm;
   AttentionLayer attention;
   NormLayer mlp_norm;
@@ -64,6 +72,8 @@ struct Flops {
   double forward = 0;
   double backward = 0;
 };
+
+Flops FlopsOf(const LinearLayer& layer);
 
 struct ModelDescription {
   // `spec` must be resolved. By default everything trains.
@@ -97,12 +107,16 @@ struct ModelDescription {
   // Backward stops here, since nothing before it trains.
   int first_backward_block = 0;
 
-  BufferId branch;  // What attention or the MLP adds to the residual stream.
+  BufferId
+      branch;  // What attention or the MLP adds to an FP32 residual stream.
   BufferId final_input;
   BufferId final_normed;
-  BufferId d_residual;
-  BufferId d_branch;  // d_residual, rounded for the matmuls that read it.
+  BufferId d_residual;  // Of an FP32 stream.
+  BufferId d_branch;    // The stream's gradient, in the compute type.
   BufferId d_normed;
+  // The codes of one linear layer's input or output gradient.
+  BufferId fp8_operand;
+  BufferId fp8_transposed_gradient;
 };
 
 }  // namespace lockstep

@@ -11,13 +11,20 @@ namespace lockstep {
 
 // A buffer with a row for each token of a micro-batch.
 struct TokenBuffer {
-  enum class Type : uint8_t { kCompute, kFp32 };
+  enum class Type : uint8_t {
+    kCompute,
+    kFp32,
+    kResidual,  // Either of those, as the job says.
+    kFp8,       // Only under FP8.
+  };
   // Blocks share a buffer unless each must keep its own until backward.
   enum class Keep : uint8_t {
     kNever,
     kOnGpu,  // The CPU's backward makes it again, while its inputs are in
              // cache.
-    kUnlessRecomputed,
+    kUnlessActivationsRecomputed,
+    kUnlessMlpRecomputed,
+    kUnlessBlockRecomputed,
     kAlways,
   };
 
@@ -26,6 +33,7 @@ struct TokenBuffer {
   int64_t cols = 0;
   int64_t margin = 0;  // Spare columns, for an adapter's low-rank values.
   bool only_for_backward = false;
+  bool has_fp8_copy = false;  // Under FP8, backward reads that instead.
   int block = -1;
 };
 

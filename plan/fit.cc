@@ -92,7 +92,14 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
                           (flops.forward() + flops.backward()));
   plan.set_wire_bytes_per_step(WireBytesPerStep(model, work));
   EstimateSpeed(model, spec, hardware, plan);
-  if (!plan.fits()) {
+  if (work.fp8 && !hardware.has_fp8) {
+    plan.set_fits(false);
+    plan.set_advice(
+        fmt::format("training.precision is fp8, which needs a GPU of compute "
+                    "capability 8.9 or later, such as an H100, L40S or RTX "
+                    "4090. {} has no FP8 Tensor Cores. Use bf16.",
+                    hardware.name));
+  } else if (!plan.fits()) {
     plan.set_advice(fmt::format(
         "The job does not fit in memory: each worker needs {} and has {}. {}",
         FormatBytes(std::llround(plan.bytes_per_worker())),

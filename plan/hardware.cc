@@ -3,6 +3,7 @@
 #include <array>
 
 #include "absl/strings/ascii.h"
+#include "base/fp8.h"
 #include "base/machine.h"
 #include "base/text.h"
 
@@ -17,11 +18,12 @@ struct Gpu {
   double single_tflops;
   double memory_gb_per_second;
   double link_gb_per_second;
+  bool has_fp8 = true;
 };
 
 constexpr std::array kGpus = {
-    Gpu{"a100-40gb", 39.5, 312, 19.5, 1555, 300},
-    Gpu{"a100-80gb", 79, 312, 19.5, 2039, 300},
+    Gpu{"a100-40gb", 39.5, 312, 19.5, 1555, 300, false},
+    Gpu{"a100-80gb", 79, 312, 19.5, 2039, 300, false},
     Gpu{"h100-80gb", 79, 989, 67, 3350, 450},
     Gpu{"h200-141gb", 139, 989, 67, 4800, 450},
     Gpu{"l40s-48gb", 44, 362, 91.6, 864, 32},
@@ -44,6 +46,7 @@ Hardware HardwareOf(const Gpu& gpu) {
           .memory_bytes = gpu.memory_gib * 0x1p30,
           .runtime_bytes = 2.5 * 0x1p30,
           .micro_batch_tokens = 16384,
+          .has_fp8 = gpu.has_fp8,
           .half_flops = gpu.half_tflops * 1e12,
           .single_flops = gpu.single_tflops * 1e12,
           .memory_bytes_per_second = gpu.memory_gb_per_second * 1e9,
@@ -89,6 +92,7 @@ Hardware GpuNode(const v1::Gpu& gpu, int count) {
                        (model.ends_with("pcie") || model.ends_with("nvl")));
   node.name = gpu.model();
   node.workers_per_node = count;
+  node.has_fp8 = gpu.compute_capability() >= kLeastFp8Architecture;
   // The driver keeps a little of it.
   node.memory_bytes = 0.99 * static_cast<double>(gpu.memory_bytes());
   return node;

@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+// Tensor Cores that have FP8 multiply it this much faster than BF16.
+inline constexpr double kFp8SpeedUp = 2;
+
 struct Hardware {
   std::string name;
   // A CPU node's memory and cores are shared among the job's workers on it.
@@ -19,6 +22,8 @@ struct Hardware {
   double runtime_bytes = 0;
   // Matrix products reach full speed at about this many tokens.
   int micro_batch_tokens = 0;
+
+  bool has_fp8 = true;
 
   // Whether the speeds are this very model's.
   bool known_model = false;

@@ -58,8 +58,9 @@ std::vector<TuningSpec> Tunings(const JobSpec& given,
                                 const Hardware& hardware) {
   const TuningSpec& tuning = given.tuning();
   const int workers = given.resources().workers();
-  std::vector recomputes = {TuningSpec::RECOMPUTE_NONE,
-                            TuningSpec::RECOMPUTE_BLOCKS};
+  std::vector recomputes = {
+      TuningSpec::RECOMPUTE_NONE, TuningSpec::RECOMPUTE_ACTIVATIONS,
+      TuningSpec::RECOMPUTE_MLP, TuningSpec::RECOMPUTE_BLOCKS};
   if (tuning.recompute() != TuningSpec::RECOMPUTE_UNSPECIFIED)
     recomputes = {tuning.recompute()};
   std::vector shardings = {
@@ -125,13 +126,29 @@ StepSpeeds AssumedSpeeds(const ModelDescription& model, const Workload& work,
       moving *
       static_cast<double>(model.ParameterCount() * SizeOf(work.compute));
   const StepFlops flops(model, work);
+  const double fp8_saving =
+      work.on_gpu && hardware.measured_flops == 0 ? 1 - 1 / kFp8SpeedUp : 0;
+  // Two norms read and write the stream, and the activation writes its result.
+  const int64_t remade_values =
+      work.recompute == Recompute::kNone
+          ? 0
+          : int64_t{model.shape.layers() - model.first_backward_block} *
+                (4 * model.shape.width() + model.shape.mlp_width());
+  const double remaking_seconds =
+      moving * tokens_a_pass *
+      static_cast<double>(remade_values * SizeOf(work.compute));
   // The norm reads the gradients. AdamW reads four tensors and writes three,
   // and then rounds the weights.
   const double update_bytes = 8 * state_bytes + (work.compact_state ? 0 : 2);
   return {
-      .forward_seconds = flops.forward() * seconds_a_flop + weights_seconds,
-      .backward_seconds = flops.backward() * seconds_a_flop + weights_seconds +
-                          moving * 2 * state_bytes * trained,
+      .forward_seconds = (flops.forward() - fp8_saving * flops.in_fp8.forward) *
+                             seconds_a_flop +
+                         weights_seconds,
+      .backward_seconds =
+          (flops.backward() - fp8_saving * flops.in_fp8.backward) *
+              seconds_a_flop +
+          remaking_seconds + weights_seconds +
+          moving * 2 * state_bytes * trained,
       .update_seconds =
           update_bytes * trained / work.shard_group * seconds_a_byte,
       .all = RingOf(work.workers, 1, hardware, work.workers),

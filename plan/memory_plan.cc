@@ -25,11 +25,33 @@ bool IsKept(const TokenBuffer& buffer, const ModelDescription& model,
             const Workload& work) {
   using Keep = TokenBuffer::Keep;
   if (buffer.block < 0) return true;
-  if (buffer.block < model.first_backward_block || buffer.keep == Keep::kNever)
+  if (buffer.block < model.first_backward_block ||
+      (work.fp8 && buffer.has_fp8_copy))
     return false;
-  if (buffer.keep == Keep::kAlways) return true;
-  return !work.recompute &&
-         (buffer.keep != Keep::kOnGpu || work.keeps_mlp_activations());
+  switch (buffer.keep) {
+    case Keep::kNever:
+      return false;
+    case Keep::kOnGpu:
+      return work.keeps_mlp_activations();
+    case Keep::kUnlessActivationsRecomputed:
+      return work.recompute < Recompute::kActivations;
+    case Keep::kUnlessMlpRecomputed:
+      return work.recompute < Recompute::kMlp;
+    case Keep::kUnlessBlockRecomputed:
+      return work.recompute < Recompute::kBlocks;
+    case Keep::kAlways:
+      break;
+  }
+  return true;
+}
+
+DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
+  using Type = TokenBuffer::Type;
+  if (buffer.type == Type::kFp8) return DType::kU8;
+  const bool is_wide =
+      buffer.type == Type::kFp32 ||
+      (buffer.type == Type::kResidual && !work.narrow_residual);
+  return is_wide ? work.fp32() : work.compute;
 }
 
 }  // namespace
@@ -39,6 +61,7 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
       frozen(ParameterLayout::OfFrozen(model, work.compute, work.shard_group)) {
   AddTrained(work);
   AddFrozen(model, work);
+  if (work.fp8) AddFp8(model, work);
   AddTokenBuffers(model, work);
 
   constexpr MemoryPart kPart = MemoryPart::kActivations;
@@ -55,6 +78,7 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
     *scalars = Add(kPart, DType::kF64, 1, 16);
   exchange = Add(kPart, DType::kF64, work.workers, 8);
   batch = Add(kPart, DType::kI32, 3, work.batch_size * work.sequence_length);
+  trained_rows = Add(kPart, DType::kI32, 3, batch.cols);
   if (work.shard_weights)
     idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
 }
@@ -140,6 +164,30 @@ void MemoryPlan::AddFrozen(const ModelDescription& model,
   dequantized = Add(kPart, work.compute, 1, largest_quantized);
 }
 
+// Keeping the codes takes two bytes a parameter. It gains nothing in a step of
+// one pass, and a job that is short of memory has better uses for them.
+void MemoryPlan::AddFp8(const ModelDescription& model, const Workload& work) {
+  keeps_fp8_weights = work.passes() > 1 && work.recompute == Recompute::kNone &&
+                      !work.shard_weights && !dequantized.present();
+  std::vector<int64_t> sizes;
+  for (const TransformerBlock& block : model.blocks) {
+    for (const LinearLayer* layer : block.linear_layers())
+      sizes.push_back(layer->weight->size());
+  }
+  if (keeps_fp8_weights) {
+    for (const int64_t size : sizes)
+      fp8_weights.push_back(Add(MemoryPart::kWeights, DType::kU8, 2, size));
+  } else {
+    Buffer shared =
+        Add(MemoryPart::kWeights, DType::kU8, 1, std::ranges::max(sizes));
+    shared.rows = 2;
+    shared.stride = 0;
+    fp8_weights.assign(sizes.size(), shared);
+  }
+  fp8_scalings = Add(MemoryPart::kActivations, DType::kF32, work.workers,
+                     std::ssize(sizes) * kFp8Operands * kFloatsInAnFp8Scaling);
+}
+
 // The blocks that do not keep their n-th buffer share one, of the largest size.
 void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
                                  const Workload& work) {
@@ -149,12 +197,13 @@ void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
   for (const TokenBuffer& wanted : model.inventory.buffers()) {
     const int place = count_by_block[wanted.block]++;
     Buffer& buffer = token_buffers_.emplace_back(
-        Buffer{.dtype = wanted.type == TokenBuffer::Type::kFp32 ? work.fp32()
-                                                                : work.compute,
+        Buffer{.dtype = TypeOf(wanted, work),
                .rows = tokens,
                .cols = wanted.cols,
                .stride = StrideOf(wanted.cols, wanted.margin)});
-    if (wanted.only_for_backward && buckets.empty()) continue;
+    if ((wanted.only_for_backward && buckets.empty()) ||
+        (wanted.type == TokenBuffer::Type::kFp8 && !work.fp8))
+      continue;
     if (IsKept(wanted, model, work)) {
       buffer.offset =
           Add(MemoryPart::kActivations, buffer.dtype, tokens, buffer.stride)

@@ -18,6 +18,15 @@ enum class MemoryPart : uint8_t {
   kLogits
 };
 
+// Each linear layer scales three tensors to FP8.
+enum class Fp8Operand : uint8_t { kInput, kWeight, kOutputGradient };
+inline constexpr int kFp8Operands = 3;
+inline constexpr int kFloatsInAnFp8Scaling = 4;
+
+constexpr DType Fp8FormatOf(Fp8Operand operand) {
+  return operand == Fp8Operand::kOutputGradient ? DType::kE5M2 : DType::kE4M3;
+}
+
 // A matrix in the worker's arena. The default stands for none.
 struct Buffer {
   bool present() const { return offset >= 0; }
@@ -65,13 +74,20 @@ class MemoryPlan {
   std::vector<Buffer> frozen_shards;
   Buffer fetched_blocks;
   Buffer dequantized;  // One NF4 matrix at a time.
+  // Under FP8, by LinearLayer::index: a row for the weight's codes, and one for
+  // their transpose. Unless they are kept for the step, all are the same
+  // memory.
+  std::vector<Buffer> fp8_weights;
+  bool keeps_fp8_weights = false;
+  Buffer fp8_scalings;  // A row of Fp8Scaling for each rank.
 
   Buffer logits;  // For one chunk of the tokens.
   Buffer losses;
   Buffer rope_table;
   // Three rows: tokens, targets and positions.
   Buffer batch;
-  Buffer idle_batch;  // For a rank with no sequence, which must still fetch.
+  Buffer trained_rows;  // The three rows of TrainedRows, for the batch.
+  Buffer idle_batch;    // For a rank with no sequence, which must still fetch.
   // Room for the loss totals, the step's inputs and the optimizer's scalars.
   Buffer totals;
   Buffer step_inputs;
@@ -83,6 +99,7 @@ class MemoryPlan {
   Buffer Add(MemoryPart part, DType dtype, int64_t rows, int64_t cols);
   void AddTrained(const Workload& work);
   void AddFrozen(const ModelDescription& model, const Workload& work);
+  void AddFp8(const ModelDescription& model, const Workload& work);
   void AddTokenBuffers(const ModelDescription& model, const Workload& work);
 
   int64_t bytes_ = 0;

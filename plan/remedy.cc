@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "config/adaptation.h"
+#include "config/precision.h"
 #include "config/spec_fields.h"
 #include "plan/layout_choice.h"
 
@@ -57,8 +58,7 @@ std::vector<Change> OtherWorkerCounts(const v1::JobSpec& open,
 std::vector<Change> OtherTraining(const v1::JobSpec& open) {
   std::vector<Change> changes;
   const v1::ModelSpec& model = open.model();
-  if (!model.has_lora() &&
-      open.training().precision() == v1::TrainingSpec::PRECISION_BF16) {
+  if (!model.has_lora() && ComputesInBf16(open.training().precision())) {
     v1::JobSpec& compact = changes.emplace_back(Change{open}).spec;
     compact.mutable_optimizer()->set_state(v1::OptimizerSpec::STATE_COMPACT);
     compact.mutable_tuning()->set_reduce_dtype(

@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "plan/hardware.h"
+
 namespace lockstep {
 namespace {
 
@@ -238,10 +240,38 @@ StepFlops::StepFlops(const ModelDescription& model, const Workload& work)
   for (int i = 0; i < model.shape.layers(); ++i) {
     const Flops block = model.BlockFlops(i, work.sequence_length);
     blocks.forward += block.forward;
-    blocks.backward +=
-        block.backward +
-        (work.recompute && block.backward > 0 ? block.forward : 0);
+    blocks.backward += block.backward;
+    const TransformerBlock& layers = model.blocks[i];
+    const bool is_redone =
+        block.backward > 0 && work.recompute == Recompute::kBlocks;
+    const bool mlp_is_redone =
+        block.backward > 0 && work.recompute == Recompute::kMlp;
+    if (is_redone) blocks.backward += block.forward;
+    if (mlp_is_redone) blocks.backward += FlopsOf(layers.mlp.in).forward;
+    for (const LinearLayer* layer : layers.linear_layers()) {
+      const double matmul =
+          work.fp8 ? 2 * static_cast<double>(layer->weight->size()) : 0;
+      in_fp8.forward += matmul;
+      if (block.backward == 0) continue;
+      in_fp8.backward +=
+          matmul *
+          (1 + int{layer->weight->storage == Storage::kTrainable} +
+           int{is_redone || (mlp_is_redone && layer == &layers.mlp.in)});
+    }
   }
+}
+
+UsefulFlops::UsefulFlops(const ModelDescription& model, Workload work,
+                         double tokens, double trained_tokens) {
+  work.recompute = Recompute::kNone;
+  const StepFlops flops(model, work);
+  all = tokens * (flops.blocks.forward + flops.blocks.backward) +
+        trained_tokens * (flops.head.forward + flops.head.backward);
+  in_fp8 = tokens * (flops.in_fp8.forward + flops.in_fp8.backward);
+}
+
+double UsefulFlops::PeakGiven(double compute_type_peak) const {
+  return compute_type_peak * (all / (all - in_fp8 + in_fp8 / kFp8SpeedUp));
 }
 
 double WireBytesPerStep(const ModelDescription& model, const Workload& work) {

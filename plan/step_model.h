@@ -40,6 +40,20 @@ struct StepFlops {
 
   Flops blocks;
   Flops head;
+  Flops in_fp8;  // Part of `blocks`.
+};
+
+// What MFU counts: the operations that a step cannot do without. That leaves
+// out recomputation, and the classifier's for tokens that are not trained.
+struct UsefulFlops {
+  UsefulFlops(const ModelDescription& model, Workload work, double tokens,
+              double trained_tokens);
+
+  // The rate if each matmul ran at its own type's peak.
+  double PeakGiven(double compute_type_peak) const;
+
+  double all = 0;
+  double in_fp8 = 0;
 };
 
 // What a worker sends in a step.

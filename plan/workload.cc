@@ -13,6 +13,19 @@ int ShardGroupOf(const v1::TuningSpec& tuning, int workers) {
   return size;
 }
 
+Recompute RecomputeOf(const v1::TuningSpec& tuning) {
+  switch (tuning.recompute()) {
+    case v1::TuningSpec::RECOMPUTE_ACTIVATIONS:
+      return Recompute::kActivations;
+    case v1::TuningSpec::RECOMPUTE_MLP:
+      return Recompute::kMlp;
+    case v1::TuningSpec::RECOMPUTE_BLOCKS:
+      return Recompute::kBlocks;
+    default:
+      return Recompute::kNone;
+  }
+}
+
 }  // namespace
 
 DType ComputeType(v1::TrainingSpec::Precision precision) {
@@ -27,12 +40,22 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
   const int shard_group = ShardGroupOf(tuning, workers);
   const v1::TuningSpec::Sharding sharding =
       shard_group > 1 ? tuning.sharding() : v1::TuningSpec::SHARDING_NONE;
-  return {.compute = ComputeType(spec.training().precision()),
-          .on_gpu = spec.resources().device() == v1::ResourcesSpec::DEVICE_CUDA,
+  const DType compute = ComputeType(spec.training().precision());
+  const bool on_gpu =
+      spec.resources().device() == v1::ResourcesSpec::DEVICE_CUDA;
+  const bool narrow_residual =
+      tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_AUTO
+          ? on_gpu && compute == DType::kBF16
+          : tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_BF16;
+  return {.compute = compute,
+          .on_gpu = on_gpu,
           .sequence_length = spec.data().sequence_length(),
           .micro_batch_size = spec.training().micro_batch_size(),
           .batch_size = CeilDiv(spec.training().global_batch_size(), workers),
-          .recompute = tuning.recompute() == v1::TuningSpec::RECOMPUTE_BLOCKS,
+          .recompute = RecomputeOf(tuning),
+          .fp8 = spec.training().precision() == v1::TrainingSpec::PRECISION_FP8,
+          .narrow_residual = narrow_residual,
+          .fuses = on_gpu && tuning.fusion() != v1::TuningSpec::FUSION_NEVER,
           .compact_state =
               spec.optimizer().state() == v1::OptimizerSpec::STATE_COMPACT,
           .workers = workers,

@@ -8,6 +8,10 @@
 
 namespace lockstep {
 
+// What backward makes again, so that forward need not keep it. Each includes
+// those before it.
+enum class Recompute : uint8_t { kNone, kActivations, kMlp, kBlocks };
+
 // What a worker is asked to compute, apart from the model.
 struct Workload {
   DType compute = DType::kF32;
@@ -16,7 +20,13 @@ struct Workload {
   int64_t micro_batch_size = 0;
   // This worker's most sequences in one step.
   int64_t batch_size = 0;
-  bool recompute = false;
+  Recompute recompute = Recompute::kNone;
+  // The blocks' linear layers multiply in 8 bits. The compute type is BF16.
+  bool fp8 = false;
+  // The residual stream and its gradient are in the compute type, not in FP32.
+  bool narrow_residual = false;
+  // Whether to use the ops that stand for several.
+  bool fuses = false;
   bool compact_state = false;
   int workers = 1;
   // Each needs the one before it.
@@ -45,7 +55,9 @@ struct Workload {
   bool has_shard_groups() const { return shard_group > 1 && replicas() > 1; }
   // The CPU's backward makes the MLP's activations again, over their gradient,
   // which is in its cache. For a GPU that write is one more pass over memory.
-  bool keeps_mlp_activations() const { return on_gpu; }
+  bool keeps_mlp_activations() const {
+    return on_gpu && recompute == Recompute::kNone;
+  }
 };
 
 DType ComputeType(v1::TrainingSpec::Precision precision);

@@ -172,7 +172,8 @@ class Attempt {
     }
     RETURN_IF_ERROR(ResumeAt(start.origin));
     first_step_ = step_;
-    RETURN_IF_ERROR(trainer_->Load(inputs_.start, start.state, start.saved));
+    RETURN_IF_ERROR(trainer_->Load(inputs_.start, start.state, start.saved,
+                                   start.fp8_magnitudes));
     if (output_.folder) {
       ASSIGN_OR_RETURN(metrics_file_,
                        MetricsFile::Open(*output_.folder, step_));

@@ -55,6 +55,8 @@ class Backend {
   virtual std::vector<std::string> OtherAttentionEngines() { return {}; }
   virtual void UseAttention(const std::string& /*engine*/) {}
 
+  virtual bool HasFp8() const { return true; }
+
   // The device's memory that is in use, by any process, if it has its own.
   virtual std::optional<int64_t> UsedBytes() { return std::nullopt; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/suite.h"
 #include "plan/workload.h"
@@ -18,6 +19,22 @@ constexpr int64_t kMostAttentionTokens = 136;
 constexpr int64_t kSmallestTile = 16;
 constexpr int64_t kLargestTile = 128;
 
+double MatMulNoiseOf(const v1::JobSpec& spec) {
+  return spec.tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
+}
+
+// Those of `tuning.fusion` that are our own kernels.
+std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
+  const Workload work = WorkloadOf(job.spec());
+  std::vector<Scenario> all;
+  if (work.fuses && job.shape().qk_norm())
+    all.push_back(
+        RotatedHeadNorm(work.compute, kFewTokens, job.shape().head_size()));
+  if (work.fuses && work.fp8)
+    all.push_back(SwiGluInFp8(kFp8Multiple, job.shape().mlp_width()));
+  return all;
+}
+
 std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   using Ending = ProductShape::Ending;
   const v1::ModelShape& shape = job.shape();
@@ -25,7 +42,7 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   const DType compute = work.compute;
   const int64_t width = shape.width();
   const int64_t side = std::min(width, kMostProductSide);
-  const double noise = job.spec().tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
+  const double noise = MatMulNoiseOf(job.spec());
   std::vector<Scenario> all = {
       Conversion(compute, kFewTokens, width),
       Embedding(compute, 4 * kFewTokens, width, !shape.has_rope()),
@@ -42,11 +59,18 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
       Nonlinearity(compute, ActivationOf(shape), kFewTokens, shape.mlp_width(),
                    2),
       Classifier(compute, 3, shape.vocab_size(), /*gradient=*/true),
+      RowGather(compute, kFewTokens, width),
       Sums(8192),
       Updates(compute, 1024, 2)};
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
+  if (work.narrow_residual)
+    all.push_back(
+        NarrowResidual(compute, NormKindOf(shape), kFewTokens, width));
+  if (work.fp8)
+    all.insert(all.end(), {Fp8Linear(2 * kFp8Multiple, side, side),
+                           Fp8ScalingUpdates(kFewTokens)});
   const v1::ModelSpec& model = job.spec().model();
   if (model.has_lora())
     all.push_back(Product(
@@ -107,12 +131,18 @@ absl::Status RunSelfTest(
         continue;
       for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
         // The engines share one kernel for FP32.
-        if (!engine.empty() && dtype == DType::kF32) continue;
+        if ((!engine.empty() && dtype == DType::kF32) || !test.AppliesTo(dtype))
+          continue;
+        ++cases;
+        if (test.is_fp8() && !backend->HasFp8()) {
+          fmt::print("skip   {:4} {}: the device has no FP8\n", NameOf(dtype),
+                     name);
+          continue;
+        }
         backend->UseAttention(engine);
         // Twice, to see that the bits repeat.
         const absl::Status status = CheckScenarios(
             test.scenarios(dtype), {&backend->device(), &backend->device()});
-        ++cases;
         fmt::print("{:6} {:4} {}{}{}\n", status.ok() ? "ok" : "FAILED",
                    NameOf(dtype), name, status.ok() ? "" : ": ",
                    MessageOf(status));
@@ -135,11 +165,24 @@ absl::Status RunSelfTest(
 
 absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device) {
   absl::Status status = CheckScenarios(ScenariosOf(job), {&device});
+  const bool plain_ones_pass = status.ok();
+  if (plain_ones_pass)
+    status = CheckScenarios(FusedScenariosOf(job), {&device});
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   return FailedPrecondition(
       "A kernel failed its self-test on {}, so nothing was trained. {}. "
-      "`lockstep selftest` on that node checks them all.",
-      device.Description(), MessageOf(status));
+      "{}`lockstep selftest` on that node checks them all.",
+      device.Description(), MessageOf(status),
+      plain_ones_pass ? "With `tuning.fusion: never` the job does without it. "
+                      : "");
+}
+
+absl::Status CheckEpiloguesOf(const v1::ResolvedJob& job, Device& device) {
+  const int64_t side = std::min<int64_t>(job.shape().width(), kMostProductSide);
+  return CheckScenarios(
+      {MatMulEpilogues(WorkloadOf(job.spec()).compute, side, side, side,
+                       MatMulNoiseOf(job.spec()))},
+      {&device});
 }
 
 }  // namespace lockstep

@@ -19,7 +19,10 @@ absl::Status RunSelfTest(
 // error names the op.
 absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device);
 
-// The part of that which tests attention.
+// The matmuls' epilogues, which a job can do without.
+absl::Status CheckEpiloguesOf(const v1::ResolvedJob& job, Device& device);
+
+// The part of CheckKernelsOf that tests attention.
 std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job);
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// gpu-census MODEL SEQUENCES LENGTH [CHANGES]
+// gpu-census MODEL SEQUENCES LENGTH [CHANGES [TRAINED_SHARE]]
 // Counts one worker's step on an H100 without running it: each op's launches,
 // bytes and bound, and its main kernel's registers and occupancy. The trainer
 // and the launching code are the real ones.
@@ -12,6 +12,7 @@
 #include "bench/step/launch_recorder.h"
 #include "bench/step/lone_step.h"
 #include "bench/step/op_cost.h"
+#include "config/spec_fields.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/op_check.h"
 #include "plan/fit.h"
@@ -161,6 +162,13 @@ void PrintCensus(const Census& census) {
     total.least.flops += row.least.flops;
     total.bound_seconds += row.bound_seconds;
   }
+  OpCensus others = total;
+  const OpCensus& matmuls = census.ops.at("MatMul");
+  others.launches -= matmuls.launches;
+  others.least.bytes -= matmuls.least.bytes;
+  others.least.flops -= matmuls.least.flops;
+  others.bound_seconds -= matmuls.bound_seconds;
+  rows.emplace_back("all but MatMul", others);
   rows.emplace_back("all", total);
   fmt::print("{:20}{:>9}{:>9}{:>9}{:>10}{:>11}{:>11}{:>7}\n", "op", "launches",
              "GB", "TFLOP", "bound ms", "registers", "occupancy", "waves");
@@ -175,7 +183,8 @@ void PrintCensus(const Census& census) {
 }
 
 absl::Status CountStep(const std::vector<std::string>& arguments) {
-  ASSIGN_OR_RETURN(v1::ResolvedJob job, JobFrom(arguments));
+  ASSIGN_OR_RETURN(LoneJob lone, JobFrom(arguments));
+  v1::ResolvedJob& job = lone.job;
   ASSIGN_OR_RETURN(Hardware hardware, NamedGpu("h100-80gb"));
   job.mutable_spec()->mutable_resources()->set_workers(1);
   const v1::Plan plan = FitJob(job, hardware);
@@ -187,11 +196,13 @@ absl::Status CountStep(const std::vector<std::string>& arguments) {
       [&] { return std::make_unique<CountingStream>(census, roofline); });
   // Taken as a second step starts, so that shutting down is not counted.
   Census first_step;
-  RETURN_IF_ERROR(TimeSteps(job, device, 2, /*load_weights=*/false, [&] {
+  RETURN_IF_ERROR(TimeSteps(lone, device, 2, /*load_weights=*/false, [&] {
                     first_step = std::exchange(census, {});
                   }).status());
-  fmt::print("{} tokens a step, in micro-batches of {} sequences\n",
-             plan.tokens_per_step(), plan.micro_batch_size());
+  fmt::print(
+      "{} tokens a step, in micro-batches of {} sequences, recompute: {}\n",
+      plan.tokens_per_step(), plan.micro_batch_size(),
+      SpellEnum(plan.recompute()));
   PrintCensus(first_step);
   return absl::OkStatus();
 }

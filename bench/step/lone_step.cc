@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "absl/strings/numbers.h"
 #include "base/file.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
@@ -39,10 +40,14 @@ absl::Status QuickWeights(const Parameter& parameter, Range elements,
 
 }  // namespace
 
-absl::StatusOr<v1::ResolvedJob> JobFrom(std::vector<std::string> arguments) {
-  if (arguments.size() < 4 || arguments.size() > 5)
-    return InvalidArgument("Usage: {} MODEL SEQUENCES LENGTH [CHANGES]",
-                           arguments[0]);
+absl::StatusOr<LoneJob> JobFrom(std::vector<std::string> arguments) {
+  double share = 1;
+  if (arguments.size() < 4 || arguments.size() > 6 ||
+      (arguments.size() == 6 &&
+       !(absl::SimpleAtod(arguments[5], &share) && share > 0 && share <= 1)))
+    return InvalidArgument(
+        "Usage: {} MODEL SEQUENCES LENGTH [CHANGES [TRAINED_SHARE]]",
+        arguments[0]);
   v1::JobSpec spec;
   if (!google::protobuf::TextFormat::MergeFromString(
           fmt::format(
@@ -62,12 +67,13 @@ absl::StatusOr<v1::ResolvedJob> JobFrom(std::vector<std::string> arguments) {
   ASSIGN_OR_RETURN(Resolution resolution,
                    ResolveJob(spec, ResolveFor::kPlanning));
   resolution.job.add_train_files()->add_paths("/unused.bin");
-  return resolution.job;
+  return LoneJob{resolution.job, share};
 }
 
 absl::StatusOr<std::vector<double>> TimeSteps(
-    const v1::ResolvedJob& job, Device& device, int steps, bool load_weights,
+    const LoneJob& lone, Device& device, int steps, bool load_weights,
     const std::function<void()>& before_each) {
+  const v1::ResolvedJob& job = lone.job;
   NoPeers nobody;
   ASSIGN_OR_RETURN(const auto alone, ConnectGloo({}, nobody));
   ASSIGN_OR_RETURN(const auto trainer,
@@ -76,9 +82,12 @@ absl::StatusOr<std::vector<double>> TimeSteps(
   const Workload work = WorkloadOf(job.spec());
   const int64_t tokens = work.batch_size * work.sequence_length;
   ASSIGN_OR_RETURN(const Memory staging, device.AllocateStaging(12 * tokens));
+  const auto trained = static_cast<int64_t>(
+      lone.trained_share * static_cast<double>(work.sequence_length));
   const Batch batch{
       SequenceArrays::Over(reinterpret_cast<int32_t*>(staging.get()), tokens),
-      work.batch_size, tokens, work.batch_size};
+      work.batch_size, trained * work.batch_size, work.batch_size,
+      std::vector(work.batch_size, trained)};
   Random random(1);
   std::vector<double> seconds;
   while (std::ssize(seconds) < steps) {
@@ -87,6 +96,8 @@ absl::StatusOr<std::vector<double>> TimeSteps(
         ids[i] = static_cast<int32_t>(
             random.Between(0, job.shape().vocab_size() - 1));
       batch.data.positions[i] = static_cast<int32_t>(i % work.sequence_length);
+      if (batch.data.positions[i] < work.sequence_length - trained)
+        batch.data.targets[i] = kNoTarget;
     }
     before_each();
     const Stopwatch stopwatch;

@@ -17,11 +17,21 @@ struct LeastWork {
   OpCost operator()(const Zero& op) const { return Moving({op.out}); }
   OpCost operator()(const Convert& op) const { return Moving({op.in, op.out}); }
   OpCost operator()(const MatMul& op) const {
-    OpCost cost =
-        Moving({op.a, op.b, op.out, op.accumulate ? op.out : Tensor()});
+    OpCost cost = Moving(
+        {op.a, op.b, op.out, op.accumulate ? op.out : op.addend, op.aux});
     cost.flops = 2.0 * static_cast<double>(op.a.size()) *
                  static_cast<double>(op.out.cols);
+    cost.in_fp8 = IsFp8(op.a.dtype);
     return cost;
+  }
+  OpCost operator()(const GatherRows& op) const {
+    return Moving({op.out, op.out});
+  }
+  OpCost operator()(const QuantizeFp8& op) const {
+    return Moving({op.in, op.d_out, op.out, op.transposed});
+  }
+  OpCost operator()(const UpdateFp8Scalings& op) const {
+    return Moving({op.all});
   }
   OpCost operator()(const AddRows& op) const {
     return Moving({op.in, op.out, op.out});
@@ -39,7 +49,8 @@ struct LeastWork {
     return Moving({op.x, op.addend, op.sum, op.out});
   }
   OpCost operator()(const NormBackward& op) const {
-    return Moving({op.x, op.d_out, op.d_residual, op.d_residual, op.d_x});
+    return Moving({op.x, op.d_out, op.accumulate ? op.d_x : op.d_residual,
+                   op.d_residual, op.d_x});
   }
   OpCost operator()(const ActivationForward& op) const {
     return Moving({op.in, op.out});
@@ -80,7 +91,10 @@ OpCost LeastWorkOf(const Op& op) { return std::visit(LeastWork(), op); }
 std::string LabelOf(const Op& op) {
   const auto* product = std::get_if<MatMul>(&op);
   if (product == nullptr) return std::string(NameOf(op));
-  return fmt::format("MatMul {}{} {} x {} x {}",
+  return fmt::format("MatMul{} {}{} {} x {} x {}",
+                     IsFp8(product->a.dtype)  ? " FP8"
+                     : product->aux.present() ? "+"
+                                              : "",
                      product->transpose_a ? 'T' : 'N',
                      product->transpose_b ? 'T' : 'N', product->out.rows,
                      product->out.cols, product->a.size() / product->out.rows);

@@ -15,22 +15,26 @@ struct OpCost {
   // attention over whole causal sequences.
   double bytes = 0;
   double flops = 0;
+  bool in_fp8 = false;
 };
 
 OpCost LeastWorkOf(const Op& op);
 
-// The op's name, and a product's shape.
+// The op's name, and a matmul's shape. A plus marks an epilogue.
 std::string LabelOf(const Op& op);
 
 struct Roofline {
   double flops = 0;
   double bytes_per_second = 0;
 
+  double ComputeSeconds(const OpCost& cost) const {
+    return cost.flops / (cost.in_fp8 ? kFp8SpeedUp * flops : flops);
+  }
   bool ComputeBound(const OpCost& cost) const {
-    return cost.flops / flops > cost.bytes / bytes_per_second;
+    return ComputeSeconds(cost) > cost.bytes / bytes_per_second;
   }
   double SecondsFor(const OpCost& cost) const {
-    return std::max(cost.flops / flops, cost.bytes / bytes_per_second);
+    return std::max(ComputeSeconds(cost), cost.bytes / bytes_per_second);
   }
 };
 

@@ -1,4 +1,4 @@
-// step-speed[-cuda] MODEL SEQUENCES LENGTH [CHANGES]
+// step-speed[-cuda] MODEL SEQUENCES LENGTH [CHANGES [TRAINED_SHARE]]
 // One worker's whole step on random tokens: tokens a second, then each op's
 // time against its bound.
 #include <algorithm>
@@ -18,23 +18,22 @@
 namespace lockstep {
 namespace {
 
-void PrintSpeed(const v1::ResolvedJob& job, const v1::Plan& plan,
+void PrintSpeed(const LoneJob& lone, const v1::Plan& plan,
                 const Hardware& hardware, std::vector<double> seconds) {
   seconds.erase(seconds.begin());
   std::ranges::sort(seconds);
   const double median = seconds[seconds.size() / 2];
   const double rate = plan.tokens_per_step() / median;
-  const ModelDescription model(job);
-  Workload work = WorkloadOf(job.spec());
-  work.recompute = false;
-  const StepFlops per_token(model, work);
-  const double flops = rate * (per_token.forward() + per_token.backward());
-  fmt::print(
-      "lockstep: {:.0f} tokens/s, {:.4g} TFLOP/s, {}\n", rate, flops / 1e12,
-      hardware.known_model ? fmt::format("MFU {:.1f}% of {:.0f}",
-                                         100 * flops / hardware.half_flops,
-                                         hardware.half_flops / 1e12)
-                           : "no MFU as the peak is unknown");
+  const UsefulFlops useful(ModelDescription(lone.job),
+                           WorkloadOf(lone.job.spec()), plan.tokens_per_step(),
+                           lone.trained_share * plan.tokens_per_step());
+  const double flops = useful.all / median;
+  const double peak = useful.PeakGiven(hardware.half_flops);
+  fmt::print("lockstep: {:.0f} tokens/s, {:.4g} TFLOP/s, {}\n", rate,
+             flops / 1e12,
+             hardware.known_model ? fmt::format("MFU {:.1f}% of {:.0f}",
+                                                100 * flops / peak, peak / 1e12)
+                                  : "no MFU as the peak is unknown");
   fmt::print(
       "  median {:.1f} ms of {} steps ({:.1f} to {:.1f}), micro-batches of "
       "{}, recompute: {}\n",
@@ -86,7 +85,8 @@ Roofline RooflineOf(const Hardware& hardware, DType compute) {
 }
 
 absl::Status Measure(const std::vector<std::string>& arguments) {
-  ASSIGN_OR_RETURN(v1::ResolvedJob job, JobFrom(arguments));
+  ASSIGN_OR_RETURN(LoneJob lone, JobFrom(arguments));
+  v1::ResolvedJob& job = lone.job;
   internal::WorkerTask task;
   task.mutable_self_test()->set_threads(UsableCores());
   Hardware hardware = CpuNode(PhysicalMemoryBytes(), 1);
@@ -109,12 +109,12 @@ absl::Status Measure(const std::vector<std::string>& arguments) {
   RETURN_IF_ERROR(backend->Prepare(job, preparation));
   const bool long_steps = hardware.shared || plan.estimated_step_seconds() > 2;
   ASSIGN_OR_RETURN(const std::vector<double> seconds,
-                   TimeSteps(job, backend->device(), long_steps ? 4 : 8,
+                   TimeSteps(lone, backend->device(), long_steps ? 4 : 8,
                              /*load_weights=*/true, [] {}));
-  PrintSpeed(job, plan, hardware, seconds);
+  PrintSpeed(lone, plan, hardware, seconds);
 
   TimingDevice timed(backend->device());
-  RETURN_IF_ERROR(TimeSteps(job, timed, 2, /*load_weights=*/true, [&] {
+  RETURN_IF_ERROR(TimeSteps(lone, timed, 2, /*load_weights=*/true, [&] {
                     timed.TakeCosts();
                   }).status());
   PrintCosts(timed.TakeCosts(),

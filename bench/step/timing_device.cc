@@ -48,6 +48,7 @@ std::map<std::string, OpCost> TimingDevice::TakeCosts() {
     cost.seconds += sample.after->SecondsSince(*sample.before);
     cost.bytes += least.bytes;
     cost.flops += least.flops;
+    cost.in_fp8 = least.in_fp8;
   }
   return costs;
 }

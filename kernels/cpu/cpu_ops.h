@@ -8,7 +8,10 @@ namespace lockstep::cpu {
 
 void Run(const Zero& op, Context& context);
 void Run(const Convert& op, Context& context);
+void Run(const GatherRows& op, Context& context);
 void Run(const MatMul& op, Context& context);
+void Run(const QuantizeFp8& op, Context& context);
+void Run(const UpdateFp8Scalings& op, Context& context);
 void Run(const AddRows& op, Context& context);
 void Run(const DequantizeNf4& op, Context& context);
 void Run(const EmbeddingForward& op, Context& context);
@@ -24,6 +27,10 @@ void Run(const CrossEntropy& op, Context& context);
 void Run(const Sum& op, Context& context);
 void Run(const PlanUpdate& op, Context& context);
 void Run(const AdamW& op, Context& context);
+
+// The same matmul, on copies of its FP8 operands in BF16, which holds them
+// exactly. They lie in the context's shared buffer.
+MatMul WidenFp8(const MatMul& op, Context& context);
 
 // Parts that other ops are built from. They run on the calling thread.
 

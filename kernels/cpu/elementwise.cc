@@ -104,7 +104,23 @@ void Run(const Zero& op, Context& context) {
 
 void Run(const Convert& op, Context& context) {
   ForEachPart(op.out, context, [&](const auto& part) {
-    ConvertOnThisThread(part(op.in), {}, part(op.out));
+    ConvertOnThisThread(part(op.in),
+                        op.addend.present() ? part(op.addend) : Tensor{},
+                        part(op.out));
+  });
+}
+
+void Run(const GatherRows& op, Context& context) {
+  context.ForEachRange(op.out.rows, op.out.cols, [&](Range rows) {
+    const size_t bytes = op.out.cols * SizeOf(op.out.dtype);
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const int32_t from = op.indexes.As<int32_t>()[r];
+      if (from < 0) {
+        std::memset(op.out.At(r), 0, bytes);
+      } else {
+        std::memcpy(op.out.At(r), op.in.At(from), bytes);
+      }
+    }
   });
 }
 

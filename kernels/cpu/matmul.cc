@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/packed_operands.h"
+#include "kernels/unfused.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -26,6 +27,7 @@ MatMul Restrict(MatMul op, Range rows, Range cols) {
   op.b = op.transpose_b ? op.b.Rows(cols) : op.b.Cols(cols);
   op.bias = op.bias.Cols(cols);
   op.out = op.out.Rows(rows).Cols(cols);
+  op.addend = op.addend.Rows(rows).Cols(cols);
   return op;
 }
 
@@ -63,6 +65,18 @@ Tensor PartOfA(const MatMul& op, Range rows, Range depth) {
 
 Tensor PartOfB(const MatMul& op, Range depth) {
   return op.transpose_b ? op.b.Cols(depth) : op.b.Rows(depth);
+}
+
+// `sums` are those of `rows`, and are in place already if the output is FP32.
+void StoreSums(const MatMul& op, const Tensor& sums, Range rows) {
+  const Tensor out = op.out.Rows(rows);
+  if (op.scale != 1) ScaleOnThisThread(sums, op.scale);
+  if (op.addend.present()) {
+    if (op.bias.present()) ConvertOnThisThread(sums, op.bias, sums);
+    ConvertOnThisThread(sums, op.addend.Rows(rows), out);
+  } else if (out.dtype != DType::kF32 || op.bias.present()) {
+    ConvertOnThisThread(sums, op.accumulate ? out : op.bias, out);
+  }
 }
 
 void MultiplyBlock(const MatMul& op, const TileKernel& kernel,
@@ -116,11 +130,7 @@ void MultiplyBlock(const MatMul& op, const TileKernel& kernel,
                   .cold = !shared,
                   .ahead = ahead},
                  kernel);
-        if (!last) continue;
-        const Tensor out = op.out.Rows(strip);
-        if (op.scale != 1) ScaleOnThisThread(part, op.scale);
-        if (narrow || op.bias.present())
-          ConvertOnThisThread(part, op.accumulate ? out : op.bias, out);
+        if (last) StoreSums(op, part, strip);
       }
     }
   }
@@ -172,6 +182,9 @@ Grid ChooseGrid(const MatMul& op, const TileKernel& kernel, int threads) {
 }  // namespace
 
 void Run(const MatMul& op, Context& context) {
+  if (op.epilogue != MatMul::Epilogue::kNone)
+    return RunUnfused(op, [&](const auto& plain) { Run(plain, context); });
+  if (IsFp8(op.a.dtype)) return Run(WidenFp8(op, context), context);
   const TileKernel& kernel = context.KernelFor(op.a.dtype);
   const Grid grid = ChooseGrid(op, kernel, context.threads());
   context.ForEachTask(

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/unfused.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/norm.cc"
@@ -79,7 +80,8 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
       Splat(op.kind == NormKind::kLayerNorm ? SumOf(total) / count : 0);
   const Floats projection = Splat(SumOf(dot) / count);
 
-  const Row d_residual(op.d_residual, row, group * width);
+  const Row d_residual(op.accumulate ? op.d_x : op.d_residual, row,
+                       group * width);
   const Row d_x(op.d_x, row, group * width);
   ForEachVector(width, [&](Lanes at) SIMD_LAMBDA {
     const Floats normal = hn::Mul(hn::Sub(x.Load(at), mean), scale);
@@ -103,6 +105,8 @@ HWY_EXPORT(NormalizeGroup);
 HWY_EXPORT(BackwardGroup);
 
 void Run(const NormForward& op, Context& context) {
+  if (op.rope_table.present())
+    return RunUnfused(op, [&](const auto& plain) { Run(plain, context); });
   const int64_t groups = op.x.cols / op.weight.cols;
   context.ForEachRange(op.x.rows * groups, op.weight.cols, [&](Range range) {
     for (int64_t i = range.begin; i < range.end; ++i) {
@@ -112,6 +116,8 @@ void Run(const NormForward& op, Context& context) {
 }
 
 void Run(const NormBackward& op, Context& context) {
+  if (op.rope_table.present())
+    return RunUnfused(op, [&](const auto& plain) { Run(plain, context); });
   // The cut depends on the shape alone, so the sums' order ignores threads.
   const int64_t parts = std::min<int64_t>(64, CeilDiv(op.x.rows, 32));
   const int64_t width = op.weight.cols;

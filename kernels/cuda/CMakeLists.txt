@@ -2,7 +2,8 @@
 # it: the real ones below, or the tests' harness.
 lockstep_library(cuda_host
   SOURCES attention/cudnn_engine.cc attention/own_engines.cc attention/trial.cc
-          cuda_device.cc cuda_graph.cc cuda_stream.cc health.cc matmul.cc trial_bench.cc
+          cublas_plan.cc cuda_device.cc cuda_graph.cc cuda_stream.cc health.cc matmul.cc
+          trial_bench.cc
   DEPS lockstep_cuda_headers lockstep_kernels ${CMAKE_DL_LIBS})
 
 set(sources activation.cu attention/document_table.cu attention/flash_backward.cu
@@ -13,6 +14,11 @@ list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM hopper_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 lockstep_compile_cuda(objects SOURCES ${sources})
 lockstep_compile_cuda(hopper_objects ONLY_FOR 90a SOURCES ${hopper_sources})
+# Older GPUs' PTX would round to FP8 in software.
+set(fp8_source ${CMAKE_CURRENT_SOURCE_DIR}/fp8.cu)
+lockstep_compile_cuda(fp8_object FROM 89 SOURCES ${fp8_source})
+list(APPEND sources ${fp8_source})
+list(APPEND objects ${fp8_object})
 lockstep_library(cuda_kernels SOURCES ${objects} ${hopper_objects} DEPS lockstep_nvidia)
 set_target_properties(lockstep_cuda_kernels PROPERTIES LINKER_LANGUAGE CXX
   CUDA_SOURCES "${sources};${hopper_sources}" CUDA_OBJECTS "${objects};${hopper_objects}")

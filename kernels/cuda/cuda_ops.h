@@ -11,6 +11,7 @@ namespace lockstep::cuda {
 inline constexpr int64_t kMaxNormWidth = 8192;
 // Six FP32 tiles of it fit the least shared memory of any GPU that we support.
 inline constexpr int64_t kMaxHeadSize = 256;
+
 // What cuBLASLt wants on Hopper, and more than any kernel's partial sums.
 inline constexpr int64_t kScratchBytes = int64_t{32} << 20;
 
@@ -27,6 +28,10 @@ struct Queue {
 
 cudaError_t Run(const Zero& op, const Queue& queue);
 cudaError_t Run(const Convert& op, const Queue& queue);
+cudaError_t Run(const GatherRows& op, const Queue& queue);
+// These two need sm_89.
+cudaError_t Run(const QuantizeFp8& op, const Queue& queue);
+cudaError_t Run(const UpdateFp8Scalings& op, const Queue& queue);
 cudaError_t Run(const AddRows& op, const Queue& queue);
 cudaError_t Run(const DequantizeNf4& op, const Queue& queue);
 cudaError_t Run(const EmbeddingForward& op, const Queue& queue);

@@ -8,13 +8,36 @@ struct ConvertArgs {
   Cells cells;
   Matrix<From> in;
   Matrix<To> out;
+  Matrix<To> addend;
 };
 
 template <typename From, typename To, int V>
 __global__ void __launch_bounds__(kBlockThreads)
     ConvertKernel(const ConvertArgs<From, To> a) {
   const auto [row, col, inside] = a.cells.template Own<V>();
-  if (inside) a.out.Write(row, col, a.in.template Read<V>(row, col));
+  if (!inside) return;
+  const Floats<V> values = a.in.template Read<V>(row, col);
+  a.out.Write(row, col,
+              a.addend.present() ? values + a.addend.template Read<V>(row, col)
+                                 : values);
+}
+
+template <typename T>
+struct GatherArgs {
+  Cells cells;
+  Matrix<T> in;
+  const int32_t* indexes;
+  Matrix<T> out;
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kBlockThreads)
+    GatherRowsKernel(const GatherArgs<T> a) {
+  const auto [row, col, inside] = a.cells.template Own<V>();
+  if (!inside) return;
+  const int32_t index = Load(a.indexes + row);
+  a.out.Write(row, col,
+              index < 0 ? Floats<V>{} : a.in.template Read<V>(index, col));
 }
 
 template <typename T, typename Out = float>
@@ -112,14 +135,24 @@ cudaError_t Run(const Zero& op, const Queue& queue) {
 cudaError_t Run(const Convert& op, const Queue& queue) {
   return WithType(op.in.dtype, [&]<typename From>(Instance<From>) {
     return WithVectors<kMostlyFp32>(
-        op.out.dtype, {op.in, op.out},
+        op.out.dtype, {op.in, op.out, op.addend},
         [&]<typename To, int V>(Instance<To, V>) {
           const Cells cells{op.out.rows, op.out.cols / V};
-          return Launch(
-              queue, ConvertKernel<From, To, V>, GridOver(cells),
-              {cells, Matrix<From>::Of(op.in), Matrix<To>::Of(op.out)});
+          return Launch(queue, ConvertKernel<From, To, V>, GridOver(cells),
+                        {cells, Matrix<From>::Of(op.in), Matrix<To>::Of(op.out),
+                         Matrix<To>::Of(op.addend)});
         });
   });
+}
+
+cudaError_t Run(const GatherRows& op, const Queue& queue) {
+  return WithVectors<kMostlyCompute>(
+      op.in.dtype, {op.in, op.out}, [&]<typename T, int V>(Instance<T, V>) {
+        const Cells cells{op.out.rows, op.out.cols / V};
+        return Launch(queue, GatherRowsKernel<T, V>, GridOver(cells),
+                      {cells, Matrix<T>::Of(op.in), op.indexes.As<int32_t>(),
+                       Matrix<T>::Of(op.out)});
+      });
 }
 
 cudaError_t Run(const AddRows& op, const Queue& queue) {

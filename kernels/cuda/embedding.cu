@@ -3,19 +3,19 @@
 namespace lockstep::cuda {
 namespace {
 
-template <typename T>
+template <typename T, typename Residual>
 struct LookUpArgs {
   Cells cells;
   const int32_t* tokens;
   const int32_t* positions;
   Matrix<T> token_table;
   Matrix<T> position_table;
-  Matrix<float> out;
+  Matrix<Residual> out;
 };
 
-template <typename T, int V>
+template <typename T, typename Residual, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    EmbeddingForwardKernel(const LookUpArgs<T> a) {
+    EmbeddingForwardKernel(const LookUpArgs<T, Residual> a) {
   const auto [row, col, inside] = a.cells.template Own<V>();
   if (!inside) return;
   Floats<V> sum = a.token_table.template Read<V>(Load(a.tokens + row), col);
@@ -24,10 +24,10 @@ __global__ void __launch_bounds__(kBlockThreads)
   a.out.Write(row, col, sum);
 }
 
-template <typename T>
+template <typename T, typename Residual>
 struct ScatterArgs {
   const int32_t* ids;
-  Matrix<float> d_out;
+  Matrix<Residual> d_out;
   Matrix<T> d_table;
   int64_t rows;
   int64_t cols;
@@ -50,8 +50,8 @@ struct Matches {
 };
 
 // Lists, in order, the tokens of a warp's span whose ids this block owns.
-template <typename T>
-__device__ void FindOwnTokens(const ScatterArgs<T>& a, int64_t first,
+template <typename T, typename Residual>
+__device__ void FindOwnTokens(const ScatterArgs<T, Residual>& a, int64_t first,
                               Matches& matches) {
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
@@ -77,9 +77,9 @@ __device__ void FindOwnTokens(const ScatterArgs<T>& a, int64_t first,
 // a block owns the ids that equal its index modulo the grid, and searches all
 // the ids for them, which the L2 cache serves. A frequent id's sum stays in
 // registers while its rows are loaded several at a time.
-template <typename T, int V>
+template <typename T, typename Residual, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    EmbeddingBackwardKernel(const ScatterArgs<T> a) {
+    EmbeddingBackwardKernel(const ScatterArgs<T, Residual> a) {
   constexpr int kAtOnce = 8;
   auto& matches = *reinterpret_cast<Matches*>(SharedMemory());
   const int64_t col = (int64_t{blockIdx.y} * kBlockThreads + threadIdx.x) * V;
@@ -121,33 +121,56 @@ cudaError_t Scatter(const Tensor& ids, const Tensor& d_out,
   if (!d_table.present()) return cudaSuccess;
   constexpr int64_t kMostOwners = 1024;
   constexpr int64_t kTokensPerOwner = 16;
+  const auto launch = [&]<typename T, typename Residual, int V>(
+                          Instance<T, V>, Instance<Residual>) {
+    return Launch(
+        queue, EmbeddingBackwardKernel<T, Residual, V>,
+        {.blocks = std::min(kMostOwners, CeilDiv(d_out.rows, kTokensPerOwner)),
+         .blocks_y = CeilDiv(d_out.cols, kBlockThreads * V),
+         .shared_bytes = sizeof(Matches)},
+        {ids.As<int32_t>(), Matrix<Residual>::Of(d_out), Matrix<T>::Of(d_table),
+         d_out.rows, d_out.cols, skipped_id, first_id,
+         static_cast<int32_t>(first_id + d_table.rows)});
+  };
+  // Each of the two is FP32 or the compute type.
+  const DType compute =
+      d_table.dtype == DType::kF32 ? d_out.dtype : d_table.dtype;
   return WithVectors<kMostlyFp32>(
-      d_table.dtype, {d_out, d_table}, [&]<typename T, int V>(Instance<T, V>) {
-        return Launch(
-            queue, EmbeddingBackwardKernel<T, V>,
-            {.blocks =
-                 std::min(kMostOwners, CeilDiv(d_out.rows, kTokensPerOwner)),
-             .blocks_y = CeilDiv(d_out.cols, kBlockThreads * V),
-             .shared_bytes = sizeof(Matches)},
-            {ids.As<int32_t>(), Matrix<float>::Of(d_out),
-             Matrix<T>::Of(d_table), d_out.rows, d_out.cols, skipped_id,
-             first_id, static_cast<int32_t>(first_id + d_table.rows)});
+      compute, {d_out, d_table},
+      [&]<typename T, int V>(Instance<T, V> instance) {
+        if (d_out.dtype == DType::kF32)
+          return launch(instance, Instance<float>());
+        return d_table.dtype == DType::kF32
+                   ? launch(Instance<float, V>(), Instance<T>())
+                   : launch(instance, Instance<T>());
       });
+}
+
+template <typename T, typename Residual, int V>
+cudaError_t LookUp(const EmbeddingForward& op, const Queue& queue) {
+  const Cells cells{op.out.rows, op.out.cols / V};
+  return Launch(
+      queue, EmbeddingForwardKernel<T, Residual, V>, GridOver(cells),
+      {cells, op.tokens.As<int32_t>(), op.positions.As<int32_t>(),
+       Matrix<T>::Of(op.token_table), Matrix<T>::Of(op.position_table),
+       Matrix<Residual>::Of(op.out)});
 }
 
 }  // namespace
 
 cudaError_t Run(const EmbeddingForward& op, const Queue& queue) {
-  return WithVectors<kMostlyFp32>(
-      op.token_table.dtype, {op.token_table, op.position_table, op.out},
-      [&]<typename T, int V>(Instance<T, V>) {
-        const Cells cells{op.out.rows, op.out.cols / V};
-        return Launch(
-            queue, EmbeddingForwardKernel<T, V>, GridOver(cells),
-            {cells, op.tokens.As<int32_t>(), op.positions.As<int32_t>(),
-             Matrix<T>::Of(op.token_table), Matrix<T>::Of(op.position_table),
-             Matrix<float>::Of(op.out)});
-      });
+  const std::initializer_list<Tensor> tensors = {op.token_table,
+                                                 op.position_table, op.out};
+  if (op.out.dtype != DType::kF32) {
+    return WithVectors<kMostlyCompute>(op.out.dtype, tensors,
+                                       [&]<typename T, int V>(Instance<T, V>) {
+                                         return LookUp<T, T, V>(op, queue);
+                                       });
+  }
+  return WithVectors<kMostlyFp32>(op.token_table.dtype, tensors,
+                                  [&]<typename T, int V>(Instance<T, V>) {
+                                    return LookUp<T, float, V>(op, queue);
+                                  });
 }
 
 cudaError_t Run(const EmbeddingBackward& op, const Queue& queue) {

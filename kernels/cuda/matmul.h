@@ -19,6 +19,11 @@ class MatMulEngine {
   // Lets products of FP32 operands round them to TF32 for Tensor Cores.
   virtual void AllowTf32(bool allowed) = 0;
 
+  // Whether an op's epilogue runs inside cuBLASLt, if that has a kernel for it.
+  // Such an op's offer 0 is to run them apart. It starts at kAlways.
+  enum class Fusion : uint8_t { kNever, kIfChosen, kAlways };
+  virtual void FuseEpilogues(Fusion fusion) = 0;
+
   // Names all that the offers depend on, on one GPU model and library version.
   // Output folders store it.
   virtual std::string KindOf(const MatMul& op, const Queue& queue) const = 0;

@@ -1,6 +1,6 @@
 // A team of blockDim.x threads keeps one group of a row in registers, so each
-// operand is read or written once. For the residual stream in BF16 that is 12
-// bytes an element forward, and 16 backward.
+// operand is read or written once. For an FP32 residual stream that is 12 bytes
+// an element forward, and 16 backward; for a BF16 one, 4 and 8.
 #include <bit>
 
 #include "kernels/cuda/launch.h"
@@ -9,7 +9,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kValuesPerThread = 16;
+constexpr int kValuesPerThread = 8;
 constexpr int kMaxTeam = kMaxNormWidth / kValuesPerThread;
 
 // The groups of all rows, numbered row after row.
@@ -59,6 +59,32 @@ __device__ __forceinline__ void ForOwnVectors(int width, Function function) {
   }
 }
 
+// Rope, for kernels in which a thread has a vector of either half of a head. It
+// reads the other half's again, from the cache.
+struct HeadRotation {
+  static __device__ int Partner(int col, int width) {
+    return col < width / 2 ? col + width / 2 : col - width / 2;
+  }
+
+  template <int V>
+  __device__ __forceinline__ Floats<V> Turn(Floats<V> own,
+                                            const Floats<V>& partner,
+                                            int64_t row, int col, int width,
+                                            float direction) const {
+    const int half = width / 2;
+    const int32_t position = Load(positions + row);
+    const Floats<V> cos = table.Read<V>(position, col % half);
+    const Floats<V> sin = table.Read<V>(position, half + col % half);
+    for (int j = 0; j < V; ++j)
+      own[j] = own[j] * cos[j] +
+               partner[j] * (sin[j] * (col < half ? -direction : direction));
+    return own;
+  }
+
+  const int32_t* positions;
+  Matrix<float> table;
+};
+
 template <typename T, typename X>
 struct NormForwardArgs {
   Groups groups;
@@ -67,9 +93,10 @@ struct NormForwardArgs {
   Matrix<X> x;
   Matrix<T> addend, weight, bias, out;
   Matrix<float> sum, stats;
+  HeadRotation rotation;
 };
 
-template <typename T, typename X, int V>
+template <typename T, typename X, bool kRotates, int V>
 __global__ void __launch_bounds__(kMaxTeam)
     NormForwardKernel(const NormForwardArgs<T, X> a) {
   const Groups::Group group =
@@ -90,7 +117,9 @@ __global__ void __launch_bounds__(kMaxTeam)
   ForOwnVectors<V>(group.width, [&](int i, int col) {
     x[i] = Widen(stored[i]) + Widen(addend[i]);
 
-    if (a.sum.present()) a.sum.Write(group.row, first + col, x[i]);
+    if constexpr (std::is_same_v<X, float>) {
+      if (a.sum.present()) a.sum.Write(group.row, first + col, x[i]);
+    }
     for (int j = 0; j < V; ++j) total += x[i][j];
   });
   const float mean = a.centred ? ReduceAcrossX(total, Plus()) * share : 0;
@@ -107,6 +136,14 @@ __global__ void __launch_bounds__(kMaxTeam)
     const Floats<V> weight = a.weight.template Read<V>(0, col);
     Floats<V> out = a.bias.template ReadOrZero<V>(0, col);
     for (int j = 0; j < V; ++j) out[j] += x[i][j] * scale * weight[j];
+    if constexpr (kRotates) {
+      const int other = HeadRotation::Partner(col, group.width);
+      const Floats<V> other_weight = a.weight.template Read<V>(0, other);
+      Floats<V> partner = a.x.template Read<V>(group.row, first + other);
+      for (int j = 0; j < V; ++j)
+        partner[j] = (partner[j] - mean) * scale * other_weight[j];
+      out = a.rotation.Turn(out, partner, group.row, col, group.width, 1);
+    }
     a.out.Write(group.row, first + col, out);
   });
   if (threadIdx.x == 0 && group.width > 0) {
@@ -121,14 +158,17 @@ struct NormBackwardArgs {
   bool centred;
   Matrix<X> x;
   Matrix<T> weight, d_out, d_x;
-  Matrix<float> stats, d_residual;
-  // A row for each team, which AddRows then sums.
+  Matrix<float> stats;
+  Matrix<X> d_residual;  // May be `d_x`.
+
+  // A row for each team, which SumPartsKernel then adds up.
   Matrix<float> d_weight_parts, d_bias_parts;
+  HeadRotation rotation;
 };
 
 // The grid is small enough to be resident at once. Each team takes many groups,
 // and keeps its part of the parameters' gradients in registers meanwhile.
-template <typename T, typename X, int V>
+template <typename T, typename X, bool kRotates, int V>
 __global__ void __launch_bounds__(kMaxTeam)
     NormBackwardKernel(const NormBackwardArgs<T, X> a) {
   constexpr int kVectors = kValuesPerThread / V;
@@ -144,12 +184,15 @@ __global__ void __launch_bounds__(kMaxTeam)
     const float scale = group.width > 0 ? Load(stats + 1) : 0;
     Stored<X, V> x[kVectors] = {};
     Stored<T, V> d_out[kVectors] = {};
-    Floats<V> d_x[kVectors] = {};
+    // The residual stream's gradient has the stream's type.
+    Stored<X, V> residual[kVectors] = {};
     ForOwnVectors<V>(group.width, [&](int i, int col) {
       x[i] = a.x.template ReadStored<V>(group.row, first + col);
       d_out[i] = a.d_out.template ReadStored<V>(group.row, first + col);
 
-      d_x[i] = a.d_residual.template ReadOrZero<V>(group.row, first + col);
+      if (!kRotates && a.d_residual.present())
+        residual[i] =
+            a.d_residual.template ReadStored<V>(group.row, first + col);
     });
     Floats<V> normal[kVectors] = {};
     Floats<V> d_normal[kVectors] = {};
@@ -157,12 +200,19 @@ __global__ void __launch_bounds__(kMaxTeam)
     ForOwnVectors<V>(group.width, [&](int i, int col) {
       normal[i] = Widen(x[i]);
       d_normal[i] = Widen(d_out[i]);
+      if constexpr (kRotates) {
+        // The reduction below comes between this read and the other's write.
+        const int other = HeadRotation::Partner(col, group.width);
+        d_normal[i] = a.rotation.Turn(
+            d_normal[i], a.d_out.template Read<V>(group.row, first + other),
+            group.row, col, group.width, -1);
+      }
 
       const Floats<V> weight = a.weight.template Read<V>(0, col);
       for (int j = 0; j < V; ++j) {
         normal[i][j] = (normal[i][j] - mean) * scale;
         d_weight[i][j] += d_normal[i][j] * normal[i][j];
-        d_bias[i][j] += d_normal[i][j];
+        if constexpr (!kRotates) d_bias[i][j] += d_normal[i][j];
         d_normal[i][j] *= weight[j];
         sums[0] += d_normal[i][j];
         sums[1] += d_normal[i][j] * normal[i][j];
@@ -172,13 +222,15 @@ __global__ void __launch_bounds__(kMaxTeam)
     const float offset = a.centred ? sums[0] * share : 0;
     const float projection = sums[1] * share;
     ForOwnVectors<V>(group.width, [&](int i, int col) {
-      for (int j = 0; j < V; ++j) {
-        d_x[i][j] +=
-            scale * (d_normal[i][j] - offset - normal[i][j] * projection);
+      Floats<V> d_x = Widen(residual[i]);
+      for (int j = 0; j < V; ++j)
+        d_x[j] += scale * (d_normal[i][j] - offset - normal[i][j] * projection);
+      if (!std::is_same_v<X, T> ||
+          static_cast<void*>(a.d_residual.data) != a.d_x.data) {
+        if (a.d_residual.present())
+          a.d_residual.Write(group.row, first + col, d_x);
       }
-      if (a.d_residual.present())
-        a.d_residual.Write(group.row, first + col, d_x[i]);
-      a.d_x.Write(group.row, first + col, d_x[i]);
+      a.d_x.Write(group.row, first + col, d_x);
     });
   }
   const int64_t team = blockIdx.x * blockDim.y + threadIdx.y;
@@ -189,69 +241,132 @@ __global__ void __launch_bounds__(kMaxTeam)
   });
 }
 
-template <typename T, typename X, int V>
-cudaError_t NormalizeForward(const NormForward& op, const Queue& queue) {
-  const Groups groups = Groups::Of(op.x, op.weight);
-  return Launch(
-      queue, NormForwardKernel<T, X, V>, TeamsFor(groups),
-      {groups, op.kind == NormKind::kLayerNorm, static_cast<float>(op.epsilon),
-       Matrix<X>::Of(op.x), Matrix<T>::Of(op.addend), Matrix<T>::Of(op.weight),
-       Matrix<T>::Of(op.bias), Matrix<T>::Of(op.out), Matrix<float>::Of(op.sum),
-       Matrix<float>::Of(op.stats)});
+struct SumPartsArgs {
+  // The weight's, then the bias's. A row of the grid takes each.
+  Matrix<float> parts[2];
+  Matrix<float> totals[2];
+  int rows;
+  int cols;
+};
+
+// A block is 32 columns by 32 warps, which take the rows in turn.
+__global__ void __launch_bounds__(kWarpSize* kWarpSize)
+    SumPartsKernel(const SumPartsArgs a) {
+  const Matrix<float> parts = blockIdx.y == 0 ? a.parts[0] : a.parts[1];
+  const Matrix<float> total = blockIdx.y == 0 ? a.totals[0] : a.totals[1];
+  const auto col = static_cast<int>(blockIdx.x * kWarpSize + threadIdx.x);
+  const bool inside = col < a.cols && total.present();
+  float sum = 0;
+#pragma unroll 8
+  for (auto row = static_cast<int>(threadIdx.y); inside && row < a.rows;
+       row += kWarpSize)
+    sum += Load(parts.At(row, col));
+  auto* sums = reinterpret_cast<float*>(SharedMemory());
+  sums[threadIdx.y * kWarpSize + threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || !inside) return;
+  for (int warp = 1; warp < kWarpSize; ++warp)
+    sum += sums[warp * kWarpSize + threadIdx.x];
+  Store(total.At(0, col), Load(total.At(0, col)) + sum);
 }
 
-template <typename T, typename X, int V>
-cudaError_t NormalizeBackward(const NormBackward& op, const Queue& queue) {
+template <typename T, typename X, bool kRotates, int V>
+cudaError_t Normalize(const NormForward& op, const Queue& queue) {
+  const Groups groups = Groups::Of(op.x, op.weight);
+  return Launch(
+      queue, NormForwardKernel<T, X, kRotates, V>, TeamsFor(groups),
+      {groups,
+       op.kind == NormKind::kLayerNorm,
+       static_cast<float>(op.epsilon),
+       Matrix<X>::Of(op.x),
+       Matrix<T>::Of(op.addend),
+       Matrix<T>::Of(op.weight),
+       Matrix<T>::Of(op.bias),
+       Matrix<T>::Of(op.out),
+       Matrix<float>::Of(op.sum),
+       Matrix<float>::Of(op.stats),
+       {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)}});
+}
+
+template <typename T, typename X, bool kRotates, int V>
+cudaError_t Normalize(const NormBackward& op, const Queue& queue) {
   const Groups groups = Groups::Of(op.x, op.weight);
   Grid grid = TeamsFor(groups);
+  const bool has_parts = op.d_weight.present() || op.d_bias.present();
   // Registers allow kMaxTeam threads on a multiprocessor.
-  grid.blocks = std::min<int64_t>(
-      grid.blocks,
-      queue.multiprocessors * (kMaxTeam / (grid.threads * grid.threads_y)));
-  Queue rest = queue;
-  const auto parts_of = [&](const Tensor& gradient) {
-    if (!gradient.present()) return gradient;
-    const Tensor parts = Tensor::Dense(
-        rest.scratch, DType::kF32, grid.blocks * grid.threads_y, groups.width);
-    rest.scratch += RoundUp(parts.bytes(), 256);
-    return parts;
+  if (has_parts)
+    grid.blocks = std::min<int64_t>(
+        grid.blocks,
+        queue.multiprocessors * (kMaxTeam / (grid.threads * grid.threads_y)));
+  const int64_t teams = grid.blocks * grid.threads_y;
+  const auto parts_of = [&](const Tensor& gradient, int index) {
+    float* data =
+        reinterpret_cast<float*>(queue.scratch) + index * teams * groups.width;
+    return Matrix<float>{gradient.present() ? data : nullptr, groups.width};
   };
-  const AddRows sums[] = {{parts_of(op.d_weight), op.d_weight},
-                          {parts_of(op.d_bias), op.d_bias}};
-  cudaError_t error = Launch(
-      queue, NormBackwardKernel<T, X, V>, grid,
-      {groups, op.kind == NormKind::kLayerNorm, Matrix<X>::Of(op.x),
-       Matrix<T>::Of(op.weight), Matrix<T>::Of(op.d_out), Matrix<T>::Of(op.d_x),
-       Matrix<float>::Of(op.stats), Matrix<float>::Of(op.d_residual),
-       Matrix<float>::Of(sums[0].in), Matrix<float>::Of(sums[1].in)});
-  for (const AddRows& sum : sums) {
-    if (error == cudaSuccess && sum.out.present()) error = Run(sum, rest);
+  const SumPartsArgs sums{
+      {parts_of(op.d_weight, 0), parts_of(op.d_bias, 1)},
+      {Matrix<float>::Of(op.d_weight), Matrix<float>::Of(op.d_bias)},
+      static_cast<int>(teams),
+      groups.width};
+  const cudaError_t error =
+      Launch(queue, NormBackwardKernel<T, X, kRotates, V>, grid,
+             {groups,
+              op.kind == NormKind::kLayerNorm,
+              Matrix<X>::Of(op.x),
+              Matrix<T>::Of(op.weight),
+              Matrix<T>::Of(op.d_out),
+              Matrix<T>::Of(op.d_x),
+              Matrix<float>::Of(op.stats),
+              Matrix<X>::Of(op.accumulate ? op.d_x : op.d_residual),
+              sums.parts[0],
+              sums.parts[1],
+              {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)}});
+  if (error != cudaSuccess || !has_parts) return error;
+  return Launch(queue, SumPartsKernel,
+                {.blocks = CeilDiv(groups.width, kWarpSize),
+                 .blocks_y = op.d_bias.present() ? 2 : 1,
+                 .threads = kWarpSize,
+                 .threads_y = kWarpSize,
+                 .shared_bytes = kWarpSize * kWarpSize * sizeof(float)},
+                sums);
+}
+
+template <typename NormOp>
+cudaError_t RunNorm(const NormOp& op, DType compute,
+                    std::initializer_list<Tensor> tensors, const Queue& queue) {
+  if (op.weight.cols > kMaxNormWidth) return cudaErrorNotSupported;
+  if (op.x.dtype != compute) {
+    return WithVectors<kMostlyFp32>(
+        compute, tensors, [&]<typename T, int V>(Instance<T, V>) {
+          return Normalize<T, float, false, V>(op, queue);
+        });
   }
-  return error;
+  return WithVectors<kMostlyCompute>(
+      compute, tensors, [&]<typename T, int V>(Instance<T, V>) {
+        return op.rope_table.present() ? Normalize<T, T, true, V>(op, queue)
+                                       : Normalize<T, T, false, V>(op, queue);
+      });
+}
+
+Tensor CosinesOf(const Tensor& table) {
+  return table.Cols({0, table.cols / 2});
 }
 
 }  // namespace
 
 cudaError_t Run(const NormForward& op, const Queue& queue) {
-  if (op.weight.cols > kMaxNormWidth) return cudaErrorNotSupported;
-  return WithVectors<kMostlyFp32>(
-      op.out.dtype, {op.x, op.addend, op.sum, op.weight, op.bias, op.out},
-      [&]<typename T, int V>(Instance<T, V>) {
-        return op.x.dtype == DType::kF32
-                   ? NormalizeForward<T, float, V>(op, queue)
-                   : NormalizeForward<T, T, V>(op, queue);
-      });
+  return RunNorm(op, op.out.dtype,
+                 {op.x, op.addend, op.sum, op.weight, op.bias, op.out,
+                  CosinesOf(op.rope_table)},
+                 queue);
 }
 
 cudaError_t Run(const NormBackward& op, const Queue& queue) {
-  if (op.weight.cols > kMaxNormWidth) return cudaErrorNotSupported;
-  return WithVectors<kMostlyFp32>(
-      op.d_x.dtype, {op.x, op.weight, op.d_out, op.d_residual, op.d_x},
-      [&]<typename T, int V>(Instance<T, V>) {
-        return op.x.dtype == DType::kF32
-                   ? NormalizeBackward<T, float, V>(op, queue)
-                   : NormalizeBackward<T, T, V>(op, queue);
-      });
+  return RunNorm(op, op.d_x.dtype,
+                 {op.x, op.weight, op.d_out, op.d_residual, op.d_x,
+                  CosinesOf(op.rope_table)},
+                 queue);
 }
 
 }  // namespace lockstep::cuda

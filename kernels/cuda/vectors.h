@@ -119,7 +119,18 @@ struct Matrix {
   template <int V>
   __device__ void Write(int64_t row, int64_t col,
                         const Floats<V>& values) const {
-    Store(reinterpret_cast<Stored<T, V>*>(At(row, col)), Narrow<T>(values));
+    if constexpr (sizeof(T) * V <= 16) {
+      Store(reinterpret_cast<Stored<T, V>*>(At(row, col)), Narrow<T>(values));
+    } else {
+      Floats<V / 2> low, high;
+#pragma unroll
+      for (int i = 0; i < V / 2; ++i) {
+        low[i] = values[i];
+        high[i] = values[V / 2 + i];
+      }
+      Write(row, col, low);
+      Write(row, col + V / 2, high);
+    }
   }
 
   T* data;

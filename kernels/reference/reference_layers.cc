@@ -7,9 +7,12 @@
 
 #include "base/nf4.h"
 #include "kernels/reference/reference_ops.h"
+#include "kernels/unfused.h"
 
 namespace lockstep::reference {
 namespace {
+
+constexpr auto kRunPlain = [](const auto& plain) { Run(plain); };
 
 struct ValueAndSlope {
   double value;
@@ -50,20 +53,68 @@ void Run(const Zero& op) {
 
 void Run(const Convert& op) {
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
-    Set(op.out, r, c, Get(op.in, r, c));
+    Set(op.out, r, c,
+        op.addend.present() ? Get(op.in, r, c) + Get(op.addend, r, c)
+                            : Get(op.in, r, c));
+  });
+}
+
+void Run(const GatherRows& op) {
+  ForEachElement(op.out, [&](int64_t r, int64_t c) {
+    const int64_t index = Index(op.indexes, r);
+    Set(op.out, r, c, index < 0 ? 0 : Get(op.in, index, c));
   });
 }
 
 void Run(const MatMul& op) {
+  if (op.epilogue != MatMul::Epilogue::kNone) return RunUnfused(op, kRunPlain);
   const int64_t depth = op.transpose_a ? op.a.rows : op.a.cols;
+  const double scale =
+      op.a_scaling == nullptr
+          ? op.scale
+          : 1.0 * op.scale * op.a_scaling->scale * op.b_scaling->scale;
   ForEachElement(op.out, [&](int64_t m, int64_t n) {
-    double sum = op.accumulate ? Get(op.out, m, n) : GetOrZero(op.bias, 0, n);
+    double sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
       sum += (op.transpose_a ? Get(op.a, k, m) : Get(op.a, m, k)) *
              (op.transpose_b ? Get(op.b, n, k) : Get(op.b, k, n));
     }
-    Set(op.out, m, n, op.scale * sum);
+    Set(op.out, m, n,
+        scale * sum + GetOrZero(op.bias, 0, n) +
+            GetOrZero(op.accumulate ? op.out : op.addend, m, n));
   });
+}
+
+void Run(const QuantizeFp8& op) {
+  if (op.source != QuantizeFp8::Source::kAsIs) {
+    std::vector<uint16_t> values(op.in.rows * op.cols());
+    return RunUnfused(
+        op, Tensor::Dense(values.data(), DType::kBF16, op.in.rows, op.cols()),
+        kRunPlain);
+  }
+  ForEachElement(op.in, [&](int64_t r, int64_t c) {
+    const double value = Get(op.in, r, c);
+    op.scaling->seen =
+        std::max(op.scaling->seen, static_cast<float>(std::abs(value)));
+    Set(op.out, r, c, value / op.scaling->scale);
+    Set(op.transposed, c, r, value / op.scaling->scale);
+  });
+}
+
+void Run(const UpdateFp8Scalings& op) {
+  const bool skipped = op.state != nullptr && op.state->skipped != 0;
+  for (int64_t i = 0; i < op.count(); ++i) {
+    Fp8Scaling& own = op.all.As<Fp8Scaling>(op.rank)[i];
+    if (!skipped) own.remembered *= op.decay;
+    for (int64_t rank = 0; rank < op.all.rows && !skipped; ++rank)
+      own.remembered =
+          std::max(own.remembered, op.all.As<Fp8Scaling>(rank)[i].seen);
+    own.seen = 0;
+    own.scale = own.remembered > 0
+                    ? static_cast<float>(std::exp2(std::ceil(
+                          std::log2(double{own.remembered} / own.limit))))
+                    : 1;
+  }
 }
 
 void Run(const AddRows& op) {
@@ -110,6 +161,7 @@ void Run(const EmbeddingBackward& op) {
 }
 
 void Run(const NormForward& op) {
+  if (op.rope_table.present()) return RunUnfused(op, kRunPlain);
   const int64_t width = op.weight.cols;
   const auto count = static_cast<double>(width);
   std::vector<double> x(width);
@@ -135,6 +187,7 @@ void Run(const NormForward& op) {
 }
 
 void Run(const NormBackward& op) {
+  if (op.rope_table.present()) return RunUnfused(op, kRunPlain);
   const int64_t width = op.weight.cols;
   const auto count = static_cast<double>(width);
   std::vector<double> normal(width);
@@ -154,8 +207,9 @@ void Run(const NormBackward& op) {
       Add(op.d_bias, 0, j, d_out);
     }
     for (int64_t j = 0; j < width; ++j) {
-      const double d_x = GetOrZero(op.d_residual, row, first + j) +
-                         scale * (d_normal[j] - mean - normal[j] * projection);
+      const double d_x =
+          GetOrZero(op.accumulate ? op.d_x : op.d_residual, row, first + j) +
+          scale * (d_normal[j] - mean - normal[j] * projection);
       Set(op.d_residual, row, first + j, d_x);
       Set(op.d_x, row, first + j, d_x);
     }

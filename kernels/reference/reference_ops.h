@@ -32,7 +32,10 @@ void ForEachElement(const Tensor& t, const Function& function) {
 
 void Run(const Zero& op);
 void Run(const Convert& op);
+void Run(const GatherRows& op);
 void Run(const MatMul& op);
+void Run(const QuantizeFp8& op);
+void Run(const UpdateFp8Scalings& op);
 void Run(const AddRows& op);
 void Run(const DequantizeNf4& op);
 void Run(const EmbeddingForward& op);

@@ -71,6 +71,122 @@ Scenario Product(DType compute, const ProductShape& shape) {
   };
 }
 
+Scenario MatMulEpilogues(DType compute, int64_t tokens, int64_t inputs,
+                         int64_t outputs, double noise) {
+  return [=](Workbench& bench) {
+    using Epilogue = MatMul::Epilogue;
+    // The reference rounds between the matmul and the rest, and a GPU's tanh is
+    // good to 11 bits.
+    bench.AllowNoise(std::max({Epsilon(compute), 1e-3, noise}));
+    const Tensor x = bench.Normal(compute, tokens, inputs);
+    const Tensor weight =
+        bench.Normal(compute, outputs, inputs, 1 / std::sqrt(inputs));
+    const Tensor dy = bench.Normal(compute, tokens, outputs);
+    bench.Run(MatMul{.a = x,
+                     .b = weight,
+                     .transpose_b = true,
+                     .bias = bench.Normal(compute, 1, outputs),
+                     .out = bench.Output(compute, tokens, outputs),
+                     .epilogue = Epilogue::kGelu,
+                     .aux = bench.Output(compute, tokens, outputs)});
+    bench.Run(MatMul{.a = dy,
+                     .b = weight,
+                     .out = bench.Output(compute, tokens, inputs),
+                     .epilogue = Epilogue::kGeluGradient,
+                     .aux = x});
+    for (const DType gradients : {kFp32, compute}) {
+      bench.Run(MatMul{.a = dy,
+                       .b = x,
+                       .transpose_a = true,
+                       .out = bench.Normal(gradients, outputs, inputs),
+                       .accumulate = true,
+                       .epilogue = Epilogue::kBiasGradient,
+                       .aux = bench.Normal(kFp32, 1, outputs)});
+    }
+  };
+}
+
+Scenario NarrowResidual(DType compute, NormKind kind, int64_t tokens,
+                        int64_t width) {
+  return [=](Workbench& bench) {
+    constexpr int64_t kInputs = 8;
+    constexpr int64_t kVocabSize = 7;
+    const bool layer = kind == NormKind::kLayerNorm;
+    const auto stream = [&] { return bench.Normal(compute, tokens, width); };
+    // A bias that cuBLASLt cannot take is added to the stream first.
+    bench.AllowNoise(Epsilon(compute) / 2 + 2e-6);
+    const Tensor ids = RandomIndexes(bench, tokens, 0, kVocabSize - 1);
+    bench.Run(EmbeddingForward{ids,
+                               ids,
+                               bench.Normal(compute, kVocabSize, width),
+                               {},
+                               bench.Output(compute, tokens, width)});
+    bench.Run(EmbeddingBackward{ids, ids, stream(),
+                                bench.Normal(kFp32, kVocabSize, width)});
+    bench.Run(
+        EmbeddingBackward{.tokens = ids,
+                          .positions = ids,
+                          .d_out = stream(),
+                          .d_token_table = bench.Normal(compute, 1, width),
+                          .first_token = 2});
+    bench.Run(MatMul{.a = bench.Normal(compute, tokens, kInputs),
+                     .b = bench.Normal(compute, width, kInputs),
+                     .transpose_b = true,
+                     .bias = layer ? bench.Normal(compute, 1, width) : Tensor(),
+                     .out = bench.Output(compute, tokens, width),
+                     .addend = stream()});
+    const NormForward op{.kind = kind,
+                         .epsilon = 1e-3,
+                         .x = stream(),
+                         .weight = bench.Normal(compute, 1, width),
+                         .out = bench.Output(compute, tokens, width),
+                         .stats = bench.Output(kFp32, tokens, 2)};
+    bench.Run(op);
+    bench.Run(NormBackward{.kind = kind,
+                           .x = op.x,
+                           .weight = op.weight,
+                           .stats = op.stats,
+                           .d_out = stream(),
+                           .d_x = stream(),
+                           .d_weight = bench.Normal(kFp32, 1, width),
+                           .accumulate = true});
+  };
+}
+
+Scenario RowGather(DType compute, int64_t rows, int64_t cols) {
+  return [=](Workbench& bench) {
+    bench.AllowNoDifference();
+    bench.Run(GatherRows{bench.Normal(compute, 5, cols),
+                         RandomIndexes(bench, rows, -1, 4),
+                         bench.Output(compute, rows, cols)});
+  };
+}
+
+Scenario RotatedHeadNorm(DType compute, int64_t tokens, int64_t head_size) {
+  return [=](Workbench& bench) {
+    const int64_t cols = 3 * head_size;
+    // The reference rounds between the two.
+    bench.AllowNoise(Epsilon(compute) + 2e-6);
+    const NormForward op{.epsilon = 1e-6,
+                         .x = bench.Normal(compute, tokens, cols),
+                         .weight = bench.Normal(compute, 1, head_size),
+                         .out = bench.Output(compute, tokens, cols),
+                         .stats = bench.Output(kFp32, tokens, 6),
+                         .positions = RandomIndexes(bench, tokens, 0, 8),
+                         .rope_table = bench.Normal(kFp32, 9, head_size)};
+    const Tensor gradient = bench.Normal(compute, tokens, cols);
+    bench.Run(op);
+    bench.Run(NormBackward{.x = op.x,
+                           .weight = op.weight,
+                           .stats = op.stats,
+                           .d_out = gradient,
+                           .d_x = gradient,
+                           .d_weight = bench.Normal(kFp32, 1, head_size),
+                           .positions = op.positions,
+                           .rope_table = op.rope_table});
+  };
+}
+
 Scenario RowSum(DType compute, int64_t rows, int64_t cols) {
   return [=](Workbench& bench) {
     bench.Run(AddRows{bench.Normal(compute, rows, cols),

@@ -27,6 +27,19 @@ struct ProductShape {
 };
 Scenario Product(DType compute, const ProductShape& shape);
 
+// GELU both ways, and a bias's gradient, as epilogues.
+Scenario MatMulEpilogues(DType compute, int64_t tokens, int64_t inputs,
+                         int64_t outputs, double noise = 0);
+
+// All that adds to or reads a residual stream in the compute type.
+Scenario NarrowResidual(DType compute, NormKind kind, int64_t tokens,
+                        int64_t width);
+
+Scenario RowGather(DType compute, int64_t rows, int64_t cols);
+
+// The norm of each head and its rotation, in one op each way.
+Scenario RotatedHeadNorm(DType compute, int64_t tokens, int64_t head_size);
+
 Scenario RowSum(DType compute, int64_t rows, int64_t cols);
 
 // The ops that compact state runs in the compute type: a shard's addition, the

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 
 namespace lockstep {
@@ -80,6 +81,40 @@ Scenarios RowSums(DType compute) {
        {Size{1, 1}, {1, 1048}, {33, 7}, {5, 391}, {203, 264}, {9000, 3}})
     all.push_back(RowSum(compute, rows, cols));
   return all;
+}
+
+Scenarios EpiloguesOfMatMuls(DType compute) {
+  return {MatMulEpilogues(compute, 24, 40, 16),
+          MatMulEpilogues(compute, 13, 19, 7),
+          Misaligned(MatMulEpilogues(compute, 8, 16, 8))};
+}
+
+Scenarios ResidualStreamInTheComputeType(DType compute) {
+  return {NarrowResidual(compute, NormKind::kLayerNorm, 37, 72),
+          NarrowResidual(compute, NormKind::kRmsNorm, 3, 8192),
+          NarrowResidual(compute, NormKind::kRmsNorm, 20, 517),
+          Misaligned(NarrowResidual(compute, NormKind::kLayerNorm, 5, 16))};
+}
+
+Scenarios GatheredRows(DType compute) {
+  return {RowGather(compute, 1, 1), RowGather(compute, 33, 264),
+          Misaligned(RowGather(compute, 9, 16))};
+}
+
+Scenarios HeadNormsWithRope(DType compute) {
+  Scenarios all = {Misaligned(RotatedHeadNorm(compute, 3, 16))};
+  for (const int64_t head_size : {6, 8, 48, 128, 256})
+    all.push_back(RotatedHeadNorm(compute, 21, head_size));
+  return all;
+}
+
+Scenarios Fp8RoundsEveryValueAndMovesItsScales(DType /*compute*/) {
+  return {Fp8Rounding(), Fp8ScalingUpdates(300)};
+}
+
+Scenarios Fp8LinearLayersAndSwiGlu(DType /*compute*/) {
+  return {Fp8Linear(16, 16, 16), Fp8Linear(144, 80, 48), SwiGluInFp8(16, 16),
+          SwiGluInFp8(144, 80)};
 }
 
 Scenarios GradientsInTheComputeType(DType compute) {
@@ -266,6 +301,12 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(ProductsAcrossBlockEdges),
           CASE(ProductsOfRandomShapes),
           CASE(RowSums),
+          CASE(EpiloguesOfMatMuls),
+          CASE(ResidualStreamInTheComputeType),
+          CASE(GatheredRows),
+          CASE(HeadNormsWithRope),
+          CASE(Fp8RoundsEveryValueAndMovesItsScales),
+          CASE(Fp8LinearLayersAndSwiGlu),
           CASE(GradientsInTheComputeType),
           CASE(Nf4WithBlocksAcrossRows),
           CASE(BackwardThroughFrozenLayers),

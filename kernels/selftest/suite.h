@@ -12,6 +12,12 @@ struct ConformanceCase {
   // Such a case is run on each of a device's attention engines.
   bool is_attention() const { return name.starts_with("Attention"); }
 
+  // Such a case needs FP8 Tensor Cores, and is the same in every compute type.
+  bool is_fp8() const { return name.starts_with("Fp8"); }
+  bool AppliesTo(DType compute) const {
+    return !is_fp8() || compute == DType::kBF16;
+  }
+
   std::string_view name;
   std::vector<Scenario> (*scenarios)(DType compute);
 };

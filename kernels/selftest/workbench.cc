@@ -31,9 +31,15 @@ void SetForbidden([[maybe_unused]] const std::byte* data,
 #endif
 }
 
+double SubnormalStep(DType dtype) {
+  if (IsFp8(dtype)) return dtype == DType::kE4M3 ? 0x1p-9 : 0x1p-16;
+  return dtype == DType::kF16 ? 0x1p-24 : 0;
+}
+
 }  // namespace
 
 double Epsilon(DType dtype) {
+  if (IsFp8(dtype)) return dtype == DType::kE4M3 ? 0x1p-3 : 0x1p-2;
   if (dtype == DType::kBF16) return 0x1p-7;
   return dtype == DType::kF16 ? 0x1p-10 : 0x1p-23;
 }
@@ -72,7 +78,7 @@ void Workbench::Run(const Op& op) {
 Tensor Workbench::Fill(DType dtype, int64_t rows, int64_t cols,
                        Comparison comparison,
                        const std::function<double()>& next) {
-  const int64_t gap = cols % 8 == 0 ? 8 : 3;
+  const int64_t gap = cols % 8 != 0 ? 3 : IsFp8(dtype) ? 16 : 8;
   const Tensor shape{
       .dtype = dtype, .rows = rows, .cols = cols, .stride = cols + gap};
   const int64_t count = rows * shape.stride - gap;
@@ -150,17 +156,18 @@ absl::Status Workbench::CheckBuffer(const Buffer& got,
   for (int64_t i = 0; i < count; ++i) {
     const double a = element(got, i);
     const double b = element(want, i);
-    const double subnormal_step = dtype == DType::kF16 ? 0x1p-24 : 0;
+
     const double allowed =
-        Epsilon(dtype) * std::abs(b) + subnormal_step +
+        Epsilon(dtype) * std::abs(b) + SubnormalStep(dtype) +
         noise_ *
             (got.comparison == Comparison::kEachAlone ? std::abs(b) : largest);
     if (a == b || (std::isnan(a) && std::isnan(b)) ||
-        (std::isfinite(b) && std::abs(a - b) <= allowed))
+        (!exact_ && std::isfinite(b) && std::abs(a - b) <= allowed))
       continue;
     return Error(absl::StatusCode::kInternal,
                  "[{}, {}] is {:.9g}, but should be {:.9g} within {:.3g}",
-                 i / got.tensor.stride, i % got.tensor.stride, a, b, allowed);
+                 i / got.tensor.stride, i % got.tensor.stride, a, b,
+                 exact_ ? 0 : allowed);
   }
   return absl::OkStatus();
 }

@@ -47,6 +47,7 @@ class Workbench {
   // Besides one rounding of its own, an element may be off by this share of its
   // tensor's largest. The default allows for sums in FP32.
   void AllowNoise(double share) { noise_ = share; }
+  void AllowNoDifference() { exact_ = true; }
 
   // Reads everything back. The next two need it, of both sides.
   absl::Status Finish();
@@ -75,6 +76,7 @@ class Workbench {
   Stream& stream_;
   Random random_;
   double noise_ = 2e-6;
+  bool exact_ = false;
   bool misaligned_ = false;
   absl::Status status_;
   std::vector<std::string> op_names_;

@@ -8,7 +8,7 @@ root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
 python=${PYTHON:-python3}
 # The most telling come first, in case time runs out.
-readonly all_stages=(hopper selftest speed jobs ranks large run engines pytorch llmq sanitizer)
+readonly all_stages=(hopper selftest speed jobs ranks fusions large run engines pytorch llmq sanitizer)
 stages=("${all_stages[@]}")
 toy=()
 report=lockstep-report.txt
@@ -86,6 +86,13 @@ needs_gpu() {
   return 1
 }
 
+readonly fp8="training {precision: PRECISION_FP8}"
+has_fp8() {
+  [[ $device == cuda ]] && "$bin/lockstep" plan "$root/examples/tiny.yaml" --set training.precision=fp8 &>/dev/null && return
+  conclude skipped "$stage: there is no GPU with FP8"
+  return 1
+}
+
 # job_tests TITLE FILTER [VARIABLE=VALUE]...
 job_tests() {
   attempt "$1" 120 env LOCKSTEP_SOURCE_DIR="$root" LOCKSTEP_TEST_DEVICE="$device" "${@:3}" \
@@ -109,7 +116,9 @@ tokens_per_second() { sed -n 's/^[a-z ]*: \([0-9]*\) tokens\/s.*/\1/p' "$scratch
 time_step() {
   local model=$1
   if is_toy; then model=$root/tests/golden/$(sed 's/[.-].*//; s/llama3/llama/' <<<"$1"); fi
-  attempt "a step of $*" 100 "$bin/$speed" "$model" "${@:2}"
+  # The other toys' sides are no multiples of 16.
+  if is_toy && [[ ${4:-} == *FP8* ]]; then model=$root/tests/golden/gpt2; fi
+  attempt "a step of $*" $(($2 * $3 > 1 << 18 ? 240 : 100)) "$bin/$speed" "$model" "${@:2}"
   our_speed[$*]=$(tokens_per_second)
   quote '^lockstep: '
 }
@@ -130,6 +139,23 @@ stage_speed() {
     read -ra words <<<"$shape"
     time_step "${words[@]}"
   done
+  if has_fp8; then
+    read -ra words <<<"${shapes[0]}"
+    time_step "${words[@]}" "$fp8"
+  fi
+}
+
+# Each optional fusion on and off, with a model that has it. Each step's table of ops tells them apart.
+stage_fusions() {
+  needs_gpu || return
+  local batch=(32 1024) fusion
+  if is_toy; then batch=(1 16); fi
+  for fusion in "tuning {fusion: FUSION_"{ALWAYS,NEVER}"}"; do
+    time_step gpt2-124m "${batch[@]}" "$fusion"
+    time_step qwen3-0.6b "${batch[@]}" "$fusion"
+    if has_fp8; then time_step qwen3-0.6b "${batch[@]}" "$fusion $fp8"; fi
+  done
+  time_step gpt2-124m "${batch[@]}" "tuning {fusion: FUSION_NEVER residual_dtype: RESIDUAL_DTYPE_FP32}"
 }
 
 stage_jobs() {
@@ -191,10 +217,16 @@ stage_pytorch() {
   done
 }
 
-# The step of llmq's published benchmark.
+# The step of llmq's and llm.c's published benchmarks.
 stage_llmq() {
   needs_gpu || return
-  if is_toy; then time_step qwen2.5-1.5b 4 16; else time_step qwen2.5-1.5b 512 1024; fi
+  local batch=(512 1024)
+  if is_toy; then batch=(2 16); fi
+  time_step qwen2.5-1.5b "${batch[@]}"
+  time_step gpt2-124m "${batch[@]}"
+  has_fp8 || return
+  time_step qwen2.5-1.5b "${batch[@]}" "$fp8"
+  time_step qwen2.5-7b "${batch[@]}" "optimizer {state: STATE_COMPACT} $fp8"
 }
 
 stage_sanitizer() {

@@ -1,3 +1,4 @@
+#include "plan/step_model.h"
 #include "server/diagnosis/inquiry.h"
 
 namespace lockstep {
@@ -28,9 +29,11 @@ v1::Performance MeasurePerformance(const Inquiry& inquiry) {
   speed.set_step_seconds(seconds);
   speed.set_tokens_per_second(table.Mean(0, &StepSample::tokens) / seconds);
   if (inquiry.hardware.known_model) {
-    speed.set_peak_flops(PeakFlops(inquiry));
-    speed.set_mfu(inquiry.model.flops_per_step() /
-                  (seconds * table.ranks() * speed.peak_flops()));
+    const UsefulFlops flops(
+        ModelDescription(inquiry.shape, inquiry.spec.model()), inquiry.work,
+        inquiry.model.tokens_per_step(), table.Mean(0, &StepSample::tokens));
+    speed.set_peak_flops(flops.PeakGiven(PeakFlops(inquiry)));
+    speed.set_mfu(flops.all / (seconds * table.ranks() * speed.peak_flops()));
   }
   // The rank that comes last to a collective waits only for the links.
   const double in_collectives = MeanOf(table.Least(&StepSample::communication));

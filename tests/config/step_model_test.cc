@@ -79,7 +79,7 @@ TEST(StepModel, LiesBetweenTheLongerStreamAndTheSumOfBoth) {
         WorkOn(2 * static_cast<int>(random.Between(1, 32)),
                static_cast<int>(random.Between(0, 3)), random.Between(1, 9));
     if (work.shard_optimizer && trial % 2 == 0) work.shard_group = 2;
-    work.recompute = random.Between(0, 1) == 1;
+    work.recompute = static_cast<Recompute>(random.Between(0, 3));
     const double computing = 3.0 * static_cast<double>(work.batch_size) + 0.1;
     const double sending = computing * std::exp(4 * random.Uniform() - 3);
     const RingSpeed ring{0, WireBytesPerStep(model, work) / sending};

@@ -15,14 +15,22 @@ std::string NameOfCase(
                      NameOf(std::get<1>(test.param)));
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Emulated, CudaConformance,
-    testing::Combine(testing::ValuesIn(ConformanceSuite()),
-                     testing::Values(DType::kBF16, DType::kF16, DType::kF32)),
-    NameOfCase);
+std::vector<CudaConformance::ParamType> CasesInEachType() {
+  std::vector<CudaConformance::ParamType> cases;
+  for (const ConformanceCase& test : ConformanceSuite()) {
+    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+      if (test.AppliesTo(dtype)) cases.emplace_back(test, dtype);
+    }
+  }
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(Emulated, CudaConformance,
+                         testing::ValuesIn(CasesInEachType()), NameOfCase);
 
 TEST_P(CudaConformance, MatchesTheReferenceInAnyOrderOfThreads) {
   const auto& [test, dtype] = GetParam();
+
   const auto gpu = EmulatedGpu();
   // The second run is shuffled anew. One type shows as much as three would.
   const std::vector<Device*> runs(dtype == DType::kBF16 ? 2 : 1, gpu.get());
@@ -85,7 +93,7 @@ TEST(HopperAttention, GivesTheSameBitsOnAnyNumberOfMultiprocessors) {
 // A sequence's keys and values take 8 MiB, so only two fit the cache at once.
 TEST(HopperAttention, TakesEveryPieceOnceWhenTheCacheCutsItIntoSections) {
   const auto gpu = EmulatedHopper();
-  GpuTensors tensors(*gpu);
+  DeviceTensors tensors(*gpu);
   constexpr int64_t kLength = 8200, kTokens = 5 * kLength, kSize = 256;
   const auto matrix = [&] { return tensors.New(DType::kBF16, kTokens, kSize); };
   const Tensor v =

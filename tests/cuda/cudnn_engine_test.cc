@@ -124,7 +124,7 @@ TEST(CudnnEngine, PackedDocumentsAreRightHoweverManyThereAre) {
 TEST(CudnnEngine, TakesAsMuchWorkspaceAsTheJobLeaves) {
   const auto gpu = EmulatedGpu();
   harness::RunOnlyEdgeBlocks(1);
-  GpuTensors tensors(*gpu);
+  DeviceTensors tensors(*gpu);
   // Four query heads to a key head, at 8,192 tokens, need more than 512 MiB.
   const Tensor q = tensors.New(DType::kBF16, 8192, 64);
   const Tensor k = q.Cols({0, 16});

@@ -55,7 +55,7 @@ class CutlassLayouts : public testing::Test {
   static constexpr uint64_t kTileAddress = harness::kFirstSharedAddress / 16;
 
   std::unique_ptr<CudaDevice> gpu_ = EmulatedGpu();
-  GpuTensors tensors_{*gpu_};
+  DeviceTensors tensors_{*gpu_};
 };
 
 TEST_F(CutlassLayouts, OurTilesAreFetchedIntoTheirLayout) {

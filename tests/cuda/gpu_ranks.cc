@@ -56,6 +56,22 @@ absl::StatusOr<Numbers> Decode(const std::string& bytes) {
   return numbers;
 }
 
+// Each step has prompts of other lengths. In the third, one is a whole
+// sequence.
+void MaskPrompts(const Workload& work, int rank, int step, Batch& batch) {
+  const Range own = EvenPart(batch.global_sequences, work.workers, rank);
+  for (int64_t i = 0; i < batch.global_sequences; ++i) {
+    const int64_t prompt = step == 3 && i == 0
+                               ? work.sequence_length
+                               : (3 * step + 2 * i) % work.sequence_length;
+    batch.trained_by_sequence[i] -= prompt;
+    batch.trained_tokens -= prompt;
+    if (i >= own.begin && i < own.end)
+      std::fill_n(batch.data.targets + (i - own.begin) * work.sequence_length,
+                  prompt, kNoTarget);
+  }
+}
+
 }  // namespace
 
 std::vector<absl::StatusOr<Numbers>> OnGpuRanks(
@@ -98,7 +114,8 @@ v1::ResolvedJob TinyGpuJob(const std::string& family,
 
 absl::StatusOr<Numbers> RunShortJob(
     const v1::ResolvedJob& job, Device& device, Communicator& communicator,
-    const std::function<void(int, const std::function<void()>&)>& around_step) {
+    const std::function<void(int, const std::function<void()>&)>& around_step,
+    Prompts prompts) {
   const Workload work = WorkloadOf(job.spec());
   const auto stream = std::make_shared<TokenStream>(
       std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0))).tokens});
@@ -115,12 +132,15 @@ absl::StatusOr<Numbers> RunShortJob(
   Numbers numbers;
   for (int step = 1; step <= kShortJobSteps; ++step) {
     ASSIGN_OR_RETURN(
-        const Batch batch,
+        Batch batch,
         dataset.ReadBatch(
             Range{0, step == 4 ? 1 : 3}.Shifted(3 * step), communicator.rank(),
             work.workers,
             SequenceArrays::Over(reinterpret_cast<int32_t*>(staging.get()),
                                  tokens)));
+    if (prompts != Prompts::kNone)
+      MaskPrompts(work, communicator.rank(), step, batch);
+    if (prompts == Prompts::kUntold) batch.trained_by_sequence.clear();
     absl::StatusOr<StepResult> result;
     const auto run = [&] { result = trainer->Step(batch, 2e-3 * step); };
     around_step ? around_step(step, run) : run();
@@ -136,7 +156,7 @@ absl::StatusOr<Numbers> RunShortJob(
 }
 
 std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
-                                               uint64_t seed) {
+                                               uint64_t seed, Prompts prompts) {
   const int size = job.spec().resources().workers();
   return OnGpuRanks(
       size, seed,
@@ -145,16 +165,17 @@ std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
         ASSIGN_OR_RETURN(
             const auto nccl,
             ConnectNccl(gpu, {.rank = rank, .size = size}, rendezvous));
-        return RunShortJob(job, gpu, *nccl);
+        return RunShortJob(job, gpu, *nccl, {}, prompts);
       });
 }
 
-Numbers RunOnReference(const std::string& family) {
+Numbers RunOnReference(const std::string& family, Prompts prompts) {
   FolderRendezvous unused;
   return ValueOf(RunShortJob(
       TinyJob(family,
               "training {global_batch_size: 3 precision: PRECISION_FP32}"),
-      *CreateReferenceDevice(), *ValueOf(ConnectGloo({}, unused))));
+      *CreateReferenceDevice(), *ValueOf(ConnectGloo({}, unused)), {},
+      prompts));
 }
 
 }  // namespace lockstep

@@ -26,17 +26,24 @@ v1::ResolvedJob TinyGpuJob(const std::string& family,
 
 inline constexpr int kShortJobSteps = 5;
 
+// Which of a sequence's first tokens have no target. Unless the trainer is told
+// how many, its classifier runs on them all the same.
+enum class Prompts : uint8_t { kNone, kUntold, kTold };
+
 // Each step's loss and gradient norm, then a loss after each of two
 // evaluations. The learning rate changes each step, and the fourth has one
 // sequence only. `around_step` must call what it is given.
 absl::StatusOr<Numbers> RunShortJob(
     const v1::ResolvedJob& job, Device& device, Communicator& communicator,
     const std::function<void(int step, const std::function<void()>&)>&
-        around_step = {});
+        around_step = {},
+    Prompts prompts = Prompts::kNone);
 
 // The same over NCCL, and by one worker on the reference device.
-std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
-                                               uint64_t seed = 1);
-Numbers RunOnReference(const std::string& family);
+std::vector<absl::StatusOr<Numbers>> RunOnGpus(
+    const v1::ResolvedJob& job, uint64_t seed = 1,
+    Prompts prompts = Prompts::kNone);
+Numbers RunOnReference(const std::string& family,
+                       Prompts prompts = Prompts::kNone);
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 // Jobs on GPUs, against what PyTorch and the CPU make of the same weights and
 // batches.
+#include "base/fp8.h"
 #include "base/random.h"
 #include "tests/cuda/gpu_job.h"
 #include "tests/support/scoped_variable.h"
@@ -239,6 +240,69 @@ TEST_P(PackedJob, FollowsTheCpuOnTheFastestEngineAndResumesToTheSameBits) {
   ASSERT_TRUE(Succeeded(Train(job)));
   EXPECT_THAT(Column("loss"),
               Pointwise(DoubleNear(1e-2), Column("loss", "cpu")));
+}
+
+TEST_F(OneGpuJob, EachFusionAndResidualTypeFollowsPyTorch) {
+  for (const auto& [family, tuning] :
+       {std::pair{"gpt2", "fusion: always"},
+        {"qwen3", "fusion: never, residual_dtype: fp32, recompute: mlp"}}) {
+    ASSERT_TRUE(Succeeded(Train(
+        {"model.path=" + Golden(family), "training.precision=bf16",
+         fmt::format("tuning={{{}}}", tuning), Set("output_dir", family)})));
+    EXPECT_THAT(Column("loss", family),
+                Pointwise(DoubleNear(2e-2), Losses(family)));
+  }
+}
+
+TEST_F(OneGpuJob, InFp8FollowsTheCpuAndResumesToTheSameBits) {
+  if (!OnCpu() && gpus_[0].compute_capability() < kLeastFp8Architecture)
+    GTEST_SKIP() << "this GPU has no FP8";
+  folder_.Write(
+      "small/config.json",
+      R"({"model_type": "qwen3", "vocab_size": 261, "hidden_size": 48, "intermediate_size": 80,
+      "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 64})");
+  Arguments job = {Set("model.path", "small"),
+                   "model.init=random",
+                   "data.sequence_length=32",
+                   "training={precision: fp8, steps: 8, global_batch_size: 4, "
+                   "micro_batch_size: 2}",
+                   "tuning.residual_dtype=bf16",
+                   "checkpoint.every_steps=4"};
+  ASSERT_TRUE(Succeeded(Train(job)));
+  const std::string undisturbed = Weights();
+  RollBackTo(4);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 4", "in fp8"}));
+  EXPECT_TRUE(Weights() == undisturbed);
+  job.insert(job.end(), {"resources.device=cpu", Set("output_dir", "cpu")});
+  ASSERT_TRUE(Succeeded(Train(job)));
+  EXPECT_THAT(Column("loss"),
+              Pointwise(DoubleNear(1e-2), Column("loss", "cpu")));
+}
+
+TEST_F(OneGpuJob, InFp8IsRefusedOnAmpere) {
+  if (!OnHarness()) GTEST_SKIP() << "it needs a GPU of a given kind";
+  const ScopedVariable machine("LOCKSTEP_HARNESS_MACHINE", "capability=8.0");
+  const Result result =
+      Train({"model={path: null, preset: tiny}", "data.sequence_length=32",
+             "training.precision=fp8"});
+  EXPECT_NE(result.exit_code, 0);
+  EXPECT_TRUE(Mentions(result.err, {"compute capability 8.9", "Use bf16"}));
+}
+
+TEST_F(OneGpuJob, KeepsTheResidualTypeThatItsFolderHad) {
+  if (OnCpu()) GTEST_SKIP() << "it is about GPUs";
+  const auto is_narrow = [&](const std::string& output, Arguments job) {
+    job.insert(job.end(),
+               {"training.precision=bf16", Set("output_dir", output)});
+    EXPECT_TRUE(Succeeded(Train(job)));
+    return ValueOf(
+               ReadJsonObject(folder_.Path(output + "/lockstep-output.json")))
+        .value("bf16_residual", false);
+  };
+  EXPECT_TRUE(is_narrow("new", {"training.steps=1"}));
+  EXPECT_TRUE(is_narrow("new", {"training.steps=2", "resources.device=cpu"}));
+  EXPECT_FALSE(is_narrow("old", {"training.steps=1", "resources.device=cpu"}));
+  EXPECT_FALSE(is_narrow("old", {"training.steps=2"}));
 }
 
 TEST_F(OneGpuJob, PackedChatsScoreAsTheyDoOneByOne) {

@@ -41,7 +41,7 @@ class LargeIndexes : public testing::Test {
   }
 
   std::unique_ptr<cuda::CudaDevice> gpu_ = EmulatedGpu();
-  GpuTensors tensors_{*gpu_};
+  DeviceTensors tensors_{*gpu_};
 };
 
 TEST_F(LargeIndexes, Elementwise) {

@@ -41,7 +41,7 @@ absl::Status WaitForASilentPeer(bool peer_connects, bool abandon) {
                const auto nccl = ConnectNccl(gpu, options, rendezvous);
                absl::Status status = nccl.status();
                if (nccl.ok()) {
-                 GpuTensors tensors(gpu);
+                 DeviceTensors tensors(gpu);
                  (*nccl)->AllReduce(tensors.New(DType::kF32, 1, 8),
                                     tensors.stream());
                  waiting = true;

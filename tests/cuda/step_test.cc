@@ -52,6 +52,79 @@ TEST_P(GpuLayouts, NarrowGradientsStayClose) {
               Pointwise(DoubleNear(2e-2), RunOnReference("qwen3")));
 }
 
+TEST_P(GpuLayouts, SkipUntrainedTokensWithTheSameBitsGraphOrNot) {
+  const Numbers want = RunOnReference("llama", Prompts::kUntold);
+  std::vector<Numbers> runs;
+  for (const bool graph : {true, false}) {
+    const v1::ResolvedJob job = TinyGpuJob(
+        "llama",
+        fmt::format("resources {{workers: 2}} training {{micro_batch_size: 1}} "
+                    "tuning {{sharding: SHARDING_{} cuda_graph: {}}}",
+                    GetParam(), graph));
+    for (const auto& rank : RunOnGpus(job, runs.size() + 1, Prompts::kTold))
+      runs.push_back(ValueOf(rank));
+  }
+  EXPECT_THAT(runs[0], Pointwise(DoubleNear(1e-4), want));
+  EXPECT_THAT(runs, testing::Each(runs[0]));
+}
+
+TEST(CpuStep, SkipsUntrainedTokensAndLearnsTheSame) {
+  EXPECT_THAT(
+      RunOnReference("gpt2", Prompts::kTold),
+      Pointwise(DoubleNear(1e-5), RunOnReference("gpt2", Prompts::kUntold)));
+}
+
+// Between them, these have every place where FP8 meets another feature.
+struct Fp8Case {
+  std::string name;
+  std::string family;
+  std::string changes;
+};
+
+using Fp8Step = testing::TestWithParam<Fp8Case>;
+
+INSTANTIATE_TEST_SUITE_P(
+    Each, Fp8Step,
+    testing::Values(
+        Fp8Case{"unfused", "gpt2", "tuning {fusion: FUSION_NEVER}"},
+        Fp8Case{"two_ranks", "qwen3",
+                "resources {workers: 2} tuning {sharding: SHARDING_OPTIMIZER}"},
+        Fp8Case{"compact_sharded", "mistral",
+                "resources {workers: 2} optimizer {state: STATE_COMPACT} "
+                "tuning {sharding: SHARDING_WEIGHTS}"},
+        Fp8Case{
+            "lora", "llama",
+            R"(model {lora {rank: 3 targets: ["q_proj", "o_proj", "down_proj"]}})"},
+        Fp8Case{"qlora", "mistral",
+                "model {lora {rank: 4} quantize: QUANTIZE_NF4}"},
+        Fp8Case{
+            "frozen", "qwen2",
+            R"(model {freeze: ["*k_proj*", "*gate_proj*", "*down_proj*"]})"}),
+    [](const auto& test) { return test.param.name; });
+
+TEST_P(Fp8Step, StaysNearBf16AndNoTuningChangesABit) {
+  const auto run = [&](v1::TrainingSpec::Precision precision,
+                       const std::string& tuning) {
+    v1::ResolvedJob job = TinyGpuJob(
+        GetParam().family,
+        fmt::format("{} data {{sequence_length: 16}} training {{precision: "
+                    "PRECISION_BF16 micro_batch_size: 1}} tuning {{{}}}",
+                    GetParam().changes, tuning));
+    job.mutable_shape()->set_mlp_width(48);
+    job.mutable_spec()->mutable_training()->set_precision(precision);
+    return ValueOf(RunOnGpus(job, tuning.size(), Prompts::kTold)[0]);
+  };
+  const Numbers in_bf16 = run(v1::TrainingSpec::PRECISION_BF16, "");
+  const Numbers in_fp8 = run(v1::TrainingSpec::PRECISION_FP8, "");
+  EXPECT_NE(in_fp8, in_bf16);
+  for (size_t i = 0; i < in_fp8.size(); ++i)
+    EXPECT_NEAR(in_fp8[i] / in_bf16[i], 1, 0.06) << i;
+  for (const char* tuning :
+       {"recompute: RECOMPUTE_ACTIVATIONS cuda_graph: false",
+        "recompute: RECOMPUTE_MLP", "recompute: RECOMPUTE_BLOCKS"})
+    EXPECT_EQ(run(v1::TrainingSpec::PRECISION_FP8, tuning), in_fp8) << tuning;
+}
+
 TEST(GpuStep, APeersDeathEndsItAndFreesEverything) {
   for (const bool graph : {true, false}) {
     const v1::ResolvedJob job = TinyGpuJob(

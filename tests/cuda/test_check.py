@@ -50,7 +50,7 @@ class EveryStageTest(Check):
         status, summary = self.check()
         self.assertEqual(status, 0)
         passed = set(re.findall(r"(?m)^ok +(\w+):", summary))
-        stages = "hopper selftest speed jobs ranks large run engines llmq sanitizer"
+        stages = "hopper selftest speed jobs ranks fusions large run engines llmq sanitizer"
         self.assertEqual(passed, set(stages.split()))
         skipped = re.findall(r"(?m)^skipped +(\w+):", summary)
         self.assertEqual(skipped, ["large", "engines", "pytorch"])

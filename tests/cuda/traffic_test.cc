@@ -41,7 +41,7 @@ class KernelTraffic : public testing::Test {
   }
 
   std::unique_ptr<cuda::CudaDevice> gpu_ = EmulatedGpu();
-  GpuTensors tensors_{*gpu_};
+  DeviceTensors tensors_{*gpu_};
 };
 
 // A norm's weight, and Rope's table, are read for each row, but from the cache.

@@ -39,6 +39,9 @@ struct Gemm {
   uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   uint64_t workspace_promised = 0;
   uint64_t workspace_given = 0;
+  int m = kM;
+  int k = kK;
+  const float* a_scale = nullptr;
   float alpha = 1;
   float beta = 0;
   float* a = nullptr;
@@ -80,17 +83,18 @@ class CublasLtTest : public HarnessTest {
     set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, g.bias_type);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, g.aux);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, g.aux_ld);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, g.a_scale);
     cublasLtMatrixLayoutOpaque_t a, b, c, d;
-    const int a_rows = g.transpose_a == CUBLAS_OP_N ? kM : kK;
+    const int a_rows = g.transpose_a == CUBLAS_OP_N ? g.m : g.k;
     const int b_rows =
-        (g.transpose_b == CUBLAS_OP_N ? kK : kN) + g.extra_b_rows;
-    cublasLtMatrixLayoutInit(&a, g.a_type, a_rows, kM * kK / a_rows,
+        (g.transpose_b == CUBLAS_OP_N ? g.k : kN) + g.extra_b_rows;
+    cublasLtMatrixLayoutInit(&a, g.a_type, a_rows, g.m * g.k / a_rows,
                              a_rows + g.extra_lda);
     cublasLtMatrixLayoutInit(&b, g.b_type, b_rows,
-                             g.transpose_b == CUBLAS_OP_N ? kN : kK, b_rows);
-    const int ldd = g.d_order == CUBLASLT_ORDER_COL ? kM : kN;
-    cublasLtMatrixLayoutInit(&c, g.d_type, kM, kN, ldd + g.extra_ldc);
-    cublasLtMatrixLayoutInit(&d, g.d_type, kM, kN, ldd);
+                             g.transpose_b == CUBLAS_OP_N ? kN : g.k, b_rows);
+    const int ldd = g.d_order == CUBLASLT_ORDER_COL ? g.m : kN;
+    cublasLtMatrixLayoutInit(&c, g.d_type, g.m, kN, ldd + g.extra_ldc);
+    cublasLtMatrixLayoutInit(&d, g.d_type, g.m, kN, ldd);
     for (auto* layout : {&c, &d}) {
       cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_ORDER,
                                        &g.d_order, 4);
@@ -264,6 +268,34 @@ TEST_F(CublasLtTest, RefusesBadTypesAndShapes) {
   EXPECT_REFUSED(
       With([](Gemm& g) { g.compute = CUBLAS_COMPUTE_32F_FAST_TF32; }),
       kUnsupported, "TF32");
+}
+
+TEST_F(CublasLtTest, Fp8IsScaledAndHasOneLayout) {
+  const float* quarter = Upload(std::vector{0.25F}, stream_);
+  EXPECT_REFUSED(With([&](Gemm& g) { g.a_scale = quarter; }), kInvalid,
+                 "only FP8");
+  legal_.m = legal_.k = 16;
+  legal_.transpose_a = CUBLAS_OP_T;
+  legal_.a_type = CUDA_R_8F_E4M3;
+  legal_.b_type = CUDA_R_8F_E5M2;
+  // 2 in E4M3, and 3 in E5M2.
+  legal_.a = reinterpret_cast<float*>(
+      Upload(std::vector<uint8_t>(4 * kRoom, 0x40), stream_));
+  legal_.b = reinterpret_cast<float*>(
+      Upload(std::vector<uint8_t>(4 * kRoom, 0x42), stream_));
+  legal_.a_scale = quarter;
+  EXPECT_CUDA(Multiply(legal_));
+  EXPECT_EQ(Result().front(), 16 * 2 * 3 * 0.25);
+  EXPECT_REFUSED(With([](Gemm& g) { g.transpose_a = CUBLAS_OP_N; }),
+                 kUnsupported, "A transposed");
+  EXPECT_REFUSED(With([](Gemm& g) { g.a_type = CUDA_R_8F_E5M2; }), kUnsupported,
+                 "not both E5M2");
+  EXPECT_REFUSED(With([](Gemm& g) { g.b_type = CUDA_R_16BF; }), kUnsupported,
+                 "both be FP8");
+  EXPECT_REFUSED(With([](Gemm& g) { g.extra_lda = 8; }), kUnsupported,
+                 "multiple of 16 bytes");
+  EXPECT_REFUSED(With([](Gemm& g) { g.k = 8; }), kUnsupported,
+                 "multiple of 16 bytes");
 }
 
 TEST_F(CublasLtTest, RefusesBadEpilogues) {

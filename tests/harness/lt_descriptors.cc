@@ -62,6 +62,10 @@ Field FindField(LtOperation& operation, int attribute) {
       return FieldOf(operation.aux_ld);
     case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_DATA_TYPE:
       return FieldOf(operation.aux_type);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
+      return FieldOf(operation.a_scale);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
+      return FieldOf(operation.b_scale);
     case CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET:
       return FieldOf(operation.sm_count_target);
     default:

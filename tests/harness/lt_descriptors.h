@@ -39,6 +39,8 @@ struct LtOperation {
   const void* bias = nullptr;
   const void* aux = nullptr;
   int64_t aux_ld = 0;
+  const void* a_scale = nullptr;
+  const void* b_scale = nullptr;
 };
 
 struct LtPreference {

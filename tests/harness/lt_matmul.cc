@@ -106,6 +106,14 @@ cublasStatus_t OfferNothing(cublasLtMatmulHeuristicResult_t& first,
 }
 
 cublasStatus_t CheckOperands(const LtCall& call) {
+  const LtOperation& operation = call.problem.operation;
+  for (const void* scale : {operation.a_scale, operation.b_scale}) {
+    if (scale != nullptr &&
+        (Translate(scale, sizeof(float), call.device) == nullptr ||
+         reinterpret_cast<uintptr_t>(scale) % 16 != 0))
+      return Refuse(CUBLAS_STATUS_INVALID_VALUE,
+                    "a scale must be on the device, and aligned to 16 bytes");
+  }
   for (int i = 0; i < kOperandCount; ++i) {
     const void* pointer = call.pointers[i];
     if (pointer == nullptr) continue;
@@ -115,8 +123,9 @@ cublasStatus_t CheckOperands(const LtCall& call) {
           CUBLAS_STATUS_INVALID_VALUE,
           kOperandNames[i] + (": " + DescribeBadRange(pointer, bytes)));
     }
-    const size_t alignment = std::max<size_t>(call.algorithm.alignments[i],
-                                              ElementBytes(call.layouts[i]));
+    const size_t alignment = std::max<size_t>(
+        call.algorithm.alignments[i],
+        call.problem.IsFp8() ? 16 : ElementBytes(call.layouts[i]));
     if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {
       return Refuse(CUBLAS_STATUS_NOT_SUPPORTED,
                     Printed("%s at %p lacks the promised alignment of %zu",
@@ -225,6 +234,12 @@ void RunMatmul(const LtCall& call) {
     const void* value =
         ContentsNow(call, call.device_scalars[i], sizeof(float));
     if (value != nullptr) std::memcpy(&scalars[i], value, sizeof(float));
+  }
+  for (const void* pointer : {p.operation.a_scale, p.operation.b_scale}) {
+    const void* scale = pointer == nullptr
+                            ? nullptr
+                            : ContentsNow(call, pointer, sizeof(float));
+    if (scale != nullptr) scalars[0] *= *static_cast<const float*>(scale);
   }
   for (int batch = 0; batch < p.d.batches; ++batch) {
     const Product product{

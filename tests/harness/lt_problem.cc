@@ -41,7 +41,44 @@ cublasStatus_t CheckLayout(const LtLayout& layout, char name) {
                         name, layout.ld, LinesOf(layout).first));
 }
 
+// Those of sm_89 and sm_90. Later GPUs take more layouts.
+cublasStatus_t CheckFp8(const LtProblem& p) {
+  const LtOperation& operation = p.operation;
+  HARNESS_TRY(
+      RequireSupport(10 * State().machine.major + State().machine.minor >= 89,
+                     "FP8 needs sm_89"));
+  HARNESS_TRY(RequireSupport(operation.compute_type == CUBLAS_COMPUTE_32F &&
+                                 operation.scale_type == CUDA_R_32F,
+                             "FP8 needs CUBLAS_COMPUTE_32F and FP32 scales"));
+  HARNESS_TRY(RequireSupport(
+      ElementBytes(p.a) == 1 && ElementBytes(p.b) == 1 &&
+          (p.a.type == CUDA_R_8F_E4M3 || p.b.type == CUDA_R_8F_E4M3),
+      "A and B must both be FP8, and not both E5M2"));
+  HARNESS_TRY(RequireSupport(
+      p.c.type == p.d.type && ElementBytes(p.d) > 1,
+      "C and D must share a type, and an FP8 result is not emulated"));
+  HARNESS_TRY(RequireSupport(operation.transpose_a == CUBLAS_OP_T &&
+                                 operation.transpose_b == CUBLAS_OP_N,
+                             "FP8 needs A transposed and B not"));
+  for (const LtLayout* layout : {&p.a, &p.b, &p.c, &p.d}) {
+    HARNESS_TRY(RequireSupport(
+        layout->order == CUBLASLT_ORDER_COL &&
+            layout->rows * ElementBytes(*layout) % 16 == 0 &&
+            layout->ld * ElementBytes(*layout) % 16 == 0,
+        "FP8 needs columns and leading dimensions of a multiple of 16 bytes"));
+  }
+  return RequireSupport(
+      operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT ||
+          (operation.epilogue == CUBLASLT_EPILOGUE_BIAS &&
+           p.d.type != CUDA_R_32F),
+      "in FP8, only a 16-bit bias is emulated as an epilogue");
+}
+
 cublasStatus_t CheckTypes(const LtProblem& p) {
+  if (p.IsFp8()) return CheckFp8(p);
+  HARNESS_TRY(
+      Require(p.operation.a_scale == nullptr && p.operation.b_scale == nullptr,
+              "only FP8 takes scale pointers"));
   const int32_t compute = p.operation.compute_type;
   const uint32_t input = p.a.type;
   HARNESS_TRY(RequireSupport(
@@ -150,6 +187,10 @@ bool LtProblem::UsesBias() const {
          0;
 }
 
+bool LtProblem::IsFp8() const {
+  return ElementBytes(a) == 1 || ElementBytes(b) == 1;
+}
+
 bool LtProblem::UsesAux() const {
   return (operation.epilogue & kEpilogueAux) != 0;
 }
@@ -188,6 +229,7 @@ cublasStatus_t ReadProblem(cublasLtMatmulDesc_t operation,
 }
 
 size_t ElementBytes(const LtLayout& layout) {
+  if (layout.type == CUDA_R_8F_E4M3 || layout.type == CUDA_R_8F_E5M2) return 1;
   return layout.type == CUDA_R_32F ? 4 : 2;
 }
 

@@ -17,6 +17,7 @@ struct LtProblem {
   int64_t n = 0;
   int64_t k = 0;
 
+  bool IsFp8() const;
   bool UsesBias() const;
   bool UsesAux() const;
   // The bias and the auxiliary matrix, as matrices in their own right.

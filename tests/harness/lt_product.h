@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/fp8.h"
 #include "base/half.h"
 
 namespace lockstep::harness {
@@ -23,13 +24,17 @@ constexpr uint32_t kEpilogueGradientOfB = 512;
 // A matrix after any transposition. Strides are in elements.
 struct MatrixView {
   std::byte* data = nullptr;
-  uint32_t type = 0;  // CUDA_R_32F, CUDA_R_16BF or CUDA_R_16F.
+  uint32_t type = 0;  // A cudaDataType. FP8 is only read.
   int64_t row_stride = 1;
   int64_t column_stride = 0;
 
   float Get(int64_t row, int64_t column) const {
     const int64_t index = row * row_stride + column * column_stride;
     if (type == CUDA_R_32F) return reinterpret_cast<const float*>(data)[index];
+    if (type == CUDA_R_8F_E4M3)
+      return E4m3ToFloat(std::to_integer<uint8_t>(data[index]));
+    if (type == CUDA_R_8F_E5M2)
+      return E5m2ToFloat(std::to_integer<uint8_t>(data[index]));
     const uint16_t bits = reinterpret_cast<const uint16_t*>(data)[index];
     return type == CUDA_R_16BF ? Bf16ToFloat(bits) : F16ToFloat(bits);
   }

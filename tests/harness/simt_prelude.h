@@ -129,6 +129,13 @@ T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
       mask, value, delta, width);
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= (bytes >> 8 * (picks >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) {

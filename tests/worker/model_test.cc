@@ -156,6 +156,19 @@ TEST_P(BackwardPass, MatchesFiniteDifferencesForEveryParameter) {
   ExpectFiniteDifferences(ModelDescription(Shape()), {});
 }
 
+TEST_P(BackwardPass,
+       MatchesThemWithFusedOpsANarrowResidualAndEachRecomputation) {
+  for (const Recompute recompute :
+       {Recompute::kNone, Recompute::kActivations, Recompute::kMlp}) {
+    ExpectFiniteDifferences(
+        ModelDescription(Shape()),
+        {.on_gpu = true,
+         .recompute = recompute,
+         .narrow_residual = recompute != Recompute::kActivations,
+         .fuses = true});
+  }
+}
+
 TEST_P(BackwardPass, MatchesThemUnderAdaptersFreezingAndAddedTokens) {
   int trial = static_cast<int>(GetParam().size());
   for (
@@ -172,9 +185,11 @@ TEST_P(BackwardPass, MatchesThemUnderAdaptersFreezingAndAddedTokens) {
       shape.mutable_added_tokens()->set_count(2);
     }
     ++trial;
-    ExpectFiniteDifferences(
-        ModelDescription(shape, spec),
-        {.on_gpu = trial % 2 == 0, .recompute = trial % 4 < 2});
+    ExpectFiniteDifferences(ModelDescription(shape, spec),
+                            {.on_gpu = trial % 2 == 0,
+                             .recompute = static_cast<Recompute>(trial / 2 % 4),
+                             .narrow_residual = trial % 3 == 0,
+                             .fuses = trial % 2 == 0});
   }
 }
 

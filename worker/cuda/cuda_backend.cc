@@ -31,6 +31,11 @@ class CudaBackend final : public Backend {
           shape.width(), shape.head_size(), cuda::kMaxNormWidth,
           cuda::kMaxHeadSize);
     }
+    if (WorkloadOf(job.spec()).fp8 && !HasFp8())
+      return FailedPrecondition(
+          "training.precision is fp8, but {} has no FP8 Tensor Cores. Use "
+          "bf16.",
+          device_->Description());
     LogInfo("Using {} of CUDA_VISIBLE_DEVICES={}.", device_->uuid(),
             Variable({"CUDA_VISIBLE_DEVICES"}));
     device_->matmul().AllowTf32(job.spec().tuning().tf32());
@@ -55,6 +60,10 @@ class CudaBackend final : public Backend {
       if (rival.name == engine)
         device_->UseAttention(rival.create(*device_, {}).value());
     }
+  }
+
+  bool HasFp8() const override {
+    return device_->architecture() >= kLeastFp8Architecture;
   }
 
   std::optional<int64_t> UsedBytes() override {

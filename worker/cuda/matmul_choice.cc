@@ -1,11 +1,15 @@
 #include "worker/cuda/matmul_choice.h"
 
+#include <algorithm>
+
 #include "absl/strings/numbers.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "kernels/cuda/trial_bench.h"
+#include "kernels/unfused.h"
 #include "worker/engine/dry_run.h"
 #include "worker/engine/trainer.h"
+#include "worker/self_test.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +28,14 @@ class MatMulRecorder final : public DryRunStream {
       : matmuls_(matmuls) {}
 
   void Run(const Op& op) override {
-    if (const auto* matmul = std::get_if<MatMul>(&op))
+    const auto* matmul = std::get_if<MatMul>(&op);
+    if (matmul == nullptr) return;
+    // An epilogue competes with the best of the plain matmul's offers.
+    RunUnfused(*matmul, [&]<typename Plain>(const Plain& plain) {
+      if constexpr (std::is_same_v<Plain, MatMul>)
+        matmuls_.push_back({plain, beside_collectives_});
+    });
+    if (matmul->aux.present())
       matmuls_.push_back({*matmul, beside_collectives_});
   }
   void ExpectCollectives(bool expected) override {
@@ -72,8 +83,13 @@ absl::StatusOr<int> FastestOffer(cuda::CudaDevice& device, StepMatMul matmul,
   cuda::TrialBench bench(device);
   bench.stream().ExpectCollectives(matmul.beside_collectives);
   MatMul& op = matmul.op;
-  for (Tensor* tensor : {&op.a, &op.b, &op.bias, &op.out})
+  for (Tensor* tensor : {&op.a, &op.b, &op.bias, &op.out, &op.addend, &op.aux})
     RETURN_IF_ERROR(Realize(bench, *tensor));
+  if (op.a_scaling != nullptr) {
+    ASSIGN_OR_RETURN(const Tensor scaling,
+                     bench.Normal(DType::kF32, 1, kFloatsInAnFp8Scaling));
+    op.a_scaling = op.b_scaling = scaling.As<Fp8Scaling>();
+  }
   ASSIGN_OR_RETURN(const int offers, engine.CountOffers(op, bench.queue()));
   int best = 0;
   double best_seconds = INFINITY;
@@ -91,11 +107,10 @@ absl::StatusOr<int> FastestOffer(cuda::CudaDevice& device, StepMatMul matmul,
   return best;
 }
 
-absl::Status MeasureNewMatMuls(const v1::ResolvedJob& job,
+absl::Status MeasureNewMatMuls(const std::vector<StepMatMul>& matmuls,
                                cuda::CudaDevice& device,
                                KernelChoices& choices) {
   const Stopwatch stopwatch;
-  ASSIGN_OR_RETURN(const std::vector<StepMatMul> matmuls, MatMulsOf(job));
   cuda::TrialBench idle(device);
   int measured = 0;
   int improved = 0;
@@ -105,6 +120,7 @@ absl::Status MeasureNewMatMuls(const v1::ResolvedJob& job,
     const std::string key = std::string(kMatMulPrefix) + kind;
     if (choices.contains(key)) continue;
     ASSIGN_OR_RETURN(const int offer, FastestOffer(device, matmul, kind));
+    device.matmul().ChooseOffer(kind, offer);
     choices[key] = std::to_string(offer);
     ++measured;
     if (offer > 0) ++improved;
@@ -119,13 +135,38 @@ absl::Status MeasureNewMatMuls(const v1::ResolvedJob& job,
   return absl::OkStatus();
 }
 
+absl::Status AllowSoundEpilogues(const v1::ResolvedJob& job,
+                                 cuda::CudaDevice& device,
+                                 Preparation& preparation) {
+  using Fusion = cuda::MatMulEngine::Fusion;
+  cuda::MatMulEngine& engine = device.matmul();
+  engine.FuseEpilogues(Fusion::kAlways);
+  const absl::Status status = CheckEpiloguesOf(job, device);
+  RETURN_IF_ERROR(device.health().status());
+  if (!status.ok()) {
+    preparation.notify(
+        fmt::format("cuBLASLt's epilogues failed their self-test, so the job "
+                    "runs without them. {}.",
+                    MessageOf(status)));
+    engine.FuseEpilogues(Fusion::kNever);
+  } else if (job.spec().tuning().fusion() != v1::TuningSpec::FUSION_ALWAYS) {
+    engine.FuseEpilogues(Fusion::kIfChosen);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ChooseMatMuls(const v1::ResolvedJob& job, cuda::CudaDevice& device,
                            Preparation& preparation) {
+  ASSIGN_OR_RETURN(const std::vector<StepMatMul> matmuls, MatMulsOf(job));
+  if (std::ranges::any_of(matmuls, [](const StepMatMul& matmul) {
+        return matmul.op.aux.present();
+      }))
+    RETURN_IF_ERROR(AllowSoundEpilogues(job, device, preparation));
   if (!job.spec().tuning().measure_matmuls()) return absl::OkStatus();
   if (preparation.decides)
-    RETURN_IF_ERROR(MeasureNewMatMuls(job, device, preparation.choices));
+    RETURN_IF_ERROR(MeasureNewMatMuls(matmuls, device, preparation.choices));
   for (const auto& [key, value] : preparation.choices) {
     if (!key.starts_with(kMatMulPrefix)) continue;
     int offer = 0;

@@ -1,11 +1,21 @@
 #pragma once
 
+#include <optional>
+
 #include "data/batch.h"
 #include "kernels/device.h"
 
 namespace lockstep {
 
 static_assert(kNoTarget == kIgnoredTarget);
+
+// The M <= N rows that the classifier runs on. All are I32.
+struct TrainedRows {
+  Tensor tokens;  // [M]: each row's place in the micro-batch, or -1 for a spare
+                  // row
+  Tensor targets;  // [M]
+  Tensor rows;     // [N]: each token's row, or -1
+};
 
 // Whole sequences, as [N] I32 tensors on the device.
 struct MicroBatch {
@@ -19,6 +29,7 @@ struct MicroBatch {
   Tensor targets;
   Tensor positions;
   int64_t sequence_length = 0;
+  std::optional<TrainedRows> trained;  // Without them, it runs on every token.
 };
 
 inline void UploadBatch(const SequenceArrays& host, const Tensor& rows,

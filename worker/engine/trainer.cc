@@ -18,6 +18,8 @@ struct Trainer::Parts {
   std::unique_ptr<const ModelDescription> model;
   Arena arena;
   Memory staging;
+  Memory batch_staging;
+  Memory fp8_staging;
 };
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
@@ -30,11 +32,18 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(
   ASSIGN_OR_RETURN(Arena arena,
                    Arena::Allocate(device, MemoryPlan(*model, work)));
   ASSIGN_OR_RETURN(Memory staging, device.AllocateStaging(sizeof(Mailbox)));
+  ASSIGN_OR_RETURN(Memory batch_staging,
+                   device.AllocateStaging(BatchFeeder::StagingBytes(arena)));
+  ASSIGN_OR_RETURN(Memory fp8_staging,
+                   device.AllocateStaging(Fp8Scalings::StagingBytes(arena)));
   std::unique_ptr<Trainer> trainer(new Trainer(
       {job.spec(), device, communicator, groups, std::move(stop_requested),
-       std::move(model), std::move(arena), std::move(staging)}));
+       std::move(model), std::move(arena), std::move(staging),
+       std::move(batch_staging), std::move(fp8_staging)}));
   RETURN_IF_ERROR(PrepareTransformer(trainer->pass_));
-  RETURN_IF_ERROR(trainer->PrepareIdleBatch());
+  RETURN_IF_ERROR(trainer->feeder_.PrepareIdleBatch());
+  RETURN_IF_ERROR(trainer->fp8_.Restore({}));
+  RETURN_IF_ERROR(trainer->Drain());
   if (work.on_gpu) RETURN_IF_ERROR(trainer->Rehearse(job.spec()));
   return trainer;
 }
@@ -46,33 +55,23 @@ Trainer::Trainer(Parts parts)
       model_(std::move(parts.model)),
       stop_requested_(std::move(parts.stop_requested)),
       arena_(std::move(parts.arena)),
-      batch_(arena_[arena_.plan().batch]),
+
       totals_(arena_[arena_.plan().totals].Cols(
           {0, sizeof(Totals) / sizeof(double)})),
       inputs_(arena_[arena_.plan().step_inputs].As<StepInputs>()),
       state_(arena_[arena_.plan().update_state].As<UpdateState>()),
       staging_(std::move(parts.staging)),
       host_(*new (staging_.get()) Mailbox{}),
-      uploaded_(device_.CreateEvent()),
-      transfer_(device_, StreamRole::kTransfer),
       compute_(device_, StreamRole::kCompute),
+      feeder_(device_, arena_, work_, compute_, std::move(parts.batch_staging)),
       lane_(device_, compute_, parts.communicator, parts.groups),
       shards_(ShardBuckets(arena_, work_, lane_.rank())),
       weights_(arena_, shards_, work_, parts.spec.tuning().overlap(), lane_),
       gradients_(arena_, shards_, parts.spec.tuning().overlap(), compute_,
                  lane_),
       update_(parts.spec, layout(), compute_, inputs_, state_),
+      fp8_(arena_, compute_, lane_, std::move(parts.fp8_staging)),
       pass_(*model_, work_, arena_, weights_, &gradients_, compute_) {}
-
-// It has no targets, so it adds nothing to the loss or to any gradient.
-absl::Status Trainer::PrepareIdleBatch() {
-  const Tensor rows = arena_[arena_.plan().idle_batch];
-  if (!rows.present()) return absl::OkStatus();
-  std::vector<int32_t> zeros(rows.cols);
-  std::vector<int32_t> targets(rows.cols, kNoTarget);
-  UploadBatch({zeros.data(), targets.data(), zeros.data()}, rows, compute_);
-  return compute_.Synchronize();
-}
 
 // Loads the kernels, chooses the algorithms and connects the ranks, so that
 // step 1 is as fast as any. It runs on the arena's zeros, and leaves the
@@ -90,29 +89,53 @@ absl::Status Trainer::Rehearse(const v1::JobSpec& spec) {
       std::max<int64_t>(1, CeilDiv(sequences, work_.micro_batch_size));
   for (const int64_t micro_batch :
        std::set{sequences / passes, CeilDiv(sequences, passes)}) {
-    QueueStep(micro_batch, few_passes, /*shared=*/false);
-    if (overlaps_) QueueStep(micro_batch, few_passes, /*shared=*/true);
+    QueueStep({micro_batch}, few_passes, /*shared=*/false);
+    if (overlaps_) QueueStep({micro_batch}, few_passes, /*shared=*/true);
+    // Validation and untrained tokens have kernels of their own.
+    QueueScoring({micro_batch, BatchFeeder::kParts / 2}, /*passes=*/1);
   }
   RETURN_IF_ERROR(Drain());
   lane_.SetMuted(false);
-  QueueStep(0, few_passes);
+  QueueStep({}, few_passes);
   weights_.AwaitGathers();
   lane_.AwaitAll();
   RETURN_IF_ERROR(Drain());
   if (!spec.tuning().cuda_graph()) return absl::OkStatus();
-  captured_.graph =
-      device_.Capture(compute_.native(), lane_.stream().native(), [&] {
-        QueueStep(sequences, work_.passes());
-        compute_.EndPhase();
-      });
-  captured_.global_sequences = global_sequences;
-  captured_.compute_marks = compute_.TakeMarks();
-  captured_.lane_marks = lane_.stream().TakeMarks();
+  captured_sequences_ = global_sequences;
+  return Capture({sequences});
+}
+
+absl::Status Trainer::Capture(BatchFeeder::Shape shape) {
+  // A graph cannot wait for what was queued outside it.
+  weights_.AwaitGathers();
+  lane_.AwaitAll();
+  RETURN_IF_ERROR(Drain());
+  CapturedStep& step = captured_[shape.classified_parts];
+  step.graph = device_.Capture(compute_.native(), lane_.stream().native(), [&] {
+    QueueStep(shape, work_.passes());
+    compute_.EndPhase();
+  });
+  step.compute_marks = compute_.TakeMarks();
+  step.lane_marks = lane_.stream().TakeMarks();
+  return Drain();
+}
+
+// A scale that is far off spoils what the layers after it see. The residual
+// stream passes by them all, so three rounds settle any depth.
+absl::Status Trainer::CalibrateFp8(int64_t sequences) {
+  constexpr int kRounds = 3;
+  const int64_t passes = std::min<int64_t>(2, work_.passes());
+  for (int round = 0; round < kRounds; ++round) {
+    QueuePasses({std::min(sequences, passes * work_.micro_batch_size)}, passes);
+    fp8_.Calibrate();
+    weights_.EndStep();
+  }
   return Drain();
 }
 
 absl::Status Trainer::Load(const ParameterSource& start,
-                           const UpdateState& state, const SavedState& saved) {
+                           const UpdateState& state, const SavedState& saved,
+                           std::span<const float> fp8_magnitudes) {
   RETURN_IF_ERROR(UploadFrozen(start, arena_, work_, lane_.rank(), compute_));
   std::map<std::string, std::vector<UploadTarget>> targets;
   for (const BucketShard& shard : shards_) {
@@ -125,6 +148,8 @@ absl::Status Trainer::Load(const ParameterSource& start,
     RETURN_IF_ERROR(
         UploadTrained(saved ? saved(name) : start, layout(), parts, compute_));
   }
+  RETURN_IF_ERROR(fp8_.Restore(fp8_magnitudes));
+  needs_calibration_ = work_.fp8 && fp8_magnitudes.empty();
   loaded_ = true;
   host_.state = state;
   compute_.Copy(&host_.state, state_, sizeof(UpdateState));
@@ -144,16 +169,23 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
   host_.inputs = {.learning_rate = learning_rate,
                   .trained_tokens = static_cast<double>(
                       std::max<int64_t>(1, batch.trained_tokens))};
-  Upload(batch);
-  // By the global count, since all ranks must replay or none.
-  if (captured_.graph && batch.global_sequences == captured_.global_sequences) {
+  const BatchFeeder::Shape shape = feeder_.Upload(batch);
+  if (std::exchange(needs_calibration_, false))
+    RETURN_IF_ERROR(CalibrateFp8(batch.sequences));
+  // By what is global, since all ranks must replay or none.
+  const bool replays = batch.global_sequences == captured_sequences_;
+  if (replays && !captured_.contains(shape.classified_parts))
+    RETURN_IF_ERROR(Capture(shape));
+  if (const CapturedStep* step =
+          replays ? &captured_.at(shape.classified_parts) : nullptr;
+      step != nullptr && step->graph) {
     compute_.native().BeginPhase("step graph");
-    captured_.graph->Launch();
-    compute_.Replay(captured_.compute_marks);
-    lane_.stream().Replay(captured_.lane_marks);
+    step->graph->Launch();
+    compute_.Replay(step->compute_marks);
+    lane_.stream().Replay(step->lane_marks);
     weights_.NoteReplayedStep();
   } else {
-    QueueStep(batch.sequences, work_.passes());
+    QueueStep(shape, work_.passes());
   }
   RETURN_IF_ERROR(Drain());
   return StepResult{.loss = host_.totals.loss_sum / host_.inputs.trained_tokens,
@@ -164,16 +196,17 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
                     .times = SumStepTimes(spans_)};
 }
 
-void Trainer::QueueStep(int64_t sequences, int64_t passes,
-                        std::optional<bool> shared) {
+void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
+                          std::optional<bool> shared) {
   auto* totals = totals_.As<Totals>();
   weights_.BeginStep();
+  pass_.UseFp8(fp8_.table());
   compute_.Copy(&host_.inputs, inputs_, sizeof(StepInputs));
   compute_.Run(Zero{totals_});
   for (int64_t left = passes; left > 0; --left) {
     const bool last = left == 1;
     gradients_.BeginPass(last ? &totals->gradient_squares : nullptr);
-    if (const auto micro_batch = MicroBatchOf(sequences, left)) {
+    if (const auto micro_batch = feeder_.MicroBatchOf(shape, left)) {
       // By the pass and not by the bucket, which must not decide the rounding.
       const bool gathering =
           work_.shard_weights || (work_.shard_optimizer && left == passes);
@@ -187,9 +220,15 @@ void Trainer::QueueStep(int64_t sequences, int64_t passes,
     }
     gradients_.EndPass();
   }
+}
+
+void Trainer::QueueStep(BatchFeeder::Shape shape, int64_t passes,
+                        std::optional<bool> shared) {
+  QueuePasses(shape, passes, shared);
   compute_.BeginPhase("optimizer");
   SumTotalsOverRanks();
-  update_.BeginStep(&totals->gradient_squares);
+  update_.BeginStep(&totals_.As<Totals>()->gradient_squares);
+  fp8_.Update(state_);
   // In the order that forward needs them, so that it can start on the first
   // while the rest still travel.
   for (int i = static_cast<int>(shards_.size()) - 1; i >= 0; --i) {
@@ -200,16 +239,21 @@ void Trainer::QueueStep(int64_t sequences, int64_t passes,
   compute_.Copy(state_, &host_.state, sizeof(UpdateState));
 }
 
-absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
-  Upload(batch);
+void Trainer::QueueScoring(BatchFeeder::Shape shape, int64_t passes) {
+  // As the exported model will run.
+  pass_.UseFp8(nullptr);
   weights_.GatherIfStale();
   compute_.Run(Zero{totals_});
-  for (int64_t left = work_.passes(); left > 0; --left) {
-    if (const auto micro_batch = MicroBatchOf(batch.sequences, left)) {
+  for (int64_t left = passes; left > 0; --left) {
+    if (const auto micro_batch = feeder_.MicroBatchOf(shape, left)) {
       ForwardTransformer(pass_, *micro_batch);
       ScoreNextTokens(pass_, &totals_.As<Totals>()->loss_sum);
     }
   }
+}
+
+absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
+  QueueScoring(feeder_.Upload(batch), work_.passes());
   SumTotalsOverRanks();
   RETURN_IF_ERROR(Drain());
   return EvaluationResult{.loss_sum = host_.totals.loss_sum,
@@ -252,37 +296,10 @@ absl::Status Trainer::BeginTrace() {
 absl::Status Trainer::Drain() {
   RETURN_IF_ERROR(compute_.Synchronize());
   spans_.clear();
-  for (TimedStream* stream : {&transfer_, &compute_, &lane_.stream()})
+  for (TimedStream* stream : {&feeder_.stream(), &compute_, &lane_.stream()})
     stream->Collect(trace_origin_.get(), spans_);
   if (trace_origin_) trace_.insert(trace_.end(), spans_.begin(), spans_.end());
   return absl::OkStatus();
-}
-
-// The last call's work is done, so nothing still reads the batch.
-void Trainer::Upload(const Batch& batch) {
-  const Tensor live = batch_.Cols({0, batch.sequences * work_.sequence_length});
-  transfer_.Begin({.name = "upload batch", .bytes = live.bytes()});
-  UploadBatch(batch.data, live, transfer_);
-  transfer_.Settle();
-  transfer_.Record(*uploaded_);
-  compute_.Wait(*uploaded_);
-}
-
-// None if this rank has too few sequences to need the pass, unless it must join
-// in fetching the weights. The empty passes come first, so that the last, which
-// sends the gradients, has work to hide them.
-std::optional<MicroBatch> Trainer::MicroBatchOf(int64_t sequences,
-                                                int64_t passes_left) const {
-  const int64_t needed = CeilDiv(sequences, work_.micro_batch_size);
-  const int64_t index = needed - passes_left;
-  if (index < 0 && work_.shard_weights)
-    return MicroBatch::Over(arena_[arena_.plan().idle_batch],
-                            work_.sequence_length);
-  if (index < 0) return std::nullopt;
-  const Range own = EvenPart(sequences, needed, index);
-  const Tensor part = batch_.Cols(
-      {own.begin * work_.sequence_length, own.end * work_.sequence_length});
-  return MicroBatch::Over(part, work_.sequence_length);
 }
 
 void Trainer::SumTotalsOverRanks() {

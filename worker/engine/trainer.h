@@ -3,14 +3,17 @@
 #include <array>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
 #include "comm/communication_lane.h"
 #include "data/batch.h"
+#include "worker/engine/batch_feeder.h"
 #include "worker/engine/layers/pass.h"
 #include "worker/engine/parameter_source.h"
 #include "worker/engine/step_times.h"
+#include "worker/engine/stores/fp8_scalings.h"
 #include "worker/engine/stores/gradient_store.h"
 #include "worker/engine/stores/weight_store.h"
 #include "worker/engine/update/adamw_rule.h"
@@ -50,9 +53,11 @@ class Trainer {
       std::function<bool()> stop_requested, ShardGroups groups = {});
 
   // `start` has the frozen parameters, and the trained ones unless the job goes
-  // on from `saved`.
+  // on from `saved`. An FP8 job with no `fp8_magnitudes` finds them from its
+  // next batch.
   absl::Status Load(const ParameterSource& start, const UpdateState& state,
-                    const SavedState& saved = {});
+                    const SavedState& saved = {},
+                    std::span<const float> fp8_magnitudes = {});
 
   absl::StatusOr<StepResult> Step(const Batch& batch, double learning_rate);
   absl::StatusOr<EvaluationResult> Evaluate(const Batch& batch);
@@ -73,11 +78,12 @@ class Trainer {
   void EndTrace() { trace_origin_.reset(); }
 
   // The most that a batch may hold.
-  int64_t batch_tokens() const { return batch_.cols; }
+  int64_t batch_tokens() const { return feeder_.batch_tokens(); }
   const Workload& work() const { return work_; }
   const ParameterLayout& layout() const { return arena_.plan().trained; }
   const std::vector<BucketShard>& shards() const { return shards_; }
   const UpdateState& update_state() const { return host_.state; }
+  std::vector<float> fp8_magnitudes() const { return fp8_.magnitudes(); }
 
  private:
   // Summed over ranks by one small collective, so that none decides alone.
@@ -94,19 +100,28 @@ class Trainer {
     UpdateState state;
   };
 
+  // The step of a whole global batch, to be replayed. The graph is null on a
+  // device that has none.
+  struct CapturedStep {
+    std::vector<TimedStream::Mark> compute_marks;
+    std::vector<TimedStream::Mark> lane_marks;
+    std::unique_ptr<Graph> graph;
+  };
+
   struct Parts;
 
   explicit Trainer(Parts parts);
 
-  absl::Status PrepareIdleBatch();
   absl::Status Rehearse(const v1::JobSpec& spec);
-  void Upload(const Batch& batch);
-  // For `sequences` that are already on the device.
-  // `shared` overrides whether its kernels leave room for collectives.
-  void QueueStep(int64_t sequences, int64_t passes,
+  absl::Status Capture(BatchFeeder::Shape shape);
+  absl::Status CalibrateFp8(int64_t sequences);
+  // These are for a batch that is already on the device. `shared` overrides
+  // whether the kernels leave room for collectives.
+  void QueueStep(BatchFeeder::Shape shape, int64_t passes,
                  std::optional<bool> shared = std::nullopt);
-  std::optional<MicroBatch> MicroBatchOf(int64_t sequences,
-                                         int64_t passes_left) const;
+  void QueuePasses(BatchFeeder::Shape shape, int64_t passes,
+                   std::optional<bool> shared = std::nullopt);
+  void QueueScoring(BatchFeeder::Shape shape, int64_t passes);
   void SumTotalsOverRanks();
   // Waits for the queued computation, and collects the spans that have ended.
   absl::Status Drain();
@@ -117,32 +132,30 @@ class Trainer {
   std::unique_ptr<const ModelDescription> model_;
   std::function<bool()> stop_requested_;
   bool loaded_ = false;
+  bool needs_calibration_ = false;
   Arena arena_;
-  Tensor batch_;
+
   Tensor totals_;
   StepInputs* inputs_;
   UpdateState* state_;
   Memory staging_;
   Mailbox& host_;
-  std::unique_ptr<Event> uploaded_;
+
   std::unique_ptr<Event> trace_origin_;
   std::vector<StreamSpan> spans_;  // From the last Drain.
   std::vector<StreamSpan> trace_;
-  TimedStream transfer_;
   TimedStream compute_;
+  BatchFeeder feeder_;
   CommunicationLane lane_;
   const std::vector<BucketShard> shards_;
   WeightStore weights_;
   GradientStore gradients_;
   AdamWRule update_;
+  Fp8Scalings fp8_;
   Pass pass_;
-  // The step of a whole global batch, where it is replayed.
-  struct {
-    std::vector<TimedStream::Mark> compute_marks;
-    std::vector<TimedStream::Mark> lane_marks;
-    std::unique_ptr<Graph> graph;
-    int64_t global_sequences = 0;
-  } captured_;
+  // Batches of so many sequences are replayed, by their classified parts.
+  std::optional<int64_t> captured_sequences_;
+  std::map<int, CapturedStep> captured_;
 };
 
 // Trainer::Exchange, for a small struct.

@@ -1,5 +1,5 @@
-// The one transformer, for every family and device: pre-norm blocks round an
-// FP32 residual stream. It ends at the final norm, and an objective does the
+// The one transformer, for every family and device: pre-norm blocks round a
+// residual stream. It ends at the final norm, and an objective does the
 // rest.
 #pragma once
 

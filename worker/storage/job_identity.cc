@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/units.h"
 #include "config/spec_fields.h"
+#include "plan/workload.h"
 
 namespace lockstep {
 namespace {
@@ -102,6 +103,7 @@ JobIdentity JobIdentity::Of(const v1::ResolvedJob& job, const JobData& data,
     }
   }
   record.mutable_identity()->insert(keys.begin(), keys.end());
+  record.set_bf16_residual(WorkloadOf(job.spec()).narrow_residual);
   JobIdentity identity{std::move(record)};
   for (const std::string& path : job.left_out_files())
     identity.left_out_files.insert(FileName(path));

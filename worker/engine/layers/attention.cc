@@ -17,9 +17,21 @@ Tensor QueriesAndKeys(const AttentionLayer& layer, const Pass& pass) {
   return pass[pass.shape().qk_norm() ? layer.normed_qk : layer.projected];
 }
 
+bool NormsRotate(const Pass& pass) {
+  return pass.work().fuses && pass.shape().qk_norm() && pass.shape().has_rope();
+}
+
+template <typename NormOp>
+NormOp WithFusedRotation(const Pass& pass, NormOp op) {
+  if (!NormsRotate(pass)) return op;
+  op.positions = pass.batch().positions;
+  op.rope_table = pass.arena()[pass.arena().plan().rope_table];
+  return op;
+}
+
 void Rotate(const AttentionLayer& layer, Pass& pass, const Tensor& qk,
             bool inverse) {
-  if (!pass.shape().has_rope()) return;
+  if (!pass.shape().has_rope() || NormsRotate(pass)) return;
   pass.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
                          .positions = pass.batch().positions,
                          .table = pass.arena()[pass.arena().plan().rope_table],
@@ -42,24 +54,35 @@ AttentionForward AttentionOf(const AttentionLayer& layer, const Pass& pass) {
 
 }  // namespace
 
-void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out) {
-  Forward(layer.qkv, pass, pass[layer.input], pass[layer.projected]);
+void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out,
+             const Tensor& addend) {
+  Forward(layer.qkv, pass,
+          {.a = pass[layer.input], .out = pass[layer.projected]});
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
     if (norm.gain == nullptr) continue;
     Forward(norm, pass,
-            {.x = pass[layer.projected].Cols(cols),
-             .out = pass[layer.normed_qk].Cols(cols)});
+            WithFusedRotation(
+                pass, NormForward{.x = pass[layer.projected].Cols(cols),
+                                  .out = pass[layer.normed_qk].Cols(cols)}));
   }
   Rotate(layer, pass, QueriesAndKeys(layer, pass), /*inverse=*/false);
   pass.stream().Run(AttentionOf(layer, pass));
-  Forward(layer.out, pass, pass[layer.attended], out);
+  Forward(layer.out, pass,
+          {.a = pass[layer.attended], .out = out, .addend = addend});
+}
+
+void RemakeInputs(const AttentionLayer& layer, Pass& pass) {
+  if (layer.qkv.weight->needs_gradient())
+    PrepareInput(layer.qkv, pass, pass[layer.input]);
+  if (layer.out.weight->needs_gradient() && !NeedsInputValues(layer.out, pass))
+    PrepareInput(layer.out, pass, pass[layer.attended]);
 }
 
 void Backward(const AttentionLayer& layer, Pass& pass, const Tensor& d_out,
               const Tensor& d_input) {
   const Tensor d_projected = pass[layer.d_projected];
-  Backward(layer.out, pass, pass[layer.attended], d_out,
-           pass[layer.d_attended]);
+  Backward(layer.out, pass, pass[layer.attended],
+           {.a = d_out, .out = pass[layer.d_attended]});
   pass.stream().Run(AttentionBackward{.forward = AttentionOf(layer, pass),
                                       .d_out = pass[layer.d_attended],
                                       .d_q = d_projected.Cols(layer.q),
@@ -70,11 +93,13 @@ void Backward(const AttentionLayer& layer, Pass& pass, const Tensor& d_out,
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
     if (norm.gain == nullptr) continue;
     Backward(norm, pass,
-             {.x = pass[layer.projected].Cols(cols),
-              .d_out = d_projected.Cols(cols),
-              .d_x = d_projected.Cols(cols)});
+             WithFusedRotation(
+                 pass, NormBackward{.x = pass[layer.projected].Cols(cols),
+                                    .d_out = d_projected.Cols(cols),
+                                    .d_x = d_projected.Cols(cols)}));
   }
-  Backward(layer.qkv, pass, pass[layer.input], d_projected, d_input);
+  Backward(layer.qkv, pass, pass[layer.input],
+           {.a = d_projected, .out = d_input});
 }
 
 }  // namespace lockstep

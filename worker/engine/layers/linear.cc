@@ -11,77 +11,163 @@ Tensor WithSpareColumns(const Tensor& t, const Parameter& weight) {
   return t.Cols({0, t.cols + weight.margin});
 }
 
+bool TrainsInWhole(const Parameter* parameter) {
+  return parameter != nullptr && parameter->storage == Storage::kTrainable;
+}
+
 // The rectangles of it that train, in the order of their layout.
 std::vector<Overlay> TrainedPartsOf(const Parameter* parameter) {
   if (parameter == nullptr) return {};
-  if (parameter->storage != Storage::kTrainable) return parameter->overlays;
+  if (!TrainsInWhole(parameter)) return parameter->overlays;
   return {{parameter, {0, parameter->padded_rows}, {0, parameter->cols}}};
+}
+
+Tensor AdapterA(const Parameter& weight, Pass& pass) {
+  return pass.Weight(&weight)
+      .Rows({weight.rows, weight.rows + weight.margin})
+      .Cols({0, weight.cols});
+}
+
+Tensor AdapterB(const Parameter& weight, Pass& pass) {
+  return pass.Weight(&weight)
+      .Rows({0, weight.rows})
+      .Cols({weight.cols, weight.cols + weight.margin});
+}
+
+// Of x or dy: [N, columns], or the reverse.
+Tensor CodesOf(const LinearLayer& layer, const Pass& pass, Fp8Operand operand,
+               bool transposed) {
+  const bool is_input = operand == Fp8Operand::kInput;
+  const int64_t columns = is_input ? layer.weight->cols : layer.weight->rows;
+  const DType format = Fp8FormatOf(operand);
+  if (!transposed) {
+    const Tensor room = pass[pass.model().fp8_operand];
+    return Tensor::Dense(room.data, format, room.rows, columns);
+  }
+  const Tensor room =
+      pass[is_input ? layer.fp8_input : pass.model().fp8_transposed_gradient];
+  return Tensor::Dense(room.data, format, columns, room.rows);
+}
+
+void Quantize(const LinearLayer& layer, Pass& pass, Fp8Operand operand,
+              QuantizeFp8& op) {
+  op.out = CodesOf(layer, pass, operand, /*transposed=*/false);
+  if (TrainsInWhole(layer.weight))
+    op.transposed = CodesOf(layer, pass, operand, /*transposed=*/true);
+  op.scaling = pass.ScalingOf(layer, operand);
+  pass.stream().Run(op);
+}
+
+// x·Wᵀ or dy·W, and then the adapter's share.
+void MultiplyCodes(const LinearLayer& layer, Pass& pass, Fp8Operand operand,
+                   MatMul& op) {
+  const Parameter& weight = *layer.weight;
+  const bool is_forward = operand == Fp8Operand::kInput;
+  const Tensor values = op.a;
+  op.a = CodesOf(layer, pass, operand, /*transposed=*/false);
+  op.b = pass.Fp8Weight(layer, /*transposed=*/!is_forward);
+  op.transpose_b = true;
+  op.a_scaling = pass.ScalingOf(layer, operand);
+  op.b_scaling = pass.ScalingOf(layer, Fp8Operand::kWeight);
+  pass.stream().Run(op);
+  if (weight.margin == 0) return;
+  pass.stream().Run(
+      MatMul{.a = SpareColumns(values, weight),
+             .b = is_forward ? AdapterB(weight, pass) : AdapterA(weight, pass),
+             .transpose_b = is_forward,
+             .out = op.out,
+             .accumulate = true});
 }
 
 }  // namespace
 
-void Forward(const LinearLayer& layer, Pass& pass, const Tensor& x,
-             const Tensor& y) {
-  const Parameter& weight = *layer.weight;
-  ProjectInput(layer, pass, x);
-  pass.stream().Run(
-      MatMul{.a = WithSpareColumns(x, weight),
-             .b = pass.Weight(&weight).Rows({0, weight.padded_rows}),
-             .transpose_b = true,
-             .bias = pass.Weight(layer.bias),
-             .out = y});
+void Forward(const LinearLayer& layer, Pass& pass, const MatMul& op) {
+  PrepareInput(layer, pass, op.a);
+  ForwardOutput(layer, pass, op);
 }
 
 // The weights' gradient comes first, so that it travels beside the input's.
 void Backward(const LinearLayer& layer, Pass& pass, const Tensor& x,
-              const Tensor& dy, const Tensor& dx) {
-  ProjectGradient(layer, pass, dy);
-  BackwardWeights(layer, pass, x, dy);
+              const MatMul& op) {
+  PrepareGradient(layer, pass, op.a);
+  BackwardWeights(layer, pass, x, op.a);
   FinishWeights(layer, pass);
-  BackwardInput(layer, pass, dy, dx);
+  BackwardInput(layer, pass, op);
+}
+
+void PrepareInput(const LinearLayer& layer, Pass& pass, const Tensor& x) {
+  if (pass.IsInFp8(layer)) QuantizeInput(layer, pass, {.in = x});
+  ProjectInput(layer, pass, x);
 }
 
 void ProjectInput(const LinearLayer& layer, Pass& pass, const Tensor& x) {
   const Parameter& weight = *layer.weight;
   if (weight.margin == 0) return;
-  const Tensor whole = pass.Weight(&weight);
-  pass.stream().Run(
-      MatMul{.a = x,
-             .b = whole.Rows({weight.rows, whole.rows}).Cols({0, weight.cols}),
-             .transpose_b = true,
-             .out = SpareColumns(x, weight),
-             .scale = weight.adapter_scale});
+  pass.stream().Run(MatMul{.a = x,
+                           .b = AdapterA(weight, pass),
+                           .transpose_b = true,
+                           .out = SpareColumns(x, weight),
+                           .scale = weight.adapter_scale});
 }
 
-void ProjectGradient(const LinearLayer& layer, Pass& pass, const Tensor& dy) {
+void PrepareGradient(const LinearLayer& layer, Pass& pass, const Tensor& dy) {
   const Parameter& weight = *layer.weight;
+  if (pass.IsInFp8(layer)) QuantizeGradient(layer, pass, {.in = dy});
   if (weight.margin == 0) return;
-  const Tensor whole = pass.Weight(&weight);
-  pass.stream().Run(
-      MatMul{.a = dy,
-             .b = whole.Rows({0, weight.rows}).Cols({weight.cols, whole.cols}),
-             .out = SpareColumns(dy, weight),
-             .scale = weight.adapter_scale});
+  pass.stream().Run(MatMul{.a = dy,
+                           .b = AdapterB(weight, pass),
+                           .out = SpareColumns(dy, weight),
+                           .scale = weight.adapter_scale});
 }
 
-void BackwardInput(const LinearLayer& layer, Pass& pass, const Tensor& dy,
-                   const Tensor& dx) {
+void ForwardOutput(const LinearLayer& layer, Pass& pass, MatMul op) {
   const Parameter& weight = *layer.weight;
-  pass.stream().Run(MatMul{.a = WithSpareColumns(dy, weight),
-                           .b = pass.Weight(&weight).Cols({0, weight.cols}),
-                           .out = dx});
+  op.bias = pass.Weight(layer.bias);
+  if (pass.IsInFp8(layer))
+    return MultiplyCodes(layer, pass, Fp8Operand::kInput, op);
+  op.a = WithSpareColumns(op.a, weight);
+  op.b = pass.Weight(&weight).Rows({0, weight.padded_rows});
+  op.transpose_b = true;
+  pass.stream().Run(op);
+}
+
+void BackwardInput(const LinearLayer& layer, Pass& pass, MatMul op) {
+  const Parameter& weight = *layer.weight;
+  if (pass.IsInFp8(layer))
+    return MultiplyCodes(layer, pass, Fp8Operand::kOutputGradient, op);
+  op.a = WithSpareColumns(op.a, weight);
+  op.b = pass.Weight(&weight).Cols({0, weight.cols});
+  pass.stream().Run(op);
 }
 
 void BackwardWeights(const LinearLayer& layer, Pass& pass, const Tensor& x,
                      const Tensor& dy) {
+  const bool reads_codes = pass.IsInFp8(layer) && TrainsInWhole(layer.weight);
+  const bool sums_bias = pass.work().fuses && !reads_codes &&
+                         TrainsInWhole(layer.weight) &&
+                         TrainsInWhole(layer.bias);
   for (const auto& [trained, rows, cols] : TrainedPartsOf(layer.weight)) {
-    pass.stream().Run(
-        MatMul{.a = dy.Cols(rows),
-               .b = x.Cols(cols),
-               .transpose_a = true,
-               .out = pass.Gradient(trained),
-               .accumulate = !pass.gradients().IsFirstWrite(*trained)});
+    MatMul op{.out = pass.Gradient(trained),
+              .accumulate = !pass.gradients().IsFirstWrite(*trained)};
+    if (reads_codes) {
+      op.a = CodesOf(layer, pass, Fp8Operand::kOutputGradient,
+                     /*transposed=*/true);
+      op.b = CodesOf(layer, pass, Fp8Operand::kInput, /*transposed=*/true);
+      op.transpose_b = true;
+      op.a_scaling = pass.ScalingOf(layer, Fp8Operand::kOutputGradient);
+      op.b_scaling = pass.ScalingOf(layer, Fp8Operand::kInput);
+    } else {
+      op.a = dy.Cols(rows);
+      op.b = x.Cols(cols);
+      op.transpose_a = true;
+    }
+    if (sums_bias) {
+      op.epilogue = MatMul::Epilogue::kBiasGradient;
+      op.aux = pass.Gradient(layer.bias);
+    }
+    pass.stream().Run(op);
   }
+  if (sums_bias) return;
   for (const Overlay& part : TrainedPartsOf(layer.bias))
     pass.stream().Run(
         AddRows{dy.Cols(part.cols), pass.Gradient(part.parameter)});
@@ -92,6 +178,24 @@ void FinishWeights(const LinearLayer& layer, Pass& pass) {
     if (part.parameter->has_transient_gradient())
       pass.gradients().Finished(*part.parameter);
   }
+}
+
+bool ReadsOnlyCodes(const LinearLayer& layer, const Pass& pass) {
+  return pass.IsInFp8(layer) && layer.weight->overlays.empty() &&
+         TrainedPartsOf(layer.bias).empty();
+}
+
+void QuantizeInput(const LinearLayer& layer, Pass& pass, QuantizeFp8 op) {
+  Quantize(layer, pass, Fp8Operand::kInput, op);
+}
+
+void QuantizeGradient(const LinearLayer& layer, Pass& pass, QuantizeFp8 op) {
+  Quantize(layer, pass, Fp8Operand::kOutputGradient, op);
+}
+
+bool NeedsInputValues(const LinearLayer& layer, const Pass& pass) {
+  return pass.IsInFp8(layer) ? !layer.weight->overlays.empty()
+                             : layer.weight->needs_gradient();
 }
 
 }  // namespace lockstep

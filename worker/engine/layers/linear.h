@@ -5,29 +5,47 @@
 // take, it joins the frozen matmul. The weight is [[W, B], [A, 0]], and x and
 // dy have spare columns, for u = s·x·Aᵀ and du = s·dy·B:
 //
-//   y = [x, u]·[W, B]ᵀ      dx = [dy, du]·[W; A]      dB = dyᵀ·u      dA =
-//   duᵀ·x
+//   y = [x, u]·[W, B]ᵀ        dB = dyᵀ·u
+//   dx = [dy, du]·[W; A]      dA = duᵀ·x
+//
+// Under FP8 the matmuls by W, and the gradient of a W that trains in whole,
+// read codes. Adapters stay in BF16, and are added by matmuls of their own.
 #pragma once
 
 #include "worker/engine/layers/pass.h"
 
 namespace lockstep {
 
-void Forward(const LinearLayer& layer, Pass& pass, const Tensor& x,
-             const Tensor& y);
-// `x` must still have what Forward left in its spare columns.
+// `op` has x in `a` and y in `out`, and may have an addend or an epilogue.
+void Forward(const LinearLayer& layer, Pass& pass, const MatMul& op);
+// `op` has dy in `a` and dx in `out`. What Forward left of `x` must still be
+// there.
 void Backward(const LinearLayer& layer, Pass& pass, const Tensor& x,
-              const Tensor& dy, const Tensor& dx);
+              const MatMul& op);
 
 // The steps of those two, for a caller that needs another order. The first two
-// fill the spare columns, which the others read.
-void ProjectInput(const LinearLayer& layer, Pass& pass, const Tensor& x);
-void ProjectGradient(const LinearLayer& layer, Pass& pass, const Tensor& dy);
-void BackwardInput(const LinearLayer& layer, Pass& pass, const Tensor& dy,
-                   const Tensor& dx);
+// fill the spare columns and write the codes, which the others read. All layers
+// share the room for codes, except for those that a weight's gradient needs of
+// x.
+void PrepareInput(const LinearLayer& layer, Pass& pass, const Tensor& x);
+void PrepareGradient(const LinearLayer& layer, Pass& pass, const Tensor& dy);
+void ForwardOutput(const LinearLayer& layer, Pass& pass, MatMul op);
+void BackwardInput(const LinearLayer& layer, Pass& pass, MatMul op);
 void BackwardWeights(const LinearLayer& layer, Pass& pass, const Tensor& x,
                      const Tensor& dy);
 // This pass adds no more to the weight's gradient.
 void FinishWeights(const LinearLayer& layer, Pass& pass);
+// The part of PrepareInput that fills the spare columns.
+void ProjectInput(const LinearLayer& layer, Pass& pass, const Tensor& x);
+
+// Whether the layer reads nothing of x and dy but their codes. Then these two
+// can stand in for PrepareInput and PrepareGradient, given the source of the
+// values.
+bool ReadsOnlyCodes(const LinearLayer& layer, const Pass& pass);
+void QuantizeInput(const LinearLayer& layer, Pass& pass, QuantizeFp8 op);
+void QuantizeGradient(const LinearLayer& layer, Pass& pass, QuantizeFp8 op);
+
+// Whether the weight's gradient reads x itself.
+bool NeedsInputValues(const LinearLayer& layer, const Pass& pass);
 
 }  // namespace lockstep

@@ -2,6 +2,11 @@
 
 namespace lockstep {
 
+void Pass::UseFp8(Fp8Scaling* scalings) {
+  fp8_scalings_ = scalings;
+  has_fp8_weight_.assign(arena_.plan().fp8_weights.size(), false);
+}
+
 void Pass::Begin(const MicroBatch& batch) {
   batch_ = batch;
   last_assembled_ = nullptr;
@@ -30,6 +35,26 @@ Tensor Pass::Gradient(const Parameter* parameter) {
   return parameter != nullptr && parameter->storage == Storage::kTrainable
              ? gradients_->Gradient(*parameter)
              : Tensor();
+}
+
+Tensor Pass::Fp8Weight(const LinearLayer& layer, bool transposed) {
+  constexpr DType kFormat = Fp8FormatOf(Fp8Operand::kWeight);
+  const Parameter& weight = *layer.weight;
+  const Tensor room = arena_[arena_.plan().fp8_weights[layer.index]];
+  const Tensor as_is =
+      Tensor::Dense(room.At(0), kFormat, weight.rows, weight.cols);
+  const Tensor turned =
+      Tensor::Dense(room.At(1), kFormat, weight.cols, weight.rows);
+  if (!has_fp8_weight_[layer.index]) {
+    const bool kept = arena_.plan().keeps_fp8_weights;
+    has_fp8_weight_[layer.index] = kept;
+    stream_.Run(QuantizeFp8{
+        .in = Weight(&weight).Rows({0, weight.rows}).Cols({0, weight.cols}),
+        .out = kept || !transposed ? as_is : Tensor(),
+        .transposed = kept || transposed ? turned : Tensor(),
+        .scaling = ScalingOf(layer, Fp8Operand::kWeight)});
+  }
+  return transposed ? turned : as_is;
 }
 
 Tensor Pass::DequantizedView(const Parameter& parameter) const {

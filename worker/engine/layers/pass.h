@@ -19,6 +19,10 @@ class Pass {
         gradients_(gradients),
         stream_(stream) {}
 
+  // From here on, the blocks' linear layers run in FP8 with these scalings.
+  // With null, they run in the compute type. Call it whenever the weights or
+  // scales have changed.
+  void UseFp8(Fp8Scaling* scalings);
   void Begin(const MicroBatch& batch);
   // As WeightAccess's.
   void EnterBlock(int block, int next);
@@ -42,6 +46,17 @@ class Pass {
   // Absent for null, and for a frozen parameter.
   Tensor Gradient(const Parameter* parameter);
 
+  bool IsInFp8(const LinearLayer& layer) const {
+    return fp8_scalings_ != nullptr && layer.index >= 0;
+  }
+  Fp8Scaling* ScalingOf(const LinearLayer& layer, Fp8Operand operand) const {
+    return fp8_scalings_ +
+           (layer.index * kFp8Operands + static_cast<int>(operand));
+  }
+  // The codes of W or of its transpose, without adapters. They last as Weight's
+  // do.
+  Tensor Fp8Weight(const LinearLayer& layer, bool transposed);
+
  private:
   Tensor DequantizedView(const Parameter& parameter) const;
   void Dequantize(const Parameter& parameter, const Tensor& bytes);
@@ -54,6 +69,8 @@ class Pass {
   Stream& stream_;
   MicroBatch batch_;
   const Parameter* last_assembled_ = nullptr;
+  Fp8Scaling* fp8_scalings_ = nullptr;
+  std::vector<bool> has_fp8_weight_;  // By LinearLayer::index.
 };
 
 }  // namespace lockstep

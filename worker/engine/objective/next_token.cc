@@ -5,57 +5,68 @@
 namespace lockstep {
 namespace {
 
-// A chunk of tokens at a time, so that the logits of the whole batch never
-// exist together. `then` gets each chunk, and what `loss` has left of its
-// logits.
+// A chunk of rows at a time, so that the logits of the whole batch never exist
+// together. `then` gets each chunk of the head's input, and what `loss` has
+// left of its logits.
 template <typename Then>
 void Classify(Pass& pass, CrossEntropy loss, double* loss_sum,
               const Then& then) {
   const Arena& arena = pass.arena();
   const Tensor logits = arena[arena.plan().logits];
   const Tensor losses = arena[arena.plan().losses];
-  const int64_t tokens = pass.batch().tokens.cols;
-  const int64_t chunks = CeilDiv(tokens, logits.rows);
+  Tensor input = pass[pass.model().final_normed];
+  Tensor targets = pass.batch().targets;
   pass.stream().BeginPhase("classifier");
+  if (const auto& trained = pass.batch().trained) {
+    targets = trained->targets;
+    const Tensor gathered = pass[pass.model().branch].Rows({0, targets.cols});
+    pass.stream().Run(GatherRows{input, trained->tokens, gathered});
+    input = gathered;
+  }
+  const int64_t chunks = CeilDiv(input.rows, logits.rows);
   for (int64_t i = 0; i < chunks; ++i) {
-    const Range chunk = EvenPart(tokens, chunks, i);
+    const Range chunk = EvenPart(input.rows, chunks, i);
     loss.logits = logits.Rows({0, chunk.size()});
     loss.vocab_size = pass.shape().vocab_size();
-    loss.targets = pass.batch().targets.Cols(chunk);
+    loss.targets = targets.Cols(chunk);
     loss.losses = losses.Cols(chunk);
     Forward(pass.model().head, pass,
-            pass[pass.model().final_normed].Rows(chunk), loss.logits);
+            {.a = input.Rows(chunk), .out = loss.logits});
     pass.stream().Run(loss);
-    then(chunk, loss.logits);
+    then(input, chunk, loss.logits);
   }
-  pass.stream().Run(Sum{.in = losses.Cols({0, tokens}), .total = loss_sum});
+  pass.stream().Run(Sum{.in = losses.Cols({0, input.rows}), .total = loss_sum});
 }
 
 }  // namespace
 
 void ScoreNextTokens(Pass& pass, double* loss_sum) {
   Classify(pass, {}, loss_sum,
-           [](Range /*chunk*/, const Tensor& /*logits*/) {});
+           [](const Tensor& /*input*/, Range /*chunk*/,
+              const Tensor& /*logits*/) {});
 }
 
 void BackwardNextTokens(Pass& pass, double* loss_sum, const StepInputs* inputs,
                         const UpdateState* state) {
   const ModelDescription& model = pass.model();
+  const std::optional<TrainedRows>& trained = pass.batch().trained;
+  const Tensor d_input = pass[trained ? model.d_branch : model.d_normed];
   Classify(pass, {.inputs = inputs, .state = state}, loss_sum,
-           [&](Range chunk, const Tensor& d_logits) {
-             BackwardWeights(model.head, pass,
-                             pass[model.final_normed].Rows(chunk), d_logits);
-             if (chunk.end == pass.batch().tokens.cols)
-               FinishWeights(model.head, pass);
-             BackwardInput(model.head, pass, d_logits,
-                           pass[model.d_normed].Rows(chunk));
+           [&](const Tensor& input, Range chunk, const Tensor& d_logits) {
+             BackwardWeights(model.head, pass, input.Rows(chunk), d_logits);
+             if (chunk.end == input.rows) FinishWeights(model.head, pass);
+             BackwardInput(model.head, pass,
+                           {.a = d_logits, .out = d_input.Rows(chunk)});
            });
+  if (trained)
+    pass.stream().Run(GatherRows{d_input, trained->rows, pass[model.d_normed]});
 }
 
 Tensor LogitsOf(Pass& pass, int64_t token) {
   const Tensor logits = pass.arena()[pass.arena().plan().logits].Rows({0, 1});
   Forward(pass.model().head, pass,
-          pass[pass.model().final_normed].Rows({token, token + 1}), logits);
+          {.a = pass[pass.model().final_normed].Rows({token, token + 1}),
+           .out = logits});
   return logits;
 }
 

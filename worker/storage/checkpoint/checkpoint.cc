@@ -37,6 +37,8 @@ std::string ManifestChecksum(const CheckpointManifest& manifest) {
   if (manifest.format_version() >= 2)
     checksum.Add(
         fmt::format(" {} {}", manifest.sequences(), manifest.folder_id()));
+  for (const double magnitude : manifest.fp8_magnitudes())
+    checksum.Add(fmt::format(" {:016x}", std::bit_cast<uint64_t>(magnitude)));
   return checksum.Hex();
 }
 
@@ -204,6 +206,7 @@ absl::StatusOr<std::string> CheckpointShare::Write(const Fetch& fetch,
 absl::Status PublishCheckpoint(const std::string& folder,
                                const CheckpointOrigin& origin,
                                const UpdateState& state,
+                               std::span<const float> fp8_magnitudes,
                                const std::vector<std::string>& checksums) {
   CheckpointManifest manifest;
   manifest.set_format_version(kManifestVersion);
@@ -214,6 +217,8 @@ absl::Status PublishCheckpoint(const std::string& folder,
   manifest.set_loss_scale(state.loss_scale);
   manifest.set_steps_since_overflow(
       static_cast<int>(state.steps_since_overflow));
+  manifest.mutable_fp8_magnitudes()->Add(fp8_magnitudes.begin(),
+                                         fp8_magnitudes.end());
   for (size_t i = 0; i < checksums.size(); ++i) {
     internal::StoredFile& file = *manifest.add_files();
     file.set_name(RankFileName(i));
@@ -258,9 +263,12 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,
       .state = {.loss_scale = manifest.loss_scale(),
                 .steps_since_overflow = manifest.steps_since_overflow(),
                 .updates = manifest.updates()},
-      .saved = [runs, folder](const std::string& kind) {
-        return SourceOf(runs, kind, folder);
-      }};
+      .saved =
+          [runs, folder](const std::string& kind) {
+            return SourceOf(runs, kind, folder);
+          },
+      .fp8_magnitudes = {manifest.fp8_magnitudes().begin(),
+                         manifest.fp8_magnitudes().end()}};
 }
 
 }  // namespace lockstep

@@ -54,6 +54,7 @@ struct CheckpointOrigin {
 absl::Status PublishCheckpoint(const std::string& folder,
                                const CheckpointOrigin& origin,
                                const UpdateState& state,
+                               std::span<const float> fp8_magnitudes,
                                const std::vector<std::string>& checksums);
 
 // Whether the folder has a manifest. Without one it is a save that never ended.
@@ -66,6 +67,7 @@ struct Checkpoint {
   CheckpointOrigin origin;
   UpdateState state;
   SavedState saved;
+  std::vector<float> fp8_magnitudes;
 };
 
 enum class Verify { kStructure, kChecksums };

@@ -113,6 +113,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
   step_ = step;
   last_ = last;
   state_ = trainer_.update_state();
+  fp8_magnitudes_ = trainer_.fp8_magnitudes();
   folder_ = OutputFolder::CheckpointFolder(options_.claim.folder(), step);
   const auto keep_checksum =
       [this](const absl::StatusOr<std::string>& written) {
@@ -172,7 +173,7 @@ absl::Status CheckpointSaver::Publish(
   RETURN_IF_ERROR(PublishCheckpoint(
       folder_,
       {step_, options_.sequences_through(step_), options_.output->id()}, state_,
-      checksums));
+      fp8_magnitudes_, checksums));
   LogInfo("Saved a checkpoint of step {}.", step_);
   options_.on_saved(step_);
   // The checkpoint is safe, so this must not be taken for its failure.

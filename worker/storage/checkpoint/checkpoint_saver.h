@@ -91,6 +91,7 @@ class CheckpointSaver {
   int failures_in_a_row_ = 0;
 
   UpdateState state_;
+  std::vector<float> fp8_magnitudes_;
   std::string folder_;
   std::string checksum_;
   absl::Status result_;  // Of this rank's part in the stage, once it is done.

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <memory>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/cuda/cuda_ops.h"
+
+namespace lockstep::cuda {
+
+template <typename Handle>
+using BlasOwned =
+    std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+absl::StatusOr<BlasOwned<cublasLtHandle_t>> OpenCublas();
+
+// One kind of matmul as cuBLASLt describes it, and the algorithms that it
+// offers for that, best guess first. Ownership: borrows the handle.
+class CublasPlan {
+ public:
+  static absl::StatusOr<CublasPlan> Create(cublasLtHandle_t handle,
+                                           const MatMul& op, const Queue& queue,
+                                           bool tf32);
+
+  // 0 if cuBLASLt has no kernel for it.
+  int offers() const { return static_cast<int>(offers_.size()); }
+
+  // `op` may differ from the plan's only in its addresses, scale and
+  // `accumulate`.
+  absl::Status Run(const MatMul& op, int offer, const Queue& queue) const;
+
+ private:
+  using Layout = BlasOwned<cublasLtMatrixLayout_t>;
+
+  CublasPlan(cublasLtHandle_t handle, BlasOwned<cublasLtMatmulDesc_t> product,
+             std::vector<Layout> layouts)
+      : handle_(handle),
+        product_(std::move(product)),
+        layouts_(std::move(layouts)) {}
+
+  absl::Status SetAddresses(const MatMul& op, const Queue& queue) const;
+  absl::Status AskForOffers(const MatMul& op);
+
+  cublasLtHandle_t handle_;
+  BlasOwned<cublasLtMatmulDesc_t> product_;
+  std::vector<Layout> layouts_;  // Its A, B, C and D.
+  std::vector<cublasLtMatmulAlgo_t> offers_;
+};
+
+}  // namespace lockstep::cuda

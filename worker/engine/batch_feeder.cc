@@ -1,0 +1,115 @@
+#include "worker/engine/batch_feeder.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace lockstep {
+
+BatchFeeder::BatchFeeder(Device& device, const Arena& arena,
+                         const Workload& work, Stream& compute, Memory staging)
+    : work_(work),
+      batch_(arena[arena.plan().batch]),
+      idle_batch_(arena[arena.plan().idle_batch]),
+      trained_rows_(arena[arena.plan().trained_rows]),
+      compute_(compute),
+      staging_(std::move(staging)),
+      uploaded_(device.CreateEvent()),
+      transfer_(device, StreamRole::kTransfer) {}
+
+// It has no targets, so it adds nothing to the loss or to any gradient.
+absl::Status BatchFeeder::PrepareIdleBatch() {
+  if (!idle_batch_.present()) return absl::OkStatus();
+  std::vector<int32_t> zeros(idle_batch_.cols);
+  std::vector<int32_t> targets(idle_batch_.cols, kNoTarget);
+  UploadBatch({zeros.data(), targets.data(), zeros.data()}, idle_batch_,
+              compute_);
+  return compute_.Synchronize();
+}
+
+BatchFeeder::Shape BatchFeeder::Upload(const Batch& batch) {
+  const Shape shape{batch.sequences, ClassifiedPartsOf(batch)};
+  const Range live{0, batch.sequences * work_.sequence_length};
+  transfer_.Begin({.name = "upload batch", .bytes = batch_.Cols(live).bytes()});
+  UploadBatch(batch.data, batch_.Cols(live), transfer_);
+  if (shape.classified_parts < kParts) {
+    const auto found = SequenceArrays::Over(
+        reinterpret_cast<int32_t*>(staging_.get()), live.end);
+    FindTrainedRows(batch, found);
+    UploadBatch(found, trained_rows_.Cols(live), transfer_);
+  }
+  transfer_.Settle();
+  transfer_.Record(*uploaded_);
+  compute_.Wait(*uploaded_);
+  return shape;
+}
+
+std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
+                                                    int64_t passes_left) const {
+  const int64_t length = work_.sequence_length;
+  const int64_t needed = CeilDiv(shape.sequences, work_.micro_batch_size);
+  const int64_t index = needed - passes_left;
+  if (index < 0 && work_.shard_weights)
+    return MicroBatch::Over(idle_batch_, length);
+  if (index < 0) return std::nullopt;
+  const Range own = EvenPart(shape.sequences, needed, index);
+  const Range tokens{own.begin * length, own.end * length};
+  MicroBatch micro_batch = MicroBatch::Over(batch_.Cols(tokens), length);
+  if (shape.classified_parts == kParts) return micro_batch;
+  // At least one, since the head's gradient must be written.
+  const Range rows{
+      0, work_.on_gpu ? CeilDiv(tokens.size() * shape.classified_parts, kParts)
+                      : std::max<int64_t>(1, trained_by_micro_batch_[index])};
+  const Tensor found = trained_rows_.Cols(tokens);
+  micro_batch.trained = {.tokens = found.Rows({0, 1}).Cols(rows),
+                         .targets = found.Rows({1, 2}).Cols(rows),
+                         .rows = found.Rows({2, 3})};
+  return micro_batch;
+}
+
+std::vector<Range> BatchFeeder::Cut(int64_t sequences) const {
+  std::vector<Range> parts(CeilDiv(sequences, work_.micro_batch_size));
+  for (int64_t i = 0; i < std::ssize(parts); ++i)
+    parts[i] = EvenPart(sequences, std::ssize(parts), i);
+  return parts;
+}
+
+// As many as the fullest micro-batch of any rank needs.
+int BatchFeeder::ClassifiedPartsOf(const Batch& batch) const {
+  if (batch.trained_by_sequence.empty()) return kParts;
+  int64_t most = 1;
+  for (int rank = 0; rank < work_.workers; ++rank) {
+    const Range own = EvenPart(batch.global_sequences, work_.workers, rank);
+    const auto first = batch.trained_by_sequence.begin() + own.begin;
+    for (const Range part : Cut(own.size())) {
+      const int64_t trained = std::reduce(first + part.begin, first + part.end);
+      most = std::max(
+          most, CeilDiv(trained * kParts, part.size() * work_.sequence_length));
+    }
+  }
+  return static_cast<int>(most);
+}
+
+// `out` gets the three arrays of TrainedRows, each micro-batch's where its
+// tokens are.
+void BatchFeeder::FindTrainedRows(const Batch& batch,
+                                  const SequenceArrays& out) {
+  trained_by_micro_batch_.clear();
+  for (const Range part : Cut(batch.sequences)) {
+    const int64_t first = part.begin * work_.sequence_length;
+    const int64_t count = part.size() * work_.sequence_length;
+    const int32_t* all_targets = batch.data.targets + first;
+    const auto [tokens, targets, rows] = out.From(first);
+    std::fill_n(tokens, count, -1);
+    std::fill_n(targets, count, kNoTarget);
+    int32_t row = 0;
+    for (int32_t token = 0; token < count; ++token) {
+      rows[token] = all_targets[token] == kNoTarget ? -1 : row;
+      if (rows[token] < 0) continue;
+      tokens[row] = token;
+      targets[row++] = all_targets[token];
+    }
+    trained_by_micro_batch_.push_back(row);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "comm/timed_stream.h"
+#include "worker/engine/arena.h"
+#include "worker/engine/micro_batch.h"
+
+namespace lockstep {
+
+// Brings a rank's batch to the device, and cuts it into micro-batches.
+// Ownership: borrows the arena and the compute stream.
+class BatchFeeder {
+ public:
+  // A GPU's classifier runs on a whole number of such parts of each
+  // micro-batch, so that a few graphs and matmul shapes serve every batch.
+  static constexpr int kParts = 16;
+
+  // All that the work queued for a batch depends on, on a GPU.
+  struct Shape {
+    int64_t sequences = 0;
+    int classified_parts = kParts;  // The same on every rank.
+  };
+
+  static int64_t StagingBytes(const Arena& arena) {
+    return arena[arena.plan().trained_rows].bytes();
+  }
+
+  BatchFeeder(Device& device, const Arena& arena, const Workload& work,
+              Stream& compute, Memory staging);
+
+  absl::Status PrepareIdleBatch();
+
+  // The last batch's work must be done. What is queued from here on waits for
+  // the copy.
+  Shape Upload(const Batch& batch);
+
+  // None if this rank has too few sequences to need the pass, unless it must
+  // join in fetching the weights. The empty passes come first, so that the
+  // last, which sends the gradients, has work to hide them.
+  std::optional<MicroBatch> MicroBatchOf(Shape shape,
+                                         int64_t passes_left) const;
+
+  int64_t batch_tokens() const { return batch_.cols; }
+  TimedStream& stream() { return transfer_; }
+
+ private:
+  // The sequences of each micro-batch.
+  std::vector<Range> Cut(int64_t sequences) const;
+  int ClassifiedPartsOf(const Batch& batch) const;
+  void FindTrainedRows(const Batch& batch, const SequenceArrays& out);
+
+  const Workload work_;
+  const Tensor batch_;
+  const Tensor idle_batch_;
+  const Tensor trained_rows_;
+  Stream& compute_;
+  Memory staging_;
+  std::vector<int64_t> trained_by_micro_batch_;
+  std::unique_ptr<Event> uploaded_;
+  TimedStream transfer_;
+};
+
+}  // namespace lockstep
