@@ -106,6 +106,16 @@ TEST(HopperAttention, TakesEveryPieceOnceWhenTheCacheCutsItIntoSections) {
   EXPECT_TRUE(tensors.Read(out) == tensors.Read(v));
 }
 
+// A false alarm in the start-up self-test would stop a sound job.
+TEST(CudaKernels, ShortAttentionPassesWithAnyRandomValues) {
+  const auto gpu = EmulatedGpu();
+  for (const int64_t length : {4, 16})
+    EXPECT_OK(CheckScenarios(
+        std::vector(300,
+                    Attention(DType::kBF16, {1, length, 1, 1, 8, 0, 0.005})),
+        {gpu.get()}));
+}
+
 TEST(CudaKernels, FitTheGpusWithTheLeastSharedMemory) {
   const auto gpu = EmulatedGpuOf("capability=8.6");
   ASSERT_TRUE(Mentions(gpu->Description(), {"sm_86"}));

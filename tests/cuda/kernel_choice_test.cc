@@ -292,7 +292,8 @@ TEST(KernelChoicesFile, EachReleasedVersionIsRead) {
   EXPECT_EQ(second["attention"], "hopper");
   // Its keys are still those of today's matmuls.
   Preparation preparation{.choices = second};
-  const harness::CallCounts calls = CallsOfAStep("1", preparation);
+  const harness::CallCounts calls =
+      CallsOfAStep("1", preparation, "tuning {fusion: FUSION_NEVER}");
   EXPECT_EQ(calls.matmuls_by_offer[2], calls.matmuls);
   EXPECT_TRUE(FailsWith(ParseKernelChoices("format_version=3\n", "out/choices"),
                         {"out/choices", "Upgrade"}));

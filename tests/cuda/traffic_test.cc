@@ -56,7 +56,7 @@ TEST_F(KernelTraffic, Norm) {
                        .stats = Wide(kTokens, 2)};
   ExpectMoves(op, (4 + 2 + 2) * kElements, (4 + 2) * kElements);
   // The teams' partial sums are a fixed cost, which many rows would hide.
-  constexpr int64_t kRows = 16 * kTokens;
+  constexpr int64_t kRows = 32 * kTokens;
   ExpectMoves(NormBackward{.x = Wide(kRows),
                            .weight = op.weight,
                            .stats = Wide(kRows, 2),
@@ -65,6 +65,16 @@ TEST_F(KernelTraffic, Norm) {
                            .d_x = Half(kRows),
                            .d_weight = Wide(1)},
               (4 + 2 + 4 + 2) * kRows * kWidth, (4 + 2) * kRows * kWidth);
+}
+
+TEST_F(KernelTraffic, Fp8WritesWholeSectorsOfBothCopies) {
+  constexpr int64_t kSide = 128;
+  const auto codes = [&] { return tensors_.New(DType::kE4M3, kSide, kSide); };
+  ExpectMoves(QuantizeFp8{.in = Half(kSide, kSide),
+                          .out = codes(),
+                          .transposed = codes(),
+                          .scaling = tensors_.Scalars(Fp8Scaling())},
+              2 * kSide * kSide, 2 * kSide * kSide);
 }
 
 TEST_F(KernelTraffic, Activations) {

@@ -151,7 +151,11 @@ TEST_F(Resume, ADamagedCheckpointFallsBackButNeverToTheStart) {
   EXPECT_TRUE(Weights() == weights);
   EXPECT_EQ(Metrics().size(), 20);
 
-  FlipAByte("out/checkpoints/attempt-0002/step-00000020/manifest.json");
+  const std::string manifest =
+      "out/checkpoints/attempt-0002/step-00000020/manifest.json";
+  Json edited = ValueOf(ReadJsonObject(folder_.Path(manifest)));
+  edited["updates"] = 21;
+  folder_.Write(manifest, edited.dump());
   folder_.Write(
       "out/checkpoints/attempt-0001/step-00000010/rank-00000.safetensors", "");
   EXPECT_TRUE(Exited(Run(), 1, {"Every checkpoint", "damaged"}));
