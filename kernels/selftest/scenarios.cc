@@ -346,9 +346,10 @@ Scenario Attention(DType compute, const AttentionCase& shape) {
       positions[i] = starts ? 0 : positions[i - 1] + 1;
     }
     // Weights may be rounded to the operands' type for their products, and
-    // backward reads the rounded output, and in few tokens the two can add up.
-    // Larger scores also lose more to FP32.
-    bench.AllowNoise((2.5 * Epsilon(compute) + 3e-6) * shape.deviation);
+    // backward reads the rounded output. Larger scores also lose more to FP32.
+    // A few tokens' gradients can all be small by cancellation.
+    bench.AllowNoise((2 * Epsilon(compute) + 3e-6) * shape.deviation,
+                     /*least_largest=*/1);
     AttendBothWays(
         bench,
         {.q = bench.Normal(compute, tokens, shape.heads * shape.head_size,

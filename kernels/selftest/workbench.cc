@@ -148,7 +148,7 @@ absl::Status Workbench::CheckBuffer(const Buffer& got,
   const auto element = [&](const Buffer& buffer, int64_t i) {
     return LoadElement(&buffer.bytes[buffer.inside.begin], dtype, i);
   };
-  double largest = 0;
+  double largest = least_largest_;
   for (int64_t i = 0; i < count; ++i) {
     if (const double value = element(want, i); std::isfinite(value))
       largest = std::max(largest, std::abs(value));

@@ -46,7 +46,10 @@ class Workbench {
 
   // Besides one rounding of its own, an element may be off by this share of its
   // tensor's largest. The default allows for sums in FP32.
-  void AllowNoise(double share) { noise_ = share; }
+  void AllowNoise(double share, double least_largest = 0) {
+    noise_ = share;
+    least_largest_ = least_largest;
+  }
   void AllowNoDifference() { exact_ = true; }
 
   // Reads everything back. The next two need it, of both sides.
@@ -75,6 +78,7 @@ class Workbench {
   Device& device_;
   Stream& stream_;
   Random random_;
+  double least_largest_ = 0;
   double noise_ = 2e-6;
   bool exact_ = false;
   bool misaligned_ = false;

@@ -55,10 +55,13 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   const Range tokens{own.begin * length, own.end * length};
   MicroBatch micro_batch = MicroBatch::Over(batch_.Cols(tokens), length);
   if (shape.classified_parts == kParts) return micro_batch;
-  // At least one, since the head's gradient must be written.
-  const Range rows{
-      0, work_.on_gpu ? CeilDiv(tokens.size() * shape.classified_parts, kParts)
-                      : std::max<int64_t>(1, trained_by_micro_batch_[index])};
+  // At least one, since the head's gradient must be written. A GPU gets whole
+  // vectors of them, or it would load new kernels while collectives run.
+  const int64_t count =
+      work_.on_gpu
+          ? RoundUp(CeilDiv(tokens.size() * shape.classified_parts, kParts), 8)
+          : trained_by_micro_batch_[index];
+  const Range rows{0, std::clamp<int64_t>(count, 1, tokens.size())};
   const Tensor found = trained_rows_.Cols(tokens);
   micro_batch.trained = {.tokens = found.Rows({0, 1}).Cols(rows),
                          .targets = found.Rows({1, 2}).Cols(rows),
