@@ -446,6 +446,12 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   ASSIGN_OR_RETURN(const ModelConfig config,
                    ResolveModel(cancelled, resolution));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
+  if (!config.shape.wrapper().empty() &&
+      resolved.model().init() == v1::ModelSpec::INIT_RANDOM)
+    return InvalidArgument(
+        "model.init is random, but the model has a vision tower, which "
+        "Lockstep can only copy. Make its config.json's text_config a "
+        "config.json of its own.");
   if (purpose == ResolveFor::kTraining) {
     RETURN_IF_ERROR(CheckTextFiles(resolved.data()));
     RETURN_IF_ERROR(ResolveSources(resolution, allowed));

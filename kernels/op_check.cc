@@ -77,8 +77,7 @@ bool HoldsStats(const Tensor& stats, const Tensor& x, const Tensor& weight) {
          Is(stats, x.rows, 2 * x.cols / weight.cols);
 }
 bool Activates(Activation kind, const Tensor& in, const Tensor& out) {
-  return Is(in, out.rows,
-            kind == Activation::kSwiGlu ? 2 * out.cols : out.cols);
+  return Is(in, out.rows, IsGated(kind) ? 2 * out.cols : out.cols);
 }
 
 absl::Status Check(const Zero& op) {
@@ -264,10 +263,11 @@ absl::Status Check(const ActivationBackward& op) {
 }
 
 absl::Status Check(const Rope& op) {
-  return Require("Rope", {RULE(IsIndex(op.positions, op.x.rows)),
-                          RULE(Divides(2, op.table.cols)),
-                          RULE(Divides(op.table.cols, op.x.cols)),
-                          RULE(IsFloat(op.x) && IsFp32(op.table))});
+  return Require(
+      "Rope",
+      {RULE(IsIndex(op.positions, op.x.rows)), RULE(Divides(2, op.table.cols)),
+       RULE(op.unrotated >= 0 && Divides(op.head_size(), op.x.cols)),
+       RULE(IsFloat(op.x) && IsFp32(op.table))});
 }
 
 absl::Status Check(const AttentionForward& op) {

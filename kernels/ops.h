@@ -21,12 +21,13 @@ struct Zero {
   Tensor out;
 };
 
-// out = in + addend, between any two types of 16 bits or more, rounding to
-// nearest even.
+// out = scale · in + addend, between any two types of 16 bits or more, rounding
+// to nearest even. `out` may be either of the others.
 struct Convert {
   Tensor in;
   Tensor out;
   Tensor addend;  // Of the type of `out`; optional.
+  float scale = 1;
 };
 
 // out[i] = in[indexes[i]], or zeros where the index is negative.
@@ -124,7 +125,7 @@ struct EmbeddingBackward {
 
 enum class NormKind : uint8_t { kLayerNorm, kRmsNorm };
 
-// sum = x + addend;  out = normalize(sum) * weight + bias.
+// sum = x + addend;  out = normalize(sum) * (weight + weight_offset) + bias.
 // A row is G groups as wide as `weight`, each normalized alone: one group for
 // the residual stream, one a head for queries and keys.
 struct NormForward {
@@ -140,6 +141,7 @@ struct NormForward {
   // With these, Rope then turns `out`, whose groups are the heads.
   Tensor positions;
   Tensor rope_table;
+  float weight_offset = 0;
 };
 
 // d_x = d_residual + the gradient through the norm;  d_residual = d_x,
@@ -158,13 +160,22 @@ struct NormBackward {
   // With these, the inverse Rope first turns `d_out`, which must be `d_x`.
   Tensor positions;
   Tensor rope_table;
+  float weight_offset = 0;
 };
 
-enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSwiGlu };
+enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSwiGlu, kGeGlu };
+
+constexpr bool IsGated(Activation kind) {
+  return kind == Activation::kSwiGlu || kind == Activation::kGeGlu;
+}
+// GeGLU's gate is GELU by tanh.
+constexpr bool HasTanhGelu(Activation kind) {
+  return kind == Activation::kGeluTanh || kind == Activation::kGeGlu;
+}
 
 struct ActivationForward {
   Activation kind = Activation::kSwiGlu;
-  Tensor in;   // [N, F] compute; for SwiGLU [N, 2F], the gate first
+  Tensor in;   // [N, F] compute; if it is gated [N, 2F], the gate first
   Tensor out;  // [N, F] compute
 };
 
@@ -185,6 +196,10 @@ struct Rope {
   Tensor positions;  // [N] I32
   Tensor table;      // [P, d] FP32: d/2 cosines, then d/2 sines
   bool inverse = false;
+  int64_t unrotated =
+      0;  // So many more elements end each head, and stay as they are.
+
+  int64_t head_size() const { return table.cols + unrotated; }
 };
 
 // Causal attention: softmax(scale · q·kᵀ)·v. Query head h uses key and value

@@ -56,6 +56,10 @@ class ConfigKeys {
     return value;
   }
 
+  double Positive(const std::string& key, double fallback) const {
+    return (*this)[key].is_null() ? fallback : Positive(key);
+  }
+
   bool Flag(const std::string& key, bool fallback) const {
     const Json& value = (*this)[key];
     if (value.is_boolean()) return value;

@@ -22,6 +22,7 @@ class Describer {
       : shape_(shape),
         family_(*FindFamily(shape.family())),
         names_(family_.modules),
+        body_(BodyNameOf(shape)),
         width_(shape.width()),
         inventory_(inventory) {}
 
@@ -35,37 +36,45 @@ class Describer {
                            .has_row_for_each_token = true,
                            .is_multiplied = shape_.tied_head(),
                            .initializer = initializer},
-                          {{names_.body + names_.tokens, shape_.vocab_size()}});
+                          {{body_ + names_.tokens, shape_.vocab_size()}});
   }
 
   const Parameter* Positions() {
     inventory_.NextStage();
-    return inventory_.Add(
-        {.name = "positions.weight",
-         .role = ParameterRole::kTable,
-         .cols = width_,
-         .initializer = Normal()},
-        {{names_.body + names_.positions, shape_.max_positions()}});
+    return inventory_.Add({.name = "positions.weight",
+                           .role = ParameterRole::kTable,
+                           .cols = width_,
+                           .initializer = Normal()},
+                          {{body_ + names_.positions, shape_.max_positions()}});
   }
 
   TransformerBlock NextBlock(int index) {
     inventory_.SetBlock(index);
     ours_ = fmt::format("blocks.{}.", index);
-    theirs_ = fmt::format("{}{}.{}.", names_.body, names_.blocks, index);
-    return {
-        .attention_norm = ResidualNorm("attention_norm", names_.attention_norm),
-        .attention = Attention(shape_.windows(index)),
-        .mlp_norm = ResidualNorm("mlp_norm", names_.mlp_norm),
-        .mlp = Mlp(),
-        .input = inventory_.Add(
-            {.type = kResidual, .keep = Keep::kAlways, .cols = width_}),
-        .middle = Saved({.type = kResidual, .cols = width_})};
+    theirs_ = fmt::format("{}{}.{}.", body_, names_.blocks, index);
+    TransformerBlock block;
+    if (!shape_.no_norms_before())
+      block.attention.norm_before =
+          ResidualNorm("attention_norm", names_.attention_norm);
+    block.attention.layer = Attention(index);
+    AddNormAfter("after_attention_norm", names_.after_attention_norm,
+                 Keep::kUnlessBlockRecomputed, block.attention);
+    if (!shape_.no_norms_before())
+      block.mlp.norm_before = ResidualNorm("mlp_norm", names_.mlp_norm);
+    block.mlp.layer = Mlp();
+    // Recomputation stops short of the MLP's last matmul.
+    AddNormAfter("after_mlp_norm", names_.after_mlp_norm, Keep::kAlways,
+                 block.mlp);
+    block.attention.stream = inventory_.Add(
+        {.type = kResidual, .keep = Keep::kAlways, .cols = width_});
+    block.mlp.stream = Saved({.type = kResidual, .cols = width_});
+    return block;
   }
 
   NormLayer FinalNorm() {
     inventory_.SetBlock(-1);
     ours_ = "";
-    theirs_ = names_.body;
+    theirs_ = body_;
     return ResidualNorm("final_norm", names_.final_norm);
   }
 
@@ -80,23 +89,42 @@ class Describer {
   }
 
  private:
-  AttentionLayer Attention(int64_t window) {
+  template <typename Layer>
+  void AddNormAfter(const std::string& name, const std::string& module,
+                    Keep keep, Branch<Layer>& branch) {
+    if (!shape_.norms_after()) return;
+    branch.norm_after = ResidualNorm(name, module, keep);
+    branch.result = inventory_.Add({.keep = keep, .cols = width_});
+  }
+
+  int RopeOf(int block) const {
+    if (!shape_.has_rope() ||
+        std::ranges::count(shape_.layers_without_rope(), block) > 0)
+      return -1;
+    return shape_.has_window_rope() && shape_.windows(block) > 0 ? 1 : 0;
+  }
+
+  AttentionLayer Attention(int block) {
     const int64_t queries = int64_t{shape_.heads()} * shape_.head_size();
     const int64_t keys = int64_t{shape_.key_value_heads()} * shape_.head_size();
     AttentionLayer layer{.q = {0, queries},
                          .k = {queries, queries + keys},
                          .v = {queries + keys, queries + 2 * keys},
-                         .window = window};
+                         .window = shape_.windows(block),
+                         .rope = RopeOf(block)};
     layer.qkv = Linear("qkv", Fused(names_.qkv, {queries, keys, keys}), width_,
                        shape_.qkv_bias(), Normal());
     if (shape_.qk_norm()) {
       inventory_.NextStage();
+      const bool spans = shape_.qk_norm_spans_heads();
       layer.q_norm =
-          Norm("q_norm", {theirs_ + names_.q_norm, shape_.head_size()},
-               shape_.heads());
+          Norm("q_norm",
+               {theirs_ + names_.q_norm, spans ? queries : shape_.head_size()},
+               spans ? 1 : shape_.heads());
       layer.k_norm =
-          Norm("k_norm", {theirs_ + names_.k_norm, shape_.head_size()},
-               shape_.key_value_heads());
+          Norm("k_norm",
+               {theirs_ + names_.k_norm, spans ? keys : shape_.head_size()},
+               spans ? 1 : shape_.key_value_heads());
       layer.normed_qk = Saved({.cols = layer.k.end});
     }
     layer.out =
@@ -116,7 +144,9 @@ class Describer {
 
   MlpLayer Mlp() {
     const int64_t hidden = shape_.mlp_width();
-    const bool gated = shape_.activation() == v1::ModelShape::ACTIVATION_SWIGLU;
+    const bool gated =
+        shape_.activation() == v1::ModelShape::ACTIVATION_SWIGLU ||
+        shape_.activation() == v1::ModelShape::ACTIVATION_GEGLU;
     MlpLayer layer;
     layer.in = Linear("mlp_in",
                       Fused(names_.mlp_in, std::vector(gated ? 2 : 1, hidden)),
@@ -135,21 +165,24 @@ class Describer {
     return layer;
   }
 
-  NormLayer ResidualNorm(const std::string& name, const std::string& module) {
+  NormLayer ResidualNorm(const std::string& name, const std::string& module,
+                         Keep keep = Keep::kUnlessBlockRecomputed) {
     inventory_.NextStage();
-    return Norm(name, {theirs_ + module, width_}, /*groups=*/1);
+    return Norm(name, {theirs_ + module, width_}, /*groups=*/1, keep);
   }
 
-  NormLayer Norm(const std::string& name, const Module& module,
-                 int64_t groups) {
-    return {.gain = inventory_.Add({.name = ours_ + name + ".weight",
-                                    .role = ParameterRole::kGain,
-                                    .initializer = {.scale = 1}},
-                                   {module}),
+  NormLayer Norm(const std::string& name, const Module& module, int64_t groups,
+                 Keep keep = Keep::kUnlessBlockRecomputed) {
+    return {.gain = inventory_.Add(
+                {.name = ours_ + name + ".weight",
+                 .role = ParameterRole::kGain,
+                 .initializer = {.scale = shape_.offset_gains() ? 0.0 : 1.0}},
+                {module}),
             .bias = shape_.norm() == v1::ModelShape::NORM_LAYER
                         ? Bias(name, {module})
                         : nullptr,
-            .stats = Saved({.type = kInFp32, .cols = 2 * groups})};
+            .stats = inventory_.Add(
+                {.type = kInFp32, .keep = keep, .cols = 2 * groups})};
   }
 
   LinearLayer Linear(const std::string& name,
@@ -223,6 +256,7 @@ class Describer {
   const v1::ModelShape& shape_;
   const Family& family_;
   const ModuleNames& names_;
+  const std::string body_;
   const int64_t width_;
   Inventory& inventory_;
   int linear_layers_ = 0;
@@ -253,12 +287,15 @@ ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
   Describer describer(shape, inventory);
   tokens = describer.Tokens();
   if (!shape.has_rope()) positions = describer.Positions();
+  if (shape.has_rope()) ropes.push_back(shape.rope());
+  if (shape.has_window_rope()) ropes.push_back(shape.window_rope());
   int64_t branch_margin = 0;
   int64_t longest_side = 0;
   for (int i = 0; i < shape.layers(); ++i) {
     const TransformerBlock& block = blocks.emplace_back(describer.NextBlock(i));
-    branch_margin = std::max({branch_margin, block.attention.out.weight->margin,
-                              block.mlp.out.weight->margin});
+    branch_margin =
+        std::max({branch_margin, block.attention.layer.out.weight->margin,
+                  block.mlp.layer.out.weight->margin});
     for (const LinearLayer* layer : block.linear_layers())
       longest_side =
           std::max({longest_side, layer->weight->rows, layer->weight->cols});
@@ -274,6 +311,9 @@ ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
       {.type = kResidual, .cols = width, .only_for_backward = true});
   d_branch = inventory.Add(
       {.cols = width, .margin = branch_margin, .only_for_backward = true});
+  if (shape.norms_after() || shape.has_branch_scale())
+    d_result = inventory.Add(
+        {.cols = width, .margin = branch_margin, .only_for_backward = true});
   d_normed = inventory.Add({.cols = width, .only_for_backward = true});
   fp8_operand = inventory.Add({.type = kInFp8, .cols = longest_side});
   fp8_transposed_gradient = inventory.Add(
@@ -312,7 +352,7 @@ bool ModelDescription::TrainsEmbeddings() const {
 }
 
 Flops ModelDescription::BlockFlops(int block, int64_t sequence_length) const {
-  const AttentionLayer& attention = blocks[block].attention;
+  const AttentionLayer& attention = blocks[block].attention.layer;
 
   // Two matmuls, of which the causal mask leaves half.
   const auto attending =

@@ -32,6 +32,7 @@ struct AttentionLayer {
   // The columns of `projected` that hold queries, keys and values.
   Range q, k, v;
   int64_t window = 0;
+  int rope = -1;  // Which of the model's, if any.
 
   BufferId input;
   BufferId projected;
@@ -53,18 +54,25 @@ struct MlpLayer {
   BufferId d_activated;
 };
 
+// Attention, the MLP, or any other layer that adds to the residual stream:
+// stream += branch_scale · norm_after(layer(norm_before(stream))).
+template <typename Layer>
+struct Branch {
+  NormLayer norm_before;
+  Layer layer;
+  NormLayer norm_after;
+  BufferId result;  // The layer's, if a norm comes after.
+  BufferId stream;  // As it enters.
+};
+
 struct TransformerBlock {
   std::array<const LinearLayer*, 4> linear_layers() const {
-    return {&attention.qkv, &attention.out, &mlp.in, &mlp.out};
+    return {&attention.layer.qkv, &attention.layer.out, &mlp.layer.in,
+            &mlp.layer.out};
   }
 
-  NormLayer attention_norm;
-  AttentionLayer attention;
-  NormLayer mlp_norm;
-  MlpLayer mlp;
-  // The residual stream as it enters, and after attention.
-  BufferId input;
-  BufferId middle;
+  Branch<AttentionLayer> attention;
+  Branch<MlpLayer> mlp;
 };
 
 // Operations for one token, in the matmuls and attention that run.
@@ -101,6 +109,7 @@ struct ModelDescription {
 
   const Parameter* tokens = nullptr;
   const Parameter* positions = nullptr;
+  std::vector<v1::ModelShape::Rope> ropes;
   std::vector<TransformerBlock> blocks;
   NormLayer final_norm;
   LinearLayer head;
@@ -113,6 +122,7 @@ struct ModelDescription {
   BufferId final_normed;
   BufferId d_residual;  // Of an FP32 stream.
   BufferId d_branch;    // The stream's gradient, in the compute type.
+  BufferId d_result;    // Of a layer whose result is normed or scaled.
   BufferId d_normed;
   // The codes of one linear layer's input or output gradient.
   BufferId fp8_operand;

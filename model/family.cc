@@ -5,9 +5,10 @@
 namespace lockstep {
 
 const std::vector<Family>& Families() {
-  static const std::vector<Family> kFamilies = {Gpt2Family(), LlamaFamily(),
-                                                MistralFamily(), Qwen2Family(),
-                                                Qwen3Family()};
+  static const std::vector<Family> kFamilies = {
+      Gemma3Family(),  Gpt2Family(),  GraniteFamily(), LlamaFamily(),
+      MistralFamily(), Olmo2Family(), Olmo3Family(),   Phi3Family(),
+      Qwen2Family(),   Qwen3Family(), SmolLm3Family()};
   return kFamilies;
 }
 
@@ -15,6 +16,11 @@ const Family* FindFamily(const std::string& model_type) {
   const auto found =
       std::ranges::find(Families(), model_type, &Family::model_type);
   return found == Families().end() ? nullptr : &*found;
+}
+
+std::string BodyNameOf(const v1::ModelShape& shape) {
+  return FindFamily(shape.family())->modules.body +
+         (shape.wrapper().empty() ? "" : "language_model.");
 }
 
 }  // namespace lockstep

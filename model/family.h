@@ -25,6 +25,8 @@ struct ModuleNames {
   std::string mlp_norm;
   std::vector<std::string> mlp_in;
   std::string mlp_out;
+  std::string after_attention_norm;
+  std::string after_mlp_norm;
 };
 
 struct Family {
@@ -37,17 +39,31 @@ struct Family {
   bool stores_transposed = false;
   // Layers that add to the residual stream start smaller by √(2 · layers).
   bool shrinks_residual_layers = false;
+  // The checkpoint that holds such a model beside a vision tower, if there is
+  // one.
+  std::string wrapper_type;
+  std::string wrapper_architecture;
 };
 
+Family Gemma3Family();
 Family Gpt2Family();
+Family GraniteFamily();
 Family LlamaFamily();
 Family MistralFamily();
+Family Olmo2Family();
+Family Olmo3Family();
+Family Phi3Family();
 Family Qwen2Family();
 Family Qwen3Family();
+Family SmolLm3Family();
 
 const std::vector<Family>& Families();
 
 // Null if there is none of that model_type.
 const Family* FindFamily(const std::string& model_type);
+
+// What comes before every name but the head's, as transformers names the
+// modules.
+std::string BodyNameOf(const v1::ModelShape& shape);
 
 }  // namespace lockstep

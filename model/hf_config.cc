@@ -1,5 +1,6 @@
 #include "model/hf_config.h"
 
+#include <algorithm>
 #include <map>
 
 #include "base/file.h"
@@ -16,21 +17,53 @@ using v1::ModelShape;
 constexpr int64_t kMaxConfigBytes = 1 << 20;
 constexpr double kMaxParameters = 1e13;
 
-void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
-  const Family* family = FindFamily(keys.Text("model_type", ""));
-  if (family == nullptr) {
-    std::vector<std::string> names;
-    for (const Family& known : Families()) names.push_back(known.model_type);
-    return keys.Refuse("model_type", "it must be " + ListAlternatives(names));
+void RefuseFamily(const ConfigKeys& keys) {
+  std::vector<std::string> names;
+  for (const Family& known : Families()) {
+    names.push_back(known.model_type);
+    if (!known.wrapper_type.empty()) names.push_back(known.wrapper_type);
   }
-  keys.RequireDefault("architectures", Json::array({family->architecture}));
-  if (!keys["quantization_config"].is_null()) {
+  const ConfigKeys model =
+      keys["text_config"].is_object() ? keys.Child("text_config") : keys;
+  std::string reason;
+  if (model["num_experts"] > 0 || model["num_local_experts"] > 0 ||
+      model["n_routed_experts"] > 0)
+    reason = "mixtures of experts are not supported: ";
+  if (!model["linear_num_value_heads"].is_null())
+    reason = "linear attention is not supported: ";
+  keys.Refuse("model_type", reason + "it must be " + ListAlternatives(names));
+}
+
+void ReadLanguageModel(const Family& family, const ConfigKeys& keys,
+                       ModelConfig& config) {
+  config.shape.set_family(family.model_type);
+  config.shape.set_initializer_range(keys.Number("initializer_range", 0.02));
+  family.read_config(keys, config);
+}
+
+void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
+  const std::string type = keys.Text("model_type", "");
+  const auto family =
+      std::ranges::find_if(Families(), [&](const Family& known) {
+        return !type.empty() &&
+               (known.model_type == type || known.wrapper_type == type);
+      });
+  if (family == Families().end()) return RefuseFamily(keys);
+  const bool is_wrapped = type == family->wrapper_type;
+  keys.RequireDefault("architectures",
+                      Json::array({is_wrapped ? family->wrapper_architecture
+                                              : family->architecture}));
+  if (!keys["quantization_config"].is_null())
     keys.Refuse("quantization_config",
                 "Lockstep needs unquantized weights. Use the original model");
-  }
-  config.shape.set_family(family->model_type);
-  config.shape.set_initializer_range(keys.Number("initializer_range", 0.02));
-  family->read_config(keys, config);
+  if (!is_wrapped) return ReadLanguageModel(*family, keys, config);
+  if (!keys["text_config"].is_object())
+    keys.Refuse("text_config", "it must describe the language model");
+  keys.Child("text_config").RequireDefault("model_type", family->model_type);
+  ReadLanguageModel(*family, keys.Child("text_config"), config);
+  config.shape.set_wrapper(type);
+  config.shape.set_tied_head(
+      keys.Flag("tie_word_embeddings", config.shape.tied_head()));
 }
 
 // An upper bound in floating point, which shows that integers will not
@@ -43,7 +76,12 @@ double RoughParameterCount(const ModelShape& shape) {
 }
 
 // Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters.
-void WriteRope(const ModelShape::Rope& rope, Json& json) {
+// The newer kinds are checked key by key there, so they stay as they came.
+void WriteRope(const ModelShape& shape, Json& json) {
+  const ModelShape::Rope& rope = shape.rope();
+  if (shape.has_window_rope() || rope.has_attention_factor() ||
+      rope.unrotated() > 0)
+    return;
   Json parameters = {{"rope_type", "default"}};
   if (rope.original_positions() > 0) {
     parameters = {
@@ -96,20 +134,24 @@ absl::StatusOr<std::string> ExportModelConfig(const std::string& json,
   const std::map<DType, std::string> names = {{DType::kF32, "float32"},
                                               {DType::kBF16, "bfloat16"},
                                               {DType::kF16, "float16"}};
-  object["architectures"] =
-      Json::array({FindFamily(shape.family())->architecture});
+  const Family& family = *FindFamily(shape.family());
+  const bool is_wrapped = !shape.wrapper().empty();
+  object["architectures"] = Json::array(
+      {is_wrapped ? family.wrapper_architecture : family.architecture});
   object["dtype"] = object["torch_dtype"] = names.at(dtype);
   object["tie_word_embeddings"] = shape.tied_head();
+  Json& model = is_wrapped ? object["text_config"] : object;
+  model["tie_word_embeddings"] = shape.tied_head();
   if (shape.has_added_tokens()) {
-    object["vocab_size"] = shape.vocab_size();
+    model["vocab_size"] = shape.vocab_size();
     // A negative id counts from the end, which has moved.
     if (shape.has_padding_token())
-      object["pad_token_id"] = shape.padding_token();
+      model["pad_token_id"] = shape.padding_token();
   }
   if (shape.has_rope()) {
-    WriteRope(shape.rope(), object);
+    WriteRope(shape, model);
   } else {
-    object["n_ctx"] = shape.max_positions();  // llama.cpp's converter reads it.
+    model["n_ctx"] = shape.max_positions();  // llama.cpp's converter reads it.
   }
   return object.dump(2) + "\n";
 }

@@ -156,8 +156,11 @@ std::string PeftConfigOf(const ModelDescription& model,
       {"use_rslora", spec.lora().rslora()},
       {"bias", "none"},
       {"fan_in_fan_out", FindFamily(model.shape.family())->stores_transposed},
-      {"target_modules", ShortestTargets(inventory.adapted_modules(),
-                                         inventory.linear_modules())}};
+      // A short name would match a vision tower's modules too.
+      {"target_modules", model.shape.wrapper().empty()
+                             ? Json(ShortestTargets(inventory.adapted_modules(),
+                                                    inventory.linear_modules()))
+                             : Json(inventory.adapted_modules())}};
   // Some readers want a whole number.
   if (const auto whole = static_cast<int64_t>(spec.lora().alpha());
       config["lora_alpha"] == whole)

@@ -143,14 +143,23 @@ int64_t TensorHeading::bytes() const {
 }
 
 std::string SafetensorsHeader(const std::vector<TensorHeading>& tensors) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  StoredTensors placed;
   int64_t offset = 0;
   for (const TensorHeading& tensor : tensors) {
-    header[tensor.name] = {{"dtype", NameOf(tensor.dtype)},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {offset, offset + tensor.bytes()}}};
+    placed[tensor.name] = {std::string(NameOf(tensor.dtype)),
+                           tensor.shape,
+                           {offset, offset + tensor.bytes()}};
     offset += tensor.bytes();
   }
+  return SafetensorsHeader(placed);
+}
+
+std::string SafetensorsHeader(const StoredTensors& tensors) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (const auto& [name, tensor] : tensors)
+    header[name] = {{"dtype", tensor.dtype},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {tensor.bytes.begin, tensor.bytes.end}}};
   std::string json = header.dump();
   json.resize(RoundUp(std::ssize(json), 8), ' ');
   const uint64_t size = json.size();

@@ -43,5 +43,7 @@ struct TensorHeading {
 
 // All that comes before the data of these tensors, in this order.
 std::string SafetensorsHeader(const std::vector<TensorHeading>& tensors);
+// The same for tensors whose `bytes` count from the end of the header.
+std::string SafetensorsHeader(const StoredTensors& tensors);
 
 }  // namespace lockstep

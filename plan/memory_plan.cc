@@ -71,9 +71,9 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
       Add(MemoryPart::kLogits, work.compute,
           CeilDiv(tokens, ClassifierChunks(tokens, vocab, work.on_gpu)), vocab);
   losses = Add(kPart, work.fp32(), 1, tokens);
-  if (model.shape.has_rope())
-    rope_table =
-        Add(kPart, work.fp32(), work.sequence_length, model.shape.head_size());
+  for (const v1::ModelShape::Rope& rope : model.ropes)
+    rope_tables.push_back(Add(kPart, work.fp32(), work.sequence_length,
+                              model.shape.head_size() - rope.unrotated()));
   for (Buffer* scalars : {&totals, &step_inputs, &update_state})
     *scalars = Add(kPart, DType::kF64, 1, 16);
   exchange = Add(kPart, DType::kF64, work.workers, 8);

@@ -83,7 +83,7 @@ class MemoryPlan {
 
   Buffer logits;  // For one chunk of the tokens.
   Buffer losses;
-  Buffer rope_table;
+  std::vector<Buffer> rope_tables;  // As the model's `ropes`.
   // Three rows: tokens, targets and positions.
   Buffer batch;
   Buffer trained_rows;  // The three rows of TrainedRows, for the batch.

@@ -247,7 +247,7 @@ StepFlops::StepFlops(const ModelDescription& model, const Workload& work)
     const bool mlp_is_redone =
         block.backward > 0 && work.recompute == Recompute::kMlp;
     if (is_redone) blocks.backward += block.forward;
-    if (mlp_is_redone) blocks.backward += FlopsOf(layers.mlp.in).forward;
+    if (mlp_is_redone) blocks.backward += FlopsOf(layers.mlp.layer.in).forward;
     for (const LinearLayer* layer : layers.linear_layers()) {
       const double matmul =
           work.fp8 ? 2 * static_cast<double>(layer->weight->size()) : 0;
@@ -256,7 +256,7 @@ StepFlops::StepFlops(const ModelDescription& model, const Workload& work)
       in_fp8.backward +=
           matmul *
           (1 + int{layer->weight->storage == Storage::kTrainable} +
-           int{is_redone || (mlp_is_redone && layer == &layers.mlp.in)});
+           int{is_redone || (mlp_is_redone && layer == &layers.mlp.layer.in)});
     }
   }
 }

@@ -8,7 +8,7 @@ declare -A groups=(
     protobuf-compiler protobuf-compiler-grpc libabsl-dev libcli11-dev libcurl4-openssl-dev
     libfmt-dev libgloo-dev libmicrohttpd-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
     libprotobuf-dev libsimde-dev libspdlog-dev libsqlite3-dev libssl-dev
-    libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
+    libpcre2-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
     nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev"
   [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core git strace systemd zsh"
   [bootstrap]="debootstrap iproute2"

@@ -332,7 +332,8 @@ class Attempt {
                                     Verify::kStructure));
     return output_.folder->PublishModel(step_, [&](const std::string& folder) {
       return ExportModel({.start = inputs_.start,
-                          .trained = last.saved(AdamWRule::kMasterName)},
+                          .trained = last.saved(AdamWRule::kMasterName),
+                          .wrapping = inputs_.weights.wrapping},
                          task_.job(), inputs_.export_files, {}, folder);
     });
   }

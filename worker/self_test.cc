@@ -27,7 +27,7 @@ double MatMulNoiseOf(const v1::JobSpec& spec) {
 std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
   const Workload work = WorkloadOf(job.spec());
   std::vector<Scenario> all;
-  if (work.fuses && job.shape().qk_norm())
+  if (work.fuses && job.shape().qk_norm() && !job.shape().qk_norm_spans_heads())
     all.push_back(
         RotatedHeadNorm(work.compute, kFewTokens, job.shape().head_size()));
   if (work.fuses && work.fp8)
@@ -87,9 +87,14 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   }
   if (shape.qk_norm())
     all.push_back(HeadNorm(compute, kFewTokens, shape.head_size()));
+  if (shape.offset_gains())
+    all.push_back(OffsetNorm(compute, kFewTokens, width));
+  if (shape.has_embedding_scale() || shape.norms_after())
+    all.push_back(ScaledAddition(compute, kFewTokens, width));
   for (const bool inverse : {false, true}) {
     if (shape.has_rope())
-      all.push_back(Rotation(compute, kFewTokens, shape.head_size(), inverse));
+      all.push_back(Rotation(compute, kFewTokens, shape.head_size(), inverse,
+                             shape.rope().unrotated()));
   }
   return all;
 }

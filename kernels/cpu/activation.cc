@@ -44,7 +44,7 @@ HWY_INLINE Gate GateOf(Activation kind, Floats x) {
   if (kind == Activation::kGeluErf) return NormalGate(x);
   Floats inner = x;
   Floats inner_slope = Splat(1);
-  if (kind == Activation::kGeluTanh) {
+  if (HasTanhGelu(kind)) {
     // (1 + tanh u) / 2 is sigmoid(2u), for u = sqrt(2/π) · (x + 0.044715 x³).
     constexpr float kLinear = 1.5957691216F;
     constexpr float kCubic = kLinear * 0.044715F;
@@ -63,6 +63,7 @@ HWY_INLINE void WithConstants(Activation kind, DType dtype,
                               const Function& function) {
   WithConstant(dtype, [&](auto type) SIMD_LAMBDA {
     if (kind == Activation::kSwiGlu) return function(Activation::kSwiGlu, type);
+    if (kind == Activation::kGeGlu) return function(Activation::kGeGlu, type);
     if (kind == Activation::kGeluErf)
       return function(Activation::kGeluErf, type);
     function(Activation::kGeluTanh, type);
@@ -81,8 +82,7 @@ void Activate(const ActivationForward& op, Range rows) {
           ForEachVector(op.out.cols, [&](Lanes at) SIMD_LAMBDA {
             const Floats x = in.Load(at);
             const Floats y = hn::Mul(x, GateOf(kind, x).value);
-            out.Store(
-                at, kind == Activation::kSwiGlu ? hn::Mul(y, up.Load(at)) : y);
+            out.Store(at, IsGated(kind) ? hn::Mul(y, up.Load(at)) : y);
           });
         }
       });
@@ -105,7 +105,7 @@ void Differentiate(const ActivationBackward& op, Range rows) {
             const Gate gate = GateOf(kind, x);
             Floats y = hn::Mul(x, gate.value);
             Floats d_x = hn::Mul(d, hn::MulAdd(x, gate.slope, gate.value));
-            if (kind == Activation::kSwiGlu) {
+            if (IsGated(kind)) {
               const Floats factor = up.Load(at);
               d_up.Store(at, hn::Mul(d, y));
               d_x = hn::Mul(d_x, factor);

@@ -33,6 +33,19 @@ void ConvertRows(const Tensor& in, const Tensor& addends, const Tensor& out) {
                               SIMD_LAMBDA { convert(DType::kF32, to_type); });
 }
 
+void ConvertScaledRows(const Convert& op) {
+  const Floats scale = Splat(op.scale);
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    const Row in(op.in, r);
+    const Row addend(op.addend, r);
+    const Row out(op.out, r);
+    ForEachVector(op.in.cols, [&](Lanes at) SIMD_LAMBDA {
+      out.Store(at, hn::MulAdd(in.Load(at), scale,
+                               addend.present() ? addend.Load(at) : Splat(0)));
+    });
+  }
+}
+
 void ScaleRows(const Tensor& values, float factor) {
   for (int64_t r = 0; r < values.rows; ++r) {
     const Row row(values, r);
@@ -61,6 +74,7 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::cpu {
 
 HWY_EXPORT(ConvertRows);
+HWY_EXPORT(ConvertScaledRows);
 HWY_EXPORT(ScaleRows);
 HWY_EXPORT(AddRowsTo);
 
@@ -104,9 +118,11 @@ void Run(const Zero& op, Context& context) {
 
 void Run(const Convert& op, Context& context) {
   ForEachPart(op.out, context, [&](const auto& part) {
-    ConvertOnThisThread(part(op.in),
-                        op.addend.present() ? part(op.addend) : Tensor{},
-                        part(op.out));
+    const Convert own{part(op.in), part(op.out),
+                      op.addend.present() ? part(op.addend) : Tensor(),
+                      op.scale};
+    if (op.scale == 1) return ConvertOnThisThread(own.in, own.addend, own.out);
+    HWY_DYNAMIC_DISPATCH(ConvertScaledRows)(own);
   });
 }
 

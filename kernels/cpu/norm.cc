@@ -39,12 +39,13 @@ void NormalizeGroup(const NormForward& op, int64_t row, int64_t group) {
       1 / std::sqrt(SumOf(squares) / count + static_cast<float>(op.epsilon));
 
   const Row weight(op.weight, 0);
+  const Floats offset = Splat(op.weight_offset);
   const Row bias(op.bias, 0);
   const Row out(op.out, row, group * width);
   ForEachVector(width, [&](Lanes at) SIMD_LAMBDA {
     const Floats normal =
         hn::Mul(hn::Sub(x.Load(at), Splat(mean)), Splat(scale));
-    out.Store(at, hn::MulAdd(normal, weight.Load(at),
+    out.Store(at, hn::MulAdd(normal, hn::Add(weight.Load(at), offset),
                              bias.present() ? bias.Load(at) : Splat(0)));
   });
   op.stats.As<float>(row)[2 * group] = mean;
@@ -61,6 +62,7 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
   const Row x(op.x, row, group * width);
   const Row d_out(op.d_out, row, group * width);
   const Row weight(op.weight, 0);
+  const Floats offset = Splat(op.weight_offset);
   const Row d_weight(partial);
   const Row d_bias(partial + width);
   const bool has_weight = op.d_weight.present();
@@ -70,7 +72,7 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
   ForEachVector(width, [&](Lanes at) SIMD_LAMBDA {
     const Floats normal = hn::Mul(hn::Sub(x.Load(at), mean), scale);
     const Floats d = d_out.Load(at);
-    const Floats d_normal = hn::Mul(d, weight.Load(at));
+    const Floats d_normal = hn::Mul(d, hn::Add(weight.Load(at), offset));
     total = hn::Add(total, d_normal);
     dot = hn::MulAdd(d_normal, normal, dot);
     if (has_weight) d_weight.Add(at, hn::Mul(d, normal));
@@ -85,7 +87,8 @@ void BackwardGroup(const NormBackward& op, int64_t row, int64_t group,
   const Row d_x(op.d_x, row, group * width);
   ForEachVector(width, [&](Lanes at) SIMD_LAMBDA {
     const Floats normal = hn::Mul(hn::Sub(x.Load(at), mean), scale);
-    const Floats d_normal = hn::MulSub(d_out.Load(at), weight.Load(at), shift);
+    const Floats d_normal =
+        hn::MulSub(d_out.Load(at), hn::Add(weight.Load(at), offset), shift);
     Floats d = hn::Mul(hn::NegMulAdd(normal, projection, d_normal), scale);
     if (d_residual.present()) {
       d = hn::Add(d, d_residual.Load(at));

@@ -16,7 +16,7 @@ void Rotate(const Rope& op, Range rows) {
     auto* angles = op.table.As<float>(op.positions.As<int32_t>()[r]);
     const Row cosines(angles);
     const Row sines(angles + half);
-    for (int64_t head = 0; head < op.x.cols; head += 2 * half) {
+    for (int64_t head = 0; head < op.x.cols; head += op.head_size()) {
       const Row low(op.x, r, head);
       const Row high(op.x, r, head + half);
       ForEachVector(half, [&](Lanes at) SIMD_LAMBDA {

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     ActivationForwardKernel(const ActivationArgs<T> a) {
   const auto [row, col, inside] = a.cells.template Own<V>();
   if (!inside) return;
-  constexpr bool kGated = kKind == Activation::kSwiGlu;
+  constexpr bool kGated = IsGated(kKind);
   Floats<V> x = a.in.template Read<V>(row, col);
   const Floats<V> up =
       kGated ? a.in.template Read<V>(row, a.cells.vectors_per_row * V + col)
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     ActivationBackwardKernel(const ActivationArgs<T> a) {
   const auto [row, col, inside] = a.cells.template Own<V>();
   if (!inside) return;
-  constexpr bool kGated = kKind == Activation::kSwiGlu;
+  constexpr bool kGated = IsGated(kKind);
   const int64_t up_col = a.cells.vectors_per_row * V + col;
   const Floats<V> x = a.in.template Read<V>(row, col);
   const Floats<V> up = kGated ? a.in.template Read<V>(row, up_col) : x;
@@ -69,6 +69,8 @@ cudaError_t LaunchActivation(Activation kind, const Tensor& in,
         auto kernel = ActivationKernel<T, V, Activation::kSwiGlu>(backward);
         if (kind == Activation::kGeluTanh)
           kernel = ActivationKernel<T, V, Activation::kGeluTanh>(backward);
+        if (kind == Activation::kGeGlu)
+          kernel = ActivationKernel<T, V, Activation::kGeGlu>(backward);
         if (kind == Activation::kGeluErf)
           kernel = ActivationKernel<T, V, Activation::kGeluErf>(backward);
         const Cells cells{in.rows, (backward ? d_out : out).cols / V};

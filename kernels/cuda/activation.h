@@ -10,7 +10,7 @@ struct ValueAndSlope {
   float slope;
 };
 
-// For SwiGLU, the function that is applied to the gate.
+// For a gated one, the function that is applied to the gate.
 template <Activation kKind>
 __device__ __forceinline__ ValueAndSlope Activate(float x) {
   if constexpr (kKind == Activation::kGeluErf) {
@@ -20,7 +20,7 @@ __device__ __forceinline__ ValueAndSlope Activate(float x) {
     return {x * cdf, cdf + x * kPeakDensity * Exp2(-0.5F * kLog2E * x * x)};
   } else {
     // Both are x·sigmoid(u), since (1 + tanh(u/2)) / 2 = sigmoid(u).
-    constexpr bool kGelu = kKind == Activation::kGeluTanh;
+    constexpr bool kGelu = kKind != Activation::kSwiGlu;
     constexpr float kLinear = 1.5957691216057308F;
     constexpr float kCubic = kLinear * 0.044715F;
     const float u = kGelu ? x * (kLinear + kCubic * x * x) : x;

@@ -9,6 +9,7 @@ struct ConvertArgs {
   Matrix<From> in;
   Matrix<To> out;
   Matrix<To> addend;
+  float scale;
 };
 
 template <typename From, typename To, int V>
@@ -16,7 +17,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     ConvertKernel(const ConvertArgs<From, To> a) {
   const auto [row, col, inside] = a.cells.template Own<V>();
   if (!inside) return;
-  const Floats<V> values = a.in.template Read<V>(row, col);
+  Floats<V> values = a.in.template Read<V>(row, col);
+#pragma unroll
+  for (int i = 0; i < V; ++i) values[i] *= a.scale;
   a.out.Write(row, col,
               a.addend.present() ? values + a.addend.template Read<V>(row, col)
                                  : values);
@@ -140,7 +143,7 @@ cudaError_t Run(const Convert& op, const Queue& queue) {
           const Cells cells{op.out.rows, op.out.cols / V};
           return Launch(queue, ConvertKernel<From, To, V>, GridOver(cells),
                         {cells, Matrix<From>::Of(op.in), Matrix<To>::Of(op.out),
-                         Matrix<To>::Of(op.addend)});
+                         Matrix<To>::Of(op.addend), op.scale});
         });
   });
 }

@@ -94,6 +94,7 @@ struct NormForwardArgs {
   Matrix<T> addend, weight, bias, out;
   Matrix<float> sum, stats;
   HeadRotation rotation;
+  float weight_offset;
 };
 
 template <typename T, typename X, bool kRotates, int V>
@@ -135,13 +136,15 @@ __global__ void __launch_bounds__(kMaxTeam)
   ForOwnVectors<V>(group.width, [&](int i, int col) {
     const Floats<V> weight = a.weight.template Read<V>(0, col);
     Floats<V> out = a.bias.template ReadOrZero<V>(0, col);
-    for (int j = 0; j < V; ++j) out[j] += x[i][j] * scale * weight[j];
+    for (int j = 0; j < V; ++j)
+      out[j] += x[i][j] * scale * (weight[j] + a.weight_offset);
     if constexpr (kRotates) {
       const int other = HeadRotation::Partner(col, group.width);
       const Floats<V> other_weight = a.weight.template Read<V>(0, other);
       Floats<V> partner = a.x.template Read<V>(group.row, first + other);
       for (int j = 0; j < V; ++j)
-        partner[j] = (partner[j] - mean) * scale * other_weight[j];
+        partner[j] =
+            (partner[j] - mean) * scale * (other_weight[j] + a.weight_offset);
       out = a.rotation.Turn(out, partner, group.row, col, group.width, 1);
     }
     a.out.Write(group.row, first + col, out);
@@ -164,6 +167,7 @@ struct NormBackwardArgs {
   // A row for each team, which SumPartsKernel then adds up.
   Matrix<float> d_weight_parts, d_bias_parts;
   HeadRotation rotation;
+  float weight_offset;
 };
 
 // The grid is small enough to be resident at once. Each team takes many groups,
@@ -213,7 +217,7 @@ __global__ void __launch_bounds__(kMaxTeam)
         normal[i][j] = (normal[i][j] - mean) * scale;
         d_weight[i][j] += d_normal[i][j] * normal[i][j];
         if constexpr (!kRotates) d_bias[i][j] += d_normal[i][j];
-        d_normal[i][j] *= weight[j];
+        d_normal[i][j] *= weight[j] + a.weight_offset;
         sums[0] += d_normal[i][j];
         sums[1] += d_normal[i][j] * normal[i][j];
       }
@@ -273,19 +277,19 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize)
 template <typename T, typename X, bool kRotates, int V>
 cudaError_t Normalize(const NormForward& op, const Queue& queue) {
   const Groups groups = Groups::Of(op.x, op.weight);
-  return Launch(
-      queue, NormForwardKernel<T, X, kRotates, V>, TeamsFor(groups),
-      {groups,
-       op.kind == NormKind::kLayerNorm,
-       static_cast<float>(op.epsilon),
-       Matrix<X>::Of(op.x),
-       Matrix<T>::Of(op.addend),
-       Matrix<T>::Of(op.weight),
-       Matrix<T>::Of(op.bias),
-       Matrix<T>::Of(op.out),
-       Matrix<float>::Of(op.sum),
-       Matrix<float>::Of(op.stats),
-       {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)}});
+  return Launch(queue, NormForwardKernel<T, X, kRotates, V>, TeamsFor(groups),
+                {groups,
+                 op.kind == NormKind::kLayerNorm,
+                 static_cast<float>(op.epsilon),
+                 Matrix<X>::Of(op.x),
+                 Matrix<T>::Of(op.addend),
+                 Matrix<T>::Of(op.weight),
+                 Matrix<T>::Of(op.bias),
+                 Matrix<T>::Of(op.out),
+                 Matrix<float>::Of(op.sum),
+                 Matrix<float>::Of(op.stats),
+                 {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)},
+                 op.weight_offset});
 }
 
 template <typename T, typename X, bool kRotates, int V>
@@ -321,7 +325,8 @@ cudaError_t Normalize(const NormBackward& op, const Queue& queue) {
               Matrix<X>::Of(op.accumulate ? op.d_x : op.d_residual),
               sums.parts[0],
               sums.parts[1],
-              {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)}});
+              {op.positions.As<int32_t>(), Matrix<float>::Of(op.rope_table)},
+              op.weight_offset});
   if (error != cudaSuccess || !has_parts) return error;
   return Launch(queue, SumPartsKernel,
                 {.blocks = CeilDiv(groups.width, kWarpSize),

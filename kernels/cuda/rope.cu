@@ -10,6 +10,7 @@ struct RopeArgs {
   const int32_t* positions;
   Matrix<float> table;
   int half;
+  int head_size;
   float direction;
 };
 
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto [row, pair, inside] = a.cells.template Own<V>();
   if (!inside) return;
   const int within = static_cast<int>(pair) % a.half;
-  const int64_t col = 2 * pair - within;
+  const int col = static_cast<int>(pair) / a.half * a.head_size + within;
   const Floats<V> low = a.x.template Read<V>(row, col);
   const Floats<V> high = a.x.template Read<V>(row, col + a.half);
   const int32_t position = Load(a.positions + row);
@@ -43,13 +44,15 @@ __global__ void __launch_bounds__(kBlockThreads)
 cudaError_t Run(const Rope& op, const Queue& queue) {
   const int64_t half = op.table.cols / 2;
   return WithVectors<kMostlyCompute>(
-      op.x.dtype, {op.x, op.table.Cols({0, half})},
+      op.x.dtype,
+      {op.x, op.x.Cols({0, op.head_size()}), op.table.Cols({0, half})},
       [&]<typename T, int V>(Instance<T, V>) {
-        const Cells cells{op.x.rows, op.x.cols / 2 / V};
-        return Launch(queue, RopeKernel<T, V>, GridOver(cells),
-                      {cells, Matrix<T>::Of(op.x), op.positions.As<int32_t>(),
-                       Matrix<float>::Of(op.table), static_cast<int>(half),
-                       op.inverse ? -1.0F : 1.0F});
+        const Cells cells{op.x.rows, op.x.cols / op.head_size() * half / V};
+        return Launch(
+            queue, RopeKernel<T, V>, GridOver(cells),
+            {cells, Matrix<T>::Of(op.x), op.positions.As<int32_t>(),
+             Matrix<float>::Of(op.table), static_cast<int>(half),
+             static_cast<int>(op.head_size()), op.inverse ? -1.0F : 1.0F});
       });
 }
 

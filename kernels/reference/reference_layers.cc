@@ -54,8 +54,8 @@ void Run(const Zero& op) {
 void Run(const Convert& op) {
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
     Set(op.out, r, c,
-        op.addend.present() ? Get(op.in, r, c) + Get(op.addend, r, c)
-                            : Get(op.in, r, c));
+        op.addend.present() ? op.scale * Get(op.in, r, c) + Get(op.addend, r, c)
+                            : op.scale * Get(op.in, r, c));
   });
 }
 
@@ -178,7 +178,7 @@ void Run(const NormForward& op) {
     const double scale = 1 / std::sqrt(variance + op.epsilon);
     for (int64_t j = 0; j < width; ++j) {
       Set(op.out, row, first + j,
-          (x[j] - mean) * scale * Get(op.weight, 0, j) +
+          (x[j] - mean) * scale * (Get(op.weight, 0, j) + op.weight_offset) +
               GetOrZero(op.bias, 0, j));
     }
     Set(op.stats, row, stat, mean);
@@ -200,7 +200,7 @@ void Run(const NormBackward& op) {
       const double d_out = Get(op.d_out, row, first + j);
       normal[j] =
           (Get(op.x, row, first + j) - Get(op.stats, row, stat)) * scale;
-      d_normal[j] = d_out * Get(op.weight, 0, j);
+      d_normal[j] = d_out * (Get(op.weight, 0, j) + op.weight_offset);
       if (op.kind == NormKind::kLayerNorm) mean += d_normal[j] / count;
       projection += d_normal[j] * normal[j] / count;
       Add(op.d_weight, 0, j, d_out * normal[j]);
@@ -217,7 +217,7 @@ void Run(const NormBackward& op) {
 }
 
 void Run(const ActivationForward& op) {
-  const bool gated = op.kind == Activation::kSwiGlu;
+  const bool gated = IsGated(op.kind);
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
     const double up = gated ? Get(op.in, r, op.out.cols + c) : 1;
     Set(op.out, r, c, Activate(op.kind, Get(op.in, r, c)).value * up);
@@ -225,7 +225,7 @@ void Run(const ActivationForward& op) {
 }
 
 void Run(const ActivationBackward& op) {
-  const bool gated = op.kind == Activation::kSwiGlu;
+  const bool gated = IsGated(op.kind);
   ForEachElement(op.d_out, [&](int64_t r, int64_t c) {
     const double up = gated ? Get(op.in, r, op.d_out.cols + c) : 1;
     const auto [value, slope] = Activate(op.kind, Get(op.in, r, c));
@@ -238,7 +238,7 @@ void Run(const ActivationBackward& op) {
 void Run(const Rope& op) {
   const int64_t half = op.table.cols / 2;
   ForEachGroup(
-      op.x, 2 * half, [&](int64_t row, int64_t first, int64_t /*stat*/) {
+      op.x, op.head_size(), [&](int64_t row, int64_t first, int64_t /*stat*/) {
         const int64_t position = Index(op.positions, row);
         for (int64_t j = 0; j < half; ++j) {
           const double cos = Get(op.table, position, j);

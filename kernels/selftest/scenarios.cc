@@ -173,7 +173,8 @@ Scenario RotatedHeadNorm(DType compute, int64_t tokens, int64_t head_size) {
                          .out = bench.Output(compute, tokens, cols),
                          .stats = bench.Output(kFp32, tokens, 6),
                          .positions = RandomIndexes(bench, tokens, 0, 8),
-                         .rope_table = bench.Normal(kFp32, 9, head_size)};
+                         .rope_table = bench.Normal(kFp32, 9, head_size),
+                         .weight_offset = 1};
     const Tensor gradient = bench.Normal(compute, tokens, cols);
     bench.Run(op);
     bench.Run(NormBackward{.x = op.x,
@@ -183,7 +184,8 @@ Scenario RotatedHeadNorm(DType compute, int64_t tokens, int64_t head_size) {
                            .d_x = gradient,
                            .d_weight = bench.Normal(kFp32, 1, head_size),
                            .positions = op.positions,
-                           .rope_table = op.rope_table});
+                           .rope_table = op.rope_table,
+                           .weight_offset = 1});
   };
 }
 
@@ -316,8 +318,7 @@ Scenario Nonlinearity(DType compute, Activation kind, int64_t tokens,
                       int64_t width, double deviation) {
   return [=](Workbench& bench) {
     const Tensor in = bench.Normal(
-        compute, tokens, kind == Activation::kSwiGlu ? 2 * width : width,
-        deviation);
+        compute, tokens, IsGated(kind) ? 2 * width : width, deviation);
     bench.Run(
         ActivationForward{kind, in, bench.Output(compute, tokens, width)});
     const Tensor d_out = bench.Normal(compute, tokens, width);
@@ -326,12 +327,44 @@ Scenario Nonlinearity(DType compute, Activation kind, int64_t tokens,
   };
 }
 
+Scenario ScaledAddition(DType compute, int64_t rows, int64_t cols) {
+  return [=](Workbench& bench) {
+    const Tensor branch = bench.Normal(compute, rows, cols);
+    for (const DType stream : {kFp32, compute}) {
+      const Tensor sum = bench.Normal(stream, rows, cols);
+      bench.Run(
+          Convert{.in = branch, .out = sum, .addend = sum, .scale = 0.22F});
+    }
+    bench.Run(Convert{.in = branch, .out = branch, .scale = 12});
+  };
+}
+
+Scenario OffsetNorm(DType compute, int64_t tokens, int64_t width) {
+  return [=](Workbench& bench) {
+    const NormForward op{.epsilon = 1e-6,
+                         .x = bench.Normal(compute, tokens, width),
+                         .weight = bench.Normal(compute, 1, width),
+                         .out = bench.Output(compute, tokens, width),
+                         .stats = bench.Output(kFp32, tokens, 2),
+                         .weight_offset = 1};
+    bench.Run(op);
+    bench.Run(NormBackward{.x = op.x,
+                           .weight = op.weight,
+                           .stats = op.stats,
+                           .d_out = bench.Normal(compute, tokens, width),
+                           .d_x = bench.Output(compute, tokens, width),
+                           .d_weight = bench.Normal(kFp32, 1, width),
+                           .weight_offset = 1});
+  };
+}
+
 Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
-                  bool inverse) {
+                  bool inverse, int64_t unrotated) {
   return [=](Workbench& bench) {
     bench.Run(Rope{bench.Normal(compute, tokens, 3 * head_size),
                    RandomIndexes(bench, tokens, 0, 8),
-                   bench.Normal(kFp32, 9, head_size), inverse});
+                   bench.Normal(kFp32, 9, head_size - unrotated), inverse,
+                   unrotated});
   };
 }
 

@@ -64,8 +64,13 @@ Scenario HeadNorm(DType compute, int64_t tokens, int64_t head_size);
 Scenario Nonlinearity(DType compute, Activation kind, int64_t tokens,
                       int64_t width, double deviation);
 
+Scenario ScaledAddition(DType compute, int64_t rows, int64_t cols);
+
+// An RMS norm whose gain is 1 + its weight.
+Scenario OffsetNorm(DType compute, int64_t tokens, int64_t width);
+
 Scenario Rotation(DType compute, int64_t tokens, int64_t head_size,
-                  bool inverse);
+                  bool inverse, int64_t unrotated = 0);
 
 struct AttentionCase {
   int64_t sequences, length, heads, key_heads, head_size, window;

@@ -96,6 +96,14 @@ Scenarios ResidualStreamInTheComputeType(DType compute) {
           Misaligned(NarrowResidual(compute, NormKind::kLayerNorm, 5, 16))};
 }
 
+Scenarios ScalesOffsetsAndPartialRope(DType compute) {
+  return {
+      ScaledAddition(compute, 5, 72),       ScaledAddition(compute, 3, 19),
+      OffsetNorm(compute, 37, 72),          OffsetNorm(compute, 3, 517),
+      Rotation(compute, 9, 128, false, 32), Rotation(compute, 9, 20, true, 4),
+      Rotation(compute, 5, 7, false, 3)};
+}
+
 Scenarios GatheredRows(DType compute) {
   return {RowGather(compute, 1, 1), RowGather(compute, 33, 264),
           Misaligned(RowGather(compute, 9, 16))};
@@ -165,8 +173,8 @@ Scenarios NormsOfEachHeadWithGradientInPlace(DType compute) {
 
 Scenarios ActivationsFromTinyToSaturated(DType compute) {
   Scenarios all;
-  for (const Activation kind :
-       {Activation::kGeluTanh, Activation::kGeluErf, Activation::kSwiGlu}) {
+  for (const Activation kind : {Activation::kGeluTanh, Activation::kGeluErf,
+                                Activation::kSwiGlu, Activation::kGeGlu}) {
     for (const double deviation : {0.01, 2.0, 50.0})
       all.push_back(Nonlinearity(compute, kind, 140, 251, deviation));
     all.push_back(Nonlinearity(compute, kind, 11, 264, 2));
@@ -303,6 +311,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(RowSums),
           CASE(EpiloguesOfMatMuls),
           CASE(ResidualStreamInTheComputeType),
+          CASE(ScalesOffsetsAndPartialRope),
           CASE(GatheredRows),
           CASE(HeadNormsWithRope),
           CASE(Fp8RoundsEveryValueAndMovesItsScales),

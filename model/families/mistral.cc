@@ -17,7 +17,9 @@ Family MistralFamily() {
   return {.model_type = "mistral",
           .architecture = "MistralForCausalLM",
           .read_config = ReadMistral,
-          .modules = LlamaModules()};
+          .modules = LlamaModules(),
+          .wrapper_type = "mistral3",
+          .wrapper_architecture = "Mistral3ForConditionalGeneration"};
 }
 
 }  // namespace lockstep

@@ -12,21 +12,8 @@ void ReadQwenWindows(const ConfigKeys& keys, v1::ModelShape& shape) {
   const int window =
       keys.Flag("use_sliding_window", false) ? ReadWindow(keys) : 0;
   const int first_layer = keys.Integer("max_window_layers", 28, 0);
-  const Json& types = keys["layer_types"];
-  const bool listed = !types.is_null();
-  if (listed && (!types.is_array() || std::ssize(types) != shape.layers())) {
-    return keys.Refuse("layer_types", "it must have one entry for each layer");
-  }
-  for (int layer = 0; layer < shape.layers(); ++layer) {
-    const bool sliding =
-        listed ? types[layer] == "sliding_attention" : layer >= first_layer;
-    if (listed && !sliding && types[layer] != "full_attention") {
-      keys.Refuse(
-          "layer_types",
-          "Lockstep supports only full_attention and sliding_attention");
-    }
-    shape.set_windows(layer, sliding ? window : 0);
-  }
+  ReadLayerTypes(
+      keys, window, [&](int layer) { return layer >= first_layer; }, shape);
 }
 
 void ReadQwen2(const ConfigKeys& keys, ModelConfig& config) {

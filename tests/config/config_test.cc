@@ -185,8 +185,24 @@ TEST(HfConfig, BothSpellingsOfRopeAgreeAndAreBothExported) {
 
 TEST(HfConfig, RefusesByNameWhatItWouldComputeDifferently) {
   EXPECT_TRUE(FailsWith(
-      Config("qwen2", R"("rope_scaling": {"type": "yarn", "factor": 4})"),
-      {"config.json", "yarn"}));
+      Config("qwen2", R"("rope_scaling": {"type": "dynamic", "factor": 4})"),
+      {"config.json", "dynamic"}));
+  EXPECT_TRUE(FailsWith(Config("qwen3_moe", R"("num_experts": 128)"),
+                        {"qwen3_moe", "mixtures of experts"}));
+  EXPECT_TRUE(FailsWith(
+      Config("qwen3_5", R"("text_config": {"linear_num_value_heads": 32})"),
+      {"qwen3_5", "linear attention"}));
+  EXPECT_TRUE(
+      FailsWith(Config("gemma3_text", R"("final_logit_softcapping": 30.0)"),
+                {"final_logit_softcapping"}));
+  EXPECT_TRUE(FailsWith(
+      Config("mistral3", R"("text_config": {"model_type": "ministral3"})"),
+      {"ministral3"}));
+  EXPECT_TRUE(FailsWith(
+      Config(
+          "phi3",
+          R"("rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]})"),
+      {"short_factor", "48 numbers"}));
   EXPECT_TRUE(FailsWith(Config("llama", R"("partial_rotary_factor": 0.5)"),
                         {"partial_rotary_factor"}));
   EXPECT_TRUE(FailsWith(Config("llama", R"("hidden_act": "relu")"),

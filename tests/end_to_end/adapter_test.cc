@@ -60,7 +60,8 @@ class AdaptedFamily : public AdapterJob,
 
 INSTANTIATE_TEST_SUITE_P(Each, AdaptedFamily,
                          testing::Values("gpt2", "llama", "mistral", "qwen2",
-                                         "qwen3"),
+                                         "qwen3", "gemma3", "granite", "olmo2",
+                                         "phi3"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(AdaptedFamily, FollowsPeftAndExportsWhatItLearned) {

@@ -4,6 +4,7 @@
 
 #include "kernels/reference/reference_device.h"
 #include "model/hf_config.h"
+#include "model/safetensors.h"
 #include "tests/end_to_end/command.h"
 #include "worker/storage/hugging_face/loaded_model.h"
 
@@ -32,7 +33,9 @@ class Family : public JobTest, public testing::WithParamInterface<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(Each, Family,
                          testing::Values("gpt2", "llama", "mistral", "qwen2",
-                                         "qwen3"),
+                                         "qwen3", "gemma3", "gemma3_text",
+                                         "granite", "mistral3", "olmo2",
+                                         "olmo3", "phi3", "smollm3"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
@@ -68,6 +71,27 @@ TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
   EXPECT_THAT(
       ValueOf(exported->Predict(Want()["prompt"])),
       Pointwise(DoubleNear(1e-3), Expected(GetParam(), "trained_logits")));
+}
+
+using WrappedModel = JobTest;
+
+TEST_F(WrappedModel, KeepsItsNamesAndEveryByteOfItsVisionTower) {
+  ASSERT_TRUE(Succeeded(Run({"model.path=" + Golden("gemma3"),
+                             "training={steps: 2, precision: fp32}"})));
+  const Json files = ValueOf(ReadJsonObject(
+      folder_.Path("out/model/model.safetensors.index.json")))["weight_map"];
+  const SafetensorsFile before =
+      ValueOf(SafetensorsFile::Open(Golden("gemma3/model.safetensors")));
+  EXPECT_EQ(files.size(), before.tensors.size());
+  for (const auto& [name, tensor] : before.tensors) {
+    const SafetensorsFile after = ValueOf(SafetensorsFile::Open(
+        folder_.Path("out/model/" + files.at(name).get<std::string>())));
+    EXPECT_EQ(after.tensors.at(name).shape, tensor.shape);
+    EXPECT_EQ(ValueOf(after.file.Read(after.tensors.at(name).bytes)) ==
+                  ValueOf(before.file.Read(tensor.bytes)),
+              name.find("language_model") == std::string::npos)
+        << name;
+  }
 }
 
 TEST_P(Family, FollowsPyTorchInHalfPrecision) {

@@ -98,7 +98,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tokens = reference.write_tokens(folder / "tokens.bin")
-        for family in reference.FAMILIES:
+        for family in peft_reference.ADAPTERS:
             reference.write_model(family, folder / family)
             compare(family, folder, tokens, verdicts)
             compare_added_tokens(family, folder, tokens, verdicts)

@@ -18,6 +18,10 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "mistral": {"r": 8, "lora_alpha": 4, "target_modules": ["q_proj", "v_proj"]},
     "qwen2": {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "use_rslora": True},
     "qwen3": {"r": 2, "lora_alpha": 8, "target_modules": r".*\.1\..*(k|up|down)_proj"},
+    "gemma3": {"r": 2, "lora_alpha": 4, "target_modules": r".*language_model.*_proj"},
+    "granite": {"r": 2, "lora_alpha": 4, "target_modules": ["o_proj", "down_proj"]},
+    "olmo2": {"r": 3, "lora_alpha": 4, "target_modules": "all-linear"},
+    "phi3": {"r": 2, "lora_alpha": 4, "target_modules": "all-linear"},
 }
 
 # Some of a fused matrix and of its bias, a norm, and all below the last block.
@@ -46,7 +50,7 @@ def write_adapter(family: str, model_folder: Path, folder: Path) -> None:
 def round_to_nf4(model: Any) -> None:
     """Replaces each matrix of the blocks by what bitsandbytes' codes stand for."""
     for name, module in model.named_modules():
-        if name == "lm_head" or not isinstance(module, torch.nn.Linear | Conv1D):
+        if name == "lm_head" or "vision" in name or not isinstance(module, torch.nn.Linear | Conv1D):
             continue
         weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
         codes, state = bitsandbytes.quantize_4bit(weight.contiguous(), quant_type="nf4")

@@ -1,5 +1,6 @@
 """Tiny models of each family, and the plain PyTorch loop that Lockstep must follow."""
 
+import copy
 import math
 import random
 import struct
@@ -24,6 +25,32 @@ _LLAMA_LIKE = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
+}
+
+_GEMMA = _LLAMA_LIKE | {
+    "head_dim": 12,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 4.0,
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 4,
+    "patch_size": 2,
 }
 
 # Between them they use every option that the model has.
@@ -54,6 +81,57 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
     },
     "qwen3": _LLAMA_LIKE | {"head_dim": 12, "tie_word_embeddings": True},
+    "gemma3": {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 1},
+    "gemma3_text": _GEMMA | {"num_key_value_heads": 1, "tie_word_embeddings": False},
+    "granite": _LLAMA_LIKE
+    | {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.15,
+        "logits_scaling": 1.7,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "mistral3": {
+        "text_config": _LLAMA_LIKE
+        | {
+            "head_dim": 10,
+            "sliding_window": None,
+            "rope_parameters": _YARN | {"truncate": False, "mscale": 0.7, "mscale_all_dim": 1.3},
+        },
+        "vision_config": _VISION | {"head_dim": 4},
+        "tie_word_embeddings": False,
+    },
+    "olmo2": _LLAMA_LIKE | {"attention_bias": True},
+    "olmo3": _LLAMA_LIKE
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 7,
+        "rope_parameters": {
+            "full_attention": _YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    "phi3": _LLAMA_LIKE
+    | {
+        "pad_token_id": 5,
+        "sliding_window": 11,
+        "original_max_position_embeddings": 12,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 200.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.3],
+            "long_factor": [1.2, 2.5, 7.0],
+        },
+    },
+    "smollm3": _LLAMA_LIKE
+    | {
+        "pad_token_id": None,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+    },
 }
 
 
@@ -64,13 +142,19 @@ class Curve:
     learning_rates: list[float] = field(default_factory=list)
 
 
+def auto_class(config: Any) -> Any:
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def write_model(family: str, folder: Path) -> None:
     """Every parameter is perturbed, so that no norm is 1 and no bias is 0."""
     torch.manual_seed(len(family))
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=VOCAB_SIZE, bos_token_id=0, eos_token_id=0, **FAMILIES[family]
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    keys = copy.deepcopy(FAMILIES[family])
+    keys.get("text_config", keys).update(vocab_size=VOCAB_SIZE, bos_token_id=0, eos_token_id=0)
+    config = transformers.AutoConfig.for_model(family, **keys)
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
@@ -79,7 +163,7 @@ def write_model(family: str, folder: Path) -> None:
 
 
 def load_model(folder: Path | str) -> Any:
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    model, info = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     problems = {kind: keys for kind, keys in info.items() if keys}

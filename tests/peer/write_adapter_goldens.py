@@ -20,7 +20,7 @@ def outcome(model: Any, tokens: torch.Tensor) -> dict[str, object]:
 
 def main() -> None:
     tokens = reference.write_tokens(GOLDEN / "tokens.bin")
-    for family in reference.FAMILIES:
+    for family in peft_reference.ADAPTERS:
         folder = GOLDEN / family
         peft_reference.write_adapter(family, folder, folder / "adapter")
         expected = {

@@ -23,12 +23,15 @@ class CudaBackend final : public Backend {
   absl::Status Prepare(const v1::ResolvedJob& job,
                        Preparation& preparation) override {
     const v1::ModelShape& shape = job.shape();
-    if (shape.width() > cuda::kMaxNormWidth ||
+    const int widest_norm = std::max(
+        shape.width(),
+        shape.qk_norm_spans_heads() ? shape.heads() * shape.head_size() : 0);
+    if (widest_norm > cuda::kMaxNormWidth ||
         shape.head_size() > cuda::kMaxHeadSize) {
       return FailedPrecondition(
           "The model is {} wide with heads of {}, but on a GPU the limits are "
           "{} and {}. Use another model, or `device: cpu`.",
-          shape.width(), shape.head_size(), cuda::kMaxNormWidth,
+          widest_norm, shape.head_size(), cuda::kMaxNormWidth,
           cuda::kMaxHeadSize);
     }
     if (WorkloadOf(job.spec()).fp8 && !HasFp8())

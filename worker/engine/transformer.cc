@@ -3,87 +3,68 @@
 #include "worker/engine/layers/attention.h"
 #include "worker/engine/layers/embedding.h"
 #include "worker/engine/layers/mlp.h"
-#include "worker/engine/layers/norm.h"
+#include "worker/engine/layers/residual.h"
 #include "worker/engine/layers/rope_table.h"
 
 namespace lockstep {
 namespace {
 
-// Runs a layer whose result joins the residual stream in `from`, giving `to`.
-// Returns the next norm's input. A stream in the compute type is the addend of
-// the layer's last matmul, and one in FP32 is left for that norm to add to.
 template <typename Layer>
-NormForward AddBranch(const Layer& layer, Pass& pass, BufferId from,
-                      BufferId to) {
-  if (pass.work().narrow_residual) {
-    Forward(layer, pass, pass[to], pass[from]);
-    return {.x = pass[to]};
-  }
-  const Tensor branch = pass[pass.model().branch];
-  Forward(layer, pass, branch, /*addend=*/{});
-  return {.x = pass[from], .addend = branch, .sum = pass[to]};
+void ReadInput(const Branch<Layer>& branch, Pass& pass,
+               const Residual& residual) {
+  ReadResidual(branch.norm_before, pass, residual, pass[branch.layer.input]);
 }
 
-void Normalize(const NormLayer& layer, Pass& pass, NormForward input,
-               BufferId out) {
-  input.out = pass[out];
-  Forward(layer, pass, input);
+// The stream goes on in `to`.
+template <typename Layer>
+Residual ForwardBranch(const Branch<Layer>& branch, Pass& pass,
+                       const Residual& residual, BufferId to) {
+  const BranchEnd end = BranchEnd::Of(branch);
+  const LayerOutput output = OutputFor(end, pass, to);
+  ReadInput(branch, pass, residual);
+  Forward(branch.layer, pass, output.out, output.addend);
+  return FinishBranch(end, pass, to);
 }
 
-// As far as the MLP's input.
-void ForwardAttentionHalf(const TransformerBlock& block, Pass& pass,
-                          const NormForward& input) {
-  Normalize(block.attention_norm, pass, input, block.attention.input);
-  Normalize(block.mlp_norm, pass,
-            AddBranch(block.attention, pass, block.input, block.middle),
-            block.mlp.input);
+template <typename Layer>
+void BackwardBranch(const Branch<Layer>& branch, Pass& pass) {
+  Backward(branch.layer, pass,
+           BackwardFinishBranch(BranchEnd::Of(branch), pass),
+           pass[pass.model().d_normed]);
+  BackwardReadResidual(branch.norm_before, pass, pass[branch.stream]);
 }
 
 void RecomputeBlock(const TransformerBlock& block, Pass& pass) {
-  const NormForward input{.x = pass[block.input]};
+  const Residual input{pass[block.attention.stream]};
+  Residual middle{pass[block.mlp.stream]};
   if (pass.work().recompute == Recompute::kBlocks) {
-    ForwardAttentionHalf(block, pass, input);
+    middle = ForwardBranch(block.attention, pass, input, block.mlp.stream);
   } else {
-    Normalize(block.attention_norm, pass, input, block.attention.input);
-    RemakeInputs(block.attention, pass);
-    Normalize(block.mlp_norm, pass, {.x = pass[block.middle]}, block.mlp.input);
+    ReadInput(block.attention, pass, input);
+    RemakeInputs(block.attention.layer, pass);
   }
-  Remake(block.mlp, pass);
+  ReadInput(block.mlp, pass, middle);
+  Remake(block.mlp.layer, pass);
 }
 
-// Adds the gradient through the norm to the stream's, and leaves that in
-// d_branch.
-void BackwardResidualNorm(const NormLayer& layer, Pass& pass, BufferId sum,
-                          bool is_first = false) {
-  const ModelDescription& model = pass.model();
-  NormBackward op{.x = pass[sum],
-                  .d_out = pass[model.d_normed],
-                  .d_x = pass[model.d_branch]};
-  if (pass.work().narrow_residual) {
-    op.accumulate = !is_first;
-  } else {
-    op.d_residual = pass[model.d_residual];
-    if (is_first) pass.stream().Run(Zero{op.d_residual});
-  }
-  Backward(layer, pass, op);
-}
-
-void BackwardBlock(Pass& pass, int index) {
-  const ModelDescription& model = pass.model();
-  const TransformerBlock& block = model.blocks[index];
-  Backward(block.mlp, pass, pass[model.d_branch], pass[model.d_normed]);
-  BackwardResidualNorm(block.mlp_norm, pass, block.middle);
-  Backward(block.attention, pass, pass[model.d_branch], pass[model.d_normed]);
-  BackwardResidualNorm(block.attention_norm, pass, block.input);
+// The head is linear, so its input can take the factor on its logits.
+void ScaleForLogits(Pass& pass, BufferId rows) {
+  if (!pass.shape().has_logit_scale()) return;
+  pass.stream().Run(
+      Convert{.in = pass[rows],
+              .out = pass[rows],
+              .scale = static_cast<float>(pass.shape().logit_scale())});
 }
 
 }  // namespace
 
 absl::Status PrepareTransformer(Pass& pass) {
-  if (!pass.shape().has_rope()) return absl::OkStatus();
-  return UploadRopeTable(pass.shape().rope(),
-                         pass.arena()[pass.arena().plan().rope_table],
-                         pass.stream());
+  const Arena& arena = pass.arena();
+  for (size_t i = 0; i < pass.model().ropes.size(); ++i)
+    RETURN_IF_ERROR(UploadRopeTable(pass.model().ropes[i],
+                                    arena[arena.plan().rope_tables[i]],
+                                    pass.stream()));
+  return absl::OkStatus();
 }
 
 void ForwardTransformer(Pass& pass, const MicroBatch& batch) {
@@ -91,36 +72,39 @@ void ForwardTransformer(Pass& pass, const MicroBatch& batch) {
   const int layers = model.shape.layers();
   pass.Begin(batch);
   pass.stream().BeginPhase("forward");
-  ForwardEmbeddings(pass, pass[model.blocks.front().input]);
-  NormForward stream{.x = pass[model.blocks.front().input]};
+  Residual residual{pass[model.blocks.front().attention.stream]};
+  ForwardEmbeddings(pass, residual.stream);
   for (int i = 0; i < layers; ++i) {
     const TransformerBlock& block = model.blocks[i];
     const bool is_last = i + 1 == layers;
     pass.EnterBlock(i, is_last ? -1 : i + 1);
-    ForwardAttentionHalf(block, pass, stream);
-    stream = AddBranch(block.mlp, pass, block.middle,
-                       is_last ? model.final_input : model.blocks[i + 1].input);
+    residual = ForwardBranch(block.attention, pass, residual, block.mlp.stream);
+    residual = ForwardBranch(
+        block.mlp, pass, residual,
+        is_last ? model.final_input : model.blocks[i + 1].attention.stream);
   }
-  Normalize(model.final_norm, pass, stream, model.final_normed);
+  ReadResidual(model.final_norm, pass, residual, pass[model.final_normed]);
+  ScaleForLogits(pass, model.final_normed);
 }
 
 void BackwardTransformer(Pass& pass) {
   const ModelDescription& model = pass.model();
   const int last = model.shape.layers() - 1;
   pass.stream().BeginPhase("backward");
-  BackwardResidualNorm(model.final_norm, pass, model.final_input,
+  ScaleForLogits(pass, model.d_normed);
+  BackwardReadResidual(model.final_norm, pass, pass[model.final_input],
                        /*is_first=*/true);
   for (int i = last; i >= model.first_backward_block; --i) {
+    const TransformerBlock& block = model.blocks[i];
     pass.EnterBlock(i, i > model.first_backward_block ? i - 1 : -1);
     // The last block's activations are still in the shared buffers.
     if (pass.work().recompute != Recompute::kNone && i < last)
-      RecomputeBlock(model.blocks[i], pass);
-    BackwardBlock(pass, i);
+      RecomputeBlock(block, pass);
+    BackwardBranch(block.mlp, pass);
+    BackwardBranch(block.attention, pass);
   }
   if (model.TrainsEmbeddings())
-    BackwardEmbeddings(
-        pass,
-        pass[pass.work().narrow_residual ? model.d_branch : model.d_residual]);
+    BackwardEmbeddings(pass, ResidualGradient(pass));
 }
 
 }  // namespace lockstep

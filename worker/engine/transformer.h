@@ -1,4 +1,4 @@
-// The one transformer, for every family and device: pre-norm blocks round a
+// The one transformer, for every family and device: blocks round a
 // residual stream. It ends at the final norm, and an objective does the
 // rest.
 #pragma once

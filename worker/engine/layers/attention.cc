@@ -17,25 +17,37 @@ Tensor QueriesAndKeys(const AttentionLayer& layer, const Pass& pass) {
   return pass[pass.shape().qk_norm() ? layer.normed_qk : layer.projected];
 }
 
-bool NormsRotate(const Pass& pass) {
-  return pass.work().fuses && pass.shape().qk_norm() && pass.shape().has_rope();
+Tensor RopeTableOf(const AttentionLayer& layer, const Pass& pass) {
+  return layer.rope < 0
+             ? Tensor()
+             : pass.arena()[pass.arena().plan().rope_tables[layer.rope]];
+}
+
+// They can if each norm is over just what RoPE turns.
+bool NormsRotate(const AttentionLayer& layer, const Pass& pass) {
+  return pass.work().fuses && pass.shape().qk_norm() &&
+         !pass.shape().qk_norm_spans_heads() &&
+         RopeTableOf(layer, pass).cols == pass.shape().head_size();
 }
 
 template <typename NormOp>
-NormOp WithFusedRotation(const Pass& pass, NormOp op) {
-  if (!NormsRotate(pass)) return op;
+NormOp WithFusedRotation(const AttentionLayer& layer, const Pass& pass,
+                         NormOp op) {
+  if (!NormsRotate(layer, pass)) return op;
   op.positions = pass.batch().positions;
-  op.rope_table = pass.arena()[pass.arena().plan().rope_table];
+  op.rope_table = RopeTableOf(layer, pass);
   return op;
 }
 
 void Rotate(const AttentionLayer& layer, Pass& pass, const Tensor& qk,
             bool inverse) {
-  if (!pass.shape().has_rope() || NormsRotate(pass)) return;
+  const Tensor table = RopeTableOf(layer, pass);
+  if (!table.present() || NormsRotate(layer, pass)) return;
   pass.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
                          .positions = pass.batch().positions,
-                         .table = pass.arena()[pass.arena().plan().rope_table],
-                         .inverse = inverse});
+                         .table = table,
+                         .inverse = inverse,
+                         .unrotated = pass.shape().head_size() - table.cols});
 }
 
 AttentionForward AttentionOf(const AttentionLayer& layer, const Pass& pass) {
@@ -49,7 +61,9 @@ AttentionForward AttentionOf(const AttentionLayer& layer, const Pass& pass) {
           .window = layer.window,
           .out = pass[layer.attended],
           .log_sum_exp = pass[layer.log_sum_exp],
-          .scale = UsualAttentionScale(pass.shape().head_size())};
+          .scale = pass.shape().has_attention_scale()
+                       ? static_cast<float>(pass.shape().attention_scale())
+                       : UsualAttentionScale(pass.shape().head_size())};
 }
 
 }  // namespace
@@ -62,8 +76,9 @@ void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out,
     if (norm.gain == nullptr) continue;
     Forward(norm, pass,
             WithFusedRotation(
-                pass, NormForward{.x = pass[layer.projected].Cols(cols),
-                                  .out = pass[layer.normed_qk].Cols(cols)}));
+                layer, pass,
+                NormForward{.x = pass[layer.projected].Cols(cols),
+                            .out = pass[layer.normed_qk].Cols(cols)}));
   }
   Rotate(layer, pass, QueriesAndKeys(layer, pass), /*inverse=*/false);
   pass.stream().Run(AttentionOf(layer, pass));
@@ -92,11 +107,12 @@ void Backward(const AttentionLayer& layer, Pass& pass, const Tensor& d_out,
   Rotate(layer, pass, d_projected, /*inverse=*/true);
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
     if (norm.gain == nullptr) continue;
-    Backward(norm, pass,
-             WithFusedRotation(
-                 pass, NormBackward{.x = pass[layer.projected].Cols(cols),
-                                    .d_out = d_projected.Cols(cols),
-                                    .d_x = d_projected.Cols(cols)}));
+    Backward(
+        norm, pass,
+        WithFusedRotation(layer, pass,
+                          NormBackward{.x = pass[layer.projected].Cols(cols),
+                                       .d_out = d_projected.Cols(cols),
+                                       .d_x = d_projected.Cols(cols)}));
   }
   Backward(layer.qkv, pass, pass[layer.input],
            {.a = d_projected, .out = d_input});

@@ -1,6 +1,17 @@
 #include "worker/engine/layers/embedding.h"
 
 namespace lockstep {
+namespace {
+
+void ScaleEmbeddings(Pass& pass, const Tensor& rows) {
+  if (!pass.shape().has_embedding_scale()) return;
+  pass.stream().Run(
+      Convert{.in = rows,
+              .out = rows,
+              .scale = static_cast<float>(pass.shape().embedding_scale())});
+}
+
+}  // namespace
 
 void ForwardEmbeddings(Pass& pass, const Tensor& out) {
   pass.stream().Run(
@@ -9,10 +20,12 @@ void ForwardEmbeddings(Pass& pass, const Tensor& out) {
                        .token_table = pass.Weight(pass.model().tokens),
                        .position_table = pass.Weight(pass.model().positions),
                        .out = out});
+  ScaleEmbeddings(pass, out);
 }
 
 void BackwardEmbeddings(Pass& pass, const Tensor& d_out) {
   const ModelDescription& model = pass.model();
+  ScaleEmbeddings(pass, d_out);
   EmbeddingBackward op{.tokens = pass.batch().tokens,
                        .positions = pass.batch().positions,
                        .d_out = d_out,

@@ -14,6 +14,8 @@ inline NormKind NormKindOf(const v1::ModelShape& shape) {
 inline Activation ActivationOf(const v1::ModelShape& shape) {
   if (shape.activation() == v1::ModelShape::ACTIVATION_SWIGLU)
     return Activation::kSwiGlu;
+  if (shape.activation() == v1::ModelShape::ACTIVATION_GEGLU)
+    return Activation::kGeGlu;
   return shape.activation() == v1::ModelShape::ACTIVATION_GELU_ERF
              ? Activation::kGeluErf
              : Activation::kGeluTanh;

@@ -37,6 +37,7 @@ class Pass {
 
   // The rows that this micro-batch uses.
   Tensor operator[](BufferId id) const {
+    if (id.index < 0) return {};
     return arena_[arena_.plan()[id]].Rows({0, batch_.tokens.cols});
   }
 

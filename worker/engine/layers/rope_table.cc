@@ -8,17 +8,45 @@
 namespace lockstep {
 namespace {
 
-double Frequency(const v1::ModelShape::Rope& rope, int64_t pair,
-                 int64_t pairs) {
+using RopeShape = v1::ModelShape::Rope;
+
+// Under llama3 and YaRN scaling, the share of a frequency that is not divided.
+double UndividedShare(const RopeShape& rope, double frequency, int64_t pair,
+                      int64_t pairs) {
+  constexpr double kTurn = 2 * std::numbers::pi;
+  if (!rope.has_yarn()) {
+    const double turns = rope.original_positions() * frequency / kTurn;
+    return (turns - rope.low_frequency_factor()) /
+           (rope.high_frequency_factor() - rope.low_frequency_factor());
+  }
+  const auto pair_that_turns = [&](double turns) {
+    return static_cast<double>(pairs) *
+           std::log(rope.original_positions() / (turns * kTurn)) /
+           std::log(rope.theta());
+  };
+  double first = pair_that_turns(rope.yarn().fast_turns());
+  double last = pair_that_turns(rope.yarn().slow_turns());
+  if (rope.yarn().rounds()) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, static_cast<double>(2 * pairs - 1));
+  return 1 - (static_cast<double>(pair) - first) /
+                 (first == last ? 1e-3 : last - first);
+}
+
+double Frequency(const RopeShape& rope, int pair, int64_t pairs,
+                 int64_t length) {
   const double plain = std::pow(
       rope.theta(), -static_cast<double>(pair) / static_cast<double>(pairs));
   if (rope.original_positions() == 0) return plain / rope.factor();
-  const double turns =
-      rope.original_positions() * plain / (2 * std::numbers::pi);
-  const double kept = std::clamp(
-      (turns - rope.low_frequency_factor()) /
-          (rope.high_frequency_factor() - rope.low_frequency_factor()),
-      0.0, 1.0);
+  if (!rope.short_factors().empty())
+    return plain / (length > rope.original_positions()
+                        ? rope.long_factors(pair)
+                        : rope.short_factors(pair));
+  const double kept =
+      std::clamp(UndividedShare(rope, plain, pair, pairs), 0.0, 1.0);
   return kept * plain + (1 - kept) * plain / rope.factor();
 }
 
@@ -28,15 +56,19 @@ absl::Status UploadRopeTable(const v1::ModelShape::Rope& rope,
                              const Tensor& table, Stream& stream) {
   const int64_t pairs = table.cols / 2;
   std::vector<std::byte> host(table.bytes());
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    const auto frequency = static_cast<float>(Frequency(rope, pair, pairs));
+  const double radius =
+      rope.has_attention_factor() ? rope.attention_factor() : 1;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const auto frequency =
+        static_cast<float>(Frequency(rope, pair, pairs, table.rows));
     for (int64_t position = 0; position < table.rows; ++position) {
       // Rounded to FP32, as the models were trained.
       const double angle = static_cast<float>(position) * frequency;
       StoreElement(host.data(), table.dtype, position * table.cols + pair,
-                   std::cos(angle));
+                   radius * std::cos(angle));
       StoreElement(host.data(), table.dtype,
-                   position * table.cols + pairs + pair, std::sin(angle));
+                   position * table.cols + pairs + pair,
+                   radius * std::sin(angle));
     }
   }
   stream.Copy(host.data(), table.data, table.bytes());

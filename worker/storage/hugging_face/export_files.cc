@@ -129,6 +129,9 @@ absl::StatusOr<ExportFiles> ExportFiles::Read(const JobData& data,
                       ? AddTrainedTemplates(data.codec->chat->sources(), files)
                       : CopyTemplates(text.TokenizerFolder(), files));
   RETURN_IF_ERROR(AddGenerationConfig(data, text, files));
+  // A vision tower needs these.
+  for (const char* name : {"preprocessor_config.json", "processor_config.json"})
+    RETURN_IF_ERROR(CopyIfPresent(text.model_dir, name, files));
   return files;
 }
 

@@ -78,8 +78,35 @@ absl::Status WriteTensors(const ParameterSource& source,
   return file.Commit();
 }
 
+// Byte for byte, under their own names.
+absl::Status CopyTensors(const std::map<std::string, FileTensor>& tensors,
+                         const std::string& path) {
+  constexpr int64_t kPieceBytes = 16 << 20;
+  StoredTensors listed;
+  int64_t end = 0;
+  for (const auto& [name, tensor] : tensors) {
+    StoredTensor& copy = listed[name] = tensor.stored;
+    copy.bytes = {end, end + copy.bytes.size()};
+    end = copy.bytes.end;
+  }
+  ASSIGN_OR_RETURN(DurableFile file, DurableFile::Create(path));
+  RETURN_IF_ERROR(file.Append(SafetensorsHeader(listed)));
+  for (const auto& [name, tensor] : tensors) {
+    const Range bytes = tensor.stored.bytes;
+    for (int64_t i = 0; i < CeilDiv(bytes.size(), kPieceBytes); ++i) {
+      ASSIGN_OR_RETURN(
+          const std::string piece,
+          tensor.file.Read(
+              Block(bytes.size(), kPieceBytes, i).Shifted(bytes.begin)));
+      RETURN_IF_ERROR(file.Append(piece));
+    }
+  }
+  return file.Commit();
+}
+
 absl::Status WriteWeights(const ParameterSource& source,
-                          const ModelDescription& model, DType dtype,
+                          const ModelDescription& model,
+                          const Wrapping& wrapping, DType dtype,
                           int64_t max_file_bytes, const std::string& folder) {
   std::vector<std::vector<HfTensor>> files;
   int64_t file_bytes = 0;
@@ -90,23 +117,32 @@ absl::Status WriteWeights(const ParameterSource& source,
       files.emplace_back();
       file_bytes = 0;
     }
-    files.back().push_back(tensor);
+    files.back().emplace_back(tensor).name = wrapping.StoredName(tensor.name);
     file_bytes += bytes;
     total_bytes += bytes;
   }
-  Json index = {{"metadata", {{"total_size", total_bytes}}}};
-
+  const size_t count = files.size() + (wrapping.other_tensors.empty() ? 0 : 1);
+  const auto name_of = [&](size_t i) {
+    return count == 1
+               ? "model.safetensors"
+               : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, count);
+  };
+  Json index;
   for (size_t i = 0; i < files.size(); ++i) {
-    const std::string name =
-        files.size() == 1 ? "model.safetensors"
-                          : fmt::format("model-{:05}-of-{:05}.safetensors",
-                                        i + 1, files.size());
     for (const HfTensor& tensor : files[i])
-      index["weight_map"][tensor.name] = name;
+      index["weight_map"][tensor.name] = name_of(i);
     RETURN_IF_ERROR(
-        WriteTensors(source, files[i], dtype, JoinPath(folder, name)));
+        WriteTensors(source, files[i], dtype, JoinPath(folder, name_of(i))));
   }
-  if (files.size() == 1) return absl::OkStatus();
+  if (count == 1) return absl::OkStatus();
+  for (const auto& [name, tensor] : wrapping.other_tensors) {
+    index["weight_map"][name] = name_of(files.size());
+    total_bytes += tensor.stored.bytes.size();
+  }
+  if (count > files.size())
+    RETURN_IF_ERROR(CopyTensors(wrapping.other_tensors,
+                                JoinPath(folder, name_of(files.size()))));
+  index["metadata"]["total_size"] = total_bytes;
   return WriteFileDurably(JoinPath(folder, "model.safetensors.index.json"),
                           index.dump(2) + "\n");
 }
@@ -170,7 +206,8 @@ absl::Status ExportModel(const ExportedValues& values,
   RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, "config.json"), config));
   RETURN_IF_ERROR(WriteFiles(files, folder));
   RETURN_IF_ERROR(WriteWeights(MergedParameters(values.start, values.trained),
-                               model, dtype, options.max_file_bytes, folder));
+                               model, values.wrapping, dtype,
+                               options.max_file_bytes, folder));
   if (job.spec().model().has_lora())
     RETURN_IF_ERROR(WriteAdapter(values.trained, model, job.spec().model(),
                                  files,

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "worker/engine/parameter_source.h"
 #include "worker/storage/hugging_face/export_files.h"
+#include "worker/storage/hugging_face/hf_weights.h"
 
 namespace lockstep {
 
@@ -17,6 +17,7 @@ inline constexpr const char* kExportedAdapterPath = "adapter";
 struct ExportedValues {
   ParameterSource start;  // For the frozen parameters.
   ParameterSource trained;
+  Wrapping wrapping;
 };
 
 struct ExportOptions {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <memory>
 #include <set>
 
@@ -17,15 +18,16 @@ namespace {
 
 constexpr const char* kHfHeadName = "lm_head.weight";
 
-struct Found {
-  InputFile file;
-  StoredTensor stored;
-};
-using FoundTensors = std::map<std::string, Found>;
+// A name's start in published files, and in transformers' modules.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 2>
+    kWrappedNames = {{{"language_model.model.", "model.language_model."},
+                      {"language_model.lm_head.", "lm_head."}}};
+
+using FoundTensors = std::map<std::string, FileTensor>;
 
 // A stored tensor, and its place in one of our parameters.
 struct Piece {
-  Found found;
+  FileTensor found;
   DType dtype;
   Range elements;
   bool transposed;
@@ -71,20 +73,30 @@ bool IsHfBuffer(const std::string& name) {
 
 // By the names that transformers writes today.
 absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
-                                         const v1::ModelShape& shape) {
+                                         const v1::ModelShape& shape,
+                                         Wrapping& wrapping) {
   ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
-  const std::string prefix = FindFamily(shape.family())->modules.body;
+  const std::string prefix = BodyNameOf(shape);
   FoundTensors found;
   for (const std::string& file_name : files) {
     ASSIGN_OR_RETURN(const SafetensorsFile file,
                      SafetensorsFile::Open(JoinPath(folder, file_name)));
     for (const auto& [name, stored] : file.tensors) {
       if (IsHfBuffer(name)) continue;
-      const std::string full =
-          name.starts_with(prefix) || name.starts_with("lm_head.")
-              ? name
-              : prefix + name;
-      if (!found.emplace(full, Found{file.file, stored}).second) {
+      std::string full = name;
+      for (const auto& [published, module] : kWrappedNames) {
+        if (shape.wrapper().empty() || !name.starts_with(published)) continue;
+        full.replace(0, published.size(), module);
+        wrapping.has_published_names = true;
+      }
+      const bool is_language =
+          full.starts_with(prefix) || full.starts_with("lm_head.");
+      if (!is_language && !shape.wrapper().empty()) {
+        wrapping.other_tensors.emplace(name, FileTensor{file.file, stored});
+        continue;
+      }
+      if (!is_language) full.insert(0, prefix);
+      if (!found.emplace(full, FileTensor{file.file, stored}).second) {
         return InvalidArgument(
             "{} holds {} twice. Download or save the model again.", folder,
             full);
@@ -99,7 +111,8 @@ absl::Status MergeTiedHead(const std::string& embedding,
                            const std::string& folder, FoundTensors& found) {
   const auto head = found.extract(kHfHeadName);
   if (head.empty()) return absl::OkStatus();
-  const Found& kept = found.try_emplace(embedding, head.mapped()).first->second;
+  const FileTensor& kept =
+      found.try_emplace(embedding, head.mapped()).first->second;
   ASSIGN_OR_RETURN(const std::string ours,
                    ChecksumOf(kept.file, kept.stored.bytes));
   ASSIGN_OR_RETURN(const std::string theirs,
@@ -111,7 +124,7 @@ absl::Status MergeTiedHead(const std::string& embedding,
       folder, kHfHeadName, embedding);
 }
 
-absl::StatusOr<Piece> Match(const HfTensor& wanted, const Found& found,
+absl::StatusOr<Piece> Match(const HfTensor& wanted, const FileTensor& found,
                             std::string_view config) {
   if (found.stored.shape != wanted.Shape()) {
     return InvalidArgument(
@@ -207,9 +220,18 @@ absl::StatusOr<HfWeights> MatchAll(const std::vector<HfTensor>& tensors,
 
 }  // namespace
 
+std::string Wrapping::StoredName(const std::string& name) const {
+  for (const auto& [published, module] : kWrappedNames) {
+    if (has_published_names && name.starts_with(module))
+      return std::string(published) + name.substr(module.size());
+  }
+  return name;
+}
+
 absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
                                         const v1::ModelShape& shape) {
-  ASSIGN_OR_RETURN(FoundTensors found, FindTensors(folder, shape));
+  Wrapping wrapping;
+  ASSIGN_OR_RETURN(FoundTensors found, FindTensors(folder, shape, wrapping));
   v1::ModelShape stored = shape;
   if (shape.has_added_tokens())
     stored.set_vocab_size(shape.added_tokens().stored_vocab_size());
@@ -217,7 +239,10 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   const std::vector<HfTensor>& tensors = model.inventory.model_tensors();
   if (shape.tied_head())
     RETURN_IF_ERROR(MergeTiedHead(tensors.front().name, folder, found));
-  return MatchAll(tensors, std::move(found), folder, "config.json");
+  ASSIGN_OR_RETURN(HfWeights weights,
+                   MatchAll(tensors, std::move(found), folder, "config.json"));
+  weights.wrapping = std::move(wrapping);
+  return weights;
 }
 
 absl::StatusOr<HfWeights> OpenPeftWeights(const std::string& folder,
@@ -226,7 +251,7 @@ absl::StatusOr<HfWeights> OpenPeftWeights(const std::string& folder,
                    SafetensorsFile::Open(JoinPath(folder, kPeftWeightsName)));
   FoundTensors found;
   for (const auto& [name, stored] : file.tensors)
-    found.emplace(name, Found{file.file, stored});
+    found.emplace(name, FileTensor{file.file, stored});
   return MatchAll(model.inventory.adapter_tensors(), std::move(found), folder,
                   "adapter_config.json and model");
 }

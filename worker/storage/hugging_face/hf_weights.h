@@ -1,17 +1,36 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 
+#include "model/safetensors.h"
 #include "worker/engine/parameter_source.h"
 
 namespace lockstep {
+
+struct FileTensor {
+  InputFile file;
+  StoredTensor stored;
+};
+
+// What a checkpoint with a vision tower has besides the language model.
+struct Wrapping {
+  // The name that a tensor of the language model has there.
+  std::string StoredName(const std::string& name) const;
+
+  std::map<std::string, FileTensor> other_tensors;
+  // Published files start those names with "language_model.", unlike
+  // transformers' modules.
+  bool has_published_names = false;
+};
 
 struct HfWeights {
   // Reads straight from the files, a piece at a time.
   ParameterSource source;
   // Of the tensors, however they are split into files. It reads them all.
   std::function<absl::StatusOr<std::string>()> checksum;
+  Wrapping wrapping;
 };
 
 // Opens a Hugging Face folder's safetensors, whole or sharded, and checks that
