@@ -21,7 +21,8 @@ absl::StatusOr<std::string> TextDecoder::Decode(std::string_view bytes,
   if (valid < text.size()) {
     return InvalidArgument(
         "{}:{}: byte 0x{:02X} is not UTF-8 text. Save the file as UTF-8. An "
-        "archive must be unpacked, and a binary table converted to JSONL.",
+        "archive must be unpacked, and a binary table named .parquet or "
+        ".arrow.",
         path_, line_, static_cast<uint8_t>(text[valid]));
   }
   if (pending_.size() <= (last ? 0 : kMostUnfinishedBytes)) return text;

@@ -5,6 +5,6 @@ add_executable(lockstep client.cc data_commands.cc diagnosis_commands.cc
 target_link_libraries(lockstep PRIVATE lockstep_data lockstep_server CLI11::CLI11)
 # CLI11 is slow to optimise, and parses one line.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
-add_dependencies(lockstep lockstep-worker)
+add_dependencies(lockstep lockstep-tables lockstep-worker)
 add_subdirectory(completion)
 add_subdirectory(doctor)

@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "config/data_files.h"
+#include "config/hub_dataset.h"
 #include "config/job_file.h"
 #include "config/output_record.h"
 #include "config/resolve.h"
@@ -58,10 +59,12 @@ std::string Mark(std::span<const MarkedToken> tokens,
   return Printable(text);
 }
 
-absl::Status ShowExamples(const OpenSource& source, int64_t length, int wanted,
-                          const Tokenizer* tokenizer) {
+absl::Status ShowExamples(const OpenSource& source, const v1::JobSpec& spec,
+                          int examples, const Tokenizer* tokenizer) {
   constexpr size_t kMostTokensOfText = 200;
-  int shown = 0;
+  const int64_t length = RowLengthOf(spec);
+  const int64_t wanted = int64_t{examples} * (HoldsPairs(spec) ? 2 : 1);
+  int64_t shown = 0;
   for (int64_t sequence = 0; sequence < source.sequences && shown < wanted;
        ++sequence) {
     ASSIGN_OR_RETURN(std::vector<MarkedToken> window,
@@ -78,9 +81,15 @@ absl::Status ShowExamples(const OpenSource& source, int64_t length, int wanted,
       if (trained == 0) continue;
       const bool shortened = tokens.size() > kMostTokensOfText &&
                              !(source.counts && source.counts->examples > 0);
+      ++shown;
+      const std::string title =
+          HoldsPairs(spec)
+              ? fmt::format("pair {}, {}", sequence + 1,
+                            shown % 2 == 1 ? "chosen" : "rejected")
+              : fmt::format("example {}, in sequence {}", shown, sequence);
       PrintResult(fmt::format(
-          "\n--- example {}, in sequence {}: {} tokens, {} trained\n{}{}\n",
-          ++shown, sequence, tokens.size(), trained,
+          "\n--- {}: {} tokens, {} trained\n{}{}\n", title, tokens.size(),
+          trained,
           Mark(shortened ? tokens.first(kMostTokensOfText) : tokens, tokenizer),
           shortened ? " ..." : ""));
     }
@@ -88,7 +97,8 @@ absl::Status ShowExamples(const OpenSource& source, int64_t length, int wanted,
   return absl::OkStatus();
 }
 
-std::string DescribeSource(const OpenSource& source, const RowLayout& layout) {
+std::string DescribeSource(const OpenSource& source, const v1::JobSpec& spec) {
+  const RowLayout layout = RowLayoutOf(spec.data());
   const int64_t length = layout.sequence_length;
   std::vector<std::vector<std::string>> rows;
   const auto add = [&](const std::string& name, int64_t count) {
@@ -96,13 +106,17 @@ std::string DescribeSource(const OpenSource& source, const RowLayout& layout) {
   };
   const std::optional<CorpusCounts>& counts = source.counts;
   if (counts)
-    add(counts->examples > 0 ? "examples" : "documents",
+    add(HoldsPairs(spec)       ? "pairs"
+        : counts->examples > 0 ? "examples"
+                               : "documents",
         counts->examples + counts->documents);
   add("tokens", counts ? counts->tokens : source.stream->size());
   if (counts) add("trained tokens", counts->trained_tokens);
-  add(fmt::format("sequences of {}", length), source.sequences);
+  if (!HoldsPairs(spec))
+    add(fmt::format("sequences of {}", length), source.sequences);
   if (counts && (counts->examples > 0 || !layout.packing)) {
-    add("padding tokens", source.sequences * length - counts->tokens);
+    if (!HoldsPairs(spec))
+      add("padding tokens", source.sequences * length - counts->tokens);
     add(layout.drops_long_examples ? "too long, and left out"
                                    : "too long, and cut",
         counts->too_long);
@@ -120,7 +134,8 @@ std::string DescribeSource(const OpenSource& source, const RowLayout& layout) {
 }
 
 absl::Status ShowData(const Resolution& resolution, int examples) {
-  const v1::ResolvedJob& job = resolution.job;
+  v1::ResolvedJob job = resolution.job;
+  RETURN_IF_ERROR(FetchHubFiles(job, {}, CountRecordsIn).status());
   DataOptions options{
       .text = TextSettingsOf(job, resolution.model_dir),
       .threads = UsableCores(),
@@ -139,17 +154,16 @@ absl::Status ShowData(const Resolution& resolution, int examples) {
     ASSIGN_OR_RETURN(codec, TextCodec::Open(options.text));
   }
 
-  const int64_t length = job.spec().data().sequence_length();
   PrintResult("Trained tokens are [[in double brackets]].\n");
   for (const auto* sources :
        {&data->train_sources, &data->validation_sources}) {
     for (const OpenSource& source : *sources) {
       const bool train = sources == &data->train_sources;
-      PrintResult(fmt::format(
-          "\n{}: {}\n{}", train ? "train" : "validation", OneLine(source.name),
-          DescribeSource(source, RowLayoutOf(job.spec().data()))));
+      PrintResult(fmt::format("\n{}: {}\n{}", train ? "train" : "validation",
+                              OneLine(source.name),
+                              DescribeSource(source, job.spec())));
       if (train)
-        RETURN_IF_ERROR(ShowExamples(source, length, examples,
+        RETURN_IF_ERROR(ShowExamples(source, job.spec(), examples,
                                      codec ? codec->tokenizer.get() : nullptr));
     }
   }

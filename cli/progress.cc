@@ -64,6 +64,9 @@ class ProgressView {
     if (step.skipped()) line += "  (overflow: skipped)";
     if (step.has_validation_loss())
       line += fmt::format("  validation {:.4f}", step.validation_loss());
+    if (step.has_validation_reward_accuracy())
+      line += fmt::format(", accuracy {:.1f}%",
+                          100 * step.validation_reward_accuracy());
     const bool due = steps_ == 1 || step.step() == total_steps_ ||
                      seconds_ - printed_at_ >= kSecondsBetweenLines;
     if (step.has_validation_loss() || (due && !HasLiveLine())) {

@@ -25,6 +25,14 @@ bool IsNote(const std::string& name) {
          name == "desktop.ini";
 }
 
+// What `datasets` keeps beside the rows in a folder from save_to_disk.
+bool IsSavedDatasetState(const std::string& path) {
+  const std::string name = FileName(path);
+  return (name == "state.json" ||
+          (name.starts_with("cache-") && name.ends_with(".arrow"))) &&
+         PathExists(JoinPath(ParentFolder(path), "dataset_info.json"));
+}
+
 bool IsBackup(const std::string& name) {
   for (const std::string_view suffix :
        {"~", ".bak", ".orig", ".swp", ".tmp", ".partial"}) {
@@ -37,7 +45,7 @@ bool IsWrittenByJob(const std::string& path, const std::string& output_dir) {
   return std::ranges::any_of(
       std::array{kOutputRecordName, "checkpoints", "models", "model", "adapter",
                  "tensorboard", "metrics.jsonl", "kernel-choices.txt",
-                 "bucket-choices.json"},
+                 "bucket-choices.json", "reference-gaps.bin"},
       [&](const char* name) {
         return IsAtOrUnder(path, JoinPath(output_dir, name));
       });
@@ -74,7 +82,8 @@ class FileSorter {
         }))
       return "part of the model";
     const std::string name = absl::AsciiStrToLower(FileName(path));
-    if (IsNote(name)) return "a note about the data";
+    if (IsNote(name) || IsSavedDatasetState(path))
+      return "a note about the data";
     if (IsBackup(name)) return "a backup or a temporary file";
     const std::optional<FileStamp> stamp = FileStamp::Of(path);
     if (!stamp) return "";  // Opening it will say what is wrong.
@@ -102,6 +111,11 @@ class FileSorter {
 absl::StatusOr<DataFiles> FindDataFiles(const std::string& pattern,
                                         int max_files, const OtherFiles& others,
                                         const AllowedPaths& allowed) {
+  if (PathExists(JoinPath(pattern, "dataset_dict.json")))
+    return InvalidArgument(
+        "{} holds several splits of a dataset. Name one of its folders, such "
+        "as {}.",
+        pattern, JoinPath(pattern, "train"));
   ASSIGN_OR_RETURN(const std::vector<std::string> found,
                    ExpandFilePattern(pattern, max_files, allowed));
   FileSorter sorter(pattern, found, others);

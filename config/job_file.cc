@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
+#include "config/foreign_keys.h"
 #include "config/spec_fields.h"
 #include "config/yaml_document.h"
 #include "config/yaml_struct.h"
@@ -41,6 +42,7 @@ std::string FindKey(const Descriptor& type, const std::string& name) {
 
 std::string SuggestKey(const Descriptor& type, const std::string& parent,
                        const std::string& name) {
+  if (ForeignKeys().contains(name)) return ForeignKeys().at(name);
   std::string elsewhere = FindKey(*v1::JobSpec::descriptor(), name);
   if (!elsewhere.empty()) return elsewhere;
   std::vector<std::string> names;

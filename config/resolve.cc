@@ -6,8 +6,9 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "config/adaptation.h"
-#include "config/data_files.h"
+#include "config/key_errors.h"
 #include "config/precision.h"
+#include "config/sources.h"
 #include "config/spec_fields.h"
 #include "hub/hub_download.h"
 #include "model/hf_config.h"
@@ -21,36 +22,9 @@ using v1::JobSpec;
 
 constexpr std::string_view kApiVersion = "lockstep/v1";
 constexpr size_t kMaxNameBytes = 128;
-constexpr size_t kMaxPathBytes = 4096;
 
 constexpr int64_t kMaxTokensPerStep = int64_t{1} << 28;
 constexpr double kNoLimit = std::numeric_limits<double>::max();
-
-template <typename T>
-absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
-  if (result.ok()) return result;
-  if (absl::IsPermissionDenied(result.status()) &&
-      MessageOf(result.status()).find("--allow-path") != std::string::npos)
-    return WithContext(key, result.status());
-  // A Hub that cannot be reached is no fault of the job's.
-  return Error(
-      absl::IsUnavailable(result.status()) || absl::IsCancelled(result.status())
-          ? absl::StatusCode::kFailedPrecondition
-          : absl::StatusCode::kInvalidArgument,
-      "{}: {}", key, MessageOf(result.status()));
-}
-
-absl::Status CheckAbsolute(std::string_view key, const std::string& path) {
-  if (path.empty()) return InvalidArgument("{} is missing. Add it.", key);
-  if (path.size() > kMaxPathBytes) {
-    return InvalidArgument("{} is over {} bytes long. Shorten it.", key,
-                           kMaxPathBytes);
-  }
-  if (path.starts_with('/') && path.find('\0') == std::string::npos)
-    return absl::OkStatus();
-  return InvalidArgument("{} is \"{}\", but the API needs an absolute path.",
-                         key, path);
-}
 
 // The defaults that need no model. A job's own values are merged over them.
 JobSpec DefaultsFor(const JobSpec& given) {
@@ -69,6 +43,8 @@ JobSpec DefaultsFor(const JobSpec& given) {
   training.set_precision(precision);
   training.set_max_grad_norm(1);
   training.set_seed(1);
+  if (given.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO)
+    training.mutable_dpo()->set_beta(0.1);
   training.mutable_loss_scale()->set_initial(65536);
   training.mutable_loss_scale()->set_growth_steps(2000);
   v1::OptimizerSpec::AdamW& adamw = *spec.mutable_optimizer()->mutable_adamw();
@@ -79,7 +55,8 @@ JobSpec DefaultsFor(const JobSpec& given) {
   adamw.set_weight_decay(0.1);
   spec.mutable_optimizer()->set_state(v1::OptimizerSpec::STATE_FP32);
   spec.mutable_schedule()->set_kind(v1::ScheduleSpec::KIND_COSINE);
-  spec.mutable_schedule()->set_warmup_steps(0);
+  if (!given.schedule().has_warmup_fraction())
+    spec.mutable_schedule()->set_warmup_steps(0);
   spec.mutable_schedule()->set_final_fraction(0);
   spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_AUTO);
   spec.mutable_resources()->set_workers(1);
@@ -122,6 +99,7 @@ constexpr Bounds kBounds[] = {
     {"training.global_batch_size", 1, kNoLimit},
     {"training.micro_batch_size", 1, kNoLimit},
     {"training.max_grad_norm", 0, kNoLimit},
+    {"training.dpo.beta", 0, 1e3, true},
     {"training.loss_scale.initial", 1, 1e30},
     {"training.loss_scale.growth_steps", 1, kNoLimit},
     {"optimizer.adamw.learning_rate", 0, kNoLimit},
@@ -130,6 +108,7 @@ constexpr Bounds kBounds[] = {
     {"optimizer.adamw.epsilon", 1e-30, kNoLimit},
     {"optimizer.adamw.weight_decay", 0, kNoLimit},
     {"schedule.warmup_steps", 0, kNoLimit},
+    {"schedule.warmup_fraction", 0, 1},
     {"schedule.final_fraction", 0, 1},
     {"schedule.decay_steps", 1, kNoLimit},
     {"resources.workers", 1, kMaxWorkers},
@@ -212,6 +191,21 @@ absl::Status CheckConsistent(const JobSpec& spec) {
     return InvalidArgument(
         "schedule.decay_steps applies only to `kind: wsd`. Remove it.");
   }
+  if (spec.schedule().has_warmup_steps() &&
+      spec.schedule().has_warmup_fraction())
+    return InvalidArgument(
+        "schedule.warmup_steps and schedule.warmup_fraction are both set. Keep "
+        "one.");
+  if (spec.training().has_dpo() &&
+      spec.training().objective() != v1::TrainingSpec::OBJECTIVE_DPO)
+    return InvalidArgument(
+        "training.dpo applies only with `objective: dpo`. Add that, or remove "
+        "it.");
+  if (spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO &&
+      !spec.data().packing())
+    return InvalidArgument(
+        "data.packing is false, but under dpo it changes no step: a batch "
+        "counts pairs. Remove it.");
   RETURN_IF_ERROR(CheckTuning(spec));
   if (!spec.model().adapter().empty())
     RETURN_IF_ERROR(CheckAbsolute("model.adapter", spec.model().adapter()));
@@ -301,83 +295,6 @@ absl::StatusOr<ModelConfig> ResolveModel(const std::function<bool()>& cancelled,
   return AtKey("model.path", ReadModelConfig(model.path()));
 }
 
-absl::StatusOr<std::vector<DataFiles>> ExpandSources(
-    std::string_view key,
-    const google::protobuf::RepeatedPtrField<v1::DataSource>& sources,
-    const OtherFiles& others, const AllowedPaths& allowed) {
-  std::vector<DataFiles> files;
-  int room = kMaxDataFiles;
-  for (int i = 0; i < sources.size(); ++i) {
-    const v1::DataSource& source = sources[i];
-    const std::string item = fmt::format("{}[{}]", key, i);
-    RETURN_IF_ERROR(CheckAbsolute(item + ".path", source.path()));
-    if (source.has_weight() && key == "data.validation") {
-      return InvalidArgument(
-          "{}.weight has no meaning: every validation token counts once. "
-          "Remove it.",
-          item);
-    }
-    if (source.has_weight() &&
-        !(source.weight() >= 1e-6 && source.weight() <= 1e9)) {
-      return InvalidArgument("{}.weight is {}, but must be from 1e-6 to 1e9.",
-                             item, source.weight());
-    }
-    if (source.dtype() != v1::DataSource::DTYPE_UNSPECIFIED &&
-        source.format() > v1::DataSource::FORMAT_AUTO &&
-        source.format() != v1::DataSource::FORMAT_TOKENS) {
-      return InvalidArgument(
-          "{}.dtype applies only to token shards. Remove it.", item);
-    }
-    ASSIGN_OR_RETURN(
-        files.emplace_back(),
-        AtKey(item, FindDataFiles(source.path(), room, others, allowed)));
-    room -= static_cast<int>(files.back().paths.size());
-  }
-  return files;
-}
-
-absl::Status ResolveSources(Resolution& resolution,
-                            const AllowedPaths& allowed) {
-  v1::ResolvedJob& job = resolution.job;
-  const v1::DataSpec& data = job.spec().data();
-  std::vector<std::string>& notices = resolution.notices;
-  OtherFiles others{job.spec().output_dir(),
-                    {job.spec().model().path(), job.spec().model().adapter(),
-                     data.tokenizer(), data.chat_template()}};
-  ASSIGN_OR_RETURN(
-      const auto validation,
-      ExpandSources("data.validation", data.validation(), others, allowed));
-  for (const DataFiles& files : validation) {
-    job.add_validation_files()->mutable_paths()->Add(files.paths.begin(),
-                                                     files.paths.end());
-    notices.insert(notices.end(), files.notices.begin(), files.notices.end());
-    for (const std::string& path : files.paths) {
-      if (const auto stamp = FileStamp::Of(path))
-        others.validation.insert(stamp->id);
-    }
-  }
-  ASSIGN_OR_RETURN(const auto train,
-                   ExpandSources("data.train", data.train(), others, allowed));
-  for (const DataFiles& files : train) {
-    job.add_train_files()->mutable_paths()->Add(files.paths.begin(),
-                                                files.paths.end());
-    job.mutable_left_out_files()->Add(files.left_out.begin(),
-                                      files.left_out.end());
-    notices.insert(notices.end(), files.notices.begin(), files.notices.end());
-    const auto shared =
-        std::ranges::find_if(files.paths, [&](const std::string& path) {
-          const auto stamp = FileStamp::Of(path);
-          return stamp && others.validation.contains(stamp->id);
-        });
-    if (shared == files.paths.end()) continue;
-    notices.push_back(
-        fmt::format("{} is both training and validation data, so the "
-                    "validation loss will be too low.",
-                    *shared));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckTextFiles(const v1::DataSpec& data) {
   if (!data.tokenizer().empty() && data.tokenizer() != "bytes") {
     RETURN_IF_ERROR(CheckAbsolute("data.tokenizer", data.tokenizer()));
@@ -454,7 +371,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
         "config.json of its own.");
   if (purpose == ResolveFor::kTraining) {
     RETURN_IF_ERROR(CheckTextFiles(resolved.data()));
-    RETURN_IF_ERROR(ResolveSources(resolution, allowed));
+    RETURN_IF_ERROR(ResolveSources(resolution, allowed, cancelled));
   }
   if (resolved.name().empty())
     resolved.set_name(DefaultName(resolved.output_dir()));

@@ -1,10 +1,10 @@
-foreach(folder chat records tokenizer)
+foreach(folder chat records tables tokenizer)
   add_subdirectory(${folder})
 endforeach()
 
 # From tokens on disk to batches.
 lockstep_library(batches
-  SOURCES batch_loader.cc dataset.cc token_file.cc token_shard.cc token_stream.cc
+  SOURCES batch_loader.cc dataset.cc pair_packer.cc token_file.cc token_shard.cc token_stream.cc
   DEPS lockstep_base)
 
 # From users' files to tokens on disk.

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_map>
 #include <vector>
+
+#include "base/arithmetic.h"
 
 namespace lockstep {
 
@@ -25,8 +28,24 @@ struct SequenceArrays {
   int32_t* positions = nullptr;
 };
 
+// A prompt with its chosen answer, and right after it with its rejected one.
+struct PreferencePair {
+  Range chosen;  // Among the rank's tokens.
+  Range rejected;
+  int64_t index = 0;        // Among all ranks' pairs.
+  float reference_gap = 0;  // NaN if it is not known.
+};
+
+// By a hash of a pair's tokens: the starting model's log-probability of the
+// chosen answer, less that of the rejected one.
+using ReferenceGaps = std::unordered_map<uint64_t, float>;
+
 // One rank's part of a step.
 struct Batch {
+  // What the loss is a mean over.
+  int64_t loss_terms() const {
+    return pair_hashes.empty() ? trained_tokens : std::ssize(pair_hashes);
+  }
   SequenceArrays data;
   int64_t sequences = 0;
   // The rest are over all ranks.
@@ -34,6 +53,10 @@ struct Batch {
   int64_t global_sequences = 0;
   // Each sequence's share of trained_tokens. Empty if that is not known.
   std::vector<int64_t> trained_by_sequence;
+  // Under DPO: every rank's pairs, and this rank's in the order of their
+  // tokens.
+  std::vector<uint64_t> pair_hashes;
+  std::vector<PreferencePair> pairs;
 };
 
 }  // namespace lockstep

@@ -50,7 +50,9 @@ CacheEntryWriter::CacheEntryWriter(const Corpus& corpus,
     : corpus_(corpus),
       layout_(layout),
       file_(std::move(file)),
-      packer_(layout.sequence_length, layout.packing,
+      row_length_(layout.sequence_length *
+                  (corpus.options.holds_pairs ? 2 : 1)),
+      packer_(row_length_, layout.packing && !corpus.options.holds_pairs,
               [this](std::span<const MarkedToken> row) { return Write(row); }) {
 }
 
@@ -61,9 +63,9 @@ absl::Status CacheEntryWriter::Add(const EncodedPiece& piece) {
   const bool is_text = piece.kind == EncodedPiece::Kind::kText;
   if ((is_text ? counts_.examples : counts_.documents) > 0) {
     return InvalidArgument(
-        "{}:{}: this source mixes plain documents with chats or completions. "
+        "{}: this source mixes plain documents with chats or completions. "
         "List them as separate sources.",
-        corpus_.paths[piece.file], piece.line);
+        PlaceOfRecord(corpus_.paths[piece.file], piece.line));
   }
   const bool starts = (tokens[0] & kStartsDocument) != 0;
   (is_text ? counts_.documents : counts_.examples) += starts ? 1 : 0;
@@ -85,11 +87,23 @@ std::span<const MarkedToken> CacheEntryWriter::Admit(
   }
   const int64_t length = layout_.sequence_length;
   const bool is_text = piece.kind == EncodedPiece::Kind::kText;
-  const bool too_long = !is_text && std::ssize(piece.tokens) > length;
-  const std::span<const MarkedToken> tokens =
-      too_long ? piece.tokens.first(length) : piece.tokens;
+  std::span<const MarkedToken> tokens = piece.tokens;
+  bool too_long = false;
+  bool trains = !tokens.empty();
+  if (!is_text) {
+    kept_.clear();
+    for (const auto sequence : {tokens.first(piece.rejected_begin),
+                                tokens.subspan(piece.rejected_begin)}) {
+      const auto start =
+          sequence.first(std::min<size_t>(length, sequence.size()));
+      too_long = too_long || start.size() < sequence.size();
+      trains = trains && (start.empty() || CountTrained(start) > 0);
+      kept_.insert(kept_.end(), start.begin(), start.end());
+    }
+    tokens = kept_;
+  }
   const bool dropped = too_long && layout_.drops_long_examples;
-  if (!dropped && (is_text ? tokens.empty() : CountTrained(tokens) == 0)) {
+  if (!dropped && !trains) {
     ++counts_.untrained;
     Note(piece,
          is_text
@@ -129,8 +143,8 @@ absl::Status CacheEntryWriter::Commit() {
 }
 
 absl::Status CacheEntryWriter::PadRow() {
-  return Write(std::vector(
-      RoundUp(written_, layout_.sequence_length) - written_, kStartsDocument));
+  return Write(
+      std::vector(RoundUp(written_, row_length_) - written_, kStartsDocument));
 }
 
 absl::Status CacheEntryWriter::Write(std::span<const MarkedToken> tokens) {

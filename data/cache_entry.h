@@ -68,7 +68,9 @@ class CacheEntryWriter {
   const Corpus& corpus_;
   const RowLayout layout_;
   DurableFile file_;
+  const int64_t row_length_;  // A pair has a row to itself, of two sequences.
   ExamplePacker packer_;
+  std::vector<MarkedToken> kept_;
   std::vector<MarkedToken> buffer_;
   int64_t written_ = 0;  // Tokens, with those in `buffer_`.
   CorpusCounts counts_;

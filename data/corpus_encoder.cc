@@ -49,6 +49,7 @@ class TaskQueue {
 
   absl::Status Add(CorpusItem item) {
     bytes_ += item.record.bytes.size() + sizeof(CorpusItem);
+    records_ += item.last ? 1 : 0;
     items_.push_back(std::move(item));
     return bytes_ < kTaskBytes ? absl::OkStatus() : Launch();
   }
@@ -58,7 +59,10 @@ class TaskQueue {
     admitted_bytes_ += bytes + sizeof(CorpusItem);
     return !is_full();
   }
-  bool is_full() const { return admitted_bytes_ > corpus_.max_bytes; }
+  bool is_full() const {
+    return admitted_bytes_ > corpus_.max_bytes ||
+           records_ >= corpus_.max_records;
+  }
 
   absl::Status Finish() {
     RETURN_IF_ERROR(Launch());
@@ -97,6 +101,7 @@ class TaskQueue {
   std::vector<CorpusItem> items_;
   size_t bytes_ = 0;
   size_t admitted_bytes_ = 0;
+  int64_t records_ = 0;
   size_t launched_ = 0;
   std::deque<RecordEncoder> encoders_;
   std::deque<std::future<absl::StatusOr<TaskResult>>> running_;
@@ -109,7 +114,7 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
                    RecordReader::Open(corpus.paths[file], corpus.options));
   CorpusItem uncut{
       .record = {.is_plain_text = true}, .file = file, .last = false};
-  while (true) {
+  while (!queue.is_full()) {
     ASSIGN_OR_RETURN(std::optional<RawRecord> record, reader.Next());
     if (!record) break;
     if (!queue.Admit(record->bytes.size())) return absl::OkStatus();
@@ -132,7 +137,8 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
                                           .last = false})));
     } else if (text.size() > kMaxUncutBytes) {
       return InvalidArgument(
-          "{}:{}: over {} of text has no break between words. Split it into "
+          "{}:{}: over {} of text has no place where this tokenizer can cut "
+          "it. Split it into "
           "documents.",
           corpus.paths[file], uncut.record.line, FormatBytes(kMaxUncutBytes));
     }

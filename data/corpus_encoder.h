@@ -20,6 +20,8 @@ struct Corpus {
   bool begun_by_first_release = false;
   // Stop before the record that would take the total past this.
   size_t max_bytes = SIZE_MAX;
+  // Bad ones count too, and a plain-text file is one.
+  int64_t max_records = INT64_MAX;
 };
 
 struct EncodedPiece {
@@ -35,6 +37,8 @@ struct EncodedPiece {
   size_t file = 0;                      // In the corpus's paths.
   int64_t line = 0;
   Findings findings;  // None is a refusal.
+  size_t rejected_begin =
+      0;  // In a pair's tokens, where the chosen answer's end.
 };
 
 // Gets the share of the work that is done. An error ends the work.

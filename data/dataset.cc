@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/random.h"
+#include "data/pair_packer.h"
 
 namespace lockstep {
 
@@ -44,7 +45,9 @@ int64_t Shuffled(int64_t index, int64_t size, uint64_t seed) {
 }
 
 Dataset::Dataset(std::vector<Pool> pools, Options options)
-    : pools_(std::move(pools)), options_(options), shares_(pools_.size()) {
+    : pools_(std::move(pools)),
+      options_(std::move(options)),
+      shares_(pools_.size()) {
   double rest = 0;
   for (size_t i = pools_.size(); i-- > 0;) {
     rest += pools_[i].weight;
@@ -80,11 +83,26 @@ Dataset::Place Dataset::Locate(int64_t position) const {
   return {part->stream.get(), part->SequenceAt(index)};
 }
 
+// Pairs come only from the token cache, whose ids have been checked.
+absl::StatusOr<Batch> Dataset::ReadPairs(Range positions, Range ours,
+                                         const SequenceArrays& out) const {
+  PairPacker packer(options_.sequence_length, *options_.reference_gaps);
+  for (int64_t position = positions.begin; position < positions.end;
+       ++position) {
+    const auto [stream, sequence] = Locate(position);
+    ASSIGN_OR_RETURN(const std::vector<MarkedToken> row,
+                     stream->Window(sequence, options_.sequence_length));
+    packer.Add(row, position >= ours.begin && position < ours.end);
+  }
+  return packer.Finish(out);
+}
+
 absl::StatusOr<Batch> Dataset::ReadBatch(Range positions, int rank, int workers,
                                          const SequenceArrays& out) const {
   const int64_t length = options_.sequence_length;
   const Range ours =
       EvenPart(positions.size(), workers, rank).Shifted(positions.begin);
+  if (options_.reference_gaps) return ReadPairs(positions, ours, out);
   Batch batch{.data = out,
               .sequences = ours.size(),
               .global_sequences = positions.size()};

@@ -50,6 +50,9 @@ class Dataset {
     int32_t vocab_size = 0;
     bool shuffle = false;
     uint64_t seed = 0;
+    // With these, each sequence is a preference pair. They must not change
+    // during a ReadBatch.
+    std::shared_ptr<const ReferenceGaps> reference_gaps;
   };
 
   // Pools take turns in proportion to their weights. None may be empty.
@@ -57,6 +60,8 @@ class Dataset {
 
   // How many sequences there are, which is the length of an epoch.
   int64_t size() const;
+  // Whether the first epoch has every sequence.
+  bool is_one_pool() const { return pools_.size() == 1; }
   int64_t sequence_length() const { return options_.sequence_length; }
 
   // The part of the sequences at `positions` that one of `workers` takes.
@@ -69,6 +74,8 @@ class Dataset {
     int64_t sequence;
   };
   Place Locate(int64_t position) const;
+  absl::StatusOr<Batch> ReadPairs(Range positions, Range ours,
+                                  const SequenceArrays& out) const;
 
   std::vector<Pool> pools_;
   Options options_;

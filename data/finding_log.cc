@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/units.h"
+#include "data/records/record_options.h"
 
 namespace lockstep {
 namespace {
@@ -42,7 +43,7 @@ std::vector<std::string> FindingLog::Notices(
   std::vector<std::string> notices;
   std::string keys;
   for (const auto& [finding, count, file, line] : tallies_) {
-    const std::string place = fmt::format("{}:{}", paths.at(file), line);
+    const std::string place = PlaceOfRecord(paths.at(file), line);
     if (finding.kind == Finding::Kind::kUnusedKey) {
       keys +=
           fmt::format("{}{} ({}, the first at {})", keys.empty() ? "" : ", ",

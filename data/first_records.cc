@@ -53,6 +53,8 @@ absl::Status CheckFirstRecords(const v1::ResolvedJob& job,
   const auto check = [&](std::string_view key, const auto& sources,
                          const auto& files) {
     for (int i = 0; i < sources.size(); ++i) {
+      // Only the workers download a dataset.
+      if (files[i].paths().empty()) continue;
       const absl::Status status =
           checker.Check({job, sources[i], files[i], begun_by_first_release});
       // The workers may run as a user who can read more.

@@ -28,7 +28,7 @@ class SourceOpener {
   SourceOpener(const v1::ResolvedJob& job, const DataOptions& options,
                JobData& data)
       : job_(job),
-        length_(job.spec().data().sequence_length()),
+        length_(RowLengthOf(job.spec())),
         vocab_size_(job.shape().vocab_size()),
         options_(options),
         data_(data) {}
@@ -48,14 +48,14 @@ class SourceOpener {
       ASSIGN_OR_RETURN(const bool shards, settings.HoldsShards());
       if (!shards || stay_apart || opened.empty() || opened.back().counts) {
         opened.push_back(
-            {.name = sources[i].path(),
+            {.name = sources[i].path() + sources[i].hub(),
              .weight = sources[i].has_weight() ? sources[i].weight() : 1});
       } else {
         opened.back().name += ", " + sources[i].path();
         ++opened.back().merged_sources;
       }
       RETURN_IF_ERROR(shards ? AddShards(settings, opened.back())
-                             : Tokenize(settings.AsCorpus(), opened.back()));
+                             : Tokenize(settings, opened.back()));
     }
     for (OpenSource& source : opened) {
       source.sequences = source.stream->SequenceCount(length_, with_tail);
@@ -98,7 +98,8 @@ class SourceOpener {
     return absl::OkStatus();
   }
 
-  absl::Status Tokenize(const Corpus& corpus, OpenSource& source) {
+  absl::Status Tokenize(const SourceSettings& settings, OpenSource& source) {
+    const Corpus corpus = settings.AsCorpus();
     if (!data_.codec) {
       ASSIGN_OR_RETURN(data_.codec, TextCodec::Open(options_.text));
       if (data_.codec->is_bytes && options_.text.tokenizer.empty()) {
@@ -122,8 +123,9 @@ class SourceOpener {
           "Use this model's own tokenizer.",
           source.name, counts.largest_id, vocab_size_);
     }
-    for (size_t i = 0; i < corpus.paths.size(); ++i)
-      source.files.push_back(Describe(corpus.paths[i], cached.checksums[i]));
+    for (int i = 0; i < std::ssize(corpus.paths); ++i)
+      source.files.push_back(
+          Describe(settings.FileNameAt(i), cached.checksums[i]));
     source.stream =
         std::make_shared<TokenStream>(std::vector{cached.entry.tokens});
     source.counts = counts;
@@ -261,8 +263,11 @@ absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
   NoteChatSettings(options.text.template_variables, data);
 
   const double fraction = spec.validation_fraction();
-  Dataset::Options order{.sequence_length = spec.sequence_length(),
+  Dataset::Options order{.sequence_length = RowLengthOf(job.spec()),
                          .vocab_size = job.shape().vocab_size()};
+  if (HoldsPairs(job.spec()))
+    order.reference_gaps = data.reference_gaps =
+        std::make_shared<ReferenceGaps>();
   std::vector<Pool> held_out =
       fraction > 0 ? PoolsOf(data.train_sources, false, fraction, true)
                    : PoolsOf(data.validation_sources, false, 0, false);

@@ -42,7 +42,9 @@ struct JobData {
   std::optional<Dataset> train;  // Absent if the job lists no such sources.
   std::optional<Dataset> validation;
   std::optional<TextCodec> codec;  // Present if any source is text.
-  bool has_chats = false;          // Among the training sources.
+  // Under DPO. It starts empty, and the datasets read it.
+  std::shared_ptr<ReferenceGaps> reference_gaps;
+  bool has_chats = false;  // Among the training sources.
   // What the user should know, such as examples that were cut.
   std::vector<std::string> notices;
 };

@@ -25,8 +25,8 @@ absl::StatusOr<JobLength> LengthOf(const v1::JobSpec& spec,
         "{} has too little data: {} of {} tokens, where one step takes {}. Add "
         "data, or lower "
         "training.global_batch_size or data.sequence_length.",
-        spec.data().train(0).path(), Plural(train.size(), "sequence"),
-        train.sequence_length(), batch_size);
+        spec.data().train(0).path() + spec.data().train(0).hub(),
+        Plural(train.size(), "sequence"), train.sequence_length(), batch_size);
   }
   return JobLength{training.steps() * batch_size, batch_size,
                    /*counts_steps=*/true};

@@ -11,6 +11,13 @@ void MarkStart(size_t begin, std::vector<MarkedToken>& out) {
   if (begin < out.size()) out[begin] = (out[begin] & kIdMask) | kStartsDocument;
 }
 
+void DropRepeats(Findings& findings) {
+  for (Finding& finding : std::exchange(findings, {})) {
+    if (std::ranges::count(findings, finding) == 0)
+      findings.push_back(std::move(finding));
+  }
+}
+
 int32_t IdIn(MarkedToken token) {
   return static_cast<int32_t>(token & kIdMask);
 }
@@ -32,19 +39,31 @@ absl::StatusOr<EncodedPiece> RecordEncoder::Encode(
     piece.findings = std::move(findings_);
     return piece;
   }
-  const absl::StatusOr<Example> example = ParseRecord(
-      item.record, corpus_.options, corpus_.paths[item.file], findings_);
-  absl::Status status = example.status();
-  if (example.ok()) {
+  const absl::StatusOr<std::vector<Example>> examples = Parse(item);
+  absl::Status status = examples.status();
+  for (size_t i = 0; status.ok() && i < examples->size(); ++i) {
     // No fault of this record's, so never a reason to skip it.
-    RETURN_IF_ERROR(placed(CheckCodec(*example)));
-    const absl::StatusOr<PieceKind> kind = Add(*example, out);
+    RETURN_IF_ERROR(placed(CheckCodec((*examples)[i])));
+    piece.rejected_begin = out.size() - begin;
+    const absl::StatusOr<PieceKind> kind = Add((*examples)[i], out);
     piece.kind = kind.value_or(PieceKind::kSkipped);
     status = placed(kind.status());
   }
+  if (corpus_.options.holds_pairs) DropRepeats(findings_);
   RETURN_IF_ERROR(Judge(status, piece));
   if (piece.kind == PieceKind::kSkipped) out.resize(begin);
   return piece;
+}
+
+absl::StatusOr<std::vector<Example>> RecordEncoder::Parse(
+    const CorpusItem& item) {
+  const std::string& path = corpus_.paths[item.file];
+  if (corpus_.options.holds_pairs)
+    return ParsePair(item.record, corpus_.options.fields, path, findings_);
+  std::vector<Example> one;
+  ASSIGN_OR_RETURN(one.emplace_back(),
+                   ParseRecord(item.record, corpus_.options, path, findings_));
+  return one;
 }
 
 absl::Status RecordEncoder::Judge(const absl::Status& status,
@@ -77,7 +96,7 @@ absl::Status RecordEncoder::Judge(const absl::Status& status,
 }
 
 std::string RecordEncoder::PlaceOf(const EncodedPiece& piece) const {
-  return fmt::format("{}:{}", corpus_.paths[piece.file], piece.line);
+  return PlaceOfRecord(corpus_.paths[piece.file], piece.line);
 }
 
 absl::Status RecordEncoder::CheckCodec(const Example& example) const {

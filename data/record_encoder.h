@@ -29,6 +29,7 @@ class RecordEncoder {
                                       std::vector<MarkedToken>& out);
 
  private:
+  absl::StatusOr<std::vector<Example>> Parse(const CorpusItem& item);
   absl::Status CheckCodec(const Example& example) const;
   absl::StatusOr<EncodedPiece::Kind> Add(const Example& example,
                                          std::vector<MarkedToken>& out);

@@ -34,6 +34,8 @@ RecordOptions RecordOptionsOf(const DataSource& source) {
   options.fields.input = given(fields.input());
   options.fields.output = given(fields.output());
   options.fields.system = given(fields.system());
+  options.fields.chosen = given(fields.chosen());
+  options.fields.rejected = given(fields.rejected());
   return options;
 }
 
@@ -67,7 +69,22 @@ RowLayout RowLayoutOf(const v1::DataSpec& data) {
               data.long_examples() == v1::DataSpec::LONG_EXAMPLES_DROP};
 }
 
+bool HoldsPairs(const v1::JobSpec& spec) {
+  return spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
+}
+
+int64_t RowLengthOf(const v1::JobSpec& spec) {
+  return int64_t{spec.data().sequence_length()} * (HoldsPairs(spec) ? 2 : 1);
+}
+
+std::string SourceSettings::FileNameAt(int index) const {
+  return files.hub_files().empty()
+             ? files.paths(index)
+             : files.hub_snapshot() + "/" + files.hub_files(index);
+}
+
 absl::StatusOr<bool> SourceSettings::HoldsShards() const {
+  if (!source.hub().empty()) return false;
   if (source.format() > DataSource::FORMAT_AUTO)
     return source.format() == DataSource::FORMAT_TOKENS;
   const auto& paths = files.paths();
@@ -93,11 +110,18 @@ Corpus SourceSettings::AsCorpus() const {
                 begun_by_first_release};
   corpus.options.skips_bad_records =
       job.spec().data().bad_records() == v1::DataSpec::BAD_RECORDS_SKIP;
+  corpus.options.holds_pairs = HoldsPairs(job.spec());
+  if (source.has_max_records()) corpus.max_records = source.max_records();
   return corpus;
 }
 
 absl::StatusOr<TokenShard> SourceSettings::OpenShard(
     const std::string& path, std::vector<std::string>& notices) const {
+  if (source.has_max_records() || HoldsPairs(job.spec()))
+    return InvalidArgument(
+        "{} is a token shard, which has no records, so neither `max_records` "
+        "nor `objective: dpo` can apply. Use the text that it was made from.",
+        path);
   const int64_t width = WidthOf(source.dtype());
   ASSIGN_OR_RETURN(TokenShard shard, OpenTokenShard(path, width));
   if (shard.layout == TokenShard::Layout::kNumPy && begun_by_first_release) {

@@ -16,6 +16,10 @@ TextSettings TextSettingsOf(const v1::ResolvedJob& job,
 
 RowLayout RowLayoutOf(const v1::DataSpec& data);
 
+// Under DPO a row is a pair's two sequences.
+bool HoldsPairs(const v1::JobSpec& spec);
+int64_t RowLengthOf(const v1::JobSpec& spec);
+
 // One source with its files.
 // Ownership: borrows the job.
 struct SourceSettings {
@@ -23,6 +27,9 @@ struct SourceSettings {
   absl::StatusOr<bool> HoldsShards() const;
 
   Corpus AsCorpus() const;
+
+  // The same on every node, unlike a path in the Hub's cache.
+  std::string FileNameAt(int index) const;
 
   // Refuses to guess the type of bare ids where there is reason for doubt.
   absl::StatusOr<TokenShard> OpenShard(const std::string& path,

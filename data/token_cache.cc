@@ -61,11 +61,17 @@ absl::StatusOr<std::string> EntryName(
                   codec.tokenizer->bos_token()));
   // Documents that run end to end suit any sequence length.
   if (!layout.packing) add(fmt::format("rows of {}", layout.sequence_length));
+  if (corpus.max_records < INT64_MAX)
+    add(fmt::format("{} records", corpus.max_records));
+  if (corpus.options.holds_pairs)
+    add(fmt::format("pairs {} {}", corpus.options.fields.chosen.value_or(""),
+                    corpus.options.fields.rejected.value_or("")));
   for (size_t i = 0; i < checksums.size(); ++i) {
     ASSIGN_OR_RETURN(const RecordReader reader,
                      RecordReader::Open(corpus.paths[i], corpus.options));
     add(checksums[i]);
     if (reader.is_plain_text()) continue;
+    if (IsTableName(corpus.paths[i])) add(ExtensionOf(corpus.paths[i]));
     const FieldMap& fields = corpus.options.fields;
     for (const auto& field :
          {fields.text, fields.messages, fields.prompt, fields.completion,

@@ -35,7 +35,13 @@ absl::Status TokenStream::ReadSequence(int64_t index, int64_t length,
                                        const SequenceArrays& out) const {
   ASSIGN_OR_RETURN(const std::vector<MarkedToken> window,
                    Window(index, length));
-  for (int64_t i = 0; i < length; ++i) {
+  WriteSequence(window, out);
+  return absl::OkStatus();
+}
+
+void WriteSequence(std::span<const MarkedToken> window,
+                   const SequenceArrays& out) {
+  for (size_t i = 0; i + 1 < window.size(); ++i) {
     out.tokens[i] = static_cast<int32_t>(window[i] & kIdMask);
     out.targets[i] = (window[i + 1] & kTrained) != 0
                          ? static_cast<int32_t>(window[i + 1] & kIdMask)
@@ -44,7 +50,6 @@ absl::Status TokenStream::ReadSequence(int64_t index, int64_t length,
                            ? 0
                            : out.positions[i - 1] + 1;
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> TokenStream::TrainedTokens(int64_t index,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "data/batch.h"
@@ -34,5 +35,9 @@ class TokenStream {
   std::vector<TokenFile> files_;
   std::vector<int64_t> ends_;
 };
+
+// The inputs, targets and positions of all but a window's last token.
+void WriteSequence(std::span<const MarkedToken> window,
+                   const SequenceArrays& out);
 
 }  // namespace lockstep

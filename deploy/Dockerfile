@@ -5,8 +5,8 @@
 FROM debian:12-slim AS build
 ARG CUDA=ON
 WORKDIR /src
-COPY scripts/install-packages.sh scripts/install-cuda.sh scripts/
-RUN scripts/install-packages.sh build package
+COPY scripts/install-packages.sh scripts/install-arrow.sh scripts/install-cuda.sh scripts/
+RUN scripts/install-packages.sh build package && scripts/install-arrow.sh
 RUN if [ "$CUDA" = ON ]; then scripts/install-cuda.sh; fi
 COPY . .
 RUN cmake --preset default -DLOCKSTEP_BUILD_TESTS=OFF -DLOCKSTEP_CUDA="$CUDA" \

@@ -14,14 +14,14 @@ constexpr long kConnectSeconds = 10;
 
 // What libcurl's callbacks share during one request.
 struct Transfer {
-  const HttpRequest& request;
+  const ClientRequest& request;
   const std::function<bool()>& cancelled;
-  HttpResponse response;
+  ClientResponse response;
   absl::Status status;
 };
 
 size_t OnHeader(char* data, size_t /*one*/, size_t size, void* context) {
-  HttpResponse& response = static_cast<Transfer*>(context)->response;
+  ClientResponse& response = static_cast<Transfer*>(context)->response;
   std::string line(data, size);
   line.erase(line.find_last_not_of(" \t\r\n") + 1);
   if (line.starts_with("HTTP/")) {  // An interim response may have come first.
@@ -65,7 +65,7 @@ std::string_view AdviceFor(CURLcode code) {
 
 }  // namespace
 
-std::string HttpResponse::Header(const std::string& name) const {
+std::string ClientResponse::Header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
 }
@@ -94,8 +94,8 @@ HttpClient::HttpClient(HttpSettings settings, std::function<bool()> cancelled)
       cancelled_(std::move(cancelled)),
       curl_(NewHandle(), curl_easy_cleanup) {}
 
-absl::StatusOr<HttpResponse> HttpClient::SendOnce(const std::string& url,
-                                                  const HttpRequest& request) {
+absl::StatusOr<ClientResponse> HttpClient::SendOnce(
+    const std::string& url, const ClientRequest& request) {
   CURL* curl = curl_.get();
   Transfer transfer = {request, cancelled_};
   curl_easy_reset(curl);
@@ -151,11 +151,11 @@ absl::StatusOr<HttpResponse> HttpClient::SendOnce(const std::string& url,
 
 // Redirects are followed here and not by libcurl, so that one rule decides who
 // sees the token, whatever the library's version.
-absl::StatusOr<HttpResponse> HttpClient::Send(const HttpRequest& request) {
+absl::StatusOr<ClientResponse> HttpClient::Send(const ClientRequest& request) {
   if (curl_ == nullptr) return absl::InternalError("Cannot start libcurl.");
   std::string url = settings_.endpoint + request.path;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    ASSIGN_OR_RETURN(HttpResponse response, SendOnce(url, request));
+    ASSIGN_OR_RETURN(ClientResponse response, SendOnce(url, request));
     const char* next = nullptr;
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
     if (next == nullptr || !response.Header(request.final_header).empty()) {

@@ -20,7 +20,7 @@ struct HttpSettings {
   absl::Duration stall_timeout = absl::Seconds(30);
 };
 
-struct HttpResponse {
+struct ClientResponse {
   // `name` is in lower case. "" if there is no such header.
   std::string Header(const std::string& name) const;
   bool succeeded() const { return code >= 200 && code < 300; }
@@ -30,14 +30,14 @@ struct HttpResponse {
   std::map<std::string, std::string> headers;
 };
 
-struct HttpRequest {
+struct ClientRequest {
   std::string path;  // After the endpoint, from its slash on.
   int64_t first_byte = 0;
   // A redirect with this header is the answer, and is not followed.
   std::string final_header;
   // Takes the body of a successful response, piece by piece. An error ends the
   // request. Without it the request is a HEAD.
-  std::function<absl::Status(const HttpResponse&, std::string_view)> on_body;
+  std::function<absl::Status(const ClientResponse&, std::string_view)> on_body;
 };
 
 // "scheme://host:port", or "" unless `url` is an http or https one.
@@ -51,14 +51,14 @@ class HttpClient {
  public:
   HttpClient(HttpSettings settings, std::function<bool()> cancelled);
 
-  absl::StatusOr<HttpResponse> Send(const HttpRequest& request);
+  absl::StatusOr<ClientResponse> Send(const ClientRequest& request);
 
   const std::string& origin() const { return origin_; }
   bool has_token() const { return !settings_.token.empty(); }
 
  private:
-  absl::StatusOr<HttpResponse> SendOnce(const std::string& url,
-                                        const HttpRequest& request);
+  absl::StatusOr<ClientResponse> SendOnce(const std::string& url,
+                                          const ClientRequest& request);
 
   HttpSettings settings_;
   std::string origin_;

@@ -18,7 +18,8 @@ constexpr int kListingVersion = 1;
 
 HubCache::HubCache(const std::string& root, const RepoName& repo)
     : revision_(repo.revision) {
-  const std::string name = "models--" + repo.owner + "--" + repo.name;
+  const std::string name =
+      fmt::format("{}s--{}--{}", repo.kind(), repo.owner, repo.name);
   folder_ = JoinPath(root, name);
   locks_folder_ = JoinPath(root, ".locks/" + name);
 }

@@ -1,8 +1,11 @@
 #include "hub/hub_client.h"
 
+#include <curl/curl.h>
+
 #include <algorithm>
 #include <charconv>
 
+#include "absl/strings/str_replace.h"
 #include "base/json.h"
 
 namespace lockstep {
@@ -19,13 +22,11 @@ int64_t LeadingNumber(std::string_view text) {
   return number;
 }
 
-// A plain path as one segment of a URL.
-std::string Escape(std::string_view path) {
-  std::string escaped;
-  for (const char c : path) {
-    escaped += c == '/' ? "%2F" : c == '+' ? "%2B" : std::string(1, c);
-  }
-  return escaped;
+std::string Escape(std::string_view text) {
+  const std::unique_ptr<char, decltype(&curl_free)> escaped(
+      curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())),
+      curl_free);
+  return escaped.get();
 }
 
 std::string StringOf(const Json& value) {
@@ -33,7 +34,7 @@ std::string StringOf(const Json& value) {
 }
 
 // Where the body starts in the file, or -1 if that is not clear.
-int64_t BodyOffset(const HttpResponse& response) {
+int64_t BodyOffset(const ClientResponse& response) {
   constexpr std::string_view kUnit = "bytes ";
   if (response.code != 206) return 0;
   const std::string range = response.Header("content-range");
@@ -42,7 +43,7 @@ int64_t BodyOffset(const HttpResponse& response) {
 }
 
 // RateLimit is as in `"api";r=0;t=55`: no requests remain, for 55 seconds.
-absl::Duration RequestedWait(const HttpResponse& response) {
+absl::Duration RequestedWait(const ClientResponse& response) {
   const std::string limit = response.Header("ratelimit");
   const size_t at = limit.find("t=", limit.find(';'));
   const int64_t reset = response.code == 429 && at != std::string::npos
@@ -52,23 +53,27 @@ absl::Duration RequestedWait(const HttpResponse& response) {
       std::max({int64_t{0}, reset, response.retry_after_seconds}));
 }
 
+std::string PagePathOf(const RepoName& repo) {
+  return (repo.is_dataset ? "datasets/" : "") + repo.id();
+}
+
 }  // namespace
 
 // Nothing that the server says is repeated, since it might echo the token.
-absl::Status HubClient::Refusal(const HttpResponse& response) {
+absl::Status HubClient::Refusal(const ClientResponse& response) {
   const std::string reason = response.Header("x-error-code");
   const int code = response.code;
   if (reason == "GatedRepo") {
     return Error(Code::kPermissionDenied,
-                 "The model is gated. Accept its terms at "
+                 "It is gated. Accept its terms at "
                  "https://huggingface.co/{}, and set HF_TOKEN to an access "
                  "token of that account.",
-                 repo_.id());
+                 PagePathOf(repo_));
   }
   if (reason == "RevisionNotFound") {
     return Error(Code::kNotFound,
                  "There is no revision \"{}\". Name a branch, tag or commit "
-                 "that the model has.",
+                 "that it has.",
                  repo_.revision);
   }
   if (reason == "EntryNotFound") {
@@ -77,18 +82,19 @@ absl::Status HubClient::Refusal(const HttpResponse& response) {
                  "or try another revision.",
                  http_.origin());
   }
-  // The Hub does not tell a stranger whether a model is private or missing.
+  // The Hub does not tell a stranger whether a repository is private or
+  // missing.
   if (reason == "RepoNotFound" || code == 404 ||
       (code == 401 && !http_.has_token())) {
     return Error(Code::kNotFound,
                  "It was not found at {}. Check the spelling, or for a private "
-                 "model set HF_TOKEN to a token that can read it.",
+                 "one set HF_TOKEN to a token that can read it.",
                  http_.origin());
   }
   if (code == 401 || code == 403) {
     return Error(Code::kPermissionDenied,
                  "{} refused access (HTTP {}). Check the name, and that "
-                 "HF_TOKEN or the saved token is valid and can read the model.",
+                 "HF_TOKEN or the saved token is valid and can read it.",
                  http_.origin(), code);
   }
   const bool transient = code == 408 || code == 429 || code >= 500;
@@ -101,18 +107,18 @@ absl::Status HubClient::Refusal(const HttpResponse& response) {
 absl::StatusOr<RepoListing> HubClient::List() {
   absl::Status not_a_hub =
       Error(Code::kUnavailable,
-            "{} did not answer with a list of the model's files. Check "
+            "{} did not answer with a list of its files. Check "
             "HF_ENDPOINT and any proxy.",
             http_.origin());
   std::string body;
-  const HttpRequest request = {
-      .path = fmt::format("/api/models/{}/revision/{}", repo_.id(),
+  const ClientRequest request = {
+      .path = fmt::format("/api/{}s/{}/revision/{}", repo_.kind(), repo_.id(),
                           Escape(repo_.revision)),
-      .on_body = [&](const HttpResponse&, std::string_view bytes) {
+      .on_body = [&](const ClientResponse&, std::string_view bytes) {
         body += bytes;
         return body.size() > kMaxListingBytes ? not_a_hub : absl::OkStatus();
       }};
-  ASSIGN_OR_RETURN(const HttpResponse response, http_.Send(request));
+  ASSIGN_OR_RETURN(const ClientResponse response, http_.Send(request));
   if (!response.succeeded()) return Refusal(response);
   const absl::StatusOr<Json> json = ParseJsonObject(body, "The listing");
   if (!json.ok()) return not_a_hub;
@@ -127,13 +133,14 @@ absl::StatusOr<RepoListing> HubClient::List() {
 
 std::string HubClient::FilePath(const std::string& commit,
                                 const std::string& name) const {
-  return fmt::format("/{}/resolve/{}/{}", repo_.id(), commit, name);
+  return fmt::format("/{}/resolve/{}/{}", PagePathOf(repo_), commit,
+                     absl::StrReplaceAll(Escape(name), {{"%2F", "/"}}));
 }
 
 absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& commit,
                                                const std::string& name) {
   // A large file redirects to storage, and the redirect itself describes it.
-  ASSIGN_OR_RETURN(const HttpResponse response,
+  ASSIGN_OR_RETURN(const ClientResponse response,
                    http_.Send({.path = FilePath(commit, name),
                                .final_header = "x-linked-size"}));
   const std::string linked_size = response.Header("x-linked-size");
@@ -158,7 +165,7 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& commit,
 absl::Status HubClient::Read(const RemoteFile& file, int64_t first_byte,
                              const Sink& sink) {
   int64_t offset = -1;
-  const auto on_body = [&](const HttpResponse& response,
+  const auto on_body = [&](const ClientResponse& response,
                            std::string_view bytes) {
     if (offset < 0) {
       offset = BodyOffset(response);
@@ -176,7 +183,7 @@ absl::Status HubClient::Read(const RemoteFile& file, int64_t first_byte,
     }
     return sink(std::exchange(offset, offset + std::ssize(bytes)), bytes);
   };
-  ASSIGN_OR_RETURN(const HttpResponse response,
+  ASSIGN_OR_RETURN(const ClientResponse response,
                    http_.Send({.path = FilePath(file.commit, file.name),
                                .first_byte = first_byte,
                                .on_body = on_body}));

@@ -39,7 +39,7 @@ class HubClient {
       : repo_(std::move(repo)), http_(std::move(http)) {}
 
   absl::StatusOr<RepoListing> List();
-  // `name` must be a plain path.
+  // `name` must stay in its folder.
   absl::StatusOr<RemoteFile> Describe(const std::string& commit,
                                       const std::string& name);
   // Gives `sink` the file up to exactly its size, in order, from `first_byte`
@@ -56,7 +56,7 @@ class HubClient {
  private:
   std::string FilePath(const std::string& commit,
                        const std::string& name) const;
-  absl::Status Refusal(const HttpResponse& response);
+  absl::Status Refusal(const ClientResponse& response);
 
   RepoName repo_;
   HttpClient http_;

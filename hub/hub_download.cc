@@ -115,6 +115,20 @@ absl::Status CheckDigest(const std::string& path, const std::string& etag) {
       "then try again.");
 }
 
+std::optional<RepoListing> KeptListing(const HubCache& cache) {
+  const std::optional<std::string> commit = cache.Commit();
+  const auto files = commit ? cache.Listing(*commit) : std::nullopt;
+  return files ? std::optional(RepoListing{*commit, *files}) : std::nullopt;
+}
+
+absl::Status NotCached(const RepoName& repo, const std::string& text,
+                       const HubSettings& settings) {
+  return AsHubCacheFault(FailedPrecondition(
+      "{} is not complete in {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is "
+      "set. Unset it to download the {}.",
+      text, settings.cache_folder, repo.kind()));
+}
+
 class Download {
  public:
   Download(const RepoName& repo, const HubCache& cache, HttpSettings http,
@@ -142,14 +156,40 @@ class Download {
     RETURN_IF_ERROR(FetchSmallFiles());
     if (options_.weights) RETURN_IF_ERROR(FetchWeights());
     // Last, so that until now the revision still names the previous snapshot.
-    if (cache_.Commit() != listing_.commit) {
-      ASSIGN_OR_RETURN(const UniqueFd lock, Lock(HubCache::kRefsLock));
-      RETURN_IF_ERROR(AsHubCacheFault(cache_.SetCommit(listing_.commit)));
-    }
+    RETURN_IF_ERROR(KeepCommit());
     return snapshot();
   }
 
+  absl::StatusOr<RepoListing> ListFiles() {
+    RETURN_IF_ERROR(Retry([&]() -> absl::Status {
+      absl::StatusOr<RepoListing> listing = List();
+      if (const auto kept = KeptListing(cache_);
+          kept && absl::IsUnavailable(listing.status())) {
+        LogWarning("Using the cached copy of {}. {}", repo_.id(),
+                   MessageOf(listing.status()));
+        listing = *kept;
+      }
+      if (listing.ok()) listing_ = *listing;
+      return listing.status();
+    }));
+    RETURN_IF_ERROR(KeepCommit());
+    return listing_;
+  }
+
+  // Of the commit that the repository's name has.
+  absl::StatusOr<std::string> FetchPinned(const std::string& name) {
+    listing_.commit = repo_.revision;
+    RETURN_IF_ERROR(Fetch(name));
+    return JoinPath(snapshot(), name);
+  }
+
  private:
+  absl::Status KeepCommit() const {
+    if (cache_.Commit() == listing_.commit) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const UniqueFd lock, Lock(HubCache::kRefsLock));
+    return AsHubCacheFault(cache_.SetCommit(listing_.commit));
+  }
+
   std::string snapshot() const {
     return cache_.SnapshotFolder(listing_.commit);
   }
@@ -326,15 +366,46 @@ absl::StatusOr<std::string> DownloadModel(const std::string& repo,
   const HubCache cache(settings.cache_folder, name);
   if (settings.offline) {
     if (auto folder = FindSnapshot(cache, options.weights)) return *folder;
-    return AsHubCacheFault(FailedPrecondition(
-        "{} is not complete in {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE "
-        "is set. Unset it to download the model.",
-        repo, settings.cache_folder));
+    return NotCached(name, repo, settings);
   }
   absl::StatusOr<std::string> folder =
       Download(name, cache, settings.http, options).Run();
   RETURN_IF_ERROR(WithContext("Cannot download " + repo, folder.status()));
   return folder;
+}
+
+absl::StatusOr<RepoListing> ListDataset(const std::string& repo,
+                                        const HubOptions& options) {
+  ASSIGN_OR_RETURN(const RepoName name,
+                   RepoName::Parse(repo, /*is_dataset=*/true));
+  ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
+  const HubCache cache(settings.cache_folder, name);
+  if (settings.offline) {
+    if (auto listing = KeptListing(cache)) return *listing;
+    return NotCached(name, repo, settings);
+  }
+  absl::StatusOr<RepoListing> listing =
+      Download(name, cache, settings.http, options).ListFiles();
+  RETURN_IF_ERROR(WithContext("Cannot download " + repo, listing.status()));
+  return listing;
+}
+
+absl::StatusOr<std::string> DownloadDatasetFile(const std::string& snapshot,
+                                                const std::string& name,
+                                                const HubOptions& options) {
+  ASSIGN_OR_RETURN(const RepoName repo,
+                   RepoName::Parse(snapshot, /*is_dataset=*/true));
+  if (!IsCommitHash(repo.revision) || !StaysInFolder(name))
+    return InvalidArgument("{} has no file {}.", snapshot, name);
+  ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
+  const HubCache cache(settings.cache_folder, repo);
+  if (settings.offline &&
+      !PathExists(JoinPath(cache.SnapshotFolder(repo.revision), name)))
+    return NotCached(repo, snapshot, settings);
+  absl::StatusOr<std::string> path =
+      Download(repo, cache, settings.http, options).FetchPinned(name);
+  RETURN_IF_ERROR(WithContext("Cannot download " + snapshot, path.status()));
+  return path;
 }
 
 }  // namespace lockstep

@@ -1,4 +1,5 @@
-// Models from the Hugging Face Hub, kept in the cache that transformers uses.
+// Models and datasets from the Hugging Face Hub, kept in the cache that
+// transformers uses.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 
 #include "absl/time/time.h"
 #include "base/status.h"
+#include "hub/hub_client.h"
 
 namespace lockstep {
 
@@ -40,5 +42,13 @@ struct HubOptions {
 // Those of this machine's cache have Blame::kNode.
 absl::StatusOr<std::string> DownloadModel(const std::string& repo,
                                           const HubOptions& options);
+
+// The same for a dataset, in two parts: its commit and files, and then the path
+// of one file of ORG/NAME@COMMIT.
+absl::StatusOr<RepoListing> ListDataset(const std::string& repo,
+                                        const HubOptions& options);
+absl::StatusOr<std::string> DownloadDatasetFile(const std::string& snapshot,
+                                                const std::string& name,
+                                                const HubOptions& options);
 
 }  // namespace lockstep

@@ -25,26 +25,36 @@ bool IsPlainPath(std::string_view path) {
   }
 }
 
+bool StaysInFolder(std::string_view path) {
+  const std::string rooted = "/" + std::string(path) + "/";
+  return rooted.find("//") == std::string::npos &&
+         rooted.find("/.") == std::string::npos &&
+         rooted.find('\0') == std::string::npos;
+}
+
 bool IsCommitHash(std::string_view text) {
   return text.size() == 40 &&
          text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-absl::StatusOr<RepoName> RepoName::Parse(std::string_view text) {
+absl::StatusOr<RepoName> RepoName::Parse(std::string_view text,
+                                         bool is_dataset) {
   constexpr size_t kNone = std::string_view::npos;
   const size_t at = text.find('@');
   const std::string_view id = text.substr(0, at);
   const size_t slash = id.find('/');
   RepoName repo = {std::string(id.substr(0, slash)),
                    std::string(slash == kNone ? "" : id.substr(slash + 1)),
-                   std::string(at == kNone ? "main" : text.substr(at + 1))};
+                   std::string(at == kNone ? "main" : text.substr(at + 1)),
+                   is_dataset};
   // The cache joins the owner and the name with "--".
   if (!IsPlainName(repo.owner) || !IsPlainName(repo.name) ||
       id.find("--") != kNone || !IsPlainPath(repo.revision)) {
     return InvalidArgument(
-        "\"{}\" is not the name of a model on the Hub. Write ORG/NAME or "
-        "ORG/NAME@REVISION, such as openai-community/gpt2.",
-        text);
+        "\"{}\" is not the name of a {} on the Hub. Write ORG/NAME or "
+        "ORG/NAME@REVISION, such as {}.",
+        text, repo.kind(),
+        is_dataset ? "tatsu-lab/alpaca" : "openai-community/gpt2");
   }
   return repo;
 }

@@ -10,19 +10,26 @@ namespace lockstep {
 
 struct RepoName {
   // From ORG/NAME or ORG/NAME@REVISION.
-  static absl::StatusOr<RepoName> Parse(std::string_view text);
+  static absl::StatusOr<RepoName> Parse(std::string_view text,
+                                        bool is_dataset = false);
 
   std::string id() const { return owner + "/" + name; }
+
+  std::string_view kind() const { return is_dataset ? "dataset" : "model"; }
 
   std::string owner;
   std::string name;
   std::string revision;  // A branch, a tag or a commit. May hold slashes.
+  bool is_dataset = false;
 };
 
 // Letters, digits and "-_.+", not starting with a dot.
 bool IsPlainName(std::string_view name);
 // Plain names joined by slashes.
 bool IsPlainPath(std::string_view path);
+
+// Any names joined by slashes, so long as none is empty or hidden.
+bool StaysInFolder(std::string_view path);
 
 bool IsCommitHash(std::string_view text);
 

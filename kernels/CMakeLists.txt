@@ -14,7 +14,7 @@ set(vector_sources
     cpu/activation.cc cpu/attention_backward.cc cpu/attention_forward.cc
     cpu/cross_entropy.cc cpu/elementwise.cc
     cpu/embedding.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
-    cpu/pack.cc cpu/rope.cc)
+    cpu/pack.cc cpu/preference.cc cpu/rope.cc)
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc

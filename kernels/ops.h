@@ -235,7 +235,7 @@ struct AttentionBackward {
 // What the host tells the device for each step.
 struct StepInputs {
   double learning_rate = 0;
-  double trained_tokens = 1;  // In the global batch.
+  double trained_tokens = 1;  // In the global batch. Under DPO, its pairs.
 };
 
 // The optimizer's scalars. They live on the device, so that a step needs no
@@ -265,6 +265,25 @@ struct CrossEntropy {
   Tensor losses;   // [N] FP32
   const StepInputs* inputs = nullptr;
   const UpdateState* state = nullptr;
+  Tensor weights;  // [N] FP32; optional: each loss's factor in that sum
+};
+
+// DPO. A pair's gap is its chosen answer's log-probability less its rejected
+// one's, its margin is beta · (gap - reference_gap), and its loss -log
+// sigmoid(margin).
+struct PreferenceLoss {
+  enum Score : uint8_t { kLoss, kMargin, kIsWin, kGap, kScoreCount };
+
+  Tensor token_losses;  // [N] FP32
+  // [P, 3] I32: where a pair's tokens begin, where the rejected answer's do,
+  // and where they end.
+  Tensor bounds;
+  Tensor reference_gaps;  // [P] FP32
+  float beta = 0;
+  Tensor scores;  // [kScoreCount, P] FP32
+  // [N] FP32: the slope of a pair's loss in each of its tokens'. The others'
+  // stay.
+  Tensor token_weights;
 };
 
 // total += the sum of the elements, or of their squares.
@@ -318,11 +337,11 @@ struct UpdateFp8Scalings {
   }
 };
 
-using Op =
-    std::variant<Zero, Convert, GatherRows, MatMul, QuantizeFp8, AddRows,
-                 DequantizeNf4, EmbeddingForward, EmbeddingBackward,
-                 NormForward, NormBackward, ActivationForward,
-                 ActivationBackward, Rope, AttentionForward, AttentionBackward,
-                 CrossEntropy, Sum, PlanUpdate, AdamW, UpdateFp8Scalings>;
+using Op = std::variant<Zero, Convert, GatherRows, MatMul, QuantizeFp8, AddRows,
+                        DequantizeNf4, EmbeddingForward, EmbeddingBackward,
+                        NormForward, NormBackward, ActivationForward,
+                        ActivationBackward, Rope, AttentionForward,
+                        AttentionBackward, CrossEntropy, PreferenceLoss, Sum,
+                        PlanUpdate, AdamW, UpdateFp8Scalings>;
 
 }  // namespace lockstep

@@ -46,6 +46,12 @@ constexpr std::array kPresets = {
       "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
       "rope_theta": 1000000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
       "bos_token_id": 151643, "eos_token_id": 151645})"},
+    Preset{"qwen3-4b", R"({
+      "model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960,
+      "num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728,
+      "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+      "rope_theta": 1000000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+      "bos_token_id": 151643, "eos_token_id": 151645})"},
     Preset{"llama-7b", R"({
       "model_type": "llama", "vocab_size": 32000,
       "max_position_embeddings": 4096, "num_hidden_layers": 32,

@@ -41,10 +41,11 @@ std::vector<int> MicroBatchSizes(const JobSpec& spec,
   const v1::TrainingSpec& training = spec.training();
   const int64_t share =
       CeilDiv(training.global_batch_size(), spec.resources().workers());
-  int limit = training.has_micro_batch_size()
-                  ? training.micro_batch_size()
-                  : std::max(1, hardware.micro_batch_tokens /
-                                    spec.data().sequence_length());
+  int limit =
+      training.has_micro_batch_size()
+          ? training.micro_batch_size()
+          : std::max(1, hardware.micro_batch_tokens /
+                            static_cast<int>(WorkloadOf(spec).sequence_length));
   std::vector<int> sizes;
   do {
     sizes.push_back(static_cast<int>(CeilDiv(share, CeilDiv(share, limit))));

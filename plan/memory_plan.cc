@@ -72,13 +72,19 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
           CeilDiv(tokens, ClassifierChunks(tokens, vocab, work.on_gpu)), vocab);
   losses = Add(kPart, work.fp32(), 1, tokens);
   for (const v1::ModelShape::Rope& rope : model.ropes)
-    rope_tables.push_back(Add(kPart, work.fp32(), work.sequence_length,
+    rope_tables.push_back(Add(kPart, work.fp32(), work.longest_document(),
                               model.shape.head_size() - rope.unrotated()));
   for (Buffer* scalars : {&totals, &step_inputs, &update_state})
     *scalars = Add(kPart, DType::kF64, 1, 16);
   exchange = Add(kPart, DType::kF64, work.workers, 8);
   batch = Add(kPart, DType::kI32, 3, work.batch_size * work.sequence_length);
   trained_rows = Add(kPart, DType::kI32, 3, batch.cols);
+  if (work.dpo_beta) {
+    pair_bounds = Add(kPart, DType::kI32, work.batch_size, 3);
+    reference_gaps = Add(kPart, DType::kF32, 1, work.batch_size);
+    pair_scores = Add(kPart, DType::kF32, 4, work.batch_size);
+    token_weights = Add(kPart, DType::kF32, 1, tokens);
+  }
   if (work.shard_weights)
     idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
 }

@@ -87,7 +87,12 @@ class MemoryPlan {
   // Three rows: tokens, targets and positions.
   Buffer batch;
   Buffer trained_rows;  // The three rows of TrainedRows, for the batch.
-  Buffer idle_batch;    // For a rank with no sequence, which must still fetch.
+  // PreferenceLoss's operands, under DPO.
+  Buffer pair_bounds;
+  Buffer reference_gaps;
+  Buffer pair_scores;
+  Buffer token_weights;
+  Buffer idle_batch;  // For a rank with no sequence, which must still fetch.
   // Room for the loss totals, the step's inputs and the optimizer's scalars.
   Buffer totals;
   Buffer step_inputs;

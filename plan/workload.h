@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
@@ -27,6 +28,9 @@ struct Workload {
   bool narrow_residual = false;
   // Whether to use the ops that stand for several.
   bool fuses = false;
+  // Under DPO. A sequence is then a row for whole pairs, twice the job's
+  // length.
+  std::optional<float> dpo_beta;
   bool compact_state = false;
   int workers = 1;
   // Each needs the one before it.
@@ -47,6 +51,9 @@ struct Workload {
   // compacting.
   DType StateType(bool is_vector) const {
     return compact_state && !is_vector ? compute : fp32();
+  }
+  int64_t longest_document() const {
+    return dpo_beta ? sequence_length / 2 : sequence_length;
   }
   // Micro-batches in a step.
   int64_t passes() const { return CeilDiv(batch_size, micro_batch_size); }

@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 
 preset=${PRESET:-default}
 scripts/install-packages.sh build
+scripts/install-arrow.sh
 if command -v nvidia-smi >/dev/null; then scripts/install-cuda.sh; fi
 cmake --preset "$preset" -DLOCKSTEP_FEW_ARCHITECTURES="${FEW_ARCHITECTURES:-OFF}" \
   --log-level=WARNING >/dev/null

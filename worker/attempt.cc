@@ -12,6 +12,7 @@
 #include "worker/gang.h"
 #include "worker/gang_output.h"
 #include "worker/outcome.h"
+#include "worker/reference_gaps.h"
 #include "worker/run_notices.h"
 #include "worker/storage/checkpoint/checkpoint_saver.h"
 #include "worker/storage/hugging_face/hf_export.h"
@@ -153,7 +154,10 @@ class Attempt {
         job, link_, output_.folder ? &*output_.folder : nullptr));
     ASSIGN_OR_RETURN(trainer_, Trainer::Create(
                                    job, device_, *gang_.all,
-                                   [this] { return loop_->WantsToConfer(); },
+                                   [this] {
+                                     return loop_ ? loop_->WantsToConfer()
+                                                  : StopSignalPending();
+                                   },
                                    gang_.groups()));
     return absl::OkStatus();
   }
@@ -172,6 +176,11 @@ class Attempt {
     }
     RETURN_IF_ERROR(ResumeAt(start.origin));
     first_step_ = step_;
+    if (inputs_.data.reference_gaps) {
+      RETURN_IF_ERROR(FindReferenceGaps(
+          {spec_, rank_, inputs_, *trainer_, device_,
+           output_.folder ? &*output_.folder : nullptr, link_}));
+    }
     RETURN_IF_ERROR(trainer_->Load(inputs_.start, start.state, start.saved,
                                    start.fp8_magnitudes));
     if (output_.folder) {

@@ -6,6 +6,7 @@
 #include "base/signals.h"
 #include "base/stopwatch.h"
 #include "base/units.h"
+#include "config/hub_dataset.h"
 #include "config/output_record.h"
 #include "hub/hub_download.h"
 
@@ -31,12 +32,30 @@ absl::Status OpenWeights(const v1::ResolvedJob& job,
   return absl::OkStatus();
 }
 
+struct Downloads {
+  std::string model_dir;
+  std::vector<std::string> caches;
+};
+
+absl::StatusOr<Downloads> DownloadInputs(v1::ResolvedJob& job,
+                                         const HubOptions& options) {
+  Downloads downloads{job.spec().model().path()};
+  ASSIGN_OR_RETURN(downloads.caches,
+                   FetchHubFiles(job, options, CountRecordsIn));
+  if (job.hub_snapshot().empty()) return downloads;
+  ASSIGN_OR_RETURN(downloads.model_dir,
+                   DownloadModel(job.hub_snapshot(), options));
+  // A snapshot's files are links to its repository's blobs.
+  downloads.caches.push_back(ParentFolder(ParentFolder(downloads.model_dir)));
+  return downloads;
+}
+
 }  // namespace
 
 absl::StatusOr<JobInputs> OpenJobInputs(
     const internal::TrainTask& task,
     const std::function<void(const std::string&)>& notify) {
-  const v1::ResolvedJob& job = task.job();
+  v1::ResolvedJob job = task.job();
   const v1::JobSpec& spec = job.spec();
   const bool pretrained = spec.model().init() == v1::ModelSpec::INIT_PRETRAINED;
   Stopwatch since_notice;
@@ -51,30 +70,25 @@ absl::StatusOr<JobInputs> OpenJobInputs(
                : absl::OkStatus();
   };
 
-  std::string model_dir = spec.model().path();
-  if (!job.hub_snapshot().empty()) {
-    HubOptions options{.weights = pretrained};
-    options.progress = [&](std::string_view file, int64_t done, int64_t total) {
-      report("Downloading", fmt::format("{} ({})", file, FormatBytes(total)),
-             static_cast<double>(done) /
-                 static_cast<double>(std::max<int64_t>(1, total)))
-          .IgnoreError();
-    };
-    options.cancelled = StopSignalPending;
-    const absl::StatusOr<std::string> snapshot =
-        DownloadModel(job.hub_snapshot(), options);
-    if (absl::IsUnavailable(snapshot.status()))
-      return WithBlame(Blame::kNobody, snapshot.status());
-    ASSIGN_OR_RETURN(model_dir, snapshot);
-  }
+  HubOptions hub{.weights = pretrained};
+  hub.progress = [&](std::string_view file, int64_t done, int64_t total) {
+    report("Downloading", fmt::format("{} ({})", file, FormatBytes(total)),
+           static_cast<double>(done) /
+               static_cast<double>(std::max<int64_t>(1, total)))
+        .IgnoreError();
+  };
+  hub.cancelled = StopSignalPending;
+  const absl::StatusOr<Downloads> downloads = DownloadInputs(job, hub);
+  if (absl::IsUnavailable(downloads.status()))
+    return WithBlame(Blame::kNobody, downloads.status());
+  RETURN_IF_ERROR(downloads.status());
+  const std::string& model_dir = downloads->model_dir;
 
   if (!task.allowed_paths().empty()) {
-    std::vector<std::string> folders(task.allowed_paths().begin(),
-                                     task.allowed_paths().end());
+    std::vector<std::string> folders = downloads->caches;
+    folders.insert(folders.end(), task.allowed_paths().begin(),
+                   task.allowed_paths().end());
     folders.push_back(CacheFolder());
-    // A snapshot's files are links to its repository's blobs.
-    if (!job.hub_snapshot().empty())
-      folders.push_back(ParentFolder(ParentFolder(model_dir)));
     ConfineFiles(AllowedPaths(folders));
   }
 

@@ -65,6 +65,7 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
+  if (work.dpo_beta) all.push_back(Preferences(compute, 3, kFewTokens));
   if (work.narrow_residual)
     all.push_back(
         NarrowResidual(compute, NormKindOf(shape), kFewTokens, width));

@@ -81,8 +81,8 @@ absl::StatusOr<int> TrainingLoop::Run() {
     ASSIGN_OR_RETURN(v1::StepMetrics metrics, Step(loader));
     const bool last = step_ == total_steps_;
     if (ValidatesAfter(step_, spec_, inputs_)) {
-      ASSIGN_OR_RETURN(const std::optional<double> loss, Validate());
-      if (loss) metrics.set_validation_loss(*loss);
+      ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
+      if (score) score->AddTo(metrics);
     }
     link_.ReportStep(metrics);
     if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
@@ -143,6 +143,10 @@ absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(BatchLoader& loader) {
   metrics.set_validation_seconds(std::exchange(validation_seconds_, 0));
   metrics.set_tokens_per_second(metrics.tokens() / metrics.step_seconds());
   Report(result.times, metrics);
+  if (trainer_.work().dpo_beta) {
+    metrics.set_reward_margin(result.reward_margin);
+    metrics.set_reward_accuracy(result.reward_accuracy);
+  }
   if (scaled_) {
     metrics.set_loss_scale(result.loss_scale);
     metrics.set_skipped(result.skipped);
@@ -193,28 +197,30 @@ absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(const Batch& batch,
 
 // A request to stop abandons it, since there may be only seconds left to save.
 // The next attempt then begins with it.
-absl::StatusOr<std::optional<double>> TrainingLoop::Validate() {
+absl::StatusOr<std::optional<ValidationScore>> TrainingLoop::Validate() {
   owes_validation_ = true;
   if (wishes_.stop) return std::nullopt;
   const StepTracer::HostSpan validating(tracer_, "validation");
-  ASSIGN_OR_RETURN(const std::optional<double> loss,
+  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score,
                    validation_->Run([&] { link_.BeginBatch(); },
                                     [&](bool voted) -> absl::StatusOr<bool> {
                                       RETURN_IF_ERROR(ConferIf(voted));
                                       return !wishes_.stop;
                                     }));
-  owes_validation_ = !loss && wishes_.stop;
+  owes_validation_ = !score && wishes_.stop;
   // Any conferring since the step ended was inside it.
   validation_seconds_ = validating.Seconds() - checkpoint_seconds_;
-  return loss;
+  return score;
 }
 
 absl::Status TrainingLoop::RedoValidation() {
-  ASSIGN_OR_RETURN(const std::optional<double> loss, Validate());
+  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
-  if (!loss || metrics_file_ == nullptr) return absl::OkStatus();
-  link_.ReportLateValidation(*loss);
-  return metrics_file_->AddValidation(*loss);
+  if (!score || metrics_file_ == nullptr) return absl::OkStatus();
+  link_.ReportLateValidation(score->loss);
+  v1::StepMetrics late;
+  score->AddTo(late);
+  return metrics_file_->AddValidation(late);
 }
 
 // A job whose folder is gone would otherwise train on until its next save.

@@ -52,7 +52,7 @@ class TrainingLoop {
                                    v1::StepMetrics& metrics);
   absl::StatusOr<StepResult> TakeFiniteStep(const Batch& batch,
                                             double learning_rate);
-  absl::StatusOr<std::optional<double>> Validate();
+  absl::StatusOr<std::optional<ValidationScore>> Validate();
   absl::Status RedoValidation();
   absl::Status WatchOutput();
   absl::Status Save(bool last);

@@ -4,9 +4,21 @@
 #include <optional>
 
 #include "data/dataset.h"
+#include "lockstep/v1/job.pb.h"
 #include "worker/engine/trainer.h"
 
 namespace lockstep {
+
+struct ValidationScore {
+  void AddTo(v1::StepMetrics& metrics) const {
+    metrics.set_validation_loss(loss);
+    if (reward_accuracy)
+      metrics.set_validation_reward_accuracy(*reward_accuracy);
+  }
+
+  double loss = 0;
+  std::optional<double> reward_accuracy;  // Under DPO.
+};
 
 // Scores a job's validation data. All ranks must run it together.
 // Ownership: borrows the spec, the data and the trainer.
@@ -19,8 +31,8 @@ class Validation {
                                            const Dataset& dataset,
                                            Trainer& trainer, Device& device);
 
-  // The mean loss; none if it was abandoned, or the data trains no token.
-  absl::StatusOr<std::optional<double>> Run(
+  // None if it was abandoned, or the data trains no token.
+  absl::StatusOr<std::optional<ValidationScore>> Run(
       const std::function<void()>& before_batch, const AfterBatch& after_batch);
 
  private:

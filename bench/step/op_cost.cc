@@ -33,6 +33,9 @@ struct LeastWork {
   OpCost operator()(const UpdateFp8Scalings& op) const {
     return Moving({op.all});
   }
+  OpCost operator()(const PreferenceLoss& op) const {
+    return Moving({op.token_losses, op.token_weights});
+  }
   OpCost operator()(const AddRows& op) const {
     return Moving({op.in, op.out, op.out});
   }

@@ -112,9 +112,8 @@ ByteStream::ByteStream(std::string path, UniqueFd fd)
 
 ByteStream::~ByteStream() = default;
 
-absl::StatusOr<std::unique_ptr<ByteStream>> ByteStream::Open(
-    const std::string& path, Pipes pipes) {
-  ASSIGN_OR_RETURN(UniqueFd fd, OpenToRead(path, pipes));
+absl::StatusOr<std::unique_ptr<ByteStream>> ByteStream::Over(
+    UniqueFd fd, const std::string& path) {
   struct stat facts = {};
   if (fstat(fd.get(), &facts) != 0) return SystemError("read", path);
   std::unique_ptr<ByteStream> stream(new ByteStream(path, std::move(fd)));

@@ -17,8 +17,9 @@ class ByteStream {
 
   class Decoder;
 
-  static absl::StatusOr<std::unique_ptr<ByteStream>> Open(
-      const std::string& path, Pipes pipes);
+  // `path` only names it in errors.
+  static absl::StatusOr<std::unique_ptr<ByteStream>> Over(
+      UniqueFd fd, const std::string& path);
   ~ByteStream();
 
   // The next kChunkBytes. Fewer only at the end, and then none.

@@ -98,7 +98,8 @@ void RefuseChangedMeaning(const RecordKeys& keys, const Value& answers,
     if (keys.Peek(key).is_defined() && keys.Peek(key) != answers) {
       Refuse(findings,
              fmt::format("with `{}`, which is preference (DPO) data", key),
-             "To train on the chosen answers, map them under the source's "
+             "Set training.objective to dpo. Or, to train on the chosen "
+             "answers alone, map them under the source's "
              "`fields`, or make them the last message.");
     }
   }

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "data/chat/python_string.h"
+
 namespace lockstep {
 namespace {
 
@@ -27,6 +29,26 @@ absl::Status DoesNotFit(std::string_view part, std::string_view rival) {
 }
 
 }  // namespace
+
+std::string ExtensionOf(const std::string& path) {
+  std::string name = ChangeCase(FileName(path), LetterCase::kLower);
+  for (const std::string_view suffix : {".gz", ".zst", ".zstd"}) {
+    if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
+  }
+  const size_t dot = name.rfind('.');
+  return dot == std::string::npos ? "" : name.substr(dot);
+}
+
+bool IsTableName(const std::string& path) {
+  const std::string extension = ExtensionOf(path);
+  return extension == ".parquet" || extension == ".arrow" ||
+         extension == ".csv" || extension == ".tsv";
+}
+
+std::string PlaceOfRecord(const std::string& path, int64_t line) {
+  return IsTableName(path) ? fmt::format("{}, row {}", path, line)
+                           : fmt::format("{}:{}", path, line);
+}
 
 std::string_view NameOf(RecordFormat format) {
   constexpr std::array kNames = {

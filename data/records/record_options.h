@@ -35,6 +35,8 @@ struct FieldMap {
   std::optional<std::string> input;
   std::optional<std::string> output;
   std::optional<std::string> system;
+  std::optional<std::string> chosen;
+  std::optional<std::string> rejected;
 
   bool operator==(const FieldMap&) const = default;
 };
@@ -45,11 +47,20 @@ struct RecordOptions {
   // Go on after a record that is broken, where the next one can be found.
   bool skips_bad_records = false;
   Pipes pipes = Pipes::kRefused;
+  // Each record is a prompt with a chosen and a rejected answer.
+  bool holds_pairs = false;
 };
 
 // The format that is given or that the mapped fields imply, or else kAuto.
 // Refuses fields that do not go with it or with each other.
 absl::StatusOr<RecordFormat> ImpliedFormat(const RecordOptions& options);
+
+// In lower case, and looking past a compression suffix.
+std::string ExtensionOf(const std::string& path);
+bool IsTableName(const std::string& path);
+
+// For messages. In a table, the line is the row.
+std::string PlaceOfRecord(const std::string& path, int64_t line);
 
 // One JSON record, or one piece of a plain-text file's document.
 struct RawRecord {

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "data/chat/python_string.h"
 #include "data/chat/value_parser.h"
+#include "data/records/preference_record.h"
 #include "data/records/record_flags.h"
 #include "data/records/record_keys.h"
 #include "data/records/turn_parser.h"
@@ -29,8 +30,9 @@ absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
   if (fits.size() == 1) return fits[0];
   if (fits.empty() && has("chosen")) {
     return InvalidArgument(
-        "the record has `chosen`, which is preference (DPO) data. To train on "
-        "the chosen answers, map them under the source's `fields`.");
+        "the record has `chosen`, which is preference (DPO) data. Set "
+        "training.objective to dpo. Or, to train on "
+        "the chosen answers alone, map them under the source's `fields`.");
   }
   if (fits.empty()) {
     return InvalidArgument(
@@ -144,7 +146,10 @@ class ExampleBuilder {
 
   absl::StatusOr<std::vector<Message>> Turns(const Field& field) {
     RETURN_IF_ERROR(Require(field));
-    return ParseTurns(field.value, field.path, findings_);
+    // A table's cell may hold them as JSON.
+    const Value listed = UnwrapJson(field.value);
+    return ParseTurns(listed.is_list() ? listed : field.value, field.path,
+                      findings_);
   }
 
   // OpenAI's older `functions` lists the schemas without their wrapper.
@@ -314,24 +319,54 @@ absl::StatusOr<Example> ToExample(const Value& record,
   return ExampleBuilder(record, options.fields, findings).Build(format);
 }
 
+absl::StatusOr<std::vector<Example>> ToPair(const Value& record,
+                                            const FieldMap& fields,
+                                            Findings& findings) {
+  ASSIGN_OR_RETURN(const AnswerRecords split,
+                   SplitPreference(record, fields, findings));
+  std::vector<Example> pair;
+  for (const Value& answer : split.records) {
+    ASSIGN_OR_RETURN(pair.emplace_back(),
+                     ToExample(answer, split.options, findings));
+  }
+  return pair;
+}
+
+absl::StatusOr<Value> ParseJsonRecord(const RawRecord& record,
+                                      const std::string& path,
+                                      Findings& findings) {
+  RETURN_IF_ERROR(record.damage);
+  std::string repeated_key;
+  ASSIGN_OR_RETURN(Value value,
+                   ParseValue(record.bytes, path, record.line, &repeated_key));
+  if (!repeated_key.empty())
+    findings.push_back({Finding::Kind::kUnusedKey,
+                        fmt::format("all but the last \"{}\" of an object",
+                                    Excerpt(repeated_key))});
+  return value;
+}
+
 }  // namespace
 
 absl::StatusOr<Example> ParseRecord(const RawRecord& record,
                                     const RecordOptions& options,
-                                    std::string_view path, Findings& findings) {
-  RETURN_IF_ERROR(record.damage);
+                                    const std::string& path,
+                                    Findings& findings) {
   if (record.is_plain_text) return Document{record.bytes};
-  std::string repeated_key;
-  ASSIGN_OR_RETURN(const Value value,
-                   ParseValue(record.bytes, path, record.line, &repeated_key));
-  if (!repeated_key.empty()) {
-    findings.push_back({Finding::Kind::kUnusedKey,
-                        fmt::format("all but the last \"{}\" of an object",
-                                    Excerpt(repeated_key))});
-  }
+  ASSIGN_OR_RETURN(const Value value, ParseJsonRecord(record, path, findings));
   absl::StatusOr<Example> example = ToExample(value, options, findings);
   if (example.ok()) return example;
-  return WithContext(fmt::format("{}:{}", path, record.line), example.status());
+  return WithContext(PlaceOfRecord(path, record.line), example.status());
+}
+
+absl::StatusOr<std::vector<Example>> ParsePair(const RawRecord& record,
+                                               const FieldMap& fields,
+                                               const std::string& path,
+                                               Findings& findings) {
+  ASSIGN_OR_RETURN(const Value value, ParseJsonRecord(record, path, findings));
+  absl::StatusOr<std::vector<Example>> pair = ToPair(value, fields, findings);
+  if (pair.ok()) return pair;
+  return WithContext(PlaceOfRecord(path, record.line), pair.status());
 }
 
 }  // namespace lockstep

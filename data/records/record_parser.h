@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "base/status.h"
 #include "data/chat/conversation.h"
@@ -34,6 +35,14 @@ using Example = std::variant<Document, Completion, Conversation>;
 // record is either in the example or in `findings`.
 absl::StatusOr<Example> ParseRecord(const RawRecord& record,
                                     const RecordOptions& options,
-                                    std::string_view path, Findings& findings);
+                                    const std::string& path,
+                                    Findings& findings);
+
+// The same for a preference record: with the chosen answer, and with the
+// rejected one.
+absl::StatusOr<std::vector<Example>> ParsePair(const RawRecord& record,
+                                               const FieldMap& fields,
+                                               const std::string& path,
+                                               Findings& findings);
 
 }  // namespace lockstep

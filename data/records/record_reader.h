@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "data/records/json_splitter.h"
 #include "data/records/record_options.h"
+#include "data/records/table_rows.h"
 #include "data/records/text_stream.h"
 
 namespace lockstep {
@@ -18,34 +19,40 @@ class RecordReader {
  public:
   static constexpr size_t kPieceBytes = 1 << 20;
 
-  // Under kAuto with no mapped fields the name decides: .jsonl, .ndjson and
-  // .json, before any .gz or .zst, are JSON and the rest plain text. A table,
-  // or JSON under another name, is then refused.
+  // A file that is named as a table is one, unless the format is kText. For
+  // others, under kAuto with no mapped fields the name decides: .jsonl, .ndjson
+  // and .json, before any .gz or .zst, are JSON and the rest plain text. JSON
+  // under another name is then refused.
   static absl::StatusOr<RecordReader> Open(const std::string& path,
                                            const RecordOptions& options);
 
-  bool is_plain_text() const { return !splitter_.has_value(); }
+  bool is_plain_text() const { return !splitter_ && !table_; }
 
   // One JSON record, or about kPieceBytes of a plain-text file's one document,
   // in whole characters. nullopt at the end.
   absl::StatusOr<std::optional<RawRecord>> Next();
 
   // The share of the file on disk that has been read, from 0 to 1.
-  double progress() const { return stream_.progress(); }
+  double progress() const {
+    return table_ ? table_->progress() : stream_->progress();
+  }
 
  private:
-  RecordReader(TextStream stream, std::string start)
-      : stream_(std::move(stream)), buffer_(std::move(start)) {}
+  RecordReader() = default;
 
   absl::StatusOr<std::optional<RawRecord>> NextPiece();
   absl::StatusOr<std::optional<RawRecord>> NextJson();
 
-  TextStream stream_;
+  std::optional<TableRows> table_;  // Or else the rest.
+  std::optional<TextStream> stream_;
   std::optional<JsonSplitter> splitter_;
   std::string buffer_;
   size_t used_ = 0;         // Of `buffer_`, by the splitter.
   int64_t piece_line_ = 1;  // Where the next piece of plain text starts.
   absl::Status status_;
 };
+
+// Up to `most`, bad ones too. A plain-text file is one.
+absl::StatusOr<int64_t> CountRecordsIn(const std::string& path, int64_t most);
 
 }  // namespace lockstep

@@ -2,11 +2,11 @@
 
 namespace lockstep {
 
-absl::StatusOr<TextStream> TextStream::Open(const std::string& path,
-                                            Pipes pipes,
+absl::StatusOr<TextStream> TextStream::Over(UniqueFd file,
+                                            const std::string& path,
                                             TextDecoder::BadBytes bad_bytes) {
   ASSIGN_OR_RETURN(std::unique_ptr<ByteStream> bytes,
-                   ByteStream::Open(path, pipes));
+                   ByteStream::Over(std::move(file), path));
   return TextStream(std::move(bytes), TextDecoder(path, bad_bytes));
 }
 

@@ -11,7 +11,8 @@ namespace lockstep {
 // What a TextDecoder makes of a file, in constant memory.
 class TextStream {
  public:
-  static absl::StatusOr<TextStream> Open(const std::string& path, Pipes pipes,
+  // `path` only names it in errors.
+  static absl::StatusOr<TextStream> Over(UniqueFd file, const std::string& path,
                                          TextDecoder::BadBytes bad_bytes);
 
   // The next piece, of whole characters. Empty only at the end.

@@ -25,12 +25,14 @@ class Encoder::Stages {
  public:
   explicit Stages(const Pipeline& pipeline) : pipeline_(pipeline) {}
 
-  void Run(std::string_view text, std::vector<int32_t>& ids, Options options) {
+  absl::Status Run(std::string_view text, std::vector<int32_t>& ids,
+                   Options options) {
     ids_ = &ids;
     options_ = options;
     CutAtTokens(
         pipeline_.raw_tokens, {text},
         [&](const TextSpan& span, bool first) { EncodeRawSpan(span, first); });
+    return std::exchange(status_, absl::OkStatus());
   }
 
  private:
@@ -132,12 +134,44 @@ class Encoder::Stages {
     }
   }
 
+  std::vector<Range> Split(const std::vector<Splitter>& splitters,
+                           std::string_view text) {
+    std::vector<Range> pieces = {{0, std::ssize(text)}};
+    for (const Splitter& splitter : splitters)
+      status_.Update(splitter.Split(text, pieces));
+    return pieces;
+  }
+
   void EncodeWords(const TextSpan& span) {
+    if (pipeline_.splitters.empty()) return ScanWords(span);
+    for (const Range piece : Split(pipeline_.splitters, span.text))
+      ScanWords(span.Slice(piece.begin, piece.end));
+  }
+
+  void ScanWords(const TextSpan& span) {
     const WordScanner scanner(pipeline_.pattern, span.text);
+    const bool splits_spellings = !pipeline_.spelling_splitters.empty();
     for (size_t begin = 0; begin < span.text.size();) {
       const size_t end = scanner.WordEnd(begin);
-      EncodeWord(span, begin, end);
+      splits_spellings ? EncodeSpelled(span.Slice(begin, end))
+                       : EncodeWord(span, begin, end);
       begin = end;
+    }
+  }
+
+  // Each character of the spelling stands for one byte.
+  void EncodeSpelled(const TextSpan& word) {
+    const std::string spelling = SpellBytes(word.text);
+    int64_t offset = 0;
+    size_t byte = 0;
+    const auto byte_at = [&](int64_t wanted) {
+      for (; offset < wanted; ++byte)
+        offset += CharacterAt(spelling, offset).size;
+      return byte;
+    };
+    for (const Range piece : Split(pipeline_.spelling_splitters, spelling)) {
+      const size_t begin = byte_at(piece.begin);
+      EncodeWord(word, begin, byte_at(piece.end));
     }
   }
 
@@ -248,6 +282,7 @@ class Encoder::Stages {
   const Pipeline& pipeline_;
   std::vector<int32_t>* ids_ = nullptr;
   Options options_;
+  absl::Status status_;
   Rewriter normalized_;
   Rewriter marked_;
   WordCache cache_;
@@ -275,8 +310,7 @@ absl::Status Encoder::Encode(std::string_view text, std::vector<int32_t>& ids,
     return InvalidArgument(
         "The text is not UTF-8 at byte {}. Convert it to UTF-8.", valid);
   }
-  stages_->Run(text, ids, options);
-  return absl::OkStatus();
+  return stages_->Run(text, ids, options);
 }
 
 }  // namespace lockstep

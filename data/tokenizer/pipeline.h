@@ -14,6 +14,7 @@
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/bpe.h"
 #include "data/tokenizer/normalizer.h"
+#include "data/tokenizer/splitter.h"
 #include "data/tokenizer/word_pattern.h"
 
 namespace lockstep {
@@ -48,9 +49,13 @@ struct Pipeline {
 
   // BPE starts from bytes, or else from characters with bytes to fall back on.
   bool byte_level = false;
-  bool isolates_digits = false;              // Byte-level only.
-  WordPattern pattern = WordPattern::kNone;  // Byte-level only.
-  std::optional<PrependScheme> metaspace;    // Never byte-level.
+  // These four are byte-level only. The first and the third are fast paths for
+  // what splitters could do. The last cut the bytes' printable spellings.
+  bool isolates_digits = false;
+  std::vector<Splitter> splitters;
+  WordPattern pattern = WordPattern::kNone;
+  std::vector<Splitter> spelling_splitters;
+  std::optional<PrependScheme> metaspace;  // Never byte-level.
 
   TokenIds vocab;
   std::array<int32_t, 256> byte_ids{};  // -1 for a byte that is dropped.
@@ -74,9 +79,14 @@ struct Pipeline {
   std::string eos_token;
   std::string fingerprint;
 
+  bool HasSplitters() const {
+    return !splitters.empty() || !spelling_splitters.empty();
+  }
+
   // Each byte is a token, so where words end does not matter.
   bool MapsBytesToIds() const {
-    return byte_level && merges.empty() && !prefers_whole_words;
+    return byte_level && merges.empty() && !prefers_whole_words &&
+           !HasSplitters();
   }
 };
 

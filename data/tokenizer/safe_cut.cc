@@ -63,6 +63,8 @@ bool MayTouchNormalizedToken(const Pipeline& pipeline, std::string_view text,
 
 size_t LastSafeCut(const Pipeline& pipeline, std::string_view text,
                    size_t from) {
+  // Nothing is known of how far their patterns look.
+  if (pipeline.HasSplitters()) return 0;
   // The end is never safe, since what follows it is unknown.
   for (size_t cut = text.empty() ? 0 : text.size() - 1; cut > from; --cut) {
     const Character after = CharacterAt(text, cut);

@@ -1,10 +1,12 @@
 #include "data/tokenizer/tokenizer_json.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/checksum.h"
 #include "base/json.h"
 #include "data/tokenizer/characters.h"
+#include "data/tokenizer/regex_syntax.h"
 
 namespace lockstep {
 namespace {
@@ -47,8 +49,8 @@ std::string Excerpt(const Json& value) {
 
 absl::Status Unsupported(std::string_view place, std::string_view what) {
   return InvalidArgument(
-      "{}: {} is not supported. Use a tokenizer of the GPT-2, SmolLM2, Llama "
-      "2, Llama 3, Mistral 7B or Qwen2/3 kind.",
+      "{}: {} is not supported. Use a BPE tokenizer, byte-level or with byte "
+      "fallback, of a kind that docs/tokenizers.md lists.",
       place, what);
 }
 
@@ -132,6 +134,65 @@ std::optional<PrependScheme> ReadMetaspace(const Json& step) {
   return std::nullopt;
 }
 
+absl::StatusOr<Splitter> ReadSplitter(const Json& step) {
+  constexpr std::array<std::string_view, 5> kBehaviors = {
+      "Removed", "Isolated", "MergedWithPrevious", "MergedWithNext",
+      "Contiguous"};
+  if (IsType(step, "Digits"))
+    return Splitter::Create(Pcre2Digit(),
+                            Flag(step, "individual_digits")
+                                ? SplitBehavior::kIsolated
+                                : SplitBehavior::kContiguous,
+                            /*invert=*/false);
+  const auto* behavior = std::ranges::find(
+      kBehaviors,
+      step.contains("behavior") ? TextOf(step, "behavior") : "Isolated");
+  if (behavior == kBehaviors.end())
+    return InvalidArgument("the behavior {}", Excerpt(step["behavior"]));
+  const Json& given = Member(step, "pattern");
+  std::string pattern = IsType(step, "Punctuation")
+                            ? Pcre2Punctuation()
+                            : Pcre2Literal(TextOf(given, "String"));
+  if (given.contains("Regex")) {
+    ASSIGN_OR_RETURN(pattern, ToPcre2Syntax(TextOf(given, "Regex")));
+  }
+  if (pattern.empty()) return InvalidArgument("a Split with no pattern");
+  return Splitter::Create(
+      pattern, static_cast<SplitBehavior>(behavior - kBehaviors.begin()),
+      Flag(step, "invert"));
+}
+
+std::vector<const Json*> TakeSplittingSteps(Steps& steps) {
+  std::vector<const Json*> taken;
+  while (!steps.done() &&
+         (IsType(steps.next(), "Split") || IsType(steps.next(), "Digits") ||
+          IsType(steps.next(), "Punctuation")))
+    taken.push_back(steps.Take(TextOf(steps.next(), "type")));
+  return taken;
+}
+
+absl::StatusOr<std::vector<Splitter>> ReadSplitters(
+    std::span<const Json* const> steps) {
+  std::vector<Splitter> splitters;
+  for (const Json* step : steps) {
+    absl::StatusOr<Splitter> splitter = ReadSplitter(*step);
+    if (!splitter.ok())
+      return Unsupported("pre_tokenizer", MessageOf(splitter.status()));
+    splitters.push_back(*std::move(splitter));
+  }
+  return splitters;
+}
+
+// Those patterns match every character, so to keep their matches is to isolate
+// them.
+std::optional<WordPattern> ScannerFor(const Json& step) {
+  if (!IsType(step, "Split") ||
+      TextOf(step, "behavior") !=
+          (Flag(step, "invert") ? "Removed" : "Isolated"))
+    return std::nullopt;
+  return RecognizePattern(TextOf(Member(step, "pattern"), "Regex"));
+}
+
 absl::Status ReadPreTokenizer(const Json& json, Pipeline& pipeline) {
   constexpr std::string_view kPlace = "pre_tokenizer";
   Steps steps(json, "pretokenizers");
@@ -140,32 +201,37 @@ absl::Status ReadPreTokenizer(const Json& json, Pipeline& pipeline) {
     if (!pipeline.metaspace) return UnsupportedStep(kPlace, *metaspace);
     return steps.Finish(kPlace);
   }
-  if (steps.done()) return absl::OkStatus();
-  if (const Json* digits = steps.Take("Digits")) {
-    pipeline.isolates_digits = Flag(*digits, "individual_digits");
-    if (!pipeline.isolates_digits) return UnsupportedStep(kPlace, *digits);
-  }
-  if (const Json* split = steps.Take("Split")) {
-    const std::optional<WordPattern> pattern =
-        RecognizePattern(TextOf(Member(*split, "pattern"), "Regex"));
-    if (!pattern || TextOf(*split, "behavior") != "Isolated" ||
-        Flag(*split, "invert")) {
-      return UnsupportedStep(kPlace, *split);
-    }
-    pipeline.pattern = *pattern;
-  }
+  std::vector<const Json*> before = TakeSplittingSteps(steps);
   const Json* bytes = steps.Take("ByteLevel");
+  const std::vector<const Json*> after = TakeSplittingSteps(steps);
   RETURN_IF_ERROR(steps.Finish(kPlace));
-  if (bytes == nullptr) {
-    return Unsupported(kPlace, "Digits or Split without ByteLevel after it");
-  }
-  const bool use_regex = Flag(*bytes, "use_regex", true);
-  if (Flag(*bytes, "add_prefix_space") ||
-      (use_regex && pipeline.pattern != WordPattern::kNone)) {
-    return UnsupportedStep(kPlace, *bytes);
-  }
-  if (use_regex) pipeline.pattern = WordPattern::kGpt2;
+  // Gemma splits at spaces, of which its normalizer has left none.
+  std::erase_if(before, [&](const Json* step) {
+    return pipeline.normalizer.marks_spaces &&
+           TextOf(Member(*step, "pattern"), "String") == " " &&
+           !Flag(*step, "invert");
+  });
+  if (bytes == nullptr)
+    return before.empty()
+               ? absl::OkStatus()
+               : Unsupported(
+                     kPlace,
+                     "Digits, Punctuation or Split without ByteLevel after it");
+  if (Flag(*bytes, "add_prefix_space")) return UnsupportedStep(kPlace, *bytes);
   pipeline.byte_level = true;
+  if (Flag(*bytes, "use_regex", true)) {
+    pipeline.pattern = WordPattern::kGpt2;
+  } else if (const auto scanner =
+                 before.empty() ? std::nullopt : ScannerFor(*before.back())) {
+    pipeline.pattern = *scanner;
+    before.pop_back();
+  }
+  pipeline.isolates_digits = !before.empty() && IsType(*before[0], "Digits") &&
+                             Flag(*before[0], "individual_digits") &&
+                             before.size() == 1 && after.empty();
+  if (pipeline.isolates_digits) return absl::OkStatus();
+  ASSIGN_OR_RETURN(pipeline.splitters, ReadSplitters(before));
+  ASSIGN_OR_RETURN(pipeline.spelling_splitters, ReadSplitters(after));
   return absl::OkStatus();
 }
 
@@ -291,7 +357,7 @@ absl::Status ReadMerges(const Json& model, Pipeline& pipeline,
   }
   pipeline.prefers_whole_words = Flag(model, "ignore_merges");
   if (pipeline.byte_level && pipeline.pattern == WordPattern::kNone &&
-      !pipeline.MapsBytesToIds()) {
+      !pipeline.HasSplitters() && !pipeline.MapsBytesToIds()) {
     return Unsupported("pre_tokenizer", "ByteLevel with merges but no regex");
   }
   return absl::OkStatus();
@@ -454,6 +520,10 @@ void AddSettings(const Pipeline& pipeline, Checksum& checksum) {
       static_cast<int>(pipeline.pattern),
       pipeline.metaspace ? static_cast<int>(*pipeline.metaspace) : -1,
       pipeline.prefers_whole_words));
+  for (const Splitter& splitter : pipeline.splitters)
+    checksum.Add(splitter.description());
+  for (const Splitter& splitter : pipeline.spelling_splitters)
+    checksum.Add("spelled " + splitter.description());
   for (const std::string& token : pipeline.decoded) {
     checksum.Add(fmt::format("{}:{}", token.size(), token));
   }

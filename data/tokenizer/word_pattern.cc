@@ -20,10 +20,16 @@ bool IsLineBreak(char32_t code) { return code == '\r' || code == '\n'; }
 }  // namespace
 
 std::optional<WordPattern> RecognizePattern(std::string_view regex) {
-  if (regex == kGpt2Regex) return WordPattern::kGpt2;
-  if (regex == kLlama3Regex) return WordPattern::kLlama3;
-  if (regex == kQwen2Regex) return WordPattern::kQwen2;
+  for (const WordPattern pattern :
+       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2}) {
+    if (regex == RegexOf(pattern)) return pattern;
+  }
   return std::nullopt;
+}
+
+std::string_view RegexOf(WordPattern pattern) {
+  if (pattern == WordPattern::kGpt2) return kGpt2Regex;
+  return pattern == WordPattern::kLlama3 ? kLlama3Regex : kQwen2Regex;
 }
 
 bool AlwaysEndsWord(Character before, Character after) {

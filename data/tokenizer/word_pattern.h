@@ -1,5 +1,5 @@
-// The regular expressions that cut text into words before byte-level BPE, as
-// scanners. Unlike a regex engine they take linear time and have no limits.
+// The commonest regular expressions that cut text into words before byte-level
+// BPE, as scanners. Unlike a Splitter they take linear time and have no limits.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@ enum class WordPattern : uint8_t { kNone, kGpt2, kLlama3, kQwen2 };
 
 // The pattern that a Split step spells as `regex`.
 std::optional<WordPattern> RecognizePattern(std::string_view regex);
+
+std::string_view RegexOf(WordPattern pattern);
 
 // Whether, in every pattern and any context, a word ends between these two
 // characters, and no word before depends on what comes after.

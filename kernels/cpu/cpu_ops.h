@@ -24,6 +24,7 @@ void Run(const Rope& op, Context& context);
 void Run(const AttentionForward& op, Context& context);
 void Run(const AttentionBackward& op, Context& context);
 void Run(const CrossEntropy& op, Context& context);
+void Run(const PreferenceLoss& op, Context& context);
 void Run(const Sum& op, Context& context);
 void Run(const PlanUpdate& op, Context& context);
 void Run(const AdamW& op, Context& context);

@@ -46,7 +46,8 @@ HWY_INLINE void ScoreTokenOf(const CrossEntropy& op, DType dtype, int64_t token,
 
   exponentials[target] -= sum;
   const Floats scale = Splat(static_cast<float>(
-      op.state->loss_scale / op.inputs->trained_tokens / sum));
+      op.state->loss_scale / op.inputs->trained_tokens / sum *
+      (op.weights.present() ? op.weights.As<float>()[token] : 1)));
   ForEachVector(vocab_size, [&](Lanes at) SIMD_LAMBDA {
     logits.Store(at, hn::Mul(kept.Load(at), scale));
   });

@@ -8,7 +8,7 @@ lockstep_library(cuda_host
 
 set(sources activation.cu attention/document_table.cu attention/flash_backward.cu
             attention/flash_forward.cu attention/plain_attention.cu cross_entropy.cu
-            dequantize.cu elementwise.cu embedding.cu norm.cu optimizer.cu rope.cu)
+            dequantize.cu elementwise.cu embedding.cu norm.cu optimizer.cu preference.cu rope.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM hopper_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

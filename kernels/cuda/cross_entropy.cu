@@ -23,6 +23,7 @@ struct CrossEntropyArgs {
   float* losses;
   const StepInputs* inputs;
   const UpdateState* state;
+  const float* weights;
 };
 
 // Padding becomes -infinity, whose probability is 0.
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
   if (a.inputs == nullptr) return;
 
   const float scale = static_cast<float>(Load(&a.state->loss_scale)) /
-                      static_cast<float>(Load(&a.inputs->trained_tokens));
+                      static_cast<float>(Load(&a.inputs->trained_tokens)) *
+                      (a.weights != nullptr ? Load(a.weights + row) : 1);
   const float per_weight = scale / total.sum;
   // Backwards, so that what must be read again is the most recently read.
   const int own_vectors = (a.vectors - thread + threads - 1) / threads;
@@ -136,14 +138,14 @@ cudaError_t Run(const CrossEntropy& op, const Queue& queue) {
         const auto threads = static_cast<int>(std::min<int64_t>(
             kMaxClassifierThreads,
             RoundUp(CeilDiv(vectors, kLoadsAtOnce), kWarpSize)));
-        return Launch(
-            queue, CrossEntropyKernel<T, V>,
-            {.blocks = op.logits.rows,
-             .threads = threads,
-             .shared_bytes = kReductionBytes + kept * kVectorBytes},
-            {Matrix<T>::Of(op.logits), vectors, kept,
-             static_cast<int>(op.vocab_size), op.targets.As<int32_t>(),
-             op.losses.As<float>(), op.inputs, op.state});
+        return Launch(queue, CrossEntropyKernel<T, V>,
+                      {.blocks = op.logits.rows,
+                       .threads = threads,
+                       .shared_bytes = kReductionBytes + kept * kVectorBytes},
+                      {Matrix<T>::Of(op.logits), vectors, kept,
+                       static_cast<int>(op.vocab_size),
+                       op.targets.As<int32_t>(), op.losses.As<float>(),
+                       op.inputs, op.state, op.weights.As<float>()});
       });
 }
 

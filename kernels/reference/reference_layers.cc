@@ -265,12 +265,31 @@ void Run(const CrossEntropy& op) {
     const bool trained = target != kIgnoredTarget;
     Set(op.losses, 0, i, trained ? log_sum - Get(op.logits, i, target) : 0);
     if (op.inputs == nullptr) continue;
-    const double scale = op.state->loss_scale / op.inputs->trained_tokens;
+    const double scale = op.state->loss_scale / op.inputs->trained_tokens *
+                         (op.weights.present() ? Get(op.weights, 0, i) : 1);
     for (int64_t v = 0; v < op.logits.cols; ++v) {
       const double error =
           std::exp(Get(op.logits, i, v) - log_sum) - (v == target ? 1 : 0);
       Set(op.logits, i, v, trained && v < op.vocab_size ? error * scale : 0);
     }
+  }
+}
+
+void Run(const PreferenceLoss& op) {
+  for (int64_t pair = 0; pair < op.bounds.rows; ++pair) {
+    const int32_t* bounds = op.bounds.As<int32_t>(pair);
+    double gap = 0;
+    for (int64_t i = bounds[0]; i < bounds[2]; ++i)
+      gap += Get(op.token_losses, 0, i) * (i < bounds[1] ? -1 : 1);
+    const double margin = op.beta * (gap - Get(op.reference_gaps, 0, pair));
+    Set(op.scores, PreferenceLoss::kLoss, pair,
+        std::max(-margin, 0.0) + std::log1p(std::exp(-std::abs(margin))));
+    Set(op.scores, PreferenceLoss::kMargin, pair, margin);
+    Set(op.scores, PreferenceLoss::kIsWin, pair, margin > 0 ? 1 : 0);
+    Set(op.scores, PreferenceLoss::kGap, pair, gap);
+    for (int64_t i = bounds[0]; i < bounds[2]; ++i)
+      Set(op.token_weights, 0, i,
+          op.beta / (1 + std::exp(margin)) * (i < bounds[1] ? 1 : -1));
   }
 }
 

@@ -48,6 +48,7 @@ void Run(const Rope& op);
 void Run(const AttentionForward& op);
 void Run(const AttentionBackward& op);
 void Run(const CrossEntropy& op);
+void Run(const PreferenceLoss& op);
 void Run(const Sum& op);
 void Run(const PlanUpdate& op);
 void Run(const AdamW& op);

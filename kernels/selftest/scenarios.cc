@@ -437,6 +437,34 @@ Scenario DocumentsAcrossEdge(DType compute, int64_t head_size, int64_t edge,
   return AttentionAtEdges(compute, shape);
 }
 
+Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer) {
+  return [=](Workbench& bench) {
+    std::vector<double> bounds;
+    int64_t end = 1;
+    for (int64_t i = 0; i < 3 * pairs; ++i) {
+      if (i % 3 > 0) end += bench.random().Between(0, longest_answer);
+      bounds.push_back(static_cast<double>(end));
+    }
+    const int64_t tokens = end + 1;
+    const PreferenceLoss op{
+        .token_losses = bench.Normal(kFp32, 1, tokens),
+        .bounds = bench.Values(DType::kI32, pairs, bounds),
+        .reference_gaps = bench.Normal(kFp32, 1, pairs, 30),
+        .beta = 0.2F,
+        .scores = bench.Output(kFp32, PreferenceLoss::kScoreCount, pairs),
+        .token_weights = bench.Normal(kFp32, 1, tokens, 0.1)};
+    bench.Run(op);
+    bench.Run(
+        CrossEntropy{.logits = bench.Normal(compute, tokens, 64),
+                     .vocab_size = 61,
+                     .targets = RandomIndexes(bench, tokens, 0, 60),
+                     .losses = bench.Output(kFp32, 1, tokens),
+                     .inputs = bench.Scalars(StepInputs{.trained_tokens = 3}),
+                     .state = bench.Scalars(UpdateState{.loss_scale = 64}),
+                     .weights = op.token_weights});
+  };
+}
+
 Scenario Classifier(DType compute, int64_t tokens, int64_t vocab_size,
                     bool gradient) {
   return [=](Workbench& bench) {

@@ -35,6 +35,9 @@ Scenario MatMulEpilogues(DType compute, int64_t tokens, int64_t inputs,
 Scenario NarrowResidual(DType compute, NormKind kind, int64_t tokens,
                         int64_t width);
 
+// DPO's loss, and the classifier's gradient under its weights.
+Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer);
+
 Scenario RowGather(DType compute, int64_t rows, int64_t cols);
 
 // The norm of each head and its rotation, in one op each way.

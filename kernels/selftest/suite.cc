@@ -104,6 +104,10 @@ Scenarios ScalesOffsetsAndPartialRope(DType compute) {
       Rotation(compute, 5, 7, false, 3)};
 }
 
+Scenarios PreferencePairs(DType compute) {
+  return {Preferences(compute, 7, 5), Preferences(compute, 2, 300)};
+}
+
 Scenarios GatheredRows(DType compute) {
   return {RowGather(compute, 1, 1), RowGather(compute, 33, 264),
           Misaligned(RowGather(compute, 9, 16))};
@@ -313,6 +317,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(ResidualStreamInTheComputeType),
           CASE(ScalesOffsetsAndPartialRope),
           CASE(GatheredRows),
+          CASE(PreferencePairs),
           CASE(HeadNormsWithRope),
           CASE(Fp8RoundsEveryValueAndMovesItsScales),
           CASE(Fp8LinearLayersAndSwiGlu),

@@ -28,7 +28,8 @@ v1::Performance MeasurePerformance(const Inquiry& inquiry) {
   v1::Performance speed;
   speed.set_step_seconds(seconds);
   speed.set_tokens_per_second(table.Mean(0, &StepSample::tokens) / seconds);
-  if (inquiry.hardware.known_model) {
+  // How many tokens a step of pairs holds is not reported.
+  if (inquiry.hardware.known_model && !inquiry.work.dpo_beta) {
     const UsefulFlops flops(
         ModelDescription(inquiry.shape, inquiry.spec.model()), inquiry.work,
         inquiry.model.tokens_per_step(), table.Mean(0, &StepSample::tokens));

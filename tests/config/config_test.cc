@@ -1,5 +1,6 @@
 #include "base/json.h"
 #include "base/random.h"
+#include "config/foreign_keys.h"
 #include "config/resolve.h"
 #include "config/spec_fields.h"
 #include "model/presets.h"
@@ -41,6 +42,23 @@ TEST_F(JobFileTest, PathsAreRelativeToTheFileAndDefaultsAreFilled) {
   EXPECT_EQ(job.spec().training().precision(),
             v1::TrainingSpec::PRECISION_BF16);
   EXPECT_EQ(job.spec().optimizer().adamw().beta2(), 0.95);
+}
+
+TEST_F(JobFileTest, AnotherTrainersKeyPointsAtOurs) {
+  for (const auto& [theirs, ours] :
+       {std::pair{"optimizer.adamw.lr", "optimizer.adamw.learning_rate"},
+        {"model.lora_r", "model.lora.rank"},
+        {"warmup_ratio", "schedule.warmup_fraction"},
+        {"data.micro_batch_size", "training.micro_batch_size"}})
+    EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {std::string(theirs) + "=1"}),
+                          {theirs, ours}));
+  const std::string page = Contents(SourcePath("docs/other-trainers.md"));
+  for (const auto& [theirs, ours] : ForeignKeys()) {
+    const std::string key = ours.substr(0, ours.find('['));
+    EXPECT_OK(
+        JobFile::Read(folder_.Path("job.yaml"), {key + "=null"}).status());
+    EXPECT_TRUE(Mentions(page, {"`" + theirs + "`"}));
+  }
 }
 
 TEST_F(JobFileTest, ValuesThatLookUnsetStillOverrideDefaults) {
@@ -229,6 +247,8 @@ TEST(Presets, HaveThePublishedParameterCounts) {
         {"smollm2-135m", 134'515'008},
         {"qwen2.5-1.5b", 1'543'714'304},
         {"qwen2.5-7b", 7'615'616'512},
+        {"qwen3-0.6b", 596'049'920},
+        {"qwen3-4b", 4'022'468'096},
         {"llama3-70b", 70'553'706'496},
         {"llama-7b", 6'738'415'616},
         {"llama3-8b", 8'030'261'248},

@@ -3,6 +3,7 @@
 #include "base/fp8.h"
 #include "base/random.h"
 #include "tests/cuda/gpu_job.h"
+#include "tests/end_to_end/preference_job.h"
 #include "tests/support/scoped_variable.h"
 
 namespace lockstep {
@@ -114,6 +115,15 @@ TEST_P(GpuAdapterJob, FollowsPeft) {
     EXPECT_THAT(Column("loss", precision),
                 Pointwise(DoubleNear(precision == "fp32" ? 1e-4 : 2e-2), want));
   }
+}
+
+TEST_F(GpuJob, PreferencePairsFollowTrl) {
+  ASSERT_TRUE(Succeeded(Train(
+      PreferenceSettings("texts", {"training={steps: 6, micro_batch_size: 1}",
+                                   "tuning.sharding=weights"}))));
+  std::vector<double> want = TrlResult("texts", "loss");
+  want.resize(6);
+  EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(1e-3), want));
 }
 
 using ResumedJob = GpuJob;

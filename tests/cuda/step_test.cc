@@ -95,7 +95,7 @@ INSTANTIATE_TEST_SUITE_P(
         Fp8Case{
             "lora", "llama",
             R"(model {lora {rank: 3 targets: ["q_proj", "o_proj", "down_proj"]}})"},
-        Fp8Case{"norms_after", "gemma3_text", ""},
+        Fp8Case{"norms_after", "gemma3", ""},
         Fp8Case{"qlora", "mistral",
                 "model {lora {rank: 4} quantize: QUANTIZE_NF4}"},
         Fp8Case{

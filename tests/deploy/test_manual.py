@@ -24,6 +24,10 @@ def shortened(text: str) -> str:
     return re.sub(r"\bsteps: \d+", "steps: 8", text)
 
 
+# A preset of the same shape, or a larger one, in place of a model on the Hub.
+STAND_IN = "--set model.hub= --set model.preset="
+
+
 class CommandsTest(unittest.TestCase):
     def setUp(self) -> None:
         self.tree = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="lockstep manual ")))
@@ -84,9 +88,22 @@ class CommandsTest(unittest.TestCase):
         for text in ("<title>Lockstep", "The last 7 steps of attempt 1"):
             self.assertIn(text, printed)
 
+    def test_the_examples_for_hub_models_and_other_trainers_recipes_fit_their_gpus(self) -> None:
+        page = (self.tree / "docs/other-trainers.md").read_text()
+        recipes = re.findall(r"(?s)```yaml\n(.*?)```", page)
+        jobs = zip(recipes, ["llama3-8b", "llama3-8b", "qwen3-4b", "qwen3-4b"], strict=True)
+        for recipe, preset in jobs:
+            (self.tree / "job.yaml").write_text(recipe)
+            self.run_shell(f"build/bin/lockstep plan job.yaml --gpu h100 {STAND_IN}{preset}")
+        for name, gpu in [("qlora", "rtx4090"), ("dpo", "h100"), ("continued-pretraining", "h100")]:
+            preset = "llama3-8b" if name == "qlora" else "qwen3-4b"
+            job = f"config/examples/{name}.yaml"
+            self.run_shell(f"build/bin/lockstep plan {job} --gpu {gpu} {STAND_IN}{preset}")
+
     def test_the_example_that_is_too_large_runs_when_it_is_shrunk(self) -> None:
         examples = sorted(path.name for path in self.tree.glob("config/examples/*"))
-        tried = ["chat.yaml", "llama-13b.yaml", "lora.yaml", "tiny.yaml"]
+        tried = ["chat", "continued-pretraining", "dpo", "llama-13b", "lora", "qlora", "tiny"]
+        tried = [f"{name}.yaml" for name in tried]
         self.assertEqual(examples, tried, "Run the new one.")
         self.run_shell(
             "mkdir config/examples/shards\n"

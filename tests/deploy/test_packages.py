@@ -37,7 +37,11 @@ class PackagesTest(unittest.TestCase):
         root, depends = self.unpack("lockstep")
         self.assertIn("libgrpc++", depends)
         self.assertNotRegex(depends, "cuda|nccl|nvidia")
-        self.assertEqual(sorted(os.listdir(root / "usr/bin")), ["lockstep", "lockstep-worker"])
+        self.assertEqual(
+            sorted(os.listdir(root / "usr/bin")), ["lockstep", "lockstep-tables", "lockstep-worker"]
+        )
+        dynamic = output_of("readelf", "--dynamic", root / "usr/bin/lockstep-tables")
+        self.assertIn("runpath: [$ORIGIN/../lib/lockstep]", dynamic)
         for path in (
             *(root / "DEBIAN/conffiles").read_text().split(),
             "/usr/lib/systemd/system/lockstep-agent.service",
@@ -65,7 +69,8 @@ class PackagesTest(unittest.TestCase):
         root = Path(str(archive).removesuffix(".tar.gz"))
         self.assertIn("libgrpc++", (root / "share/lockstep/depends.txt").read_text())
         self.assertEqual((root / "bin/lockstep-worker-cuda").exists(), HAS_CUDA)
-        settings = [f"data.train={root}/share/doc/lockstep/docs", f"output_dir={root}/out"]
+        (root / "rows.csv").write_text("text\n" + "To be or not\n" * 200)
+        settings = [f"data.train={root}/rows.csv", f"output_dir={root}/out"]
         settings += ["training.steps=3", "schedule.warmup_steps=1", "resources.device=cpu"]
         subprocess.run(
             [f"{root}/bin/lockstep", "run", f"{root}/share/lockstep/examples/tiny.yaml"]

@@ -29,6 +29,7 @@ start_both
 
 cd /srv/lockstep
 cp -r /usr/share/doc/lockstep/docs .
+printf 'text\nA table is read by a program of its own.\n' >docs/rows.csv
 submit() {
   lockstep submit /usr/share/lockstep/examples/tiny.yaml --set data.train=docs \
     --set resources.workers=1 --set training.steps=60 "$@"

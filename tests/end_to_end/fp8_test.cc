@@ -42,6 +42,19 @@ TEST_F(Fp8Job, LearnsAsBf16DoesAndExportsInBf16) {
     EXPECT_EQ(tensor.dtype, "BF16") << name;
 }
 
+// The last step has one sequence after steps of 52, and so far larger gradients
+// for each token.
+TEST_F(Fp8Job, AShortLastBatchDoesNotSaturate) {
+  for (const std::string precision : {"bf16", "fp8"})
+    ASSERT_TRUE(Succeeded(Train(
+        precision, {"training={steps: null, epochs: 1, global_batch_size: 52}",
+                    "training.precision=" + precision})));
+  ASSERT_EQ(Column("tokens", "fp8").back(), 32);
+  EXPECT_NEAR(
+      Column("grad_norm", "fp8").back() / Column("grad_norm", "bf16").back(), 1,
+      0.05);
+}
+
 TEST_F(Fp8Job, EachKindResumesToTheSameBits) {
   int count = 0;
   for (Arguments job : std::vector<Arguments>{

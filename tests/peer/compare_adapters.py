@@ -35,7 +35,6 @@ def job_on(model: dict[str, Any], folder: Path, workers: int) -> dict[str, Any]:
     }
 
 
-@torch.no_grad()
 def logits_gap(first: Any, second: Any, tokens: torch.Tensor) -> float:
     prompt = tokens[None, : reference.SEQUENCE_LENGTH]
     return float((first(prompt).logits - second(prompt).logits).abs().max())

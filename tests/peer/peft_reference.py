@@ -50,7 +50,11 @@ def write_adapter(family: str, model_folder: Path, folder: Path) -> None:
 def round_to_nf4(model: Any) -> None:
     """Replaces each matrix of the blocks by what bitsandbytes' codes stand for."""
     for name, module in model.named_modules():
-        if name == "lm_head" or "vision" in name or not isinstance(module, torch.nn.Linear | Conv1D):
+        if (
+            name == "lm_head"
+            or "vision" in name
+            or not isinstance(module, torch.nn.Linear | Conv1D)
+        ):
             continue
         weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
         codes, state = bitsandbytes.quantize_4bit(weight.contiguous(), quant_type="nf4")

@@ -1,15 +1,22 @@
-"""Writes data/tokenizer/character_runs.inc by asking `tokenizers` about every code point.
+"""Writes data/tokenizer/*_runs.inc by asking `tokenizers` about every code point.
 
 Its regex engine, its Digits step and its NFC each follow a different version of Unicode, and
 the system's libraries follow others, so only a table of its answers gives its ids.
 """
 
+import itertools
+import unicodedata
 from pathlib import Path
 
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 OUTPUT = Path(__file__).parents[2] / "data/tokenizer/character_runs.inc"
+BANNER = (
+    "// Written by tests/peer/write_tokenizer_characters.py from tokenizers "
+    f"{tokenizers.__version__}."
+)
+CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Cf"
 CHARACTERS = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
 
 
@@ -18,9 +25,33 @@ def matching(pattern: str) -> set[str]:
     return set(CHARACTERS) - set(rest)
 
 
-def digits() -> set[str]:
-    pieces = pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str("x".join(CHARACTERS))
+def isolated_by(step: pre_tokenizers.PreTokenizer) -> set[str]:
+    pieces = step.pre_tokenize_str("x".join(CHARACTERS))
     return {piece for piece, _ in pieces if len(piece) == 1} - {"x"}
+
+
+def digits() -> set[str]:
+    return isolated_by(pre_tokenizers.Digits(individual_digits=True))
+
+
+def write_class_runs() -> None:
+    if unicodedata.unidata_version != "14.0.0":
+        raise SystemExit("Use Python 3.11, whose Unicode is that of the oldest PCRE2 that we take.")
+    newer = {c for c in CHARACTERS if unicodedata.category(c) == "Cn"}
+    classes = {name: matching(rf"\p{{{name}}}") & newer for name in CATEGORIES.split()}
+    classes |= {"Digits": digits(), "Punctuation": isolated_by(pre_tokenizers.Punctuation())}
+    entries = []
+    for name, members in classes.items():
+        numbered = enumerate(sorted(map(ord, members)))
+        for _, run in itertools.groupby(numbered, lambda pair: pair[1] - pair[0]):
+            codes = [code for _, code in run]
+            entries.append(f'{{"{name}", 0x{codes[0]:X}, 0x{codes[-1]:X}}},')
+    lines = [
+        BANNER,
+        "// Each general category's characters after Unicode 14, and two steps' whole classes.",
+        *(" ".join(entries[i : i + 3]) for i in range(0, len(entries), 3)),
+    ]
+    OUTPUT.with_name("class_runs.inc").write_text("\n".join(lines) + "\n")
 
 
 def unstable_under_nfc() -> set[str]:
@@ -57,12 +88,12 @@ def main() -> None:
         if code == 0 or bits != traits[code - 1]
     ]
     lines = [
-        "// Written by tests/peer/write_tokenizer_characters.py from tokenizers "
-        f"{tokenizers.__version__}.",
+        BANNER,
         "// Each entry is a run's first code point, then two digits of traits.",
         *(" ".join(runs[i : i + 7]) for i in range(0, len(runs), 7)),
     ]
     OUTPUT.write_text("\n".join(lines) + "\n")
+    write_class_runs()
 
 
 if __name__ == "__main__":

@@ -124,6 +124,46 @@ def qwen2() -> Tokenizer:
     return tokenizer
 
 
+def split_in_steps() -> Tokenizer:
+    """Several patterns in turn, with classes, anchors and every behavior."""
+    split = pre_tokenizers.Split
+    steps = [
+        split(Regex(r"\p{N}{1,3}"), "isolated"),
+        split(Regex(r"[\u4e00-\u9fa5]+|\s+$"), "merged_with_next"),
+        split("..", "merged_with_previous"),
+        split(Regex(r"\x04|q?"), "removed"),
+        split(Regex(r"[\p{P}\p{S}]|\d"), "contiguous"),
+        split(Regex(r" ?[\p{Lu}\p{Lt}]*[\p{Ll}\p{Lo}\p{M}]+|\s+(?!\S)|\P{L}"), "isolated", True),
+    ]
+    return with_bytes(build(*train_bytes()), byte_level(*steps, use_regex=False))
+
+
+def falcon() -> Tokenizer:
+    steps = [
+        pre_tokenizers.Punctuation("contiguous"),
+        byte_level(use_regex=True),
+        pre_tokenizers.Digits(),
+        pre_tokenizers.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+    ]
+    return with_bytes(build(*train_bytes()), pre_tokenizers.Sequence(steps))
+
+
+def dolma() -> Tokenizer:
+    keeps_matches = pre_tokenizers.Split(Regex(LLAMA3_REGEX), "removed", invert=True)
+    return with_bytes(build(*train_bytes()), byte_level(keeps_matches, use_regex=False))
+
+
+def gemma() -> Tokenizer:
+    tokenizer = sentencepiece()
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.add_tokens([AddedToken(run, normalized=False) for run in ("\n", "\n\n", "▁▁")])
+    return tokenizer
+
+
 def sentencepiece(*, merges_cross_spaces: bool = False, normalized: bool = False) -> Tokenizer:
     tokens, _ = train(pre_tokenizers.Metaspace(split=not merges_cross_spaces), [])
     tokens = [token for token in tokens if "\n" not in token]
@@ -205,6 +245,10 @@ def main() -> None:
     write("llama3", llama3())
     write("qwen2", qwen2())
     write("qwen2_extended", extended(qwen2()))
+    write("split_in_steps", split_in_steps())
+    write("falcon", falcon())
+    write("dolma", dolma())
+    write("gemma", gemma())
     write("llama2", llama2())
     write("llama2_old", llama2(normalized=True))
     write("mistral", mistral())

@@ -223,9 +223,7 @@ TEST_F(RecordReaderTest, KeepsReturningAnError) {
 
 TEST_F(RecordReaderTest, SaysHowToConvertOtherFormats) {
   EXPECT_TRUE(
-      FailsWith(Read("a.parquet", "PAR1\x15\x04"), {"a.parquet", "JSONL"}));
-  EXPECT_TRUE(
-      FailsWith(Read("a", std::string("ARROW1\0\0", 8)), {"a:1:", "JSONL"}));
+      FailsWith(Read("a", std::string("ARROW1\0\0", 8)), {"a:1:", ".arrow"}));
   EXPECT_TRUE(FailsWith(
       Read("a.gz", Gzip(std::string(257, 'a') + std::string("ustar\0", 6))),
       {"a.gz:1:", "unpacked"}));
@@ -238,7 +236,8 @@ TEST_F(RecordReaderTest, SaysHowToConvertOtherFormats) {
 TEST_F(RecordReaderTest, DoesNotTakeJsonOrATableForProseUnlessTold) {
   const std::string json = R"([{"a": 1}])";
   EXPECT_TRUE(FailsWith(Read("a.txt", json), {"holds JSON", "format"}));
-  EXPECT_TRUE(FailsWith(Read("a.csv", "a,b"), {"table", "format: text"}));
+  EXPECT_THAT(Lines("a.csv", "a,b", {.format = RecordFormat::kText}),
+              ElementsAre("1:a,b"));
   EXPECT_THAT(Lines("a.json", json, {.format = RecordFormat::kText}),
               ElementsAre("1:" + json));
   EXPECT_THAT(Lines("a.txt", json, {.fields = {.text = "a"}}),

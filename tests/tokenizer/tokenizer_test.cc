@@ -5,6 +5,8 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "data/tokenizer/byte_tokenizer.h"
+#include "data/tokenizer/regex_syntax.h"
+#include "data/tokenizer/splitter.h"
 #include "data/tokenizer/tokenizer_json.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
@@ -97,7 +99,17 @@ INSTANTIATE_TEST_SUITE_P(All, FamilyTest,
                                            "mistral_extended"),
                          [](const auto& test) { return test.param; });
 
-TEST_P(FamilyTest, GivesTheReferenceIdsAndText) {
+using AnyPipelineTest = FamilyTest;
+
+INSTANTIATE_TEST_SUITE_P(All, AnyPipelineTest,
+                         ::testing::Values("gpt2", "smollm2", "llama3", "qwen2",
+                                           "qwen2_extended", "llama2",
+                                           "llama2_old", "mistral",
+                                           "mistral_extended", "dolma", "gemma",
+                                           "falcon", "split_in_steps"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(AnyPipelineTest, GivesTheReferenceIdsAndText) {
   const Json golden =
       ValueOf(ReadJsonObject(GoldenPath(GetParam() + "/cases.json")));
   ASSERT_FALSE(golden["cases"].empty());
@@ -107,6 +119,29 @@ TEST_P(FamilyTest, GivesTheReferenceIdsAndText) {
     ASSERT_OK(encoder_.Encode(text, ids, {}));
     EXPECT_EQ(ids, sample["ids"].get<Ids>()) << text;
     EXPECT_EQ(tokenizer_->Decode(ids), sample.value("decoded", text));
+  }
+}
+
+TEST(WordScanner, CutsWherePcre2Does) {
+  Random random(1);
+  for (const WordPattern pattern :
+       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2}) {
+    const Splitter splitter =
+        ValueOf(Splitter::Create(ValueOf(ToPcre2Syntax(RegexOf(pattern))),
+                                 SplitBehavior::kIsolated, /*invert=*/false));
+    for (int trial = 0; trial < 3000; ++trial) {
+      // U+180E is a space only to PCRE2, and U+11F04 a letter only since
+      // Unicode 15.
+      const std::string text =
+          RandomText(random, /*awkward=*/true) +
+          std::array{"\u180E", "\U00011F04", "'ſ", "'LL"}.at(trial % 4) +
+          RandomText(random, /*awkward=*/false);
+      std::vector<Range> want = {{0, std::ssize(text)}};
+      ASSERT_OK(splitter.Split(text, want));
+      for (const Range word : want)
+        ASSERT_EQ(WordScanner(pattern, text).WordEnd(word.begin), word.end)
+            << text;
+    }
   }
 }
 
@@ -171,7 +206,7 @@ TEST(Tokenizer, AVeryLongWordGetsTheIdsOfMergingItWhole) {
   }
 }
 
-TEST_P(FamilyTest, EndsRiseToTheEndOfTheText) {
+TEST_P(AnyPipelineTest, EndsRiseToTheEndOfTheText) {
   for (int trial = 0; trial < 300; ++trial) {
     const std::string text = RandomText(random_, /*awkward=*/true) + ".";
     Ends ends;
@@ -293,8 +328,9 @@ TEST(TokenizerTest, RefusesWhatItCannotReproduceByName) {
       {"gpt2", R"("model")", R"("other")", "model: it is missing"},
       {"gpt2", "{", "", "not valid JSON"},
       {"qwen2", R"("NFC")", R"("NFKC")", "normalizer: the step \"NFKC\""},
-      {"qwen2", R"("Isolated")", R"("Removed")", "Removed"},
-      {"llama3", "{1,3}", "{1,2}", "pre_tokenizer: the step \"Split\""},
+      {"qwen2", R"("Isolated")", R"("Other")", "the behavior \"Other\""},
+      {"llama3", "{1,3}", "{1,3}+", "`}+` in a pattern"},
+      {"llama3", "{1,3}", "{3,1}", "PCRE2 refuses"},
       {"smollm2", R"("Digits")", R"("Whitespace")", "Whitespace"},
       {"smollm2", R"("unk_token":null)", R"("unk_token":"a")", "0x04"},
       {"mistral", R"("split":false)", R"("split":true)", "Metaspace"},

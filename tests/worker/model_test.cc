@@ -216,6 +216,13 @@ TEST(RandomParameters, FollowGpt2sUsualInitialisation) {
   EXPECT_EQ(root_mean_square("blocks.3.qkv.bias"), 0);
 }
 
+TEST(Schedule, AFractionOfWarmUpIsRoundedUp) {
+  v1::ScheduleSpec schedule;
+  schedule.set_warmup_fraction(0.1);
+  EXPECT_EQ(ScheduleFactor(schedule, 1, 30), 1.0 / 3);
+  EXPECT_EQ(ScheduleFactor(schedule, 1, 31), 1.0 / 4);
+}
+
 TEST(Schedule, EachKindHasItsShape) {
   const auto factors = [](v1::ScheduleSpec::Kind kind) {
     v1::ScheduleSpec schedule;

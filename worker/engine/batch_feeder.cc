@@ -1,7 +1,9 @@
 #include "worker/engine/batch_feeder.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <span>
 
 namespace lockstep {
 
@@ -11,6 +13,8 @@ BatchFeeder::BatchFeeder(Device& device, const Arena& arena,
       batch_(arena[arena.plan().batch]),
       idle_batch_(arena[arena.plan().idle_batch]),
       trained_rows_(arena[arena.plan().trained_rows]),
+      pair_bounds_(arena[arena.plan().pair_bounds]),
+      reference_gaps_(arena[arena.plan().reference_gaps]),
       compute_(compute),
       staging_(std::move(staging)),
       uploaded_(device.CreateEvent()),
@@ -37,6 +41,7 @@ BatchFeeder::Shape BatchFeeder::Upload(const Batch& batch) {
     FindTrainedRows(batch, found);
     UploadBatch(found, trained_rows_.Cols(live), transfer_);
   }
+  if (work_.dpo_beta) UploadPairs(batch, shape.classified_parts < kParts);
   transfer_.Settle();
   transfer_.Record(*uploaded_);
   compute_.Wait(*uploaded_);
@@ -54,6 +59,10 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   const Range own = EvenPart(shape.sequences, needed, index);
   const Range tokens{own.begin * length, own.end * length};
   MicroBatch micro_batch = MicroBatch::Over(batch_.Cols(tokens), length);
+  // A rehearsal has had no batch, and takes one empty pair.
+  micro_batch.pairs = pairs_by_micro_batch_.empty()
+                          ? Range{0, 1}
+                          : pairs_by_micro_batch_[index];
   if (shape.classified_parts == kParts) return micro_batch;
   // At least one, since the head's gradient must be written. A GPU gets whole
   // vectors of them, or it would load new kernels while collectives run.
@@ -78,18 +87,66 @@ std::vector<Range> BatchFeeder::Cut(int64_t sequences) const {
 
 // As many as the fullest micro-batch of any rank needs.
 int BatchFeeder::ClassifiedPartsOf(const Batch& batch) const {
-  if (batch.trained_by_sequence.empty()) return kParts;
   int64_t most = 1;
-  for (int rank = 0; rank < work_.workers; ++rank) {
-    const Range own = EvenPart(batch.global_sequences, work_.workers, rank);
-    const auto first = batch.trained_by_sequence.begin() + own.begin;
-    for (const Range part : Cut(own.size())) {
-      const int64_t trained = std::reduce(first + part.begin, first + part.end);
+  const auto cover = [&](std::span<const int64_t> trained_by_sequence) {
+    for (const Range part : Cut(std::ssize(trained_by_sequence))) {
+      const int64_t trained =
+          std::reduce(trained_by_sequence.begin() + part.begin,
+                      trained_by_sequence.begin() + part.end);
       most = std::max(
           most, CeilDiv(trained * kParts, part.size() * work_.sequence_length));
     }
+  };
+  if (work_.dpo_beta) {
+    std::vector<int64_t> own(batch.sequences);
+    for (int64_t i = 0; i < batch.sequences * work_.sequence_length; ++i)
+      own[i / work_.sequence_length] +=
+          batch.data.targets[i] == kNoTarget ? 0 : 1;
+    cover(own);
+  } else if (batch.trained_by_sequence.empty()) {
+    return kParts;
+  } else {
+    for (int rank = 0; rank < work_.workers; ++rank) {
+      const Range own = EvenPart(batch.global_sequences, work_.workers, rank);
+      cover(
+          std::span(batch.trained_by_sequence).subspan(own.begin, own.size()));
+    }
   }
   return static_cast<int>(most);
+}
+
+// A pair's bounds count the classifier's rows in its own micro-batch.
+void BatchFeeder::UploadPairs(const Batch& batch, bool skips_untrained) {
+  auto* bounds =
+      reinterpret_cast<int32_t*>(staging_.get() + trained_rows_.bytes());
+  auto* gaps = reinterpret_cast<float*>(bounds + pair_bounds_.size());
+  const int32_t* targets = batch.data.targets;
+  pairs_by_micro_batch_.clear();
+  int64_t i = 0;
+  for (const Range part : Cut(batch.sequences)) {
+    const int64_t first = i;
+    int64_t token = part.begin * work_.sequence_length;
+    int32_t row = 0;
+    const auto row_of = [&](int64_t wanted) {
+      for (; token < wanted; ++token)
+        row += skips_untrained && targets[token] == kNoTarget ? 0 : 1;
+      return row;
+    };
+    for (; i < std::ssize(batch.pairs) &&
+           batch.pairs[i].chosen.begin < part.end * work_.sequence_length;
+         ++i) {
+      const PreferencePair& pair = batch.pairs[i];
+      std::ranges::copy(
+          std::array{row_of(pair.chosen.begin), row_of(pair.rejected.begin),
+                     row_of(pair.rejected.end)},
+          bounds + 3 * i);
+      gaps[i] = pair.reference_gap;
+    }
+    pairs_by_micro_batch_.push_back({first, i});
+  }
+  transfer_.Copy(bounds, pair_bounds_.data, pair_bounds_.Rows({0, i}).bytes());
+  transfer_.Copy(gaps, reference_gaps_.data,
+                 reference_gaps_.Cols({0, i}).bytes());
 }
 
 // `out` gets the three arrays of TrainedRows, each micro-batch's where its

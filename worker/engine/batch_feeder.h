@@ -21,11 +21,13 @@ class BatchFeeder {
   // All that the work queued for a batch depends on, on a GPU.
   struct Shape {
     int64_t sequences = 0;
-    int classified_parts = kParts;  // The same on every rank.
+    int classified_parts = kParts;  // But for DPO, the same on every rank.
   };
 
   static int64_t StagingBytes(const Arena& arena) {
-    return arena[arena.plan().trained_rows].bytes();
+    const MemoryPlan& plan = arena.plan();
+    return arena[plan.trained_rows].bytes() + arena[plan.pair_bounds].bytes() +
+           arena[plan.reference_gaps].bytes();
   }
 
   BatchFeeder(Device& device, const Arena& arena, const Workload& work,
@@ -51,14 +53,18 @@ class BatchFeeder {
   std::vector<Range> Cut(int64_t sequences) const;
   int ClassifiedPartsOf(const Batch& batch) const;
   void FindTrainedRows(const Batch& batch, const SequenceArrays& out);
+  void UploadPairs(const Batch& batch, bool skips_untrained);
 
   const Workload work_;
   const Tensor batch_;
   const Tensor idle_batch_;
   const Tensor trained_rows_;
+  const Tensor pair_bounds_;
+  const Tensor reference_gaps_;
   Stream& compute_;
   Memory staging_;
   std::vector<int64_t> trained_by_micro_batch_;
+  std::vector<Range> pairs_by_micro_batch_;
   std::unique_ptr<Event> uploaded_;
   TimedStream transfer_;
 };

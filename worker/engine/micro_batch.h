@@ -30,6 +30,7 @@ struct MicroBatch {
   Tensor positions;
   int64_t sequence_length = 0;
   std::optional<TrainedRows> trained;  // Without them, it runs on every token.
+  Range pairs;  // Under DPO, which of the rank's it holds.
 };
 
 inline void UploadBatch(const SequenceArrays& host, const Tensor& rows,

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "worker/engine/objective/next_token.h"
+#include "worker/engine/objective/preference.h"
 #include "worker/engine/stores/upload.h"
 #include "worker/engine/transformer.h"
 
@@ -80,7 +81,9 @@ absl::Status Trainer::Rehearse(const v1::JobSpec& spec) {
   const int64_t global_sequences = spec.training().global_batch_size();
   const int64_t sequences =
       EvenPart(global_sequences, work_.workers, lane_.rank()).size();
-  if (spec.tuning().cuda_graph()) weights_.DeferGathers();
+  // Pairs fill another number of rows in each step.
+  const bool has_graphs = spec.tuning().cuda_graph() && !work_.dpo_beta;
+  if (has_graphs) weights_.DeferGathers();
   // A first pass and a last one hold every kind of work.
   const int64_t few_passes = std::min<int64_t>(2, work_.passes());
   // Kernels first, and alone: loading one can wait for a running collective.
@@ -100,7 +103,7 @@ absl::Status Trainer::Rehearse(const v1::JobSpec& spec) {
   weights_.AwaitGathers();
   lane_.AwaitAll();
   RETURN_IF_ERROR(Drain());
-  if (!spec.tuning().cuda_graph()) return absl::OkStatus();
+  if (!has_graphs) return absl::OkStatus();
   captured_sequences_ = global_sequences;
   return Capture({sequences});
 }
@@ -168,7 +171,9 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
   // Ranks see unequal token counts, so a mean of their means would be biased.
   host_.inputs = {.learning_rate = learning_rate,
                   .trained_tokens = static_cast<double>(
-                      std::max<int64_t>(1, batch.trained_tokens))};
+                      std::max<int64_t>(1, batch.loss_terms()))};
+  // So that a short batch's gradients fit the scales that full ones left.
+  host_.fp8_loss_scale = host_.inputs.trained_tokens;
   const BatchFeeder::Shape shape = feeder_.Upload(batch);
   if (std::exchange(needs_calibration_, false))
     RETURN_IF_ERROR(CalibrateFp8(batch.sequences));
@@ -193,7 +198,11 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
                     .loss_scale = loss_scale,
                     .skipped = host_.state.skipped != 0,
                     .stop = host_.totals.stop_votes > 0,
-                    .times = SumStepTimes(spans_)};
+                    .times = SumStepTimes(spans_),
+                    .reward_margin = host_.totals.reward_margins /
+                                     host_.inputs.trained_tokens,
+                    .reward_accuracy =
+                        host_.totals.reward_wins / host_.inputs.trained_tokens};
 }
 
 void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
@@ -202,6 +211,8 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
   weights_.BeginStep();
   pass_.UseFp8(fp8_.table());
   compute_.Copy(&host_.inputs, inputs_, sizeof(StepInputs));
+  if (work_.fp8)
+    compute_.Copy(&host_.fp8_loss_scale, &state_->loss_scale, sizeof(double));
   compute_.Run(Zero{totals_});
   for (int64_t left = passes; left > 0; --left) {
     const bool last = left == 1;
@@ -214,7 +225,7 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
       compute_.ExpectCollectives(shared.value_or(overlaps_ && gathering));
       ForwardTransformer(pass_, *micro_batch);
       compute_.ExpectCollectives(shared.value_or(overlaps_ && reducing));
-      BackwardNextTokens(pass_, &totals->loss_sum, inputs_, state_);
+      QueueObjective(/*backward=*/true);
       BackwardTransformer(pass_);
       compute_.ExpectCollectives(false);
     }
@@ -239,6 +250,18 @@ void Trainer::QueueStep(BatchFeeder::Shape shape, int64_t passes,
   compute_.Copy(state_, &host_.state, sizeof(UpdateState));
 }
 
+void Trainer::QueueObjective(bool backward) {
+  auto* totals = totals_.As<Totals>();
+  if (!work_.dpo_beta)
+    return backward
+               ? BackwardNextTokens(pass_, &totals->loss_sum, inputs_, state_)
+               : ScoreNextTokens(pass_, &totals->loss_sum);
+  const PreferenceTotals sums{&totals->loss_sum, &totals->reward_margins,
+                              &totals->reward_wins};
+  backward ? BackwardPreferences(pass_, sums, inputs_, state_)
+           : ScorePreferences(pass_, sums);
+}
+
 void Trainer::QueueScoring(BatchFeeder::Shape shape, int64_t passes) {
   // As the exported model will run.
   pass_.UseFp8(nullptr);
@@ -247,7 +270,7 @@ void Trainer::QueueScoring(BatchFeeder::Shape shape, int64_t passes) {
   for (int64_t left = passes; left > 0; --left) {
     if (const auto micro_batch = feeder_.MicroBatchOf(shape, left)) {
       ForwardTransformer(pass_, *micro_batch);
-      ScoreNextTokens(pass_, &totals_.As<Totals>()->loss_sum);
+      QueueObjective(/*backward=*/false);
     }
   }
 }
@@ -257,7 +280,19 @@ absl::StatusOr<EvaluationResult> Trainer::Evaluate(const Batch& batch) {
   SumTotalsOverRanks();
   RETURN_IF_ERROR(Drain());
   return EvaluationResult{.loss_sum = host_.totals.loss_sum,
-                          .stop = host_.totals.stop_votes > 0};
+                          .stop = host_.totals.stop_votes > 0,
+                          .reward_wins = host_.totals.reward_wins};
+}
+
+absl::StatusOr<std::vector<float>> Trainer::PairGaps(const Batch& batch) {
+  constexpr int64_t kRow = PreferenceLoss::kGap;
+  std::vector<float> gaps(batch.pairs.size());
+  if (gaps.empty()) return gaps;
+  RETURN_IF_ERROR(Download(arena_[arena_.plan().pair_scores]
+                               .Rows({kRow, kRow + 1})
+                               .Cols({0, std::ssize(gaps)}),
+                           gaps.data()));
+  return gaps;
 }
 
 absl::StatusOr<std::vector<Trainer::Note>> Trainer::Exchange(const Note& note) {

@@ -28,11 +28,15 @@ struct StepResult {
   bool skipped = false;   // The gradients were not finite, so nothing changed.
   bool stop = false;      // Some rank was asked to stop.
   StepTimes times;
+  // Under DPO, means over the pairs.
+  double reward_margin = 0;
+  double reward_accuracy = 0;
 };
 
 struct EvaluationResult {
   double loss_sum = 0;
   bool stop = false;
+  double reward_wins = 0;  // Under DPO.
 };
 
 // A checkpoint's values of one of the update rule's named tensors.
@@ -61,6 +65,9 @@ class Trainer {
 
   absl::StatusOr<StepResult> Step(const Batch& batch, double learning_rate);
   absl::StatusOr<EvaluationResult> Evaluate(const Batch& batch);
+
+  // Under DPO, after Evaluate: the gap of each of the batch's own pairs.
+  absl::StatusOr<std::vector<float>> PairGaps(const Batch& batch);
 
   // Every rank's note, by rank.
   using Note = std::array<char, 64>;
@@ -91,10 +98,13 @@ class Trainer {
     double loss_sum;
     double gradient_squares;
     double stop_votes;
+    double reward_margins;
+    double reward_wins;
   };
   // What crosses to or from the device in a step.
   struct Mailbox {
     StepInputs inputs;
+    double fp8_loss_scale;
     double stop_vote;
     Totals totals;
     UpdateState state;
@@ -122,6 +132,7 @@ class Trainer {
   void QueuePasses(BatchFeeder::Shape shape, int64_t passes,
                    std::optional<bool> shared = std::nullopt);
   void QueueScoring(BatchFeeder::Shape shape, int64_t passes);
+  void QueueObjective(bool backward);
   void SumTotalsOverRanks();
   // Waits for the queued computation, and collects the spans that have ended.
   absl::Status Drain();

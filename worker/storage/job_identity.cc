@@ -31,6 +31,8 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   *spec.mutable_schedule() = job.spec().schedule();
   v1::TrainingSpec& training = *spec.mutable_training() = job.spec().training();
   training.clear_steps();
+  if (training.objective() == v1::TrainingSpec::OBJECTIVE_NEXT_TOKEN)
+    training.clear_objective();
   training.clear_epochs();
   training.clear_micro_batch_size();
   if (training.precision() != v1::TrainingSpec::PRECISION_FP16)
@@ -49,6 +51,9 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   data.clear_bad_records();
   for (v1::DataSource& source : *data.mutable_train()) {
     source.clear_path();
+    source.clear_hub();
+    source.clear_config();
+    source.clear_split();
     if (source.dtype() == v1::DataSource::DTYPE_UINT16) source.clear_dtype();
     if (source.format() == v1::DataSource::FORMAT_AUTO) source.clear_format();
   }

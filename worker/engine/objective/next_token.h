@@ -1,4 +1,4 @@
-// The classifier and its cross-entropy, after ForwardTransformer.
+// The objective of predicting each next token, after ForwardTransformer.
 #pragma once
 
 #include "worker/engine/layers/pass.h"

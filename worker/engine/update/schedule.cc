@@ -8,10 +8,14 @@ namespace lockstep {
 
 double ScheduleFactor(const v1::ScheduleSpec& schedule, int step,
                       int total_steps) {
-  if (step <= schedule.warmup_steps())
-    return static_cast<double>(step) / schedule.warmup_steps();
+  const int warmup_steps =
+      schedule.has_warmup_fraction()
+          ? static_cast<int>(
+                std::ceil(schedule.warmup_fraction() * total_steps - 1e-9))
+          : schedule.warmup_steps();
+  if (step <= warmup_steps) return static_cast<double>(step) / warmup_steps;
   if (schedule.kind() == v1::ScheduleSpec::KIND_CONSTANT) return 1;
-  int before_decay = schedule.warmup_steps();
+  int before_decay = warmup_steps;
   if (schedule.kind() == v1::ScheduleSpec::KIND_WSD) {
     const int decay_steps =
         schedule.has_decay_steps() ? schedule.decay_steps() : total_steps / 5;

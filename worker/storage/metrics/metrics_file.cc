@@ -72,6 +72,13 @@ std::string LineOf(const v1::StepMetrics& metrics) {
   add("communication_bytes", Number(metrics.communication_bytes()));
   if (metrics.has_validation_loss())
     add("validation_loss", Number(metrics.validation_loss()));
+  if (metrics.has_reward_margin()) {
+    add("reward_margin", Number(metrics.reward_margin()));
+    add("reward_accuracy", Number(metrics.reward_accuracy()));
+  }
+  if (metrics.has_validation_reward_accuracy())
+    add("validation_reward_accuracy",
+        Number(metrics.validation_reward_accuracy()));
   if (metrics.has_loss_scale()) add("loss_scale", Number(metrics.loss_scale()));
   if (metrics.has_skipped()) add("skipped", metrics.skipped());
   return line + "}\n";
@@ -108,14 +115,15 @@ absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
   return events_.Append(EventRecordOf(metrics));
 }
 
-absl::Status MetricsFile::AddValidation(double loss) {
-  last_->set_validation_loss(loss);
+absl::Status MetricsFile::AddValidation(const v1::StepMetrics& validation) {
+  last_->MergeFrom(validation);
   ASSIGN_OR_RETURN(std::string text, ReadFile(path(), kMaxLogBytes));
   text.resize(StartOfLastLine(text));
   text += LineOf(*last_);
   RETURN_IF_ERROR(WriteFileDurably(path(), text));
   ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size()));
-  return events_.Append(ValidationRecordOf(last_->step(), loss));
+  return events_.Append(
+      ValidationRecordOf(last_->step(), validation.validation_loss()));
 }
 
 absl::Status MetricsFile::Flush() {

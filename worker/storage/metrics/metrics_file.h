@@ -19,7 +19,7 @@ class MetricsFile {
   // While the disk is full, steps wait in memory, up to a limit.
   absl::Status Append(const v1::StepMetrics& metrics);
   // Adds a validation to the last step's line.
-  absl::Status AddValidation(double loss);
+  absl::Status AddValidation(const v1::StepMetrics& validation);
 
   // Of all attempts. Absent if the file does not have that step.
   const std::optional<v1::StepMetrics>& first_step() const { return first_; }

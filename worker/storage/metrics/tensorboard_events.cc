@@ -119,6 +119,12 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
   if (metrics.has_loss_scale()) add("train/loss_scale", metrics.loss_scale());
   if (metrics.has_validation_loss())
     add(kValidationTag, metrics.validation_loss());
+  if (metrics.has_reward_margin()) {
+    add("train/reward_margin", metrics.reward_margin());
+    add("train/reward_accuracy", metrics.reward_accuracy());
+  }
+  if (metrics.has_validation_reward_accuracy())
+    add("validation/reward_accuracy", metrics.validation_reward_accuracy());
   add("speed/tokens_per_second", metrics.tokens_per_second());
   add("speed/workers", metrics.workers());
   add("seconds/step", metrics.step_seconds());

@@ -1,0 +1,199 @@
+#include <arrow/array.h>
+#include <arrow/buffer.h>
+#include <arrow/csv/reader.h>
+#include <arrow/io/interfaces.h>
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "base/units.h"
+#include "data/records/text_stream.h"
+#include "data/tables/table.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLongestRowBytes = 4 << 20;
+// Arrow lets a quote that is never closed swallow the rest of the file. It
+// would swallow this last line too.
+constexpr std::string_view kLastLine = "\x1Flockstep: the end\x1F";
+
+// A file's text and then kLastLine. Arrow reads it on a thread of its own.
+class CsvText final : public arrow::io::InputStream {
+ public:
+  CsvText(TextStream text, std::string start)
+      : text_(std::move(text)), unread_(std::move(start)) {}
+
+  arrow::Result<std::shared_ptr<arrow::Buffer>> Read(int64_t bytes) override {
+    while (!at_end_ && std::ssize(unread_) < bytes) {
+      const absl::StatusOr<std::string> more = text_.Read();
+      if (!more.ok()) return arrow::Status::IOError(MessageOf(more.status()));
+      at_end_ = more->empty();
+      unread_ += at_end_ ? fmt::format("\n{}\n", kLastLine) : *more;
+      progress_ = text_.progress();
+    }
+    std::string taken = unread_.substr(0, bytes);
+    unread_.erase(0, taken.size());
+    return arrow::Buffer::FromString(std::move(taken));
+  }
+  arrow::Result<int64_t> Read(int64_t bytes, void* out) override {
+    ARROW_ASSIGN_OR_RAISE(const auto buffer, Read(bytes));
+    std::copy_n(buffer->data(), buffer->size(), static_cast<uint8_t*>(out));
+    return buffer->size();
+  }
+  arrow::Status Close() override { return arrow::Status::OK(); }
+  arrow::Result<int64_t> Tell() const override {
+    return arrow::Status::NotImplemented("a position in decoded text");
+  }
+  bool closed() const override { return false; }
+
+  double progress() const { return progress_; }
+
+ private:
+  TextStream text_;
+  std::string unread_;
+  bool at_end_ = false;
+  std::atomic<double> progress_ = 0;
+};
+
+// The one that the header has most of, outside quotes. It takes off Excel's
+// "sep=;" line.
+char FindDelimiter(std::string& start) {
+  if (start.starts_with("sep=") && start.find('\n') == 5) {
+    const char named = start[4];
+    start.erase(0, 6);
+    return named;
+  }
+  std::string unquoted;
+  bool quoted = false;
+  for (const char c : start) {
+    if (c == '\n' && !quoted && !unquoted.empty()) break;
+    quoted = quoted != (c == '"');
+    if (!quoted && c != '\n') unquoted += c;
+  }
+  return std::ranges::max(std::string_view(",;\t|"), {}, [&](char c) {
+    return std::ranges::count(unquoted, c);
+  });
+}
+
+// Passes rows on in order, since Arrow reports the bad ones ahead of the
+// others.
+class CsvRows {
+ public:
+  explicit CsvRows(RowSink& sink) : sink_(sink) {}
+
+  void NoteBad(const arrow::csv::InvalidRow& row) {
+    const std::lock_guard lock(mutex_);
+    if (row.text == kLastLine) {
+      ended_ = true;
+    } else if (row.text.find_first_not_of(" \t") == std::string_view::npos) {
+      bad_[row.number] = "";
+    } else {
+      bad_[row.number] =
+          row.text.find(kLastLine) != std::string_view::npos
+              ? kOpenQuote
+              : fmt::format(
+                    "it has {}, but the header has {}. Put a cell that holds "
+                    "the separator in double quotes.",
+                    Plural(row.actual_columns, "cell"), row.expected_columns);
+    }
+  }
+
+  absl::Status Add(const arrow::RecordBatch& batch, double progress) {
+    const std::lock_guard lock(mutex_);
+    for (int64_t i = 0; i < batch.num_rows(); ++i, ++number_) {
+      RETURN_IF_ERROR(PassBadRows());
+      const auto cell = [&](const std::shared_ptr<arrow::Array>& column) {
+        return static_cast<const arrow::StringArray&>(*column).GetView(i);
+      };
+      const std::string_view last = cell(batch.columns().back());
+      if (last == kLastLine) {
+        ended_ = true;
+      } else if (last.find(kLastLine) != std::string_view::npos) {
+        bad_[number_--] = kOpenQuote;
+      } else if (!std::ranges::all_of(batch.columns(), &std::string_view::empty,
+                                      cell)) {
+        RETURN_IF_ERROR(sink_.Row(number_, batch, i, progress));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish(const std::string& path) {
+    const std::lock_guard lock(mutex_);
+    // To skip that row would be to skip all after it.
+    if (!ended_)
+      return InvalidArgument("{}, row {}: {}", path,
+                             bad_.empty() ? 1 : bad_.rbegin()->first,
+                             kOpenQuote);
+    return PassBadRows();
+  }
+
+  int64_t number() const { return number_; }
+
+ private:
+  static constexpr const char* kOpenQuote =
+      "a quote is never closed. Close it, and write a quote inside a cell as "
+      "two.";
+
+  absl::Status PassBadRows() {
+    for (; bad_.contains(number_); ++number_) {
+      const std::string problem = bad_.extract(number_).mapped();
+      if (!problem.empty()) RETURN_IF_ERROR(sink_.BadRow(number_, problem));
+    }
+    return absl::OkStatus();
+  }
+
+  RowSink& sink_;
+  std::mutex mutex_;
+  std::map<int64_t, std::string> bad_;  // "" for a blank line.
+  int64_t number_ = 2;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+absl::Status ReadCsv(UniqueFd file, const std::string& path, char delimiter,
+                     RowSink& sink) {
+  ASSIGN_OR_RETURN(
+      TextStream stream,
+      TextStream::Over(std::move(file), path, TextDecoder::BadBytes::kRefused));
+  ASSIGN_OR_RETURN(std::string start, stream.Read());
+  if (start.find_first_not_of(" \t\n") == std::string::npos)
+    return absl::OkStatus();
+  CsvRows rows(sink);
+  auto reading = arrow::csv::ReadOptions::Defaults();
+  reading.use_threads = false;
+  reading.block_size = kLongestRowBytes;
+  auto parsing = arrow::csv::ParseOptions::Defaults();
+  parsing.delimiter = delimiter != 0 ? delimiter : FindDelimiter(start);
+  parsing.newlines_in_values = true;
+  parsing.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
+    rows.NoteBad(row);
+    return arrow::csv::InvalidRowResult::Skip;
+  };
+  auto converting = arrow::csv::ConvertOptions::Defaults();
+  converting.default_column_type = arrow::utf8();
+  const auto text =
+      std::make_shared<CsvText>(std::move(stream), std::move(start));
+  const auto reader = arrow::csv::StreamingReader::Make(
+      arrow::io::default_io_context(), text, reading, parsing, converting);
+  while (true) {
+    const auto batch =
+        reader.Map([](const auto& opened) { return opened->Next(); });
+    if (batch.status().IsIOError())
+      return absl::InvalidArgumentError(batch.status().message());
+    if (!batch.ok()) {
+      return InvalidArgument(
+          "{}, after row {}: a quote is never closed, or a row is over the "
+          "limit of {}. Close it, or use JSONL.",
+          path, rows.number() - 1, FormatBytes(kLongestRowBytes));
+    }
+    if (*batch == nullptr) return rows.Finish(path);
+    RETURN_IF_ERROR(rows.Add(**batch, text->progress()));
+  }
+}
+
+}  // namespace lockstep

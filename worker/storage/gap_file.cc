@@ -1,0 +1,53 @@
+#include "worker/storage/gap_file.h"
+
+#include <cstring>
+#include <map>
+
+#include "base/checksum.h"
+#include "base/durable_file.h"
+#include "base/logging.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kGapFileName = "reference-gaps.bin";
+constexpr std::string_view kGapFileStart = "lockstep-gaps 1\n";
+constexpr size_t kGapEntryBytes = sizeof(uint64_t) + sizeof(float);
+constexpr size_t kGapChecksumBytes = 16;
+
+}  // namespace
+
+absl::StatusOr<ReferenceGaps> ReadGapFile(const std::string& output_dir) {
+  const std::string path = JoinPath(output_dir, kGapFileName);
+  ReferenceGaps gaps;
+  if (!PathExists(path)) return gaps;
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, int64_t{1} << 34));
+  const std::string_view body = std::string_view(bytes).substr(
+      0, std::max(bytes.size(), kGapChecksumBytes) - kGapChecksumBytes);
+  if (!body.starts_with(kGapFileStart) ||
+      !bytes.ends_with(Checksum().Add(body).Hex())) {
+    LogWarning("{} is damaged or of another version, so it is computed again.",
+               path);
+    return gaps;
+  }
+  for (size_t at = kGapFileStart.size(); at + kGapEntryBytes <= body.size();
+       at += kGapEntryBytes) {
+    uint64_t hash = 0;
+    std::memcpy(&hash, &body[at], sizeof(hash));
+    std::memcpy(&gaps[hash], &body[at + sizeof(hash)], sizeof(float));
+  }
+  return gaps;
+}
+
+absl::Status WriteGapFile(const std::string& output_dir,
+                          const ReferenceGaps& gaps) {
+  std::string bytes(kGapFileStart);
+  for (const auto& [hash, gap] : std::map(gaps.begin(), gaps.end())) {
+    bytes.append(reinterpret_cast<const char*>(&hash), sizeof(hash));
+    bytes.append(reinterpret_cast<const char*>(&gap), sizeof(gap));
+  }
+  return WriteFileDurably(JoinPath(output_dir, kGapFileName),
+                          bytes + Checksum().Add(bytes).Hex());
+}
+
+}  // namespace lockstep
