@@ -31,6 +31,7 @@ VARIANTS: dict[str, Job] = {
     "BF16 residual": {"tuning": {"residual_dtype": "bf16"}},
     "FP8": {"tuning": {"residual_dtype": "bf16"}, "training": {"precision": "fp8"}},
     "compact state": {"tuning": {"residual_dtype": "fp32"}, "optimizer": {"state": "compact"}},
+    "FP32": {"training": {"precision": "fp32"}},
 }
 
 
@@ -47,16 +48,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="the file to train on")
     parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="in place of the task's own")
     options = parser.parse_args()
     data: Job = {"data": {"train": [options.text.resolve()]}}
     untrained: Job = {"training": {"steps": 1}, "optimizer": {"adamw": {"learning_rate": 0}}}
     for task in options.task:
         print(f"{task}: {validation_loss(TASKS[task], data, untrained):.4f} before training")
         plain: list[float] = []
-        for name, variant in VARIANTS.items():
+        length = {"steps": options.steps} if options.steps else {}
+        for name in dict.fromkeys(["BF16", *options.variant]):
             losses = [
-                validation_loss(TASKS[task], data, variant, {"training": {"seed": seed}})
+                validation_loss(
+                    TASKS[task], data, VARIANTS[name], {"training": {"seed": seed} | length}
+                )
                 for seed in range(1, options.seeds + 1)
             ]
             plain = plain or losses

@@ -47,8 +47,8 @@ Names Matching(const std::set<std::string>& files, const std::string& folder,
   Names found;
   std::set<std::string> seen;
   for (const std::string& pattern : patterns) {
-    Names wanted =
-        absl::StrSplit(folder + "/" + pattern, '/', absl::SkipEmpty());
+    Names wanted = absl::StrSplit(fmt::format("{}/{}", folder, pattern), '/',
+                                  absl::SkipEmpty());
     std::erase(wanted, ".");
     for (const std::string& file : files) {
       const Names parts = absl::StrSplit(file, '/');

@@ -54,7 +54,7 @@ struct Module {
 class Inventory {
  public:
   Inventory(v1::ModelSpec spec, const v1::ModelShape& shape);
-  Inventory(Inventory&&) = default;
+  Inventory(Inventory&&) noexcept = default;
 
   // What is declared from here on belongs to a later layer than all before it.
   void NextStage() { ++stage_; }

@@ -108,7 +108,7 @@ class PreferenceSplitter {
 
   absl::StatusOr<Value> Answer(const std::string& part,
                                const std::optional<std::string>& mapped) {
-    const Value answer = TurnsOrText(Take(mapped.value_or(part)));
+    Value answer = TurnsOrText(Take(mapped.value_or(part)));
     if (answer.is_string() || (answer.is_list() && !answer.items().empty()))
       return answer;
     return InvalidArgument(

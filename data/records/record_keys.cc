@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/text.h"
 
@@ -29,6 +30,9 @@ bool IsFiller(const Value& value) {
 }
 
 const Value& RecordKeys::Take(std::string_view path) {
+  // A CSV file's header may have been put in lower case.
+  const std::string lower = absl::AsciiStrToLower(std::string(path));
+  if (!record_[path].is_defined() && record_[lower].is_defined()) path = lower;
   const Value* value = &record_;
   while (value->is_defined()) {
     entered_.insert(value);

@@ -15,7 +15,7 @@ class CellReader {
 
   template <typename Column>
   arrow::Status Visit(const Column& column) {
-    using Type = typename Column::TypeClass;
+    using Type = Column::TypeClass;
     if constexpr (arrow::is_boolean_type<Type>::value ||
                   arrow::is_integer_type<Type>::value ||
                   std::is_same_v<Type, arrow::FloatType> ||

@@ -2,6 +2,8 @@
 // TableRows, which says how they are written.
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 
 #include "absl/strings/ascii.h"
@@ -26,19 +28,43 @@ std::string Dump(const OrderedJson& value) {
                     OrderedJson::error_handler_t::replace);
 }
 
+// People capitalise headers, so the names that a record's parser knows are
+// taken in any case.
+std::string KeyOfHeader(const std::string& header) {
+  constexpr std::array kKnown = {"chosen", "completion",  "conversations",
+                                 "input",  "instruction", "messages",
+                                 "output", "prompt",      "rejected",
+                                 "system", "text"};
+  const std::string name(absl::StripAsciiWhitespace(header));
+  const std::string lower = absl::AsciiStrToLower(name);
+  return std::ranges::count(kKnown, lower) > 0 ? lower : name;
+}
+
 class RecordWriter final : public RowSink {
  public:
+  explicit RecordWriter(bool is_csv) : is_csv_(is_csv) {}
+
   // Member by member, so that two columns of one name are both seen.
   absl::Status Row(int64_t number, const arrow::RecordBatch& batch,
                    int64_t index, double progress) override {
+    progress_ = progress;
     std::string record;
     for (int i = 0; i < batch.num_columns(); ++i) {
-      record += fmt::format(
-          "{}{}:{}", i == 0 ? "" : ",",
-          Dump(std::string(absl::StripAsciiWhitespace(batch.column_name(i)))),
-          Dump(CellAsJson(*batch.column(i), index)));
+      const std::string& header = batch.column_name(i);
+      OrderedJson cell = CellAsJson(*batch.column(i), index);
+      // The header shows that this separator is followed by a space.
+      if (is_csv_ && i > 0 && header.starts_with(' ')) {
+        auto& text = cell.get_ref<std::string&>();
+        if (text.starts_with(" \""))
+          return BadRow(number,
+                        "a space stands before a cell's opening quote. Remove "
+                        "the spaces after the separators.");
+        if (text.starts_with(' ')) text.erase(0, 1);
+      }
+      record +=
+          fmt::format("{}{}:{}", i == 0 ? "" : ",",
+                      Dump(is_csv_ ? KeyOfHeader(header) : header), Dump(cell));
     }
-    progress_ = progress;
     return WriteLine(TableLine::kRecord, number, progress, "{" + record + "}");
   }
 
@@ -47,13 +73,14 @@ class RecordWriter final : public RowSink {
   }
 
  private:
+  const bool is_csv_;
   double progress_ = 0;
 };
 
 absl::Status Convert(const std::string& path) {
   const std::string extension = ExtensionOf(path);
   UniqueFd file(STDIN_FILENO);
-  RecordWriter writer;
+  RecordWriter writer(extension != ".parquet" && extension != ".arrow");
   if (extension == ".parquet")
     return ReadParquet(std::move(file), path, writer);
   if (extension == ".arrow") return ReadArrow(std::move(file), path, writer);

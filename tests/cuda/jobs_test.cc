@@ -279,8 +279,8 @@ TEST_F(OneGpuJob, InFp8FollowsTheCpuAndResumesToTheSameBits) {
   Arguments job = {Set("model.path", "small"),
                    "model.init=random",
                    "data.sequence_length=32",
-                   "training={precision: fp8, steps: 8, global_batch_size: 4, "
-                   "micro_batch_size: 2}",
+                   "training={precision: fp8, steps: 8}",
+                   "training={global_batch_size: 4, micro_batch_size: 2}",
                    "tuning.residual_dtype=bf16",
                    "checkpoint.every_steps=4"};
   ASSERT_TRUE(Succeeded(Train(job)));

@@ -88,6 +88,16 @@ class TablesTest(DatasetCase):
         }.items():
             self.assertEqual(self.examples(name, contents), want, name)
 
+    def test_a_header_typed_by_hand_is_understood(self) -> None:
+        want = self.examples("a.csv", b"prompt,completion\na, b\n")
+        self.assertIn("a[[ b", want)
+        self.assertEqual(self.examples("b.csv", b"Prompt, COMPLETION\na,  b\n"), want)
+        (self.folder / "c.csv").write_text("Input,Reply\na, b\n")
+        fields = {"prompt": "Input", "completion": "Reply"}
+        self.assertIn("a[[ b", self.preview({"path": "c.csv", "fields": fields}))
+        (self.folder / "d.csv").write_text('prompt, completion\na, "b"\n')
+        self.assertIn("row 2: a space stands before", self.complaint("d.csv"))
+
     def test_a_bad_row_is_named_and_can_be_skipped(self) -> None:
         text = b'prompt,completion\n"two\nlines",a\nb,c,d\ne,f\n'
         (self.folder / "a.csv").write_bytes(text)

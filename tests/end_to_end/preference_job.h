@@ -14,8 +14,8 @@ inline Arguments PreferenceSettings(const std::string& kind,
       "data.train=" + Golden("preference/" + kind + ".jsonl"),
       "data={tokenizer: bytes, sequence_length: 48}",
       "data.chat_template=" + Golden("preference/template.jinja"),
-      "training={objective: dpo, dpo: {beta: 0.2}, steps: 12, "
-      "global_batch_size: 5}",
+      "training={objective: dpo, dpo: {beta: 0.2}, steps: 12}",
+      "training.global_batch_size=5",
       "schedule={kind: constant, warmup_steps: 0}"};
   settings.insert(settings.end(), more.begin(), more.end());
   return settings;
