@@ -81,8 +81,8 @@ absl::Status AllowedPaths::CheckResolved(const std::string& resolved,
       }))
     return absl::OkStatus();
   return Error(absl::StatusCode::kPermissionDenied,
-               "{} leads outside the coordinator's --allow-path. Use a path "
-               "under {}.",
+               "{} leads outside the coordinator's --allow-path, or the "
+               "folders that its policy gives you. Use a path under {}.",
                path, ListAlternatives(folders_));
 }
 

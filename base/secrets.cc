@@ -1,5 +1,6 @@
 #include "base/secrets.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -17,6 +18,15 @@ std::string RandomHex(int bytes) {
   if (getentropy(random.data(), random.size()) != 0)
     Crash("the kernel gives no random bytes");
   return fmt::format("{:02x}", fmt::join(random, ""));
+}
+
+absl::Status WriteNewFile(const std::string& path, const std::string& contents,
+                          int mode) {
+  const UniqueFd fd(
+      open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+  if (!fd.valid()) return SystemError("create", path);
+  RETURN_IF_ERROR(WriteAll(fd.get(), contents, path));
+  return fsync(fd.get()) == 0 ? absl::OkStatus() : SystemError("sync", path);
 }
 
 absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path) {

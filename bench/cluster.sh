@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Measures the cluster: see docs/performance.md.
-# Usage: bench/cluster.sh recovery | stall [--set KEY=VALUE]... | simulate [SEED] | load [SECONDS]
+# Usage: bench/cluster.sh recovery | stall [--set KEY=VALUE]... | simulate [SEED [USERS]] | load [SECONDS]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 

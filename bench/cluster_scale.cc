@@ -18,7 +18,7 @@
 #include "base/stopwatch.h"
 #include "base/subprocess.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
-#include "server/coordinator/policy.h"
+#include "server/cluster/policy.h"
 #include "tests/server/fake_agent.h"
 #include "tests/server/fake_jobs.h"
 #include "tests/server/simulation.h"
@@ -38,10 +38,11 @@ std::string Percentiles(std::vector<double> seconds) {
       at(99), at(100), seconds.size());
 }
 
-absl::Status RunSimulation(int seed) {
+absl::Status RunSimulation(int seed, int users) {
   const Stopwatch elapsed;
-  ASSIGN_OR_RETURN(const SimulationReport report,
-                   Simulate({.seed = static_cast<uint64_t>(seed)}));
+  ASSIGN_OR_RETURN(
+      const SimulationReport report,
+      Simulate({.seed = static_cast<uint64_t>(seed), .users = users}));
   fmt::print(
       "{} events in {:.0f} simulated seconds ({:.0f} real); no invariant "
       "broke.\n",
@@ -56,6 +57,9 @@ absl::Status RunSimulation(int seed) {
       "Utilisation while jobs waited: {:.1f}%, and {:.1f}% in work that was "
       "saved\n",
       100 * report.utilisation, 100 * report.goodput);
+  if (users > 0)
+    fmt::print("Longest wait of a user with nothing running: {:.0f}s\n",
+               report.longest_user_wait);
   fmt::print("Decisions: {}\n", Percentiles(report.decision_seconds));
   return absl::OkStatus();
 }
@@ -271,15 +275,19 @@ class LoadTest {
 int main(int argc, char** argv) {
   const std::string mode = argc > 1 ? argv[1] : "";
   const int number = argc > 2 ? std::atoi(argv[2]) : (mode == "load" ? 120 : 1);
-  if ((mode != "simulate" && mode != "load") || number < 1 || argc > 3) {
-    fmt::print(stderr,
-               "Usage: cluster-scale simulate [SEED] | load [SECONDS]\n");
+  if ((mode != "simulate" && mode != "load") || number < 1 ||
+      argc > (mode == "load" ? 3 : 4)) {
+    fmt::print(
+        stderr,
+        "Usage: cluster-scale simulate [SEED [USERS]] | load [SECONDS]\n");
     return 2;
   }
   lockstep::RaiseOpenFileLimit();
   setlinebuf(stdout);
-  const absl::Status status = mode == "load" ? lockstep::LoadTest().Run(number)
-                                             : lockstep::RunSimulation(number);
+  const absl::Status status =
+      mode == "load"
+          ? lockstep::LoadTest().Run(number)
+          : lockstep::RunSimulation(number, argc > 3 ? std::atoi(argv[3]) : 0);
   if (!status.ok()) fmt::print(stderr, "{}\n", lockstep::MessageOf(status));
   return status.ok() ? 0 : 1;
 }

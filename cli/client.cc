@@ -192,6 +192,17 @@ absl::StatusOr<v1::Node> Client::DrainNode(const std::string& name,
   return connection_->Call(&Stub::DrainNode, request);
 }
 
+absl::StatusOr<v1::ListUsageResponse> Client::ListUsage() const {
+  return connection_->Call(&Stub::ListUsage, v1::ListUsageRequest());
+}
+
+absl::StatusOr<v1::ListChangesResponse> Client::ListChanges(
+    int64_t after_cursor) const {
+  v1::ListChangesRequest request;
+  request.set_after_cursor(after_cursor);
+  return connection_->Call(&Stub::ListChanges, request);
+}
+
 absl::StatusOr<v1::Diagnosis> Client::DiagnoseJob(const std::string& id) const {
   return connection_->Call(&Stub::DiagnoseJob,
                            RequestFor<v1::DiagnoseJobRequest>(id));

@@ -32,6 +32,9 @@ class Client {
       const v1::ListJobsRequest& request) const;
   absl::StatusOr<v1::ListNodesResponse> ListNodes(bool show_absent) const;
   absl::StatusOr<v1::Node> DrainNode(const std::string& name, bool undo) const;
+  absl::StatusOr<v1::ListUsageResponse> ListUsage() const;
+  absl::StatusOr<v1::ListChangesResponse> ListChanges(
+      int64_t after_cursor) const;
   absl::StatusOr<v1::Diagnosis> DiagnoseJob(const std::string& id) const;
   absl::StatusOr<v1::Job> MoveJob(const std::string& id,
                                   const std::string& node) const;

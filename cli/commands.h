@@ -4,12 +4,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/status.h"
 #include "proto/endpoint.h"
-#include "server/coordinator/policy.h"
+#include "server/cluster/policy.h"
 
 namespace lockstep::cli {
 
@@ -36,6 +37,7 @@ struct ClientArguments {
 struct SubmitArguments {
   std::string request_id;
   bool validate_only = false;
+  std::string after;
 };
 
 struct ListArguments {
@@ -51,9 +53,19 @@ struct CoordinatorArguments {
   bool insecure = false;
   std::string credentials;
   std::vector<std::string> allowed_paths;
+  std::string policy_file;
   double lease_seconds = Policy().lease.count();
   double hang_seconds = Policy().hang.count();
   double move_stragglers_seconds = 0;  // 0 for never.
+};
+
+struct CredentialsArguments {
+  std::string folder;
+  std::vector<std::string> hosts;
+  std::optional<std::string> add_user;
+  std::optional<std::string> remove_user;
+  bool admin = false;
+  bool reader = false;
 };
 
 struct AgentArguments {
@@ -84,6 +96,9 @@ struct PlanArguments {
 
 struct ModelArguments {
   std::string model_dir;
+  int step = 0;  // 0 for the newest.
+  bool best = false;
+  std::string base;
   std::string tokenizer;
   std::string chat_template;
   std::string precision = "fp32";
@@ -91,8 +106,17 @@ struct ModelArguments {
   int threads = 0;  // 0 for all cores.
 };
 
+struct EvalArguments {
+  std::vector<std::string> files;
+  int sequence_length = 0;
+  std::string dtype;
+  std::vector<std::string> fields;  // Each is PART=KEY.
+};
+
 struct SampleArguments {
-  std::string prompt;
+  std::optional<std::string> prompt;
+  std::string system;
+  int context = 4096;
   int max_tokens = 100;
   double temperature = 0.8;
   int top_k = 40;
@@ -127,11 +151,19 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
 absl::Status ServeAgent(const ClientArguments& client,
                         const AgentArguments& arguments,
                         const MonitorArguments& monitor);
-absl::Status MakeCredentials(const std::string& folder,
-                             const std::vector<std::string>& hosts);
+absl::Status ChangeCredentials(const CredentialsArguments& arguments);
 
 absl::Status Submit(const ClientArguments& client, const JobArguments& job,
                     const SubmitArguments& arguments);
+// Each of `axes` is KEY=VALUE,VALUE...
+absl::Status Sweep(const ClientArguments& client, const JobArguments& job,
+                   const SubmitArguments& arguments,
+                   const std::vector<std::string>& axes);
+// Each of `runs` is a job's id or an output folder.
+absl::Status Compare(const ClientArguments& client,
+                     const std::vector<std::string>& runs);
+absl::Status ShowUsage(const ClientArguments& arguments);
+absl::Status ShowChanges(const ClientArguments& arguments);
 absl::Status ListJobs(const ClientArguments& client,
                       const ListArguments& arguments);
 absl::Status ListNodes(const ClientArguments& arguments, bool all);
@@ -154,9 +186,9 @@ absl::Status Plan(const JobArguments& job, const PlanArguments& options,
 absl::Status Preview(const JobArguments& job, int examples);
 absl::Status Tokenize(const TokenizeArguments& arguments);
 
-absl::Status Eval(const ModelArguments& model,
-                  const std::vector<std::string>& files, int sequence_length,
-                  const std::string& dtype, bool json);
+absl::Status Eval(const ModelArguments& model, const EvalArguments& arguments,
+                  bool json);
+absl::Status Export(const ModelArguments& model, const std::string& to);
 absl::Status Sample(const ModelArguments& model,
                     const SampleArguments& arguments);
 absl::Status SelfTest(const std::string& device, const std::string& only);

@@ -10,10 +10,10 @@
 #include "config/data_files.h"
 #include "config/hub_dataset.h"
 #include "config/job_file.h"
-#include "config/output_record.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
 #include "data/shard_writer.h"
+#include "output/output_record.h"
 
 namespace lockstep::cli {
 namespace {

@@ -1,5 +1,5 @@
-// `eval`, `sample` and `selftest` run in a worker, since only that executable
-// has a device.
+// `eval`, `sample`, `export` and `selftest` run in a worker, since only that
+// executable has the engine.
 #include "base/machine.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -12,13 +12,38 @@
 namespace lockstep::cli {
 namespace {
 
+internal::CheckpointChoice ChoiceOf(const ModelArguments& model) {
+  internal::CheckpointChoice choice;
+  choice.set_step(model.step);
+  choice.set_best(model.best);
+  return choice;
+}
+
+absl::Status AddField(const std::string& assignment,
+                      v1::DataSource::Fields& fields) {
+  const size_t sign = assignment.find('=');
+  const auto* field = v1::DataSource::Fields::descriptor()->FindFieldByName(
+      assignment.substr(0, sign));
+  if (field == nullptr || sign == std::string::npos ||
+      sign + 1 == assignment.size() || field->name() == "chosen" ||
+      field->name() == "rejected")
+    return InvalidArgument(
+        "--fields has \"{}\". Write PART=KEY, where PART is text, messages, "
+        "prompt, completion, instruction, input, output or system.",
+        Excerpt(assignment));
+  return WithContext("--fields",
+                     SetScalar(fields, *field, assignment.substr(sign + 1)));
+}
+
 absl::Status FillOptions(const ModelArguments& model,
                          internal::InferenceOptions& options) {
   options.set_threads(model.threads > 0 ? model.threads : UsableCores());
+  *options.mutable_checkpoint() = ChoiceOf(model);
   ASSIGN_OR_RETURN(const GpuInventory gpus, GpusFor(model.device));
   if (!gpus.usable.empty())
     *options.mutable_gpus()->add_gpus() = gpus.usable.front();
   for (const auto& [name, value] : {std::pair{"model_dir", model.model_dir},
+                                    {"base", model.base},
                                     {"tokenizer", model.tokenizer},
                                     {"chat_template", model.chat_template},
                                     {"precision", model.precision}}) {
@@ -43,43 +68,60 @@ absl::Status Perform(const internal::WorkerTask& task) {
 
 }  // namespace
 
-absl::Status Eval(const ModelArguments& model,
-                  const std::vector<std::string>& files, int sequence_length,
-                  const std::string& dtype, bool json) {
+absl::Status Eval(const ModelArguments& model, const EvalArguments& arguments,
+                  bool json) {
   internal::WorkerTask task;
   internal::EvalTask& eval = *task.mutable_eval();
   RETURN_IF_ERROR(FillOptions(model, *eval.mutable_options()));
-  for (const std::string& pattern : files) {
+  for (const std::string& pattern : arguments.files) {
     ASSIGN_OR_RETURN(const DataFiles found,
                      FindDataFiles(pattern, kMaxDataFiles));
     for (const std::string& notice : found.notices) PrintRemark(notice);
     eval.add_sources()->mutable_paths()->Add(found.paths.begin(),
                                              found.paths.end());
   }
-  if (!dtype.empty()) {
+  for (const std::string& field : arguments.fields)
+    RETURN_IF_ERROR(AddField(field, *eval.mutable_fields()));
+  if (!arguments.dtype.empty()) {
     const absl::Status set = SetScalar(
         eval, *internal::EvalTask::descriptor()->FindFieldByName("dtype"),
-        dtype);
+        arguments.dtype);
     if (!set.ok()) return InvalidArgument("--dtype {}", MessageOf(set));
   }
-  eval.set_sequence_length(sequence_length);
+  eval.set_sequence_length(arguments.sequence_length);
   eval.set_json(json);
   return Perform(task);
 }
 
 absl::Status Sample(const ModelArguments& model,
                     const SampleArguments& arguments) {
-  if (RepairUtf8(arguments.prompt) != arguments.prompt)
+  const std::string prompt = arguments.prompt.value_or("");
+  if (RepairUtf8(prompt) != prompt)
     return InvalidArgument("--prompt must be UTF-8 text.");
+  if (RepairUtf8(arguments.system) != arguments.system)
+    return InvalidArgument("--system must be UTF-8 text.");
   internal::WorkerTask task;
   internal::SampleTask& sample = *task.mutable_sample();
   RETURN_IF_ERROR(FillOptions(model, *sample.mutable_options()));
-  sample.set_prompt(arguments.prompt);
+  sample.set_prompt(prompt);
+  sample.set_system(arguments.system);
+  sample.set_converses(arguments.chat && !arguments.prompt);
+  sample.set_context(arguments.context);
   sample.set_max_tokens(arguments.max_tokens);
   sample.set_temperature(arguments.temperature);
   sample.set_top_k(arguments.top_k);
   sample.set_seed(arguments.seed);
   sample.set_chat(arguments.chat);
+  return Perform(task);
+}
+
+absl::Status Export(const ModelArguments& model, const std::string& to) {
+  if (to.empty() || RepairUtf8(model.model_dir + to) != model.model_dir + to)
+    return InvalidArgument("OUTPUT_DIR and --to must name folders, in UTF-8.");
+  internal::WorkerTask task;
+  task.mutable_export_model()->set_output_dir(model.model_dir);
+  task.mutable_export_model()->set_to(to);
+  *task.mutable_export_model()->mutable_checkpoint() = ChoiceOf(model);
   return Perform(task);
 }
 

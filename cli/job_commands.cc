@@ -2,7 +2,7 @@
 #include "absl/strings/ascii.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "cli/commands.h"
+#include "cli/api_output.h"
 #include "cli/progress.h"
 #include "cli/terminal.h"
 #include "config/spec_fields.h"
@@ -10,23 +10,6 @@
 
 namespace lockstep::cli {
 namespace {
-
-using Rows = std::vector<std::vector<std::string>>;
-
-absl::StatusOr<Client> Connect(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Endpoint endpoint, arguments.LoadEndpoint());
-  return Client(endpoint);
-}
-
-absl::Status PrintJson(const google::protobuf::Message& message) {
-  PrintResult(ToJson(message, JsonLayout::kIndented));
-  return absl::OkStatus();
-}
-
-absl::Status PrintTable(const Rows& rows) {
-  PrintResult(FormatTable(rows));
-  return absl::OkStatus();
-}
 
 std::string StepOf(const v1::Job& job) {
   return fmt::format(
@@ -98,6 +81,7 @@ absl::Status Submit(const ClientArguments& client, const JobArguments& job,
   v1::CreateJobRequest request;
   request.set_request_id(RepairUtf8(arguments.request_id));
   request.set_validate_only(arguments.validate_only);
+  request.set_after(RepairUtf8(arguments.after));
   ASSIGN_OR_RETURN(const v1::Job created, api.CreateJob(file, request));
   for (const std::string& notice : created.notices()) PrintRemark(notice);
   if (arguments.validate_only)
@@ -132,10 +116,14 @@ absl::Status ListJobs(const ClientArguments& client,
   if (!response.next_page_token().empty())
     PrintRemark("For the next page, add --page-token " +
                 response.next_page_token());
-  Rows rows = {{"ID", "NAME", "STATE", "STEP", "LOSS", "WORKERS"}};
+  Rows rows = {{"ID", "NAME", "STATE", "STEP", "LOSS", "WORKERS", "OWNER",
+                "TIME", "BEST VALIDATION"}};
   for (const v1::Job& job : response.jobs()) {
-    rows.push_back({job.id(), job.name(), SpellEnum(job.state()), StepOf(job),
-                    LossOf(job), std::to_string(job.workers_size())});
+    rows.push_back(
+        {job.id(), job.name(), SpellEnum(job.state()), StepOf(job), LossOf(job),
+         std::to_string(job.workers_size()), OrDash(job.owner()),
+         job.attempt() > 0 ? FormatSeconds(job.usage().running_seconds()) : "-",
+         BestOf(job)});
   }
   return PrintTable(rows);
 }
@@ -187,6 +175,8 @@ absl::Status ShowStatus(const ClientArguments& arguments) {
   if (job.has_validation_loss())
     rows.push_back(
         {"validation", fmt::format("{:.4f}", job.validation_loss())});
+  if (job.best_step() > 0) rows.push_back({"best", BestOf(job)});
+  if (!job.owner().empty()) rows.push_back({"owner", job.owner()});
   if (job.has_metrics())
     rows.push_back(
         {"tokens/s", FormatCount(job.metrics().tokens_per_second())});

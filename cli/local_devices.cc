@@ -6,7 +6,7 @@
 #include "base/units.h"
 #include "cli/terminal.h"
 #include "config/resolve.h"
-#include "server/coordinator/job_fit.h"
+#include "server/cluster/job_fit.h"
 
 namespace lockstep::cli {
 namespace {

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "base/environment.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/completion/completion.h"
 #include "cli/completion/describe_app.h"
@@ -43,6 +44,7 @@ class CommandLine {
       AnswerCompletion(DescribeApp(app_), client_, {argv + 2, argv + argc});
       return 0;
     }
+    if (argc > 1 && argv[1][0] != '-' && !CheckCommandName(argv[1])) return 2;
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
@@ -60,6 +62,18 @@ class CommandLine {
   }
 
  private:
+  bool CheckCommandName(const std::string& word) const {
+    std::vector<std::string> names;
+    for (const CLI::App* command : app_.get_subcommands({}))
+      names.push_back(command->get_name());
+    if (std::ranges::count(names, word) > 0) return true;
+    PrintRemark(
+        fmt::format("error: \"{}\" is not a command. The nearest is `lockstep "
+                    "{}`, and `lockstep --help` lists all.",
+                    Excerpt(word), NearestWord(word.substr(0, 40), names)));
+    return false;
+  }
+
   CLI::App& Add(const std::string& name, const std::string& summary,
                 const std::vector<std::string>& examples,
                 std::function<absl::Status()> action) {
@@ -151,12 +165,43 @@ class CommandLine {
     return WithJson(WithCoordinator(WithBareId(command)));
   }
 
+  CLI::App& WithCheckpoint(CLI::App& command) {
+    command
+        .add_option(
+            "--step", model_.step,
+            "Which of an output folder's checkpoints; default: the newest")
+        ->check(CLI::PositiveNumber);
+    command
+        .add_flag("--best", model_.best,
+                  "The checkpoint with the lowest validation loss")
+        ->excludes("--step");
+    return command;
+  }
+
+  CLI::App& WithQueueing(CLI::App& command) {
+    WithJson(WithCoordinator(WithJob(command)));
+    command.add_option("--request-id", submit_.request_id,
+                       "Submitting again with the same id gives the same job");
+    command.add_flag("--validate-only", submit_.validate_only,
+                     "Check the job, and do not queue it");
+    command
+        .add_option("--after", submit_.after,
+                    "Start only once this job has succeeded")
+        ->type_name("ID");
+    return command;
+  }
+
   CLI::App& WithModel(CLI::App& command) {
     command
         .add_option("MODEL_DIR", model_.model_dir,
-                    "A Hugging Face model folder")
+                    "A model's or an adapter's folder, an output folder, or "
+                    "ORG/NAME on the Hub")
         ->required()
         ->type_name("");
+    WithCheckpoint(command)
+        .add_option("--base", model_.base,
+                    "An adapter's model; default: the one that it names")
+        ->type_name("DIR");
     command.add_option("--tokenizer", model_.tokenizer,
                        "`bytes` or a folder; default: the model's");
     command.add_option(
@@ -231,21 +276,36 @@ class CommandLine {
   }
 
   void AddModelCommands() {
-    CLI::App& eval = WithJson(WithModel(Add(
-        "eval", "Print a model's loss on text, chats or token shards",
-        {"runs/notes/model held-out.txt"}, [this] {
-          return Eval(model_, files_, sequence_length_, dtype_, client_.json);
-        })));
-    eval.add_option("FILE", files_, "Files or folders")
+    CLI::App& eval = WithJson(WithModel(
+        Add("eval", "Print a model's loss on text, chats or token shards",
+            {"runs/notes/model held-out.txt"},
+            [this] { return Eval(model_, eval_, client_.json); })));
+    eval.add_option("FILE", eval_.files, "Files or folders")
         ->required()
         ->type_name("");
     eval.add_option(
-            "--sequence-length", sequence_length_,
+            "--sequence-length", eval_.sequence_length,
             "Default: what Lockstep trained the model at, or else up to 1024")
         ->check(CLI::Range(1, 1 << 24));
     eval.add_option(
-        "--dtype", dtype_,
+        "--dtype", eval_.dtype,
         "For token shards with no header: uint16, uint32, int32 or int64");
+    eval.add_option("--fields", eval_.fields,
+                    "Where records keep their parts, as a job's `fields` says")
+        ->type_name("PART=KEY,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    CLI::App& exporting = WithCheckpoint(
+        Add("export", "Make a Hugging Face folder of any kept checkpoint",
+            {"runs/notes --best --to models/notes"},
+            [this] { return Export(model_, export_to_); }));
+    exporting
+        .add_option("OUTPUT_DIR", model_.model_dir, "The job's output folder")
+        ->required()
+        ->type_name("");
+    exporting.add_option("--to", export_to_, "A new folder")
+        ->required()
+        ->type_name("DIR");
     CLI::App& sample = WithModel(Add(
         "sample", "Continue a prompt with a model",
         {"runs/notes/model --prompt \"Once upon a time\"",
@@ -253,7 +313,15 @@ class CommandLine {
         [this] { return Sample(model_, sample_); }));
     sample.add_option("--prompt", sample_.prompt, "The text to continue");
     sample.add_flag("--chat", sample_.chat,
-                    "Take the prompt as a user's message, and print the reply");
+                    "Answer the prompt as a user's message, or with none each "
+                    "line that is typed");
+    sample.add_option("--system", sample_.system, "The chat's system prompt")
+        ->needs("--chat");
+    sample
+        .add_option("--context", sample_.context,
+                    "The most tokens that a conversation keeps")
+        ->check(CLI::Range(16, 1 << 24))
+        ->capture_default_str();
     sample.add_option("--max-tokens", sample_.max_tokens)
         ->check(CLI::Range(1, 1'000'000))
         ->capture_default_str();
@@ -334,6 +402,11 @@ class CommandLine {
         ->type_name("DIR")
         ->allow_extra_args(false);
     coordinator
+        .add_option("--policy", coordinator_.policy_file,
+                    "Users' quotas, priorities, hours and folders")
+        ->type_name("FILE.yaml")
+        ->needs("--credentials");
+    coordinator
         .add_option("--lease-seconds", coordinator_.lease_seconds,
                     "A node that is silent for this long is lost")
         ->check(CLI::Range(1.0, 3600.0))
@@ -355,20 +428,34 @@ class CommandLine {
   }
 
   void AddCredentialsCommand() {
-    CLI::App& credentials = Add(
-        "credentials", "Create a coordinator's certificates and tokens",
-        {"/etc/lockstep --host head.example.org"},
-        [this] { return MakeCredentials(coordinator_.credentials, hosts_); });
+    CLI::App& credentials =
+        Add("credentials", "Create a coordinator's certificates and tokens",
+            {"/etc/lockstep --host head.example.org",
+             "/etc/lockstep --add-user NAME"},
+            [this] { return ChangeCredentials(credentials_); });
     credentials
-        .add_option("DIR", coordinator_.credentials,
-                    "The folder to put them in")
+        .add_option("DIR", credentials_.folder, "The folder that holds them")
         ->required()
         ->type_name("");
     credentials
-        .add_option("--host", hosts_,
+        .add_option("--host", credentials_.hosts,
                     "A name or address by which the coordinator is reached")
-        ->required()
         ->allow_extra_args(false);
+    credentials
+        .add_option("--add-user", credentials_.add_user,
+                    "Make a token, and print its file's path")
+        ->type_name("NAME");
+    credentials
+        .add_flag("--admin", credentials_.admin,
+                  "They may change any job, and drain nodes")
+        ->needs("--add-user");
+    credentials.add_flag("--reader", credentials_.reader, "They may only look")
+        ->needs("--add-user")
+        ->excludes("--admin");
+    credentials
+        .add_option("--remove-user", credentials_.remove_user,
+                    "Revoke a user's token")
+        ->type_name("NAME");
   }
 
   void AddAgentCommand() {
@@ -404,14 +491,30 @@ class CommandLine {
 
   void AddClientCommands() {
     group_ = "Using a cluster";
-    CLI::App& submit = WithJson(WithCoordinator(
-        WithJob(Add("submit", "Queue a job, and print its id",
-                    {"job.yaml --set resources.priority=1"},
-                    [this] { return Submit(client_, job_, submit_); }))));
-    submit.add_option("--request-id", submit_.request_id,
-                      "Submitting again with the same id gives the same job");
-    submit.add_flag("--validate-only", submit_.validate_only,
-                    "Check the job, and do not queue it");
+    WithQueueing(Add("submit", "Queue a job, and print its id",
+                     {"job.yaml --set resources.priority=1"},
+                     [this] { return Submit(client_, job_, submit_); }));
+    WithQueueing(
+        Add("sweep", "Queue a job for each combination of settings",
+            {"job.yaml --vary optimizer.adamw.learning_rate=1e-4,3e-4"},
+            [this] { return Sweep(client_, job_, submit_, axes_); }))
+        .add_option("--vary", axes_, "A key of the job file, and its values")
+        ->type_name("KEY=VALUE,...")
+        ->required()
+        ->allow_extra_args(false);
+    WithJson(
+        WithCoordinator(Add("compare", "Show how runs differ, and how each did",
+                            {"job-3f2a91c4 runs/notes"},
+                            [this] { return Compare(client_, runs_); })))
+        .add_option("RUN", runs_, "Jobs' ids or output folders")
+        ->required()
+        ->type_name("");
+    WithJson(WithCoordinator(
+        Add("usage", "Add up device-hours, energy and cost by user", {"--json"},
+            [this] { return ShowUsage(client_); })));
+    WithCursor(WithJson(
+        WithCoordinator(Add("changes", "List who changed what", {"--json"},
+                            [this] { return ShowChanges(client_); }))));
     CLI::App& jobs = WithJson(
         WithCoordinator(Add("jobs", "List jobs", {"--state queued,running"},
                             [this] { return ListJobs(client_, list_); })));
@@ -493,17 +596,18 @@ class CommandLine {
   PlanArguments plan_;
   TraceArguments trace_;
   std::string node_;
-  std::vector<std::string> hosts_;
+  CredentialsArguments credentials_;
+  std::vector<std::string> axes_;
+  std::vector<std::string> runs_;
+  std::string export_to_;
   ModelArguments model_;
   SampleArguments sample_;
   TokenizeArguments tokenize_;
-  std::vector<std::string> files_;
+  EvalArguments eval_;
   DoctorArguments doctor_;
   std::string shell_;
   std::string only_;
   int examples_ = 3;
-  int sequence_length_ = 0;
-  std::string dtype_;
   bool follow_ = false;
   bool all_ = false;
   bool undo_ = false;

@@ -41,6 +41,14 @@ class ProgressView {
         summary += fmt::format(", validation {:.4f}", job.validation_loss());
       PrintRemark(summary + ".");
     }
+    if (job.best_step() > 0 && job.state() != v1::Job::FAILED)
+      PrintRemark(
+          fmt::format("The best validation loss is {:.4f}, at step {}.{}",
+                      job.best_validation_loss(), job.best_step(),
+                      job.best_step() < job.step() &&
+                              job.spec().checkpoint().keep_best() > 0
+                          ? " `lockstep export --best` makes its model."
+                          : ""));
     if (job.state() == v1::Job::SUCCEEDED)
       PrintRemark("The model is in " + job.model_dir());
   }
@@ -50,6 +58,9 @@ class ProgressView {
     constexpr double kSecondsBetweenLines = 5;
     constexpr double kSmoothing = 0.95;
     if (steps_++ == 0) first_loss_ = step.loss();
+    if (step.has_initial_validation_loss())
+      PrintRemark(fmt::format("Before training, the validation loss is {:.4f}.",
+                              step.initial_validation_loss()));
     seconds_ += step.step_seconds();
     tokens_ += step.tokens();
     recent_steps_ = recent_steps_ * kSmoothing + 1;

@@ -17,6 +17,7 @@
 #include "cli/progress.h"
 #include "cli/terminal.h"
 #include "config/resolve.h"
+#include "server/access/policy_file.h"
 #include "server/agent/agent.h"
 #include "server/agent/power_limit.h"
 #include "server/coordinator/server.h"
@@ -58,6 +59,13 @@ absl::StatusOr<std::unique_ptr<PowerLimit>> LimitPower(const GpuInventory& gpus,
   return limit;
 }
 
+// The variable may be meant for other programs, so a bad one stops nothing.
+std::optional<MlflowSettings> FindMlflow(void (*warn)(std::string_view)) {
+  const auto settings = MlflowSettings::FromEnvironment();
+  if (!settings.ok()) warn(MessageOf(settings.status()));
+  return settings.value_or(std::nullopt);
+}
+
 absl::StatusOr<CoordinatorServer::Options> OptionsOf(
     const CoordinatorArguments& arguments, const MonitorArguments& monitor) {
   CoordinatorServer::Options options{
@@ -94,6 +102,13 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
         "--allow-path DIR. `--allow-path /` allows all.",
         arguments.listen);
   }
+  options.mlflow =
+      FindMlflow([](std::string_view text) { LogWarning("{}", text); });
+  if (!arguments.policy_file.empty()) {
+    ASSIGN_OR_RETURN(options.policy.users,
+                     ReadPolicyFile(arguments.policy_file,
+                                    AllowedPaths(arguments.allowed_paths)));
+  }
   if (arguments.credentials.empty()) return options;
   ASSIGN_OR_RETURN(options.credentials,
                    Credentials::Load(arguments.credentials));
@@ -118,9 +133,10 @@ absl::StatusOr<MonitorOptions> OptionsOf(const MonitorArguments& arguments) {
   if (arguments.token_file.empty()) return options;
   ASSIGN_OR_RETURN(const std::vector<std::string> tokens,
                    ReadTokens(arguments.token_file));
-  options.access.emplace();
+  const auto access = std::make_shared<AccessList>();
   for (const std::string& token : tokens)
-    options.access->Add(Role::kReader, token);
+    access->Add({.role = Role::kReader}, token);
+  options.access = access;
   return options;
 }
 
@@ -151,7 +167,8 @@ absl::Status Run(const JobArguments& job, const MonitorArguments& monitor,
       const auto server,
       CoordinatorServer::Start(
           {.listen = {.host = "127.0.0.1"},
-           .policy = {.prices = prices, .checks_first_records = false}}));
+           .policy = {.prices = prices, .checks_first_records = false},
+           .mlflow = FindMlflow(PrintRemark)}));
   const Endpoint endpoint{.address = server->address().ToString()};
   // The user is at hand to end a slow stop, so it has no deadline to speak of.
   const auto agent =
@@ -189,6 +206,10 @@ absl::Status Run(const JobArguments& job, const MonitorArguments& monitor,
 
   ASSIGN_OR_RETURN(const v1::Job ended,
                    FollowJob(client, submitted.id(), /*after_cursor=*/0, json));
+  if (const absl::Status sent = server->FlushTracking(); !sent.ok())
+    PrintRemark(
+        "MLflow lacks some of this job, and catches up if it is run again. " +
+        MessageOf(sent));
   if (ended.state() == v1::Job::FAILED) ShowOutputOfCrash(client, ended);
   if (ended.state() != v1::Job::CANCELLED) return StatusOfEnded(ended);
   return absl::CancelledError(ended.message() +
@@ -202,7 +223,7 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
   ASSIGN_OR_RETURN(const auto options, OptionsOf(arguments, monitor));
   ASSIGN_OR_RETURN(MonitorOptions watching, OptionsOf(monitor));
   if (options.credentials) {
-    watching.access = options.credentials->access;
+    watching.access = options.credentials->tokens;
     watching.http.certificate_pem = options.credentials->certificate_pem;
     watching.http.key_pem = options.credentials->key_pem;
   } else if (!monitor.listen.empty() && !arguments.insecure &&
@@ -227,17 +248,6 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
     (*server)->Stop();
   });
   return (*server)->AwaitEnd();
-}
-
-absl::Status MakeCredentials(const std::string& folder,
-                             const std::vector<std::string>& hosts) {
-  RETURN_IF_ERROR(CreateCredentials(folder, hosts));
-  PrintRemark(fmt::format(
-      "Start the coordinator with --credentials {}. Give each agent and user "
-      "a copy of ca.pem and of one token (agent.token, submitter.token or "
-      "reader.token), to name with --ca-file and --token-file.",
-      folder));
-  return absl::OkStatus();
 }
 
 absl::Status ServeAgent(const ClientArguments& client,

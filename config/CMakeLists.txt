@@ -1,5 +1,5 @@
 lockstep_library(config
   SOURCES adaptation.cc data_files.cc dataset_layout.cc foreign_keys.cc hub_dataset.cc job_file.cc
-          output_record.cc precision.cc resolve.cc sources.cc spec_fields.cc yaml_document.cc
+          branch.cc precision.cc resolve.cc sources.cc spec_fields.cc sweep.cc yaml_document.cc
           yaml_struct.cc
-  DEPS lockstep_hub lockstep_model PkgConfig::yaml_cpp absl::strings)
+  DEPS lockstep_hub lockstep_model lockstep_output PkgConfig::yaml_cpp absl::strings)

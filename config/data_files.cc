@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "base/file_pattern.h"
 #include "base/units.h"
-#include "config/output_record.h"
+#include "output/output_record.h"
 
 namespace lockstep {
 namespace {

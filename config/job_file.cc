@@ -1,5 +1,6 @@
 #include "config/job_file.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <set>
 
@@ -52,11 +53,31 @@ std::string SuggestKey(const Descriptor& type, const std::string& parent,
   return Join(parent, NearestWord(name.substr(0, 100), names));
 }
 
+const v1::JobKey& RulesOf(const FieldDescriptor& field) {
+  return field.options().GetExtension(v1::job_key);
+}
+
 bool HoldsPath(const FieldDescriptor& field, const std::string& value) {
-  const std::string& name = field.name();
-  return (name == "path" || name == "output_dir" || name == "adapter" ||
-          name == "tokenizer" || name == "chat_template") &&
-         !IsBuiltInName(name, value);
+  return RulesOf(field).is_path() &&
+         std::ranges::count(RulesOf(field).built_in(), value) == 0;
+}
+
+// Before any key of the mapping is read, so that one which names two
+// alternatives is still refused.
+void ClearAlternatives(const YamlNode& mapping, Message& message) {
+  const Descriptor& type = *message.GetDescriptor();
+  for (size_t i = 0; i < mapping.children.size(); i += 2) {
+    const FieldDescriptor* field =
+        type.FindFieldByName(mapping.children[i]->text);
+    const YamlNode& value = *mapping.children[i + 1];
+    const bool turns_off =
+        value.children.empty() && (value.text.empty() || value.text == "0" ||
+                                   value.kind == YamlKind::kNull);
+    if (field == nullptr || turns_off) continue;
+    for (const std::string& other : RulesOf(*field).replaces())
+      message.GetReflection()->ClearField(&message,
+                                          type.FindFieldByName(other));
+  }
 }
 
 // Copies YAML from one source, a file or an override, into a message.
@@ -79,15 +100,14 @@ class YamlReader {
                            Message& message) {
     const Descriptor& type = *message.GetDescriptor();
     if (node.kind == YamlKind::kScalar &&
-        &type == v1::DataSource::descriptor()) {
-      return ReadField(node, Place(node.line), key,
-                       *type.FindFieldByName("path"), message);
-    }
+        RulesOf(*type.field(0)).is_shorthand())
+      return ReadField(node, Place(node.line), key, *type.field(0), message);
     if (node.kind != YamlKind::kMapping) {
       return InvalidArgument(
           "{}: {} must be a mapping, with keys such as `{}:`.",
           Place(node.line), key.empty() ? "a job" : key, type.field(0)->name());
     }
+    if (!source_.has_lines) ClearAlternatives(node, message);
     std::set<std::string> seen;
     for (size_t i = 0; i < node.children.size(); i += 2) {
       const std::string& name = node.children[i]->text;
@@ -190,8 +210,10 @@ class YamlReader {
   std::map<std::string, std::string>& places_;
 };
 
-absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
-                           std::map<std::string, std::string>& places) {
+}  // namespace
+
+absl::Status JobFile::Override(const std::string& flag,
+                               const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
     return InvalidArgument(
@@ -199,7 +221,7 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
         assignment);
   }
   YamlReader reader(
-      {.name = "--set " + assignment, .folder = AbsolutePath(".")}, places);
+      {.name = flag + " " + assignment, .folder = AbsolutePath(".")}, places_);
   // A plain value is taken as typed, or YAML would misread "*.txt" and "run
   // #3".
   const std::string value = assignment.substr(equals + 1);
@@ -217,10 +239,8 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec,
             .children = {std::make_shared<const YamlNode>(scalar(names.back())),
                          std::make_shared<const YamlNode>(node)}};
   }
-  return reader.ReadMessage(node, "", spec);
+  return reader.ReadMessage(node, "", spec_);
 }
-
-}  // namespace
 
 absl::StatusOr<JobFile> JobFile::Read(
     const std::string& path, const std::vector<std::string>& overrides) {
@@ -241,7 +261,7 @@ absl::StatusOr<JobFile> JobFile::Read(
   if (root.kind != YamlKind::kNull)
     RETURN_IF_ERROR(reader.ReadMessage(root, "", file.spec_));
   for (const std::string& assignment : overrides) {
-    RETURN_IF_ERROR(ApplyOverride(assignment, file.spec_, file.places_));
+    RETURN_IF_ERROR(file.Override("--set", assignment));
   }
   return file;
 }

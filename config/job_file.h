@@ -21,6 +21,14 @@ class JobFile {
 
   const v1::JobSpec& spec() const { return spec_; }
 
+  // `flag` is how the user gave it, for errors.
+  absl::Status Override(const std::string& flag, const std::string& assignment);
+
+  void Rename(const std::string& name, const std::string& output_dir) {
+    spec_.set_name(name);
+    spec_.set_output_dir(output_dir);
+  }
+
   // For a default that only the caller can know.
   void SetWorkers(int workers) {
     spec_.mutable_resources()->set_workers(workers);

@@ -1,7 +1,7 @@
 #include "config/precision.h"
 
 #include "base/fp8.h"
-#include "config/output_record.h"
+#include "output/output_record.h"
 
 namespace lockstep {
 namespace {
@@ -43,8 +43,11 @@ absl::Status CheckFp8Sizes(const v1::ResolvedJob& job) {
 
 v1::TuningSpec::ResidualDtype DefaultResidualOf(const v1::JobSpec& spec) {
   // A damaged record is reported by whoever claims the folder.
-  const std::optional<internal::OutputRecord> record =
+  std::optional<internal::OutputRecord> record =
       ReadOutputRecord(spec.output_dir()).value_or(std::nullopt);
+  if (!record && spec.has_branch_from())
+    record = ReadOutputRecord(spec.branch_from().output_dir())
+                 .value_or(std::nullopt);
   if (!record || !ComputesInBf16(spec.training().precision()))
     return v1::TuningSpec::RESIDUAL_DTYPE_AUTO;
   return record->bf16_residual() ? v1::TuningSpec::RESIDUAL_DTYPE_BF16

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "config/adaptation.h"
+#include "config/branch.h"
 #include "config/key_errors.h"
 #include "config/precision.h"
 #include "config/sources.h"
@@ -75,9 +76,11 @@ JobSpec DefaultsFor(const JobSpec& given) {
   tuning.set_fusion(v1::TuningSpec::FUSION_AUTO);
   tuning.set_cuda_graph(true);
   tuning.set_tf32(false);
-  spec.mutable_checkpoint()->set_every_steps(200);
+  spec.mutable_checkpoint()->set_every_steps(
+      given.checkpoint().has_every_epochs() ? 0 : 200);
   spec.mutable_checkpoint()->set_keep(3);
-  spec.mutable_evaluation()->set_every_steps(100);
+  spec.mutable_evaluation()->set_every_steps(
+      given.evaluation().has_every_epochs() ? 0 : 100);
   return spec;
 }
 
@@ -115,12 +118,18 @@ constexpr Bounds kBounds[] = {
     {"resources.min_workers", 1, kMaxWorkers},
     {"resources.threads", 1, 1024},
     {"resources.max_restarts", 0, kNoLimit},
+    {"resources.max_hours", 0, 1e6, true},
     {"tuning.bucket_mib", 0, 1e6, true},
     {"tuning.shard_group", 1, kMaxWorkers},
     {"checkpoint.every_steps", 0, kNoLimit},
     {"checkpoint.every_minutes", 0, 1e6},
     {"checkpoint.keep", 1, kNoLimit},
+    {"checkpoint.every_epochs", 0, 1e6},
+    {"checkpoint.keep_best", 0, kNoLimit},
     {"evaluation.every_steps", 0, kNoLimit},
+    {"evaluation.every_epochs", 0, 1e6},
+    {"evaluation.patience", 1, kNoLimit},
+    {"branch_from.step", 1, kNoLimit},
     {"evaluation.max_sequences", 1, kNoLimit},
 };
 
@@ -165,6 +174,27 @@ absl::Status CheckTuning(const JobSpec& spec) {
     return InvalidArgument(
         "tuning.shard_group is {}, but must divide resources.workers, {}.",
         tuning.shard_group(), workers);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckValidation(const JobSpec& spec) {
+  const bool has_files = !spec.data().validation().empty();
+  const bool holds_out = spec.data().validation_fraction() > 0;
+  if (has_files && holds_out) {
+    return InvalidArgument(
+        "data.validation_fraction and data.validation are both set. Keep one.");
+  }
+  const v1::EvaluationSpec& evaluation = spec.evaluation();
+  for (const auto& [key, is_on] :
+       {std::pair{"checkpoint.keep_best", spec.checkpoint().keep_best() > 0},
+        {"evaluation.patience", evaluation.has_patience()},
+        {"evaluation.at_start", evaluation.at_start()}}) {
+    if (is_on && !has_files && !holds_out)
+      return InvalidArgument(
+          "{} needs validation data. Add data.validation or "
+          "data.validation_fraction.",
+          key);
   }
   return absl::OkStatus();
 }
@@ -218,11 +248,10 @@ absl::Status CheckConsistent(const JobSpec& spec) {
   if (spec.data().train().empty())
     return InvalidArgument(
         "data.train is missing. List the files to train on.");
-  if (spec.data().validation_fraction() > 0 &&
-      !spec.data().validation().empty()) {
-    return InvalidArgument(
-        "data.validation_fraction and data.validation are both set. Keep one.");
-  }
+  RETURN_IF_ERROR(CheckValidation(spec));
+  if (spec.has_branch_from())
+    RETURN_IF_ERROR(CheckAbsolute("branch_from.output_dir",
+                                  spec.branch_from().output_dir()));
   RETURN_IF_ERROR(CheckAbsolute("output_dir", spec.output_dir()));
   if (PathExists(spec.output_dir()) && !IsFolder(spec.output_dir())) {
     return InvalidArgument("output_dir is {}, which is a file. Name a folder.",
@@ -238,6 +267,7 @@ absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
   const std::string& tokenizer = spec.data().tokenizer();
   for (const auto& [key, path] :
        {std::pair{"output_dir", spec.output_dir()},
+        {"branch_from.output_dir", spec.branch_from().output_dir()},
         {"model.path", model},
         {"model.path", JoinPath(model, "config.json")},
         {"model.path", JoinPath(model, "tokenizer.json")},
@@ -306,8 +336,8 @@ absl::Status CheckTextFiles(const v1::DataSpec& data) {
     }
   }
   const std::string& chat_template = data.chat_template();
-  if (!chat_template.empty() &&
-      !IsBuiltInName("chat_template", chat_template) &&
+  if (!chat_template.empty() && chat_template != "chatml" &&
+      chat_template != "plain" &&
       !(chat_template.starts_with('/') && PathExists(chat_template))) {
     return InvalidArgument(
         "data.chat_template is {}, which does not exist. Name a .jinja file, "
@@ -344,7 +374,30 @@ absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
   return absl::OkStatus();
 }
 
+// All that needs no file to be read.
+absl::StatusOr<Resolution> ResolveKeys(const JobSpec& spec,
+                                       const AllowedPaths& allowed) {
+  RETURN_IF_ERROR(CheckAllKnown(spec));
+  Resolution resolution;
+  JobSpec& resolved = *resolution.job.mutable_spec() = DefaultsFor(spec);
+  resolved.MergeFrom(spec);
+  RETURN_IF_ERROR(CheckBounds(resolved));
+  RETURN_IF_ERROR(CheckAllowed(resolved, allowed));
+  RETURN_IF_ERROR(CheckConsistent(resolved));
+  if (resolved.name().empty())
+    resolved.set_name(DefaultName(resolved.output_dir()));
+  return resolution;
+}
+
 }  // namespace
+
+absl::StatusOr<Resolution> ResolveWithoutModel(
+    const JobSpec& spec, const AllowedPaths& allowed,
+    const std::function<bool()>& cancelled) {
+  ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
+  RETURN_IF_ERROR(ResolveSources(resolution, allowed, cancelled));
+  return resolution;
+}
 
 int DefaultSequenceLength(const v1::ModelShape& shape) {
   return std::min(1024, shape.max_positions());
@@ -353,13 +406,8 @@ int DefaultSequenceLength(const v1::ModelShape& shape) {
 absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
                                       const AllowedPaths& allowed,
                                       const std::function<bool()>& cancelled) {
-  RETURN_IF_ERROR(CheckAllKnown(spec));
-  Resolution resolution;
-  JobSpec& resolved = *resolution.job.mutable_spec() = DefaultsFor(spec);
-  resolved.MergeFrom(spec);
-  RETURN_IF_ERROR(CheckBounds(resolved));
-  RETURN_IF_ERROR(CheckAllowed(resolved, allowed));
-  RETURN_IF_ERROR(CheckConsistent(resolved));
+  ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
+  JobSpec& resolved = *resolution.job.mutable_spec();
   ASSIGN_OR_RETURN(const ModelConfig config,
                    ResolveModel(cancelled, resolution));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
@@ -371,10 +419,10 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
         "config.json of its own.");
   if (purpose == ResolveFor::kTraining) {
     RETURN_IF_ERROR(CheckTextFiles(resolved.data()));
+    RETURN_IF_ERROR(ResolveBranch(resolved));
     RETURN_IF_ERROR(ResolveSources(resolution, allowed, cancelled));
   }
-  if (resolved.name().empty())
-    resolved.set_name(DefaultName(resolved.output_dir()));
+
   if (config.asks_for_dropout) {
     resolution.notices.emplace_back(
         "The model's config.json asks for dropout; Lockstep trains without "

@@ -33,7 +33,13 @@ absl::StatusOr<Resolution> ResolveJob(
     const AllowedPaths& allowed = {},
     const std::function<bool()>& cancelled = {});
 
-// The same, with the file and the line before an error.
+// The same for a job whose model, tokenizer or parent may not exist yet. It
+// checks the keys and finds the data.
+absl::StatusOr<Resolution> ResolveWithoutModel(
+    const v1::JobSpec& spec, const AllowedPaths& allowed,
+    const std::function<bool()>& cancelled);
+
+// ResolveJob, with the file and the line before an error.
 absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,
                                           ResolveFor purpose);
 

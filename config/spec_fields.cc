@@ -149,11 +149,6 @@ bool HasFreeKeys(const FieldDescriptor& field) {
   return field.message_type() == google::protobuf::Struct::descriptor();
 }
 
-bool IsBuiltInName(const std::string& field, const std::string& value) {
-  if (field == "tokenizer") return value == "bytes";
-  return field == "chat_template" && (value == "chatml" || value == "plain");
-}
-
 std::map<std::string, std::string> Flatten(const Message& message,
                                            const std::string& prefix) {
   std::map<std::string, std::string> values;

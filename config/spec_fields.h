@@ -32,9 +32,6 @@ std::optional<bool> ParseTruth(const std::string& text);
 // Whether the field's keys are the user's own, as template_variables' are.
 bool HasFreeKeys(const google::protobuf::FieldDescriptor& field);
 
-// Whether a field that usually holds a path holds a name such as "bytes".
-bool IsBuiltInName(const std::string& field, const std::string& value);
-
 // Every scalar that is set, by its dotted key under `prefix`. A field with free
 // keys is one value, in JSON.
 std::map<std::string, std::string> Flatten(

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -21,6 +22,7 @@ struct StreamPart {
   // The stream's sequence that is this part's `index`th.
   int64_t SequenceAt(int64_t index) const;
 
+  std::string name;  // Its source's.
   std::shared_ptr<const TokenStream> stream;
   int64_t total = 0;
   int64_t held_out = 0;
@@ -62,6 +64,8 @@ class Dataset {
   int64_t size() const;
   // Whether the first epoch has every sequence.
   bool is_one_pool() const { return pools_.size() == 1; }
+  // With one pool and no shuffle, these give their sequences in turn.
+  const std::vector<StreamPart>& parts() const { return pools_.front().parts; }
   int64_t sequence_length() const { return options_.sequence_length; }
 
   // The part of the sequences at `positions` that one of `workers` takes.

@@ -38,9 +38,10 @@ class SourceOpener {
   absl::StatusOr<std::vector<OpenSource>> Open(const Sources& sources,
                                                const FileLists& lists,
                                                bool with_tail) {
+    // A job reports each validation source's own loss.
     const bool stay_apart =
         std::ranges::any_of(sources, &DataSource::has_weight) ||
-        (with_tail && job_.spec().evaluation().has_max_sequences());
+        (with_tail && !job_.spec().data().train().empty());
     std::vector<OpenSource> opened;
     for (int i = 0; i < sources.size(); ++i) {
       const SourceSettings settings{job_, sources[i], lists[i],
@@ -171,6 +172,7 @@ std::vector<Pool> PoolsOf(const std::vector<OpenSource>& sources, bool weighted,
     const int64_t wanted = std::llround(
         std::ceil(fraction * static_cast<double>(source.sequences) - 1e-9));
     const StreamPart part{
+        .name = source.name,
         .stream = source.stream,
         .total = source.sequences,
         .held_out = std::min(wanted, source.sequences - 1),

@@ -55,12 +55,13 @@ CURL* NewHandle() {
   return kStarted == CURLE_OK ? curl_easy_init() : nullptr;
 }
 
-std::string_view AdviceFor(CURLcode code) {
+std::string AdviceFor(CURLcode code, const std::string& variable) {
   if (code == CURLE_PEER_FAILED_VERIFICATION ||
       code == CURLE_SSL_CACERT_BADFILE) {
     return "Set CURL_CA_BUNDLE to a file of the certificates to trust";
   }
-  return "Check the network, any proxy and HF_ENDPOINT, then try again";
+  return fmt::format("Check the network, any proxy and {}, then try again",
+                     variable);
 }
 
 }  // namespace
@@ -134,6 +135,14 @@ absl::StatusOr<ClientResponse> HttpClient::SendOnce(
     curl_slist_append(headers.get(),
                       ("Authorization: Bearer " + settings_.token).c_str());
   }
+  if (!settings_.user.empty() && OriginOf(url) == origin_) {
+    curl_easy_setopt(curl, CURLOPT_USERNAME, settings_.user.c_str());
+    curl_easy_setopt(curl, CURLOPT_PASSWORD, settings_.password.c_str());
+  }
+  if (!request.json.empty()) {
+    curl_slist_append(headers.get(), "Content-Type: application/json");
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.json.c_str());
+  }
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
 
   const CURLcode code = curl_easy_perform(curl);
@@ -141,7 +150,7 @@ absl::StatusOr<ClientResponse> HttpClient::SendOnce(
   if (code != CURLE_OK) {
     return Error(absl::StatusCode::kUnavailable,
                  "The request to {} failed: {}. {}.", OriginOf(url),
-                 curl_easy_strerror(code), AdviceFor(code));
+                 curl_easy_strerror(code), AdviceFor(code, settings_.variable));
   }
   curl_off_t retry_after = 0;
   curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
@@ -166,14 +175,14 @@ absl::StatusOr<ClientResponse> HttpClient::Send(const ClientRequest& request) {
     const std::string to = OriginOf(url);
     if (to.empty() || (from.starts_with("https") && !to.starts_with("https"))) {
       return FailedPrecondition(
-          "{} redirects to an insecure kind of address. Check HF_ENDPOINT and "
-          "any proxy.",
-          from);
+          "{} redirects to an insecure kind of address. Check {} and any "
+          "proxy.",
+          from, settings_.variable);
     }
   }
   return FailedPrecondition(
-      "{} redirects more than {} times. Check HF_ENDPOINT and any proxy.",
-      origin_, kMaxRedirects);
+      "{} redirects more than {} times. Check {} and any proxy.", origin_,
+      kMaxRedirects, settings_.variable);
 }
 
 }  // namespace lockstep

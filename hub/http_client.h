@@ -15,9 +15,12 @@ namespace lockstep {
 struct HttpSettings {
   std::string endpoint;  // With no slash at the end.
   std::string token;     // Goes only to the endpoint's own origin.
-  std::string ca_file;   // Empty for the system's, as is the folder.
+  std::string user;      // With `password`, in place of a token.
+  std::string password;
+  std::string ca_file;  // Empty for the system's, as is the folder.
   std::string ca_folder;
   absl::Duration stall_timeout = absl::Seconds(30);
+  std::string variable = "HF_ENDPOINT";  // Where the user set the endpoint.
 };
 
 struct ClientResponse {
@@ -35,6 +38,7 @@ struct ClientRequest {
   int64_t first_byte = 0;
   // A redirect with this header is the answer, and is not followed.
   std::string final_header;
+  std::string json;  // With this, the request is a POST.
   // Takes the body of a successful response, piece by piece. An error ends the
   // request. Without it the request is a HEAD.
   std::function<absl::Status(const ClientResponse&, std::string_view)> on_body;

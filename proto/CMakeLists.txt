@@ -1,6 +1,6 @@
 # Messages and gRPC stubs are separate libraries, so that only the files that
 # serve or call RPCs pay for gRPC's headers.
-set(message_protos v1/model_shape v1/job_spec v1/job v1/plan v1/diagnosis
+set(message_protos v1/model_shape v1/job_key v1/job_spec v1/job v1/plan v1/diagnosis
                    internal/storage internal/worker_task internal/worker_report
                    internal/telemetry
                    internal/agent_messages internal/cluster_state)

@@ -1,4 +1,4 @@
-"""A build hook: makes the package lockstep.v1 from the API's protos, so that it cannot drift."""
+"""A build hook: makes the package lockstep.v1 from api.binpb, the API's descriptors."""
 
 import re
 import subprocess
@@ -7,21 +7,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class GenerateMessages(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        root = Path(self.root)
-        # A source archive has its own copy.
-        protos = root / "proto" if (root / "proto").is_dir() else root.parent / "proto"
+        descriptors = Path(self.root) / "api.binpb"
+        files = FileDescriptorSet.FromString(descriptors.read_bytes()).file
         # The source folder may be read-only.
         self._scratch = tempfile.TemporaryDirectory()
         output = Path(self._scratch.name)
-        protoc = [sys.executable, "-m", "grpc_tools.protoc", "--proto_path=."]
-        inputs = [path.relative_to(protos) for path in protos.glob("lockstep/v1/*.proto")]
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", "--descriptor_set_in=api.binpb"]
+        inputs = [file.name for file in files if file.name.startswith("lockstep/")]
         outputs = [f"--python_out={output}", f"--pyi_out={output}"]
-        subprocess.run([*protoc, *outputs, *map(str, inputs)], cwd=protos, check=True)
+        subprocess.run([*protoc, *outputs, *inputs], cwd=self.root, check=True)
 
         package = output / "lockstep/v1"
         (package / "__init__.py").write_text('"""The API\'s messages."""\n')

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever is missing of the named groups of Debian or Ubuntu packages.
-# Usage: scripts/install-packages.sh build|test|package|bootstrap|lint|python|fuzz...
+# Usage: scripts/install-packages.sh build|test|package|bootstrap|guest|image|lint|python|fuzz...
 set -euo pipefail
 
 declare -A groups=(
@@ -12,6 +12,8 @@ declare -A groups=(
     nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev"
   [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core git strace systemd zsh"
   [bootstrap]="debootstrap iproute2"
+  [guest]="e2fsprogs qemu-system-x86 systemd"
+  [image]="buildah catatonit"
   [package]="dpkg-dev file"
   [lint]="clang-format-14 clang-tidy-22 git libclang-rt-22-dev shellcheck"
   [python]="python3-venv"

@@ -2,12 +2,13 @@
 # Installs programs that Debian lacks from conda-forge, and prints the folder to
 # add to PATH. With no micromamba it installs nothing, and the tests that need
 # them report themselves skipped unless they are on the PATH already.
-# Usage: scripts/install-tools.sh test|kubernetes
+# Usage: scripts/install-tools.sh test|kubernetes|kubelet
 set -euo pipefail
 
 declare -A groups=(
   [test]="grpcurl kubernetes-helm"
   [kubernetes]="etcd kubernetes-client kubernetes-helm kubernetes-server"
+  [kubelet]="etcd kubernetes-client kubernetes-helm kubernetes-node kubernetes-server"
 )
 read -ra packages <<<"${groups[$1]}"
 folder=${XDG_CACHE_HOME:-$HOME/.cache}/lockstep/tools/$1

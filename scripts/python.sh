@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs Python in an environment with one set of requirements, which is made on
 # first use. Only some tests, comparisons, benchmarks and linters need it.
-# Usage: scripts/python.sh peer|lint|test ARGUMENTS...
+# Usage: scripts/python.sh peer|lint|test|mlflow ARGUMENTS...
 set -euo pipefail
 scripts=$(cd "$(dirname "$0")" && pwd)
 

@@ -24,7 +24,7 @@ for parser in base chat config data records safetensors tokenizer; do
 done
 under_tsan=()
 if reaches 'kernels|cpu|comm|engine|batches|step_loop_test'; then under_tsan+=(step_loop_test); fi
-if reaches 'base|cluster|monitor|server|server_test|agent_test'; then
+if reaches 'base|access|cluster|monitor|tracking|server|server_test|agent_test'; then
   under_tsan+=(server_test agent_test)
 fi
 # The emulated kernels are no shipped code, so one run of them is enough.

@@ -6,13 +6,24 @@ lockstep_library(diagnosis
 
 # The coordinator's logic, with no I/O, clock or gRPC.
 lockstep_library(cluster
-  SOURCES coordinator/cluster.cc coordinator/cluster_attempts.cc
-          coordinator/cluster_diagnosis.cc coordinator/cluster_nodes.cc
-          coordinator/hang_detector.cc coordinator/job_fit.cc
-          coordinator/node_table.cc coordinator/placement.cc
-          coordinator/price_list.cc coordinator/scheduler.cc
-          coordinator/usage_meter.cc
+  SOURCES cluster/cluster.cc cluster/fair_share.cc cluster/gang_launcher.cc
+          cluster/gang_supervisor.cc cluster/hang_detector.cc cluster/job_fit.cc
+          cluster/job_mover.cc cluster/job_observer.cc cluster/job_table.cc
+          cluster/membership.cc cluster/node_table.cc cluster/placement.cc
+          cluster/price_list.cc cluster/quarantine.cc cluster/scheduler.cc
+          cluster/transition.cc cluster/usage_ledger.cc cluster/usage_meter.cc
+          cluster/user_policy.cc
   DEPS lockstep_diagnosis)
+
+lockstep_library(access
+  SOURCES access/access.cc access/credentials.cc access/policy_file.cc
+          access/token_folder.cc
+  DEPS lockstep_cluster OpenSSL::Crypto)
+
+lockstep_library(tracking
+  SOURCES tracking/mlflow_client.cc tracking/mlflow_run.cc
+          tracking/mlflow_settings.cc tracking/mlflow_tracker.cc
+  DEPS lockstep_config)
 
 lockstep_library(gpus
   SOURCES agent/gpu_sensors.cc agent/gpus.cc agent/infiniband.cc agent/nvml.cc
@@ -21,7 +32,7 @@ lockstep_library(gpus
 target_compile_definitions(lockstep_gpus PRIVATE LOCKSTEP_CUDA_MAJOR=${LOCKSTEP_CUDA_MAJOR})
 
 set(page_literals "")
-foreach(file index.html page.js page.css)
+foreach(file index.html chart.js elements.js page.js page.css)
   set(from ${CMAKE_CURRENT_SOURCE_DIR}/monitor/page/${file})
   set(to ${CMAKE_CURRENT_BINARY_DIR}/page/${file}.inc)
   add_custom_command(OUTPUT ${to} DEPENDS ${from} monitor/embed.cmake VERBATIM
@@ -32,12 +43,12 @@ endforeach()
 
 # What watches a coordinator or an agent from outside.
 lockstep_library(monitor
-  SOURCES coordinator/access.cc monitor/cluster_metrics.cc
+  SOURCES monitor/cluster_metrics.cc
           monitor/connection_limiter.cc monitor/http_server.cc
           monitor/metric_set.cc monitor/monitor_server.cc monitor/node_metrics.cc
           monitor/page_files.cc monitor/rpc_metrics.cc
           monitor/service_notifier.cc monitor/trace_format.cc ${page_literals}
-  DEPS lockstep_cluster OpenSSL::Crypto PkgConfig::microhttpd PkgConfig::prometheus
+  DEPS lockstep_access PkgConfig::microhttpd PkgConfig::prometheus
        PkgConfig::systemd)
 target_include_directories(lockstep_monitor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(lockstep_monitor PUBLIC
@@ -51,10 +62,9 @@ lockstep_library(server
   SOURCES agent/agent.cc agent/outbox.cc agent/worker_process.cc
           agent/worker_set.cc
           coordinator/cluster_service.cc coordinator/coordinator.cc
-          coordinator/coordinator_api.cc coordinator/coordinator_monitoring.cc
-          coordinator/credentials.cc
-          coordinator/database.cc coordinator/job_admission.cc coordinator/job_service.cc
-          coordinator/rendezvous_table.cc coordinator/server.cc
-          coordinator/store.cc monitor/page_routes.cc
+          coordinator/database.cc coordinator/job_admission.cc coordinator/job_api.cc
+          coordinator/job_histories.cc coordinator/job_service.cc
+          coordinator/page_routes.cc coordinator/rendezvous_table.cc
+          coordinator/server.cc coordinator/store.cc coordinator/trace_collector.cc
   DEPS lockstep_cluster lockstep_data lockstep_gpus lockstep_monitor lockstep_services
-       gRPC::grpc++_reflection SQLite::SQLite3)
+       lockstep_tracking gRPC::grpc++_reflection SQLite::SQLite3)

@@ -48,15 +48,21 @@ class Attempt {
     RETURN_IF_ERROR(LoadState());
     RETURN_IF_ERROR(CreateSaver());
     Announce();
-    ASSIGN_OR_RETURN(const bool owes_validation, ShareOwedValidation());
+    // So that the branch outlives its parent's checkpoint.
+    if (output_.branch_sequences) {
+      link_.Enter(Progress::CONFERRING);
+      RETURN_IF_ERROR(saver_->SaveLast(step_));
+    }
+    ASSIGN_OR_RETURN(TrainingLoop::Past past, SharePast());
     loop_.emplace(ReadyRank{task_, inputs_, device_, *trainer_, *saver_, link_,
                             output_.folder ? &*output_.folder : nullptr,
                             metrics_file_ ? &*metrics_file_ : nullptr},
-                  step_, owes_validation);
+                  std::move(past));
     ASSIGN_OR_RETURN(step_, loop_->Run());
     ReportMemoryInUse();
     link_.Enter(Progress::CONFERRING);
-    const bool finished = step_ == total_steps_ && !loop_->owes_validation();
+    const bool finished = (step_ == total_steps_ || loop_->IsOutOfPatience()) &&
+                          !loop_->owes_validation();
     if (finished && output_.folder) RETURN_IF_ERROR(Finish());
     // A rank that hung up early could fail another's last real collective. This
     // one carries nothing, so it may fail.
@@ -113,8 +119,9 @@ class Attempt {
         .end_attempt =
             [this](const WorkerOutcome& outcome) { _exit(Report(outcome)); }};
     if (preparation.decides) {
-      ASSIGN_OR_RETURN(preparation.choices,
-                       output_.folder->ReadKernelChoices());
+      ASSIGN_OR_RETURN(
+          preparation.choices,
+          output_.folder->ReadKernelChoices(spec_.branch_from().output_dir()));
     } else {
       ASSIGN_OR_RETURN(const std::string text, link_.Get("choices"));
       ASSIGN_OR_RETURN(preparation.choices,
@@ -181,11 +188,12 @@ class Attempt {
           {spec_, rank_, inputs_, *trainer_, device_,
            output_.folder ? &*output_.folder : nullptr, link_}));
     }
-    RETURN_IF_ERROR(trainer_->Load(inputs_.start, start.state, start.saved,
-                                   start.fp8_magnitudes));
+    RETURN_IF_ERROR(trainer_->Load(inputs_.weights.all, start.state,
+                                   start.saved, start.fp8_magnitudes));
     if (output_.folder) {
       ASSIGN_OR_RETURN(metrics_file_,
-                       MetricsFile::Open(*output_.folder, step_));
+                       MetricsFile::Open(*output_.folder, step_,
+                                         spec_.branch_from().step()));
       metrics_were_short_ =
           !metrics_file_->IsComplete() && !output_.folder->taken_over();
     }
@@ -195,6 +203,7 @@ class Attempt {
   // Version 1 of a checkpoint does not say. Only a job's last step can be
   // short, and the model that it exported has its length.
   int64_t SequencesTaken(const CheckpointOrigin& origin) const {
+    if (output_.branch_sequences) return *output_.branch_sequences;
     if (origin.sequences) return *origin.sequences;
     const int64_t full = origin.step * inputs_.length.batch_size;
     const std::optional<v1::JobSpec> ended =
@@ -226,17 +235,28 @@ class Attempt {
   }
 
   // Only rank 0 can tell, by the metrics file.
-  absl::StatusOr<bool> ShareOwedValidation() {
-    constexpr const char* kKey = "owes-validation";
-    if (!TrainingLoop::ValidatesAfter(step_, spec_, inputs_)) return false;
-    if (!metrics_file_) {
-      ASSIGN_OR_RETURN(const std::string answer, link_.Get(kKey));
-      return answer == "yes";
+  absl::StatusOr<TrainingLoop::Past> SharePast() {
+    constexpr const char* kKey = "past-validations";
+    TrainingLoop::Past past{.step = step_};
+    if (!inputs_.data.validation) return past;
+    internal::PastValidations shared;
+    if (metrics_file_) {
+      const std::optional<v1::StepMetrics>& last = metrics_file_->last_step();
+      const std::map<int, double>& losses =
+          metrics_file_->validations().losses();
+      shared.mutable_losses()->insert(losses.begin(), losses.end());
+      shared.set_last_is_owed(
+          last && !last->has_validation_loss() &&
+          TrainingLoop::ValidatesAfter(step_, spec_, inputs_));
+      RETURN_IF_ERROR(link_.Put(kKey, shared.SerializeAsString()));
+    } else {
+      ASSIGN_OR_RETURN(const std::string bytes, link_.Get(kKey));
+      shared.ParseFromString(bytes);
     }
-    const std::optional<v1::StepMetrics>& last = metrics_file_->last_step();
-    const bool owed = last && !last->has_validation_loss();
-    RETURN_IF_ERROR(link_.Put(kKey, owed ? "yes" : "no"));
-    return owed;
+    past.owes_validation = shared.last_is_owed();
+    for (const auto& [step, loss] : shared.losses())
+      past.validations.Add(step, loss);
+    return past;
   }
 
   absl::Status CreateSaver() {
@@ -248,6 +268,7 @@ class Attempt {
             {.rank = rank_,
              .workers = workers_,
              .keep = when.keep(),
+             .keep_best = when.keep_best(),
              .claim = output_.claim,
              .sequences_through =
                  [this](int step) {
@@ -263,7 +284,8 @@ class Attempt {
              .notify = [this](const std::string& text) { link_.Notify(text); },
              .on_saved = [this](int step) { link_.ReportCheckpoint(step); }}));
     // The last save has no training to make way for.
-    if (when.every_minutes() > 0 ||
+    if (when.every_minutes() > 0 || when.every_epochs() > 0 ||
+        when.keep_best() > 0 ||
         (when.every_steps() > 0 &&
          RoundUp(step_ + 1, when.every_steps()) < total_steps_))
       saver_->Reserve(device_);
@@ -297,7 +319,8 @@ class Attempt {
                         : fmt::format(" ({} trained)", count(trained)),
                     SpellEnum(spec_.training().precision()),
                     Plural(workers_, "worker"), device_.Description()));
-    if (step_ > 0) link_.Notify(fmt::format("Resuming from step {}.", step_));
+    if (step_ > 0 && !output_.branch_sequences)
+      link_.Notify(fmt::format("Resuming from step {}.", step_));
   }
 
   void ReportMemoryInUse() {
@@ -308,6 +331,12 @@ class Attempt {
   }
 
   absl::Status Finish() {
+    if (step_ < total_steps_)
+      link_.Warn(fmt::format(
+          "It ends early, after step {} of {}: {} in a row did not improve on "
+          "the best (evaluation.patience).",
+          step_, total_steps_,
+          Plural(spec_.evaluation().patience(), "validation")));
     if (metrics_file_->first_step() && metrics_file_->last_step()) {
       const std::string notice =
           LossNotice(*metrics_file_->first_step(), *metrics_file_->last_step());
@@ -333,16 +362,16 @@ class Attempt {
                  " The model is exported again from its checkpoint.");
     }
     // From the checkpoint, since no one rank need hold all the weights.
-    ASSIGN_OR_RETURN(const Checkpoint last,
-                     OpenCheckpoint(step_ == first_step_
-                                        ? output_.checkpoint
-                                        : OutputFolder::CheckpointFolder(
-                                              output_.claim.folder(), step_),
-                                    Verify::kStructure));
+    ASSIGN_OR_RETURN(
+        const Checkpoint last,
+        OpenCheckpoint(step_ == first_step_
+                           ? output_.checkpoint
+                           : CheckpointPath(output_.claim.folder(), step_),
+                       Verify::kStructure));
     return output_.folder->PublishModel(step_, [&](const std::string& folder) {
-      return ExportModel({.start = inputs_.start,
+      return ExportModel({.start = inputs_.weights.all,
                           .trained = last.saved(AdamWRule::kMasterName),
-                          .wrapping = inputs_.weights.wrapping},
+                          .wrapping = inputs_.weights.model.wrapping},
                          task_.job(), inputs_.export_files, {}, folder);
     });
   }

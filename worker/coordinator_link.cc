@@ -136,6 +136,13 @@ void CoordinatorLink::ReportLateValidation(double loss) {
   Queue(std::move(report));
 }
 
+void CoordinatorLink::ReportBest(int step, double loss) {
+  WorkerReport report;
+  report.mutable_best()->set_step(step);
+  report.mutable_best()->set_loss(loss);
+  Queue(std::move(report));
+}
+
 void CoordinatorLink::ReportFolder(const std::string& folder_id) {
   WorkerReport report;
   report.set_folder_id(folder_id);

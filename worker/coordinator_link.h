@@ -42,6 +42,7 @@ class CoordinatorLink final : public Rendezvous {
   void ReportStep(const v1::StepMetrics& metrics);
   void ReportCheckpoint(int step);
   void ReportLateValidation(double loss);
+  void ReportBest(int step, double loss);
   void ReportTrace(internal::RankTrace trace);
   // For the job's owner. It is logged too.
   void Notify(const std::string& text);

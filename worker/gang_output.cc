@@ -7,11 +7,15 @@
 #include "base/secrets.h"
 #include "base/signals.h"
 #include "base/stopwatch.h"
-#include "config/output_record.h"
+#include "output/output_record.h"
+#include "output/saved_job.h"
+#include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/job_identity.h"
 
 namespace lockstep {
 namespace {
+
+constexpr const char* kBranchKey = "branch-sequences";
 
 // A file with a fresh random name, which no copy of the folder can hold.
 absl::StatusOr<std::string> LeaveMarker(const std::string& folder) {
@@ -48,12 +52,13 @@ absl::StatusOr<JobIdentity> IdentityOf(const v1::ResolvedJob& job,
                                        const JobInputs& inputs) {
   internal::StoredFile weights;
   weights.set_name(inputs.text.model_dir);
-  ASSIGN_OR_RETURN(*weights.mutable_checksum(), inputs.weights.checksum());
+  ASSIGN_OR_RETURN(*weights.mutable_checksum(),
+                   inputs.weights.model.checksum());
   JobIdentity identity = JobIdentity::Of(job, inputs.data, weights);
-  if (inputs.adapter.checksum) {
+  if (inputs.weights.adapter.checksum) {
     ASSIGN_OR_RETURN(
         (*identity.record.mutable_identity())["model.adapter_checksum"],
-        inputs.adapter.checksum());
+        inputs.weights.adapter.checksum());
   }
   for (const internal::StoredFile& source : inputs.export_files.sources) {
     // Each node keeps a model from the Hub in a cache of its own.
@@ -77,15 +82,60 @@ absl::Status CheckSameInputs(const std::string& output_dir,
       difference);
 }
 
+struct BranchPoint {
+  std::string checkpoint;
+  int64_t sequences = 0;
+};
+
+absl::StatusOr<BranchPoint> FindBranchPoint(const v1::BranchSpec& branch,
+                                            const JobIdentity& identity,
+                                            CoordinatorLink& link) {
+  ASSIGN_OR_RETURN(const CheckpointFolder kept,
+                   FindKeptCheckpoint(branch.output_dir(), branch.step()));
+  ASSIGN_OR_RETURN(const auto parent, ReadOutputRecord(branch.output_dir()));
+  if (!parent)
+    return FailedPrecondition(
+        "{} has no {}, so its job is unknown. Restore it.", branch.output_dir(),
+        kOutputRecordName);
+  if (const std::string difference = identity.DescribeOtherModel(*parent);
+      !difference.empty()) {
+    return FailedPrecondition(
+        "This job cannot branch from {}: {}. Undo that change, or start from "
+        "the model that `lockstep export` makes of that step.",
+        branch.output_dir(), difference);
+  }
+  ASSIGN_OR_RETURN(const Checkpoint opened,
+                   OpenCheckpoint(kept.path, Verify::kChecksums));
+  const bool same_data = identity.HasSameData(*parent);
+  link.Warn(fmt::format(
+      "It branches from step {} of {}, {}.", kept.step, branch.output_dir(),
+      same_data
+          ? "at the same place in the data"
+          : "and starts at the beginning of its own data, which differs"));
+  if (!same_data) return BranchPoint{kept.path};
+  // Version 1 of a checkpoint does not say.
+  const int64_t full_steps =
+      kept.step *
+      std::atoll(parent->identity().at("training.global_batch_size").c_str());
+  return BranchPoint{kept.path, opened.origin.sequences.value_or(full_steps)};
+}
+
 absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
                                        const JobInputs& inputs,
                                        CoordinatorLink& link) {
   GangOutput output;
   ASSIGN_OR_RETURN(const JobIdentity identity, IdentityOf(task.job(), inputs));
+  const v1::JobSpec& spec = task.job().spec();
+  // First, so that a branch that is refused leaves no record to be undone.
+  std::optional<BranchPoint> branch;
+  if (spec.has_branch_from() && !ListKeptCheckpoints(spec.output_dir()).ok()) {
+    ASSIGN_OR_RETURN(branch,
+                     FindBranchPoint(spec.branch_from(), identity, link));
+  }
   ASSIGN_OR_RETURN(output.folder,
-                   OutputFolder::Claim(task.job().spec().output_dir(), identity,
+                   OutputFolder::Claim(spec.output_dir(), identity,
                                        {task.id().job_id(), task.id().attempt(),
-                                        task.folder_id()}));
+                                        task.folder_id(), task.owner()}));
   link.ReportFolder(output.folder->id());
   if (!output.folder->correction().empty())
     link.Warn(output.folder->correction());
@@ -93,9 +143,18 @@ absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
   ASSIGN_OR_RETURN(output.checkpoint, output.folder->FindCheckpoint(notices));
   for (const std::string& notice : notices) link.Notify(notice);
   output.claim = output.folder->claim();
+  if (branch && output.checkpoint.empty()) {
+    output.checkpoint = branch->checkpoint;
+    output.branch_sequences = branch->sequences;
+  }
+  RETURN_IF_ERROR(
+      SaveJob(spec.output_dir(), task.job(), inputs.export_files.contents));
 
   RETURN_IF_ERROR(link.Put(MarkerKey(0), output.claim.marker));
   RETURN_IF_ERROR(link.Put("checkpoint", output.checkpoint));
+  RETURN_IF_ERROR(link.Put(
+      kBranchKey,
+      output.branch_sequences ? std::to_string(*output.branch_sequences) : ""));
   link.Enter(internal::Progress::CONNECTING);
   for (int rank = 1; rank < task.job().spec().resources().workers(); ++rank) {
     ASSIGN_OR_RETURN(const std::string theirs, link.Get(MarkerKey(rank)));
@@ -125,6 +184,8 @@ absl::StatusOr<GangOutput> JoinOutput(const internal::TrainTask& task,
   }
   RETURN_IF_ERROR(link.Put(MarkerKey(task.id().rank()), ours));
   ASSIGN_OR_RETURN(output.checkpoint, link.Get("checkpoint"));
+  ASSIGN_OR_RETURN(const std::string sequences, link.Get(kBranchKey));
+  if (!sequences.empty()) output.branch_sequences = std::stoll(sequences);
   return output;
 }
 

@@ -14,6 +14,8 @@ struct GangOutput {
   std::optional<OutputFolder> folder;  // Rank 0 alone has it.
   AttemptClaim claim;
   std::string checkpoint;  // The one to resume from, or "".
+  // Only if that is its parent's: the sequences that count as taken.
+  std::optional<int64_t> branch_sequences;
 };
 
 // Every rank calls this. Rank 0 claims the folder and picks the checkpoint. It

@@ -7,30 +7,11 @@
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "config/hub_dataset.h"
-#include "config/output_record.h"
 #include "hub/hub_download.h"
+#include "output/output_record.h"
 
 namespace lockstep {
 namespace {
-
-absl::Status OpenWeights(const v1::ResolvedJob& job,
-                         const std::string& model_dir, JobInputs& inputs) {
-  const v1::ModelSpec& spec = job.spec().model();
-  const uint64_t seed = job.spec().training().seed();
-  if (spec.init() == v1::ModelSpec::INIT_PRETRAINED) {
-    ASSIGN_OR_RETURN(inputs.weights, OpenHfWeights(model_dir, job.shape()));
-  } else {
-    inputs.weights = {RandomParameters(seed), [] { return std::string(); }};
-  }
-  const ModelDescription model(job);
-  if (!spec.adapter().empty()) {
-    ASSIGN_OR_RETURN(inputs.adapter, OpenPeftWeights(spec.adapter(), model));
-  }
-  ASSIGN_OR_RETURN(inputs.start,
-                   StartingParameters(model, inputs.weights.source,
-                                      inputs.adapter.source, seed));
-  return absl::OkStatus();
-}
 
 struct Downloads {
   std::string model_dir;
@@ -103,7 +84,7 @@ absl::StatusOr<JobInputs> OpenJobInputs(
   JobInputs inputs{
       .text = TextSettingsOf(job, model_dir),
       .begun_by_first_release = BegunByFirstRelease(spec.output_dir())};
-  RETURN_IF_ERROR(OpenWeights(job, model_dir, inputs));
+  ASSIGN_OR_RETURN(inputs.weights, StartingWeights::Open(job, model_dir));
   // One rank on a node tokenizes while the others wait, so it may use every
   // core.
   const DataOptions options{

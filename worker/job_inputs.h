@@ -6,16 +6,14 @@
 #include "data/job_data.h"
 #include "lockstep/internal/worker_task.pb.h"
 #include "worker/storage/hugging_face/export_files.h"
-#include "worker/storage/hugging_face/hf_weights.h"
+#include "worker/storage/hugging_face/starting_weights.h"
 
 namespace lockstep {
 
 // All that a job reads, opened and checked before anything is written.
 struct JobInputs {
   TextSettings text;
-  HfWeights weights;      // Random weights have the checksum "".
-  HfWeights adapter;      // Empty unless the job names one.
-  ParameterSource start;  // Those two, and all that the job adds.
+  StartingWeights weights;
   JobData data;
   JobLength length;
   ExportFiles export_files;  // Rank 0 alone has them.

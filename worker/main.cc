@@ -8,9 +8,10 @@
 #include "base/logging.h"
 #include "proto/message_io.h"
 #include "worker/attempt.h"
-#include "worker/inference.h"
+#include "worker/inference/inference.h"
 #include "worker/outcome.h"
 #include "worker/self_test.h"
+#include "worker/storage/kept_model.h"
 
 namespace lockstep {
 namespace {
@@ -32,6 +33,8 @@ int Perform(const WorkerTask& task) {
   if (task.has_self_test())
     return report(RunSelfTest(task.self_test().only(),
                               [&] { return OpenBackend(task); }));
+  if (task.has_export_model())
+    return report(ExportCheckpoint(task.export_model()));
   const auto backend = OpenBackend(task);
   if (!backend.ok()) return report(backend.status());
   if (task.has_train()) RunAttemptAndExit(task.train(), **backend);

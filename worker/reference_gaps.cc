@@ -69,7 +69,7 @@ class ReferenceScorer {
   absl::Status Score(const Batch& batch) {
     Trainer& trainer = scoring_.trainer;
     if (!std::exchange(loaded_, true)) {
-      RETURN_IF_ERROR(trainer.Load(scoring_.inputs.start, {}));
+      RETURN_IF_ERROR(trainer.Load(scoring_.inputs.weights.all, {}));
     }
     scoring_.link.BeginBatch();
     ASSIGN_OR_RETURN(const EvaluationResult result, trainer.Evaluate(batch));

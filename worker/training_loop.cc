@@ -13,8 +13,19 @@ namespace {
 constexpr double kLeastLossScale = 0x1p-14;
 constexpr int kTriesOfAStep = 3;
 
-bool IsDue(int step, int every_steps) {
-  return every_steps > 0 && step % every_steps == 0;
+// `when` is a CheckpointSpec or an EvaluationSpec.
+template <typename When>
+bool IsDue(int step, const When& when, const JobInputs& inputs) {
+  if (when.every_steps() > 0 && step % when.every_steps() == 0) return true;
+  if (when.every_epochs() == 0) return false;
+  const double interval =
+      when.every_epochs() * static_cast<double>(inputs.data.train->size());
+  // Rounded to whole sequences, as the length of a job in epochs is.
+  const auto intervals_in = [&](int64_t sequences) {
+    return std::floor((static_cast<double>(sequences) + 0.5) / interval);
+  };
+  const Range taken = inputs.length.PositionsOf(step);
+  return intervals_in(taken.end) > intervals_in(taken.begin);
 }
 
 void Report(const StepTimes& times, v1::StepMetrics& metrics) {
@@ -30,8 +41,7 @@ void Report(const StepTimes& times, v1::StepMetrics& metrics) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(const ReadyRank& ready, int resumed_step,
-                           bool owes_validation)
+TrainingLoop::TrainingLoop(const ReadyRank& ready, Past past)
     : spec_(ready.task.job().spec()),
       rank_(ready.task.id().rank()),
       workers_(spec_.resources().workers()),
@@ -45,14 +55,26 @@ TrainingLoop::TrainingLoop(const ReadyRank& ready, int resumed_step,
       output_(ready.output),
       metrics_file_(ready.metrics_file),
       tracer_(trainer_, link_),
-      step_(resumed_step),
-      owes_validation_(owes_validation) {}
+      step_(past.step),
+      owes_validation_(past.owes_validation),
+      validations_(std::move(past.validations)) {}
 
 bool TrainingLoop::ValidatesAfter(int step, const v1::JobSpec& spec,
                                   const JobInputs& inputs) {
   return inputs.data.validation && step > 0 &&
          (step == inputs.length.steps() ||
-          IsDue(step, spec.evaluation().every_steps()));
+          IsDue(step, spec.evaluation(), inputs));
+}
+
+bool TrainingLoop::IsOutOfPatience() const {
+  return spec_.evaluation().has_patience() &&
+         validations_.SinceBest() >= spec_.evaluation().patience();
+}
+
+bool TrainingLoop::IsDueToSave() const {
+  return wishes_.save || IsDue(step_, spec_.checkpoint(), inputs_) ||
+         (validations_.losses().contains(step_) &&
+          validations_.IsAmongBest(step_, spec_.checkpoint().keep_best()));
 }
 
 absl::StatusOr<int> TrainingLoop::Run() {
@@ -72,23 +94,30 @@ absl::StatusOr<int> TrainingLoop::Run() {
                            inputs_.length.PositionsOf(step), rank_, workers_,
                            out);
                      });
+  ReportBest();
   if (owes_validation_) RETURN_IF_ERROR(RedoValidation());
+  if (spec_.evaluation().at_start() && step_ == spec_.branch_from().step())
+    RETURN_IF_ERROR(ValidateAtStart());
   since_step_.Lap();
   since_save_.Lap();
-  while (step_ < total_steps_ && !wishes_.stop) {
+  for (bool ended = step_ >= total_steps_ || IsOutOfPatience();
+       !ended && !wishes_.stop;) {
     if (std::exchange(wishes_.trace, false)) RETURN_IF_ERROR(tracer_.Start());
     tracer_.BeginStep(++step_);
     ASSIGN_OR_RETURN(v1::StepMetrics metrics, Step(loader));
-    const bool last = step_ == total_steps_;
+    if (const auto loss = std::exchange(initial_validation_loss_, {}))
+      metrics.set_initial_validation_loss(*loss);
+    ended = step_ == total_steps_;
     if (ValidatesAfter(step_, spec_, inputs_)) {
       ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
       if (score) score->AddTo(metrics);
+      if (score) Remember(*score);
+      ended = ended || IsOutOfPatience();
     }
     link_.ReportStep(metrics);
     if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
-    if (last || wishes_.stop || wishes_.save ||
-        IsDue(step_, spec_.checkpoint().every_steps()))
-      RETURN_IF_ERROR(Save(/*last=*/last || wishes_.stop));
+    if (ended || wishes_.stop || IsDueToSave())
+      RETURN_IF_ERROR(Save(/*last=*/ended || wishes_.stop));
     RETURN_IF_ERROR(WatchOutput());
     tracer_.EndStep();
   }
@@ -216,11 +245,31 @@ absl::StatusOr<std::optional<ValidationScore>> TrainingLoop::Validate() {
 absl::Status TrainingLoop::RedoValidation() {
   ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
+  if (score) Remember(*score);
   if (!score || metrics_file_ == nullptr) return absl::OkStatus();
   link_.ReportLateValidation(score->loss);
   v1::StepMetrics late;
   score->AddTo(late);
   return metrics_file_->AddValidation(late);
+}
+
+absl::Status TrainingLoop::ValidateAtStart() {
+  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
+  validation_seconds_ = checkpoint_seconds_ = 0;
+  if (wishes_.stop) return absl::CancelledError("Stopped before any step.");
+  if (score) initial_validation_loss_ = score->loss;
+  return absl::OkStatus();
+}
+
+void TrainingLoop::Remember(const ValidationScore& score) {
+  validations_.Add(step_, score.loss);
+  if (validations_.SinceBest() == 0) ReportBest();
+}
+
+void TrainingLoop::ReportBest() {
+  if (rank_ != 0 || !validation_) return;
+  const auto best = validations_.Best().value_or(ValidationHistory::Entry());
+  link_.ReportBest(best.step, best.loss);
 }
 
 // A job whose folder is gone would otherwise train on until its next save.

@@ -26,19 +26,26 @@ struct ReadyRank {
 // Ownership: borrows all that `ready` names.
 class TrainingLoop {
  public:
-  // `owes_validation` if a stop cut short that of the step that it resumes
-  // from.
-  TrainingLoop(const ReadyRank& ready, int resumed_step, bool owes_validation);
+  // Where earlier attempts have left the job.
+  struct Past {
+    int step = 0;
+    bool owes_validation = false;  // A stop cut short that step's.
+    ValidationHistory validations;
+  };
+
+  TrainingLoop(const ReadyRank& ready, Past past);
 
   static bool ValidatesAfter(int step, const v1::JobSpec& spec,
                              const JobInputs& inputs);
 
   // Returns the last step that it took: the job's last, unless a rank was asked
-  // to stop.
+  // to stop or the job ran out of patience.
   absl::StatusOr<int> Run();
 
   // Whether a stop cut short the validation of that step.
   bool owes_validation() const { return owes_validation_; }
+
+  bool IsOutOfPatience() const;
 
   // The step's own collective carries this vote, so that the ranks confer only
   // when one has something to say. The trainer asks on a stream's thread.
@@ -54,6 +61,10 @@ class TrainingLoop {
                                             double learning_rate);
   absl::StatusOr<std::optional<ValidationScore>> Validate();
   absl::Status RedoValidation();
+  absl::Status ValidateAtStart();
+  void Remember(const ValidationScore& score);
+  void ReportBest();
+  bool IsDueToSave() const;
   absl::Status WatchOutput();
   absl::Status Save(bool last);
 
@@ -74,6 +85,8 @@ class TrainingLoop {
   int step_;                        // The last that began.
   CheckpointSaver::Wishes wishes_;  // The gang's.
   bool owes_validation_;
+  ValidationHistory validations_;                  // The same on every rank.
+  std::optional<double> initial_validation_loss_;  // Until it is reported.
   // These two are since the last step ended.
   double checkpoint_seconds_ = 0;
   double validation_seconds_ = 0;

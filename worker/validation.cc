@@ -1,6 +1,21 @@
 #include "worker/validation.h"
 
 namespace lockstep {
+namespace {
+
+struct LossSums {
+  void Add(const Batch& batch, const EvaluationResult& result) {
+    loss += result.loss_sum;
+    wins += result.reward_wins;
+    terms += static_cast<double>(batch.loss_terms());
+  }
+
+  double loss = 0;
+  double wins = 0;
+  double terms = 0;
+};
+
+}  // namespace
 
 absl::StatusOr<Validation> Validation::Create(const v1::JobSpec& spec, int rank,
                                               const Dataset& dataset,
@@ -14,30 +29,37 @@ absl::StatusOr<Validation> Validation::Create(const v1::JobSpec& spec, int rank,
 
 absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
     const std::function<void()>& before_batch, const AfterBatch& after_batch) {
-  const int64_t sequences = dataset_.size();
   const int64_t batch_size = spec_.training().global_batch_size();
-  const int64_t batches = CeilDiv(sequences, batch_size);
   const SequenceArrays arrays = SequenceArrays::Over(
       reinterpret_cast<int32_t*>(staging_.get()), trainer_.batch_tokens());
-  double loss_sum = 0;
-  double wins = 0;
-  int64_t terms = 0;
-  for (int64_t i = 0; i < batches; ++i) {
-    before_batch();
-    ASSIGN_OR_RETURN(const Batch batch,
-                     dataset_.ReadBatch(Block(sequences, batch_size, i), rank_,
-                                        spec_.resources().workers(), arrays));
-    ASSIGN_OR_RETURN(const EvaluationResult result, trainer_.Evaluate(batch));
-    loss_sum += result.loss_sum;
-    wins += result.reward_wins;
-    terms += batch.loss_terms();
-    ASSIGN_OR_RETURN(const bool go_on, after_batch(result.stop));
-    if (!go_on && i + 1 < batches) return std::nullopt;
+  ValidationScore score;
+  LossSums all;
+  int64_t first = 0;
+  for (const StreamPart& part : dataset_.parts()) {
+    LossSums own;
+    for (int64_t i = 0; i < CeilDiv(part.size(), batch_size); ++i) {
+      before_batch();
+      const Range positions = Block(part.size(), batch_size, i).Shifted(first);
+      ASSIGN_OR_RETURN(const Batch batch,
+                       dataset_.ReadBatch(positions, rank_,
+                                          spec_.resources().workers(), arrays));
+      ASSIGN_OR_RETURN(const EvaluationResult result, trainer_.Evaluate(batch));
+      own.Add(batch, result);
+      all.Add(batch, result);
+      ASSIGN_OR_RETURN(const bool go_on, after_batch(result.stop));
+      if (!go_on && positions.end < dataset_.size()) return std::nullopt;
+    }
+    first += part.size();
+    if (dataset_.parts().size() == 1 || own.terms == 0) continue;
+    // Two sources may be the same file or dataset, read in different ways.
+    std::string name = part.name;
+    for (int i = 2; score.by_source.contains(name); ++i)
+      name = fmt::format("{} ({})", part.name, i);
+    score.by_source[name] = own.loss / own.terms;
   }
-  if (terms == 0) return std::nullopt;
-  ValidationScore score{loss_sum / static_cast<double>(terms)};
-  if (trainer_.work().dpo_beta)
-    score.reward_accuracy = wins / static_cast<double>(terms);
+  if (all.terms == 0) return std::nullopt;
+  score.loss = all.loss / all.terms;
+  if (trainer_.work().dpo_beta) score.reward_accuracy = all.wins / all.terms;
   return score;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "data/dataset.h"
 #include "lockstep/v1/job.pb.h"
@@ -12,12 +14,15 @@ namespace lockstep {
 struct ValidationScore {
   void AddTo(v1::StepMetrics& metrics) const {
     metrics.set_validation_loss(loss);
+    metrics.mutable_validation_losses()->insert(by_source.begin(),
+                                                by_source.end());
     if (reward_accuracy)
       metrics.set_validation_reward_accuracy(*reward_accuracy);
   }
 
   double loss = 0;
-  std::optional<double> reward_accuracy;  // Under DPO.
+  std::optional<double> reward_accuracy;    // Under DPO.
+  std::map<std::string, double> by_source;  // Where there are several.
 };
 
 // Scores a job's validation data. All ranks must run it together.

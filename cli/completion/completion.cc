@@ -92,7 +92,8 @@ Suggestions SuggestValues(const ArgumentGrammar& argument,
   } else if (is_flag("--state")) {
     AddEnumValues(*v1::Job::State_descriptor(),
                   typed.substr(0, typed.rfind(',') + 1), found);
-  } else if (value.ends_with("DIR") || is_flag("--tokenizer")) {
+  } else if (value.ends_with("DIR") || value == "RUN" ||
+             is_flag("--tokenizer")) {
     found.kind = "folders";
   } else if (value.starts_with("FILE") || value.ends_with(".yaml") ||
              is_flag("--chat-template")) {

@@ -133,11 +133,6 @@ absl::StatusOr<TrainingText> ChatTemplate::RenderForTraining(
   return text;
 }
 
-absl::StatusOr<std::string> ChatTemplate::RenderPrompt(
-    std::string_view user_message) const {
-  return Render({{{"user", std::string(user_message)}}}, true);
-}
-
 absl::StatusOr<std::string> ChatTemplate::Render(
     const Conversation& conversation, bool add_generation_prompt) const {
   ASSIGN_OR_RETURN(const TemplateProgram* program, ProgramFor(conversation));

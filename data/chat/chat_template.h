@@ -47,9 +47,6 @@ class ChatTemplate {
   absl::StatusOr<TrainingText> RenderForTraining(
       const Conversation& conversation) const;
 
-  // One user turn and the generation prompt, for sampling.
-  absl::StatusOr<std::string> RenderPrompt(std::string_view user_message) const;
-
   // apply_chat_template itself.
   absl::StatusOr<std::string> Render(const Conversation& conversation,
                                      bool add_generation_prompt) const;

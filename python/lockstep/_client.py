@@ -48,12 +48,14 @@ class Client:
         *,
         request_id: str | None = None,
         validate_only: bool = False,
+        after: str = "",
     ) -> Job:
         """Queues what load_job makes of `job`. The same `request_id` gives the same job again."""
         request = api.CreateJobRequest(
             spec=load_job(job, overrides),
             request_id=request_id or uuid.uuid4().hex,
             validate_only=validate_only,
+            after=after,
         )
         # The coordinator may have to fetch the model's config and tokenizer.
         return self._connection.call("CreateJob", request, Job, seconds=600)
@@ -106,3 +108,16 @@ class Client:
     def nodes(self, *, show_absent: bool = False) -> list[Node]:
         request = api.ListNodesRequest(show_absent=show_absent)
         return list(self._connection.call("ListNodes", request, api.ListNodesResponse).nodes)
+
+    def usage(self) -> list[api.UserUsage]:
+        request = api.ListUsageRequest()
+        return list(self._connection.call("ListUsage", request, api.ListUsageResponse).users)
+
+    def changes(self, *, after_cursor: int = 0) -> Generator[api.Change, None, None]:
+        """Who changed what, oldest first."""
+        request = api.ListChangesRequest(after_cursor=after_cursor)
+        while page := self._connection.call(
+            "ListChanges", request, api.ListChangesResponse
+        ).changes:
+            yield from page
+            request.after_cursor = page[-1].cursor

@@ -1,4 +1,4 @@
-"""Job files and mappings to JobSpec, read as the `lockstep` command reads them."""
+"""YAML and mappings to JobSpec. It knows no key: their rules are options in the API's protos."""
 
 import difflib
 import json
@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from lockstep.v1.job_spec_pb2 import DataSource, JobSpec
+from lockstep.v1.job_key_pb2 import job_key
+from lockstep.v1.job_spec_pb2 import JobSpec
 
 from ._errors import JobFileError
 
 JobSource: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | JobSpec
 
-_PATH_FIELDS = ("path", "output_dir", "adapter", "tokenizer", "chat_template")
-_BUILT_IN_NAMES = {"tokenizer": ("bytes",), "chat_template": ("chatml", "plain")}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -38,8 +37,12 @@ def load_job(job: JobSource, overrides: Mapping[str, object] | None = None) -> J
     for key, value in (overrides or {}).items():
         for name in reversed(key.split(".")):
             value = {name: value}
-        _Reader(os.getcwd()).read_message(value, "", spec)
+        _Reader(os.getcwd(), overrides=True).read_message(value, "", spec)
     return spec
+
+
+def _rules(field: Any) -> Any:
+    return field.GetOptions().Extensions[job_key]
 
 
 def _parse(path: str) -> yaml.Node:
@@ -104,6 +107,7 @@ def _free_value(value: object) -> object:
 class _Reader:
     folder: str
     file: str = ""
+    overrides: bool = False
 
     def fail(self, where: object, problem: str) -> JobFileError:
         if isinstance(where, yaml.Node):
@@ -115,12 +119,16 @@ class _Reader:
             entries = value.value
         elif isinstance(value, Mapping):
             entries = value.items()
-        elif isinstance(message, DataSource):
-            entries = [("path", value)]
+        elif _rules(first := message.DESCRIPTOR.fields[0]).is_shorthand:
+            entries = [(first.name, value)]
         else:
             raise self.fail(value, f"{key or 'A job'} must be a mapping.")
         fields = message.DESCRIPTOR.fields_by_name
         prefix = f"{key}." if key else ""
+        for label, item in entries if self.overrides else []:
+            if label in fields and item:
+                for other in _rules(fields[label]).replaces:
+                    message.ClearField(other)
         seen = set()
         for label, item in entries:
             name = str(_unwrap(label))
@@ -190,7 +198,7 @@ class _Reader:
                     raise ValueError
             elif field.type == field.TYPE_STRING:
                 expected = "UTF-8 text"
-                value = self.absolute(field.name, text)
+                value = self.absolute(_rules(field), text)
             else:
                 expected = "a whole number within its range"
                 value = _whole_number(text)
@@ -198,8 +206,8 @@ class _Reader:
         except (KeyError, ValueError):
             raise self.fail(item, f"{key} is {text!r}, but must be {expected}.") from None
 
-    def absolute(self, name: str, text: str) -> str:
-        if not text or name not in _PATH_FIELDS or text in _BUILT_IN_NAMES.get(name, ()):
+    def absolute(self, rules: Any, text: str) -> str:
+        if not text or not rules.is_path or text in rules.built_in:
             return text
         expanded = os.path.expanduser(text) if text.startswith("~/") else text
         return os.path.abspath(os.path.join(self.folder, expanded))

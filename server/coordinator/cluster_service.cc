@@ -36,7 +36,7 @@ class AgentStream final : public AgentReactor, public AgentLink {
       : coordinator_(coordinator), context_(context) {}
 
   void Send(internal::AgentCommand command) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (finished_) return;
     // Only the latest of these matters to an agent that is not reading.
     if (outbox_.size() > 1 && outbox_.back().has_acknowledged() &&
@@ -47,7 +47,7 @@ class AgentStream final : public AgentReactor, public AgentLink {
   }
 
   void Close(const absl::Status& reason) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (std::exchange(finished_, true)) return;
     // A write to a peer that has vanished would hold the call open.
     if (!outbox_.empty()) context_.TryCancel();
@@ -62,7 +62,7 @@ class AgentStream final : public AgentReactor, public AgentLink {
     } else if (const absl::Status status = Attach(); !status.ok()) {
       return Close(status);
     }
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!finished_) StartRead(&message_);
   }
 
@@ -74,7 +74,7 @@ class AgentStream final : public AgentReactor, public AgentLink {
   }
 
   void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!ok) return;  // The read fails too, and ends the call.
     outbox_.pop_front();
     if (!outbox_.empty() && !finished_) StartWrite(&outbox_.front());
@@ -90,9 +90,10 @@ class AgentStream final : public AgentReactor, public AgentLink {
   std::shared_ptr<AgentStream> self_;
   std::string node_;  // Empty until it is attached.
   internal::AgentMessage message_;
-  std::mutex mutex_;
-  std::deque<internal::AgentCommand> outbox_;  // The first is being written.
-  bool finished_ = false;
+  Mutex mutex_;
+  std::deque<internal::AgentCommand> outbox_
+      ABSL_GUARDED_BY(mutex_);  // The first is being written.
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 class ClusterService final : public internal::ClusterService::CallbackService {

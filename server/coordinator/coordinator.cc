@@ -17,15 +17,6 @@ constexpr std::chrono::milliseconds kTickInterval(50);
 // not count against any lease.
 constexpr Seconds kLongestClockStep(0.25);
 
-void WakeReaders(std::vector<std::weak_ptr<HistoryReader>>& readers,
-                 std::vector<std::function<void()>>& effects) {
-  for (std::weak_ptr<HistoryReader>& waiting : std::exchange(readers, {})) {
-    effects.emplace_back([waiting = std::move(waiting)] {
-      if (const auto reader = waiting.lock()) reader->Wake();
-    });
-  }
-}
-
 void LogNode(LogLevel level, const std::string& node, std::string_view what) {
   WriteLog(level, {.node = node}, fmt::format("Node {} {}.", node, what));
 }
@@ -48,28 +39,95 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Open(
 
 Coordinator::Coordinator(std::unique_ptr<Store> store, Store::Contents contents,
                          const Policy& policy)
-    : allowed_(policy.allowed_paths),
-      checks_first_records_(policy.checks_first_records),
-      store_(std::move(store)),
-      cluster_(policy, std::move(contents.state)) {
-  for (const auto& [id, cursors] : contents.cursors) {
-    histories_[id] = {cursors, cursors,
-                      (*cluster_.FindJob(id))->job().has_end_time()};
-  }
+    : store_(std::move(store)),
+      cluster_(policy, std::move(contents.state)),
+      histories_(contents.cursors, cluster_.jobs()) {
   clock_ = std::jthread([this] { RunClock(); });
   committer_ = std::jthread([this] { RunCommits(); });
 }
 
 Coordinator::~Coordinator() { Close(); }
 
+absl::Status Coordinator::Transact(const Work& work) {
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckOpen());
+  Transaction transaction(*this);
+  return work(transaction);
+}
+
+absl::Status Coordinator::Commit(const Work& work) {
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckOpen());
+  Transaction transaction(*this);
+  RETURN_IF_ERROR(work(transaction));
+  const int64_t ours = commits_begun_ + 1;
+  Hurry();
+  while (commits_done_ < ours && failure_.ok()) committed_.wait(mutex_);
+  return commits_done_ >= ours ? absl::OkStatus() : CheckOpen();
+}
+
+const Cluster& Coordinator::Transaction::cluster() const {
+  self_.mutex_.AssumeHeld();
+  return self_.cluster_;
+}
+
+Seconds Coordinator::Transaction::uptime() const {
+  self_.mutex_.AssumeHeld();
+  return self_.uptime_;
+}
+
+TraceCollector& Coordinator::Transaction::traces() {
+  self_.mutex_.AssumeHeld();
+  return self_.traces_;
+}
+
+absl::Status Coordinator::Transaction::Apply(ClusterEvent event) {
+  self_.mutex_.AssumeHeld();
+  return self_.Apply(std::move(event));
+}
+
+void Coordinator::Transaction::Tell(action::TellAgent order) {
+  self_.mutex_.AssumeHeld();
+  self_.Perform(order);
+}
+
+void Coordinator::Transaction::RecordChange(const std::string& user,
+                                            const std::string& action,
+                                            const std::string& subject) {
+  self_.mutex_.AssumeHeld();
+  v1::Change change;
+  *change.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
+  change.set_user(user);
+  change.set_action(action);
+  change.set_subject(subject);
+  self_.pending_.batch.changes.push_back(change.SerializeAsString());
+}
+
+absl::StatusOr<Coordinator::Page> Coordinator::ReadHistory(
+    const std::string& id, Series series, bool follow, int64_t& cursor,
+    const std::weak_ptr<HistoryReader>& reader) {
+  using Supply = JobHistories::Supply;
+  if (cursor < 0) return InvalidArgument("after_cursor must be 0 or more.");
+  {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(cluster_.FindJob(id).status());
+    const Supply supply =
+        histories_.Ask(id, series, cursor, follow ? &reader : nullptr);
+    if (supply != Supply::kSome) return Page{.last = supply == Supply::kNoMore};
+  }
+  ASSIGN_OR_RETURN(auto entries, store_->Read(id, series, cursor));
+  const bool deleted = entries.empty();
+  return Page{std::move(entries), deleted};
+}
+
 absl::Status Coordinator::AttachAgent(const std::shared_ptr<AgentLink>& link,
                                       internal::AgentMessage hello) {
   const v1::Node node = hello.hello().node();
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // The new link must be in place for the Welcome.
   Attachment previous = std::exchange(agents_[node.name()], {link});
-  absl::Status status =
-      Apply(Cluster::AgentSaid{node.name(), std::move(hello)});
+  absl::Status status = Apply(event::AgentSaid{node.name(), std::move(hello)});
   if (!status.ok()) {
     agents_[node.name()] = previous;
     if (!previous.link) agents_.erase(node.name());
@@ -86,43 +144,45 @@ absl::Status Coordinator::AttachAgent(const std::shared_ptr<AgentLink>& link,
 
 void Coordinator::HearAgent(const std::string& node, const AgentLink* link,
                             internal::AgentMessage message) {
-  Lock lock(mutex_);
-  const auto agent = agents_.find(node);
-  if (agent == agents_.end() || agent->second.link.get() != link ||
-      message.has_hello())
-    return;
-  const Attachment attachment = agent->second;
-  const internal::WorkerReport& report = message.report();
-  if (report.has_trace()) return HearTrace(report);
-  if (report.has_put() || report.has_get()) {
-    if (!cluster_.IsCurrent(report.id())) return;
-    for (Cluster::TellAgent& delivery :
-         rendezvous_[{report.id().job_id(), report.id().attempt()}].Hear(
-             node, report))
-      Perform(delivery);
-    return;
-  }
   const bool heartbeat = message.has_heartbeat();
-  Apply(Cluster::AgentSaid{node, std::move(message)}).IgnoreError();
-  lock.unlock();
+  Attachment attachment;
+  {
+    const MutexLock lock(mutex_);
+    const auto agent = agents_.find(node);
+    if (agent == agents_.end() || agent->second.link.get() != link ||
+        message.has_hello())
+      return;
+    attachment = agent->second;
+    const internal::WorkerReport& report = message.report();
+    if (report.has_trace()) return traces_.Hear(report);
+    if (report.has_put() || report.has_get()) {
+      if (!cluster_.IsCurrent(report.id())) return;
+      for (action::TellAgent& delivery :
+           rendezvous_[{report.id().job_id(), report.id().attempt()}].Hear(
+               node, report))
+        Perform(delivery);
+      return;
+    }
+    Apply(event::AgentSaid{node, std::move(message)}).IgnoreError();
+  }
   // Not behind a commit, so that a slow disk is not taken for a partition.
   if (heartbeat)
     attachment.link->Send(Acknowledgement(attachment.stored_sequence));
 }
 
 void Coordinator::DetachAgent(const std::string& node, const AgentLink* link) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto agent = agents_.find(node);
   if (agent == agents_.end() || agent->second.link.get() != link) return;
   agents_.erase(agent);
-  if (Apply(Cluster::AgentDisconnected{node}).ok())
+  if (Apply(event::AgentDisconnected{node}).ok())
     pending_.effects.emplace_back(
         [node] { LogNode(LogLevel::kInfo, node, "left"); });
 }
 
 // A commit begins every moment, even with nothing in it.
 absl::Status Coordinator::CheckLive(Seconds patience) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.ok()) return CheckOpen();
   const Seconds stuck = uptime_ - commit_begun_at_;
   if (stuck <= patience) return absl::OkStatus();
@@ -132,44 +192,43 @@ absl::Status Coordinator::CheckLive(Seconds patience) {
 }
 
 absl::Status Coordinator::CheckReady() {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return CheckOpen();
 }
 
 void Coordinator::Close() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   closing_ = true;
   work_.notify_all();
-  committed_.wait(lock, [&] { return closed_; });
+  while (!closed_) committed_.wait(mutex_);
 }
 
 absl::Status Coordinator::AwaitClosed() {
-  Lock lock(mutex_);
-  committed_.wait(lock, [&] { return closed_; });
+  const MutexLock lock(mutex_);
+  while (!closed_) committed_.wait(mutex_);
   return failure_;
 }
 
 void Coordinator::RunClock() {
   while (true) {
     std::this_thread::sleep_for(kTickInterval);
-    const Lock lock(mutex_);
-    if (!Apply(Cluster::Tick{}).ok()) return;
+    const MutexLock lock(mutex_);
+    if (!Apply(event::Tick{}).ok()) return;
   }
 }
 
 void Coordinator::RunCommits() {
   for (bool last = false; !last;) {
-    Lock lock(mutex_);
-    work_.wait_for(lock, kCommitInterval,
-                   [&] { return pending_.urgent || closing_; });
+    mutex_.lock();
+    if (!pending_.urgent && !closing_) work_.wait_for(mutex_, kCommitInterval);
     last = closing_;
     Pending pending = std::exchange(pending_, {});
     const Receipt receipt = Seal(pending);
     ++commits_begun_;
     commit_begun_at_ = uptime_;
-    lock.unlock();
+    mutex_.unlock();
     const absl::Status status = store_->Commit(pending.batch);
-    lock.lock();
+    mutex_.lock();
     if (status.ok()) {
       ++commits_done_;
       Release(receipt, pending.effects);
@@ -180,18 +239,17 @@ void Coordinator::RunCommits() {
       pending.effects.clear();
     }
     if (last) {
-      for (auto& [id, history] : histories_)
-        WakeReaders(history.readers, pending.effects);
+      histories_.WakeAll(pending.effects);
       for (const auto& [name, agent] : std::exchange(agents_, {})) {
         pending.effects.emplace_back(
             [link = agent.link, reason = CheckOpen()] { link->Close(reason); });
       }
     }
     committed_.notify_all();
-    lock.unlock();
+    mutex_.unlock();
     for (const std::function<void()>& effect : pending.effects) effect();
   }
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   committed_.notify_all();
 }
@@ -204,37 +262,43 @@ absl::Status Coordinator::CheckOpen() const {
           : "The coordinator cannot write its state, and has stopped.");
 }
 
-absl::Status Coordinator::Apply(Cluster::Event event) {
+absl::Status Coordinator::Apply(ClusterEvent event) {
   RETURN_IF_ERROR(CheckOpen());
   uptime_ += std::min(Seconds(since_reading_.Lap()), kLongestClockStep);
   ASSIGN_OR_RETURN(
-      Cluster::Actions actions,
+      ClusterActions actions,
       cluster_.Apply(
           std::move(event),
           {uptime_, google::protobuf::util::TimeUtil::GetCurrentTime()}));
-  for (Cluster::Action& action : actions)
-    std::visit([this](auto& typed) { Perform(typed); }, action);
+  for (ClusterAction& action : actions)
+    std::visit(
+        [this](auto& typed) {
+          mutex_.AssumeHeld();
+          Perform(typed);
+        },
+        action);
   return absl::OkStatus();
 }
 
-void Coordinator::Perform(Cluster::JobChanged& action) {
+void Coordinator::Perform(action::InputsChanged& action) {
+  pending_.batch.new_inputs[action.job_id] =
+      cluster_.jobs().Find(action.job_id)->resolved.SerializeAsString();
+}
+
+void Coordinator::Perform(action::UserChanged& action) {
+  pending_.users.insert(std::move(action.user));
+}
+
+void Coordinator::Perform(action::JobChanged& action) {
   pending_.jobs.insert(std::move(action.job_id));
 }
 
-void Coordinator::Perform(Cluster::NodeChanged& action) {
+void Coordinator::Perform(action::NodeChanged& action) {
   pending_.nodes.insert(std::move(action.node));
 }
 
-template <typename Message>
-void Coordinator::Append(const std::string& job_id, Series series,
-                         Message& message) {
-  message.set_cursor(++histories_[job_id].appended[series]);
-  pending_.batch.entries.push_back(
-      {job_id, series, message.cursor(), message.SerializeAsString()});
-}
-
-void Coordinator::Perform(Cluster::TellWatchers& action) {
-  Append(action.job_id, kEvents, action.event);
+void Coordinator::Perform(action::TellWatchers& action) {
+  histories_.Append(action.job_id, kEvents, action.event, pending_.batch);
   if (!action.event.has_job()) return;
   const v1::Job& job = action.event.job();
   if (job.state() != v1::Job::RUNNING && job.state() != v1::Job::STOPPING)
@@ -250,11 +314,11 @@ void Coordinator::Perform(Cluster::TellWatchers& action) {
   Hurry();
 }
 
-void Coordinator::Perform(Cluster::KeepLogLine& action) {
-  Append(action.job_id, kLogLines, action.line);
+void Coordinator::Perform(action::KeepLogLine& action) {
+  histories_.Append(action.job_id, kLogLines, action.line, pending_.batch);
 }
 
-void Coordinator::Perform(Cluster::TellAgent& action) {
+void Coordinator::Perform(action::TellAgent& action) {
   const auto agent = agents_.find(action.node);
   if (agent == agents_.end()) return;
   pending_.effects.emplace_back(
@@ -265,7 +329,7 @@ void Coordinator::Perform(Cluster::TellAgent& action) {
   Hurry();
 }
 
-void Coordinator::Perform(Cluster::DropAgent& action) {
+void Coordinator::Perform(action::DropAgent& action) {
   const auto agent = agents_.extract(action.node);
   pending_.effects.emplace_back(
       [node = action.node, link = agent ? agent.mapped().link : nullptr] {
@@ -278,27 +342,17 @@ void Coordinator::Hurry() {
   if (!std::exchange(pending_.urgent, true)) work_.notify_all();
 }
 
-absl::Status Coordinator::AwaitCommit(Lock& lock) {
-  RETURN_IF_ERROR(CheckOpen());
-  const int64_t ours = commits_begun_ + 1;
-  Hurry();
-  committed_.wait(lock,
-                  [&] { return commits_done_ >= ours || !failure_.ok(); });
-  return commits_done_ >= ours ? absl::OkStatus() : CheckOpen();
-}
-
 // Each record is serialized once a commit, however often it changed.
 Coordinator::Receipt Coordinator::Seal(Pending& pending) {
-  Receipt receipt;
-  for (const Store::Batch::Entry& entry : pending.batch.entries)
-    receipt.jobs.try_emplace(entry.job_id);
   for (const std::string& id : pending.jobs) {
-    const absl::StatusOr<const JobRecord*> record = cluster_.FindJob(id);
     std::optional<std::string>& row = pending.batch.jobs[id];
-    if (record.ok()) row = (*record)->stored.SerializeAsString();
-    receipt.jobs[id].ended = !record.ok() || (*record)->job().has_end_time();
+    if (const JobRecord* record = cluster_.jobs().Find(id))
+      row = record->stored.SerializeAsString();
   }
-  for (auto& [id, mark] : receipt.jobs) mark.cursors = histories_[id].appended;
+  for (const std::string& name : pending.users)
+    pending.batch.users[name] =
+        cluster_.ledger().users().at(name).SerializeAsString();
+  Receipt receipt{histories_.Seal(pending.batch, cluster_.jobs())};
   for (const std::string& name : pending.nodes) {
     const auto node = cluster_.nodes().records().find(name);
     std::optional<std::string>& row = pending.batch.nodes[name];
@@ -312,13 +366,7 @@ Coordinator::Receipt Coordinator::Seal(Pending& pending) {
 }
 
 void Coordinator::Release(const Receipt& receipt, Effects& effects) {
-  for (const auto& [id, mark] : receipt.jobs) {
-    History& history = histories_[id];
-    history.stored = mark.cursors;
-    history.end_is_stored |= mark.ended;
-    WakeReaders(history.readers, effects);
-    if (!cluster_.FindJob(id).ok()) histories_.erase(id);
-  }
+  histories_.Release(receipt.jobs, effects);
   for (const auto& [name, stored] : receipt.agents) {
     const auto agent = agents_.find(name);
     if (agent == agents_.end() || agent->second.link != stored.link) continue;

@@ -1,18 +1,21 @@
 #include "server/coordinator/job_admission.h"
 
+#include "base/checksum.h"
 #include "base/file.h"
-#include "config/output_record.h"
+#include "base/secrets.h"
+#include "base/text.h"
+#include "config/resolve.h"
 #include "data/first_records.h"
+#include "output/output_record.h"
+#include "proto/message_io.h"
 
 namespace lockstep {
+namespace {
 
-absl::StatusOr<Resolution> AdmitJob(const v1::JobSpec& spec,
-                                    const AllowedPaths& allowed,
-                                    bool check_first_records,
-                                    const std::function<bool()>& cancelled) {
-  ASSIGN_OR_RETURN(Resolution resolution,
-                   ResolveJob(spec, ResolveFor::kTraining, allowed, cancelled));
-  if (!check_first_records) return resolution;
+constexpr size_t kMaxRequestIdBytes = 128;
+
+absl::Status CheckFirstRecordsWithin(const AllowedPaths& allowed,
+                                     const Resolution& resolution) {
   std::vector<std::string> folders = allowed.folders();
   // A snapshot's files are links to its repository's blobs.
   if (!folders.empty() && !resolution.job.hub_snapshot().empty())
@@ -20,9 +23,188 @@ absl::StatusOr<Resolution> AdmitJob(const v1::JobSpec& spec,
   // Errors quote what was read, and a link in a tokenizer's folder can lead
   // anywhere.
   const ScopedFileConfinement confinement{AllowedPaths(folders)};
-  RETURN_IF_ERROR(CheckFirstRecords(resolution.job, resolution.model_dir,
-                                    BegunByFirstRelease(spec.output_dir())));
-  return resolution;
+  return CheckFirstRecords(
+      resolution.job, resolution.model_dir,
+      BegunByFirstRelease(resolution.job.spec().output_dir()));
+}
+
+absl::Status CheckIsRepeat(const JobRecord& first,
+                           const event::JobSubmitted& again,
+                           const Caller& caller) {
+  const bool is_theirs =
+      caller.is_admin() || first.job().owner() == caller.name;
+  if (is_theirs && first.stored.request_checksum() == again.request_checksum)
+    return absl::OkStatus();
+  return Error(absl::StatusCode::kAlreadyExists,
+               "That request id made {}, whose {} is different. Use a new id "
+               "for a new job.",
+               first.id(), is_theirs ? "spec" : "owner");
+}
+
+// The folder's own record outlasts the coordinator's memory of its jobs.
+absl::Status CheckOwnsOutput(const Caller& caller,
+                             const event::JobSubmitted& submitted,
+                             const std::string& recorded_owner,
+                             const JobTable& jobs) {
+  const JobRecord* first = jobs.FindByOutput(submitted.real_output_dir);
+  if (recorded_owner.empty() && first == nullptr) return absl::OkStatus();
+  return caller.CheckOwns(
+      "output_dir " + submitted.fitted.output_dir(),
+      recorded_owner.empty() ? first->job().owner() : recorded_owner, "reuse");
+}
+
+v1::Job PreviewOf(const event::JobSubmitted& submitted) {
+  v1::Job preview;
+  preview.set_name(submitted.fitted.name());
+  preview.set_total_steps(submitted.fitted.training().steps());
+  *preview.mutable_spec() = submitted.fitted;
+  *preview.mutable_shape() = submitted.job.shape();
+  preview.mutable_notices()->Add(submitted.notices.begin(),
+                                 submitted.notices.end());
+  return preview;
+}
+
+}  // namespace
+
+JobAdmission::JobAdmission(Coordinator& coordinator, Policy policy)
+    : coordinator_(coordinator),
+      policy_(std::move(policy)),
+      is_closed_([this] { return !coordinator_.CheckReady().ok(); }),
+      resolver_([this] { ResolveDeferredJobs(); }) {}
+
+absl::StatusOr<v1::Job> JobAdmission::CreateJob(
+    const Caller& caller, const v1::CreateJobRequest& request) {
+  if (request.request_id().size() > kMaxRequestIdBytes) {
+    return InvalidArgument("request_id is over {} bytes long. Shorten it.",
+                           kMaxRequestIdBytes);
+  }
+  event::JobSubmitted submitted{
+      .request_id = request.validate_only() ? "" : request.request_id(),
+      .request_checksum = Checksum()
+                              .Add(SerializeCanonically(request.spec()))
+                              .Add(request.after())
+                              .Hex(),
+      .owner = caller.name,
+      .by_admin = caller.is_admin(),
+      .after = request.after()};
+  // First, since the job's files may be gone by the time of a repeat.
+  ASSIGN_OR_RETURN(
+      const bool is_repeat,
+      coordinator_.Read([&](const Cluster& cluster) -> absl::StatusOr<bool> {
+        if (cluster.jobs().FindRequest(submitted.request_id) != nullptr)
+          return true;
+        RETURN_IF_ERROR(cluster.CheckPrerequisite(request.after()));
+        return false;
+      }));
+  std::string folder_owner;
+  if (!is_repeat) {
+    if (policy_.users)
+      RETURN_IF_ERROR(policy_.users->CheckJob(request.spec(), caller.name,
+                                              caller.is_admin()));
+    const internal::UserLimits limits =
+        policy_.LimitsOf(caller.name, caller.is_admin());
+    ASSIGN_OR_RETURN(event::JobResolved resolved,
+                     request.after().empty()
+                         ? Resolve(request.spec(), limits)
+                         : ResolveInAdvance(request.spec(), limits));
+    submitted.job = std::move(resolved.job);
+    submitted.fitted = std::move(resolved.fitted);
+    submitted.notices = std::move(resolved.notices);
+    submitted.real_output_dir =
+        RepairUtf8(RealPath(submitted.fitted.output_dir()));
+    if (const auto record = ReadOutputRecord(submitted.real_output_dir);
+        record.ok() && *record)
+      folder_owner = (*record)->owner();
+  }
+  v1::Job job;
+  RETURN_IF_ERROR(coordinator_.Commit([&](Coordinator::Transaction& held) {
+    const Cluster& cluster = held.cluster();
+    if (const JobRecord* first =
+            cluster.jobs().FindRequest(submitted.request_id)) {
+      job = cluster.Describe(*first);
+      return CheckIsRepeat(*first, submitted, caller);
+    }
+    if (is_repeat)
+      return absl::UnavailableError(
+          "That request's job was deleted just now. Send it again.");
+    RETURN_IF_ERROR(
+        CheckOwnsOutput(caller, submitted, folder_owner, cluster.jobs()));
+    if (request.validate_only()) {
+      job = PreviewOf(submitted);
+      return cluster.jobs().CheckOutputIsFree(submitted.real_output_dir);
+    }
+    // Random, so that another coordinator's workers are not mistaken for ours.
+    std::string id;
+    while (id.empty() || cluster.FindJob(id).ok()) id = "job-" + RandomHex(4);
+    submitted.id = id;
+    RETURN_IF_ERROR(held.Apply(std::move(submitted)));
+    held.RecordChange(caller.name, "submit", id);
+    job = cluster.Describe(*cluster.jobs().Find(id));
+    return absl::OkStatus();
+  }));
+  return job;
+}
+
+absl::StatusOr<event::JobResolved> JobAdmission::Resolve(
+    const v1::JobSpec& spec, const internal::UserLimits& limits) {
+  const AllowedPaths allowed(policy_.FoldersFor(limits));
+  ASSIGN_OR_RETURN(
+      Resolution resolution,
+      ResolveJob(spec, ResolveFor::kTraining, allowed, is_closed_));
+  if (policy_.checks_first_records)
+    RETURN_IF_ERROR(CheckFirstRecordsWithin(allowed, resolution));
+  ASSIGN_OR_RETURN(
+      const std::vector<DevicePool> pools,
+      coordinator_.Read([](const Cluster& cluster) {
+        return absl::StatusOr<std::vector<DevicePool>>(cluster.PresentPools());
+      }));
+  ASSIGN_OR_RETURN(v1::JobSpec fitted, FitNewJob(resolution.job, pools));
+  return event::JobResolved{.job = std::move(resolution.job),
+                            .fitted = std::move(fitted),
+                            .notices = std::move(resolution.notices)};
+}
+
+absl::StatusOr<event::JobResolved> JobAdmission::ResolveInAdvance(
+    const v1::JobSpec& spec, const internal::UserLimits& limits) {
+  ASSIGN_OR_RETURN(
+      Resolution resolution,
+      ResolveWithoutModel(spec, AllowedPaths(policy_.FoldersFor(limits)),
+                          is_closed_));
+  event::JobResolved resolved{.fitted = resolution.job.spec(),
+                              .notices = std::move(resolution.notices)};
+  *resolved.job.mutable_spec() = spec;
+  return resolved;
+}
+
+void JobAdmission::ResolveDeferredJobs() {
+  while (!is_closed_()) {
+    std::string id;
+    v1::JobSpec spec;
+    internal::UserLimits limits;
+    coordinator_
+        .Transact([&](Coordinator::Transaction& held) {
+          if (const JobRecord* record = held.cluster().jobs().NextToResolve()) {
+            id = record->id();
+            spec = record->resolved.spec();
+            limits = policy_.LimitsOf(record->stored);
+          }
+          return absl::OkStatus();
+        })
+        .IgnoreError();
+    if (id.empty()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      continue;
+    }
+    absl::StatusOr<event::JobResolved> resolved = Resolve(spec, limits);
+    if (!resolved.ok())
+      resolved = event::JobResolved{.status = resolved.status()};
+    resolved->id = id;
+    coordinator_
+        .Commit([&](Coordinator::Transaction& held) {
+          return held.Apply(*std::move(resolved));
+        })
+        .IgnoreError();
+  }
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "proto/rpc.h"
+#include "server/coordinator/job_api.h"
 #include "server/coordinator/services.h"
 
 namespace lockstep {
@@ -40,12 +41,12 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
       : coordinator_(coordinator), query_(std::move(query)) {}
 
   void Wake() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!writing_) Advance();
   }
 
  private:
-  void Advance() {
+  void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (finished_) return;
     if (sent_ == page_.size()) {
       auto page = coordinator_.ReadHistory(query_.id, query_.series,
@@ -61,18 +62,18 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
     this->StartWrite(&entry_);
   }
 
-  void End(const grpc::Status& status) {
+  void End(const grpc::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!std::exchange(finished_, true)) this->Finish(status);
   }
 
   void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     writing_ = false;
     ok ? Advance() : End(grpc::Status::CANCELLED);
   }
 
   void OnCancel() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     End(grpc::Status::CANCELLED);
   }
 
@@ -83,12 +84,12 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
   Coordinator& coordinator_;
   Query query_;
   std::shared_ptr<HistoryStream> self_;
-  std::mutex mutex_;
-  std::vector<std::string> page_;
-  size_t sent_ = 0;
-  Entry entry_;
-  bool writing_ = false;
-  bool finished_ = false;
+  Mutex mutex_;
+  std::vector<std::string> page_ ABSL_GUARDED_BY(mutex_);
+  size_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  Entry entry_ ABSL_GUARDED_BY(mutex_);
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // The other calls wait for files, commits or steps, so they have threads.
@@ -97,68 +98,83 @@ using JobServiceBase = v1::JobService::WithCallbackMethod_WatchJob<
 
 class JobService final : public JobServiceBase {
  public:
-  explicit JobService(Coordinator& coordinator) : coordinator_(coordinator) {}
+  JobService(Coordinator& coordinator, JobAdmission& admission,
+             std::shared_ptr<Authenticator> tokens)
+      : coordinator_(coordinator),
+        admission_(admission),
+        api_(coordinator),
+        tokens_(std::move(tokens)) {}
 
-  grpc::Status CreateJob(ServerContext* /*context*/,
+  grpc::Status CreateJob(ServerContext* context,
                          const v1::CreateJobRequest* request,
                          v1::Job* response) override {
-    return Reply(coordinator_.CreateJob(*request), response);
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    return Reply(admission_.CreateJob(*caller, *request), response);
   }
 
   grpc::Status GetJob(ServerContext* /*context*/,
                       const v1::GetJobRequest* request,
                       v1::Job* response) override {
-    return Reply(coordinator_.GetJob(request->id()), response);
+    return Reply(api_.GetJob(request->id()), response);
   }
 
   grpc::Status ListJobs(ServerContext* /*context*/,
                         const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    return Reply(coordinator_.ListJobs(*request), response);
+    return Reply(api_.ListJobs(*request), response);
   }
 
-  grpc::Status CancelJob(ServerContext* /*context*/,
+  grpc::Status CancelJob(ServerContext* context,
                          const v1::CancelJobRequest* request,
                          v1::Job* response) override {
-    return Reply(Change(Cluster::Verb::kCancel, request->id()), response);
+    return Reply(Change(*context, event::Verb::kCancel, request->id()),
+                 response);
   }
 
-  grpc::Status PauseJob(ServerContext* /*context*/,
+  grpc::Status PauseJob(ServerContext* context,
                         const v1::PauseJobRequest* request,
                         v1::Job* response) override {
-    return Reply(Change(Cluster::Verb::kPause, request->id()), response);
+    return Reply(Change(*context, event::Verb::kPause, request->id()),
+                 response);
   }
 
-  grpc::Status ResumeJob(ServerContext* /*context*/,
+  grpc::Status ResumeJob(ServerContext* context,
                          const v1::ResumeJobRequest* request,
                          v1::Job* response) override {
-    return Reply(Change(Cluster::Verb::kResume, request->id()), response);
+    return Reply(Change(*context, event::Verb::kResume, request->id()),
+                 response);
   }
 
-  grpc::Status DeleteJob(ServerContext* /*context*/,
+  grpc::Status DeleteJob(ServerContext* context,
                          const v1::DeleteJobRequest* request,
                          v1::DeleteJobResponse* /*response*/) override {
-    return ToGrpc(Change(Cluster::Verb::kDelete, request->id()).status());
+    return ToGrpc(
+        Change(*context, event::Verb::kDelete, request->id()).status());
   }
 
   grpc::Status DiagnoseJob(ServerContext* /*context*/,
                            const v1::DiagnoseJobRequest* request,
                            v1::Diagnosis* response) override {
-    return Reply(coordinator_.DiagnoseJob(request->id()), response);
+    return Reply(api_.DiagnoseJob(request->id()), response);
   }
 
-  grpc::Status MoveJob(ServerContext* /*context*/,
+  grpc::Status MoveJob(ServerContext* context,
                        const v1::MoveJobRequest* request,
                        v1::Job* response) override {
-    return Reply(coordinator_.MoveJob({request->id(), request->node()}),
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    return Reply(api_.MoveJob(*caller, {request->id(), request->node()}),
                  response);
   }
 
   grpc::Status TraceJob(ServerContext* context,
                         const v1::TraceJobRequest* request,
                         grpc::ServerWriter<v1::TraceChunk>* writer) override {
-    const absl::StatusOr<JobTrace> trace =
-        coordinator_.TraceJob(*request, [&] { return context->IsCancelled(); });
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    const absl::StatusOr<JobTrace> trace = api_.TraceJob(
+        *caller, *request, [&] { return context->IsCancelled(); });
     if (!trace.ok()) return ToGrpc(trace.status());
     FormatTrace(*trace, [&](const std::string& piece) {
       v1::TraceChunk chunk;
@@ -171,14 +187,28 @@ class JobService final : public JobServiceBase {
   grpc::Status ListNodes(ServerContext* /*context*/,
                          const v1::ListNodesRequest* request,
                          v1::ListNodesResponse* response) override {
-    return Reply(coordinator_.ListNodes(request->show_absent()), response);
+    return Reply(api_.ListNodes(request->show_absent()), response);
   }
 
-  grpc::Status DrainNode(ServerContext* /*context*/,
+  grpc::Status DrainNode(ServerContext* context,
                          const v1::DrainNodeRequest* request,
                          v1::Node* response) override {
-    return Reply(coordinator_.DrainNode({request->name(), request->undo()}),
+    const absl::StatusOr<Caller> caller = CallerOf(*context, Role::kAdmin);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    return Reply(api_.DrainNode(*caller, {request->name(), request->undo()}),
                  response);
+  }
+
+  grpc::Status ListUsage(ServerContext* /*context*/,
+                         const v1::ListUsageRequest* /*request*/,
+                         v1::ListUsageResponse* response) override {
+    return Reply(api_.ListUsage(), response);
+  }
+
+  grpc::Status ListChanges(ServerContext* /*context*/,
+                           const v1::ListChangesRequest* request,
+                           v1::ListChangesResponse* response) override {
+    return Reply(coordinator_.ReadChanges(request->after_cursor()), response);
   }
 
   using JobServiceBase::WatchJob;
@@ -200,17 +230,37 @@ class JobService final : public JobServiceBase {
   }
 
  private:
-  absl::StatusOr<v1::Job> Change(Cluster::Verb verb, const std::string& id) {
-    return coordinator_.ChangeJob({verb, id});
+  // From the call's own token, since gRPC's record of it is the connection's.
+  absl::StatusOr<Caller> CallerOf(const ServerContext& context,
+                                  Role needed = Role::kUser) const {
+    if (!tokens_) return Caller();
+    const auto found = context.client_metadata().find("authorization");
+    return tokens_->Authorize(
+        needed,
+        found == context.client_metadata().end()
+            ? std::string_view()
+            : std::string_view(found->second.data(), found->second.size()));
+  }
+
+  absl::StatusOr<v1::Job> Change(const ServerContext& context, event::Verb verb,
+                                 const std::string& id) {
+    ASSIGN_OR_RETURN(const Caller caller, CallerOf(context));
+    return api_.ChangeJob(caller, {verb, id});
   }
 
   Coordinator& coordinator_;
+  JobAdmission& admission_;
+  const JobApi api_;
+  const std::shared_ptr<Authenticator> tokens_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> CreateJobService(Coordinator& coordinator) {
-  return std::make_unique<JobService>(coordinator);
+std::unique_ptr<grpc::Service> CreateJobService(
+    Coordinator& coordinator, JobAdmission& admission,
+    std::shared_ptr<Authenticator> tokens) {
+  return std::make_unique<JobService>(coordinator, admission,
+                                      std::move(tokens));
 }
 
 }  // namespace lockstep

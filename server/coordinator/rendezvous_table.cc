@@ -2,7 +2,7 @@
 
 namespace lockstep {
 
-std::vector<Cluster::TellAgent> RendezvousTable::Hear(
+std::vector<action::TellAgent> RendezvousTable::Hear(
     const std::string& node, const internal::WorkerReport& report) {
   const std::string& key = report.has_put() ? report.put().key() : report.get();
   if (report.has_put()) {
@@ -10,11 +10,11 @@ std::vector<Cluster::TellAgent> RendezvousTable::Hear(
   } else {
     waiting_nodes_[key][report.id().rank()] = node;
   }
-  std::vector<Cluster::TellAgent> deliveries;
+  std::vector<action::TellAgent> deliveries;
   if (!values_.contains(key)) return deliveries;
   for (const auto& [rank, host] : waiting_nodes_[key]) {
     internal::AgentCommand::Delivery& delivery =
-        *deliveries.emplace_back(Cluster::TellAgent{host})
+        *deliveries.emplace_back(action::TellAgent{host})
              .command.mutable_delivery();
     *delivery.mutable_id() = report.id();
     delivery.mutable_id()->set_rank(rank);

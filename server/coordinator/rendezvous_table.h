@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "server/coordinator/cluster.h"
+#include "server/cluster/events.h"
 
 namespace lockstep {
 
@@ -13,8 +13,8 @@ namespace lockstep {
 class RendezvousTable {
  public:
   // Takes a `put` or a `get`, and returns the deliveries that it makes due.
-  std::vector<Cluster::TellAgent> Hear(const std::string& node,
-                                       const internal::WorkerReport& report);
+  std::vector<action::TellAgent> Hear(const std::string& node,
+                                      const internal::WorkerReport& report);
 
  private:
   std::map<std::string, internal::SharedValue> values_;

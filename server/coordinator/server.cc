@@ -10,9 +10,11 @@
 
 #include "grpc/health/v1/health.pb.h"
 #include "proto/rpc.h"
+#include "server/coordinator/job_api.h"
+#include "server/coordinator/page_routes.h"
 #include "server/coordinator/services.h"
-#include "server/monitor/page_routes.h"
 #include "server/monitor/rpc_metrics.h"
+#include "server/tracking/mlflow_tracker.h"
 
 namespace lockstep {
 namespace {
@@ -22,7 +24,8 @@ constexpr int kMaxRequestBytes = 4 << 20;
 // gRPC asks it before any service sees a call, so none can forget to check.
 class TokenCheck final : public grpc::AuthMetadataProcessor {
  public:
-  TokenCheck(AccessList access, std::shared_ptr<RpcMetrics> metrics)
+  TokenCheck(std::shared_ptr<Authenticator> access,
+             std::shared_ptr<RpcMetrics> metrics)
       : access_(std::move(access)), metrics_(std::move(metrics)) {}
 
   bool IsBlocking() const override { return false; }
@@ -37,15 +40,18 @@ class TokenCheck final : public grpc::AuthMetadataProcessor {
                  ? std::string_view()
                  : std::string_view(found->second.data(), found->second.size());
     };
+    const std::string_view method = value(":path");
+    if (method.starts_with("/grpc.health.v1.Health/")) return grpc::Status::OK;
     const absl::Status status =
-        access_.Authorize(value(":path"), value("authorization"));
+        access_->Authorize(LeastRoleFor(method), value("authorization"))
+            .status();
     // The path of a refused call is any text that its caller likes.
     if (!status.ok()) metrics_->Count("refused", status.code());
     return ToGrpc(status);
   }
 
  private:
-  const AccessList access_;
+  const std::shared_ptr<Authenticator> access_;
   const std::shared_ptr<RpcMetrics> metrics_;
 };
 
@@ -98,14 +104,51 @@ std::shared_ptr<grpc::ServerCredentials> SecurityOf(
       {credentials->key_pem, credentials->certificate_pem}};
   auto security = grpc::SslServerCredentials(tls);
   security->SetAuthMetadataProcessor(
-      std::make_shared<TokenCheck>(credentials->access, metrics));
+      std::make_shared<TokenCheck>(credentials->tokens, metrics));
   return security;
+}
+
+MlflowTracker::Jobs TrackedJobsOf(Coordinator& coordinator,
+                                  const Policy& policy) {
+  const auto list =
+      [policy](
+          const Cluster& cluster) -> absl::StatusOr<std::vector<TrackedJob>> {
+    std::vector<TrackedJob> jobs;
+    for (const auto& [age, record] : cluster.jobs().by_age()) {
+      const internal::StoredJob& stored = record->stored;
+      if (stored.owes_tracking() && !stored.folder_id().empty())
+        jobs.push_back({cluster.Describe(*record), stored.folder_id(),
+                        policy.FoldersFor(policy.LimitsOf(stored))});
+    }
+    return jobs;
+  };
+  return {
+      .list =
+          [&coordinator, list] {
+            return coordinator.Read(list).value_or(std::vector<TrackedJob>());
+          },
+      .finish =
+          [&coordinator](const std::string& id) {
+            coordinator
+                .Transact([&](Coordinator::Transaction& held) {
+                  return held.Apply(event::JobTracked{id});
+                })
+                .IgnoreError();
+          }};
 }
 
 class GrpcServer final : public CoordinatorServer {
  public:
   GrpcServer(const Options& options, std::unique_ptr<Coordinator> coordinator)
-      : address_(options.listen), coordinator_(std::move(coordinator)) {
+      : address_(options.listen),
+        coordinator_(std::move(coordinator)),
+        admission_(*coordinator_, options.policy),
+        jobs_(CreateJobService(
+            *coordinator_, admission_,
+            options.credentials ? options.credentials->tokens : nullptr)) {
+    if (options.mlflow)
+      tracker_.emplace(*options.mlflow,
+                       TrackedJobsOf(*coordinator_, options.policy));
     PrepareGrpc();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in.
@@ -145,6 +188,9 @@ class GrpcServer final : public CoordinatorServer {
 
   bool listening() const { return server_ != nullptr; }
   const HostPort& address() const override { return address_; }
+  absl::Status FlushTracking() override {
+    return tracker_ ? tracker_->Flush() : absl::OkStatus();
+  }
   void Stop() override { coordinator_->Close(); }
   absl::Status AwaitEnd() override { return coordinator_->AwaitClosed(); }
 
@@ -156,7 +202,7 @@ class GrpcServer final : public CoordinatorServer {
   }
   absl::Status CheckReady() override { return coordinator_->CheckReady(); }
   void Collect(MetricSet& metrics) override {
-    coordinator_->Collect(metrics);
+    JobApi(*coordinator_).Collect(metrics);
     calls_->Collect(metrics);
   }
 
@@ -164,7 +210,9 @@ class GrpcServer final : public CoordinatorServer {
   HostPort address_;
   std::shared_ptr<RpcMetrics> calls_ = std::make_shared<RpcMetrics>();
   std::unique_ptr<Coordinator> coordinator_;
-  std::unique_ptr<grpc::Service> jobs_ = CreateJobService(*coordinator_);
+  JobAdmission admission_;
+  std::optional<MlflowTracker> tracker_;
+  std::unique_ptr<grpc::Service> jobs_;
   std::unique_ptr<grpc::Service> cluster_ = CreateClusterService(*coordinator_);
   std::unique_ptr<grpc::Server> server_;
 };
@@ -173,8 +221,10 @@ class GrpcServer final : public CoordinatorServer {
 
 absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(
     const Options& options) {
+  Policy policy = options.policy;
+  policy.tracks_jobs = options.mlflow.has_value();
   ASSIGN_OR_RETURN(auto coordinator,
-                   Coordinator::Open(options.state_dir, options.policy));
+                   Coordinator::Open(options.state_dir, policy));
   auto server = std::make_unique<GrpcServer>(options, std::move(coordinator));
   if (server->listening()) return server;
   return FailedPrecondition(

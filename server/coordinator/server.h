@@ -5,10 +5,11 @@
 #include <string>
 
 #include "base/network.h"
-#include "server/coordinator/credentials.h"
-#include "server/coordinator/policy.h"
+#include "server/access/credentials.h"
+#include "server/cluster/policy.h"
 #include "server/monitor/http_server.h"
 #include "server/monitor/monitored.h"
+#include "server/tracking/mlflow_settings.h"
 
 namespace lockstep {
 
@@ -21,6 +22,7 @@ class CoordinatorServer : public Monitored {
     Policy policy;
     // With these it speaks TLS, and every call needs a token.
     std::optional<Credentials> credentials;
+    std::optional<MlflowSettings> mlflow;
   };
 
   static absl::StatusOr<std::unique_ptr<CoordinatorServer>> Start(
@@ -30,6 +32,9 @@ class CoordinatorServer : public Monitored {
 
   // The read-only page and its JSON.
   virtual HttpResponse ServePage(const HttpRequest& request) = 0;
+
+  // As MlflowTracker::Flush.
+  virtual absl::Status FlushTracking() = 0;
 
   virtual void Stop() = 0;
   // Waits for Stop, or for a failure to write the state, which it returns.

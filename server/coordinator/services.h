@@ -6,11 +6,14 @@
 
 #include <memory>
 
-#include "server/coordinator/coordinator.h"
+#include "server/coordinator/job_admission.h"
 
 namespace lockstep {
 
-std::unique_ptr<grpc::Service> CreateJobService(Coordinator& coordinator);
+// Without `tokens`, every caller is a nameless admin.
+std::unique_ptr<grpc::Service> CreateJobService(
+    Coordinator& coordinator, JobAdmission& admission,
+    std::shared_ptr<Authenticator> tokens);
 std::unique_ptr<grpc::Service> CreateClusterService(Coordinator& coordinator);
 
 }  // namespace lockstep

@@ -6,16 +6,24 @@
 namespace lockstep {
 namespace {
 
-constexpr int kSchemaVersion = 1;
+constexpr int kSchemaVersion = 2;
+
+struct Table {
+  int since_version;
+  const char* definition;
+};
 
 // Blobs are messages of proto/lockstep; see Store::Batch.
 constexpr std::array kSchema = {
-    "CREATE TABLE jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL)",
-    // Apart, because it is large and never changes.
-    "CREATE TABLE inputs (job TEXT PRIMARY KEY, resolved BLOB NOT NULL)",
-    "CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
-    "CREATE TABLE history (job TEXT, series INTEGER, cursor INTEGER, entry "
-    "BLOB NOT NULL, PRIMARY KEY (job, series, cursor)) WITHOUT ROWID"};
+    Table{1, "jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL)"},
+    // Apart, because it is large and seldom changes.
+    Table{1, "inputs (job TEXT PRIMARY KEY, resolved BLOB NOT NULL)"},
+    Table{1, "nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL)"},
+    Table{1,
+          "history (job TEXT, series INTEGER, cursor INTEGER, entry BLOB NOT "
+          "NULL, PRIMARY KEY (job, series, cursor)) WITHOUT ROWID"},
+    Table{2, "users (name TEXT PRIMARY KEY, record BLOB NOT NULL)"},
+    Table{2, "changes (cursor INTEGER PRIMARY KEY, entry BLOB NOT NULL)"}};
 
 using Blob = Database::Blob;
 using Row = Database::Row;
@@ -51,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder) {
 }
 
 absl::Status Store::PrepareSchema() {
+  const MutexLock lock(writer_->mutex);
   Database& database = writer_->database;
   int64_t version = 0;
   RETURN_IF_ERROR(database.Run("PRAGMA user_version", {}, [&](const Row& row) {
@@ -69,15 +78,24 @@ absl::Status Store::PrepareSchema() {
     RETURN_IF_ERROR(database.Run(setting));
   if (version == kSchemaVersion) return absl::OkStatus();
   RETURN_IF_ERROR(database.Run("BEGIN IMMEDIATE"));
-  for (const char* table : kSchema) RETURN_IF_ERROR(database.Run(table));
+  for (const Table& table : kSchema) {
+    if (table.since_version > version)
+      RETURN_IF_ERROR(
+          database.Run(fmt::format("CREATE TABLE {}", table.definition)));
+  }
   RETURN_IF_ERROR(
       database.Run(fmt::format("PRAGMA user_version = {}", kSchemaVersion)));
   return database.Run("COMMIT");
 }
 
 absl::StatusOr<Store::Contents> Store::Load() {
-  const std::lock_guard lock(writer_->mutex);
+  const MutexLock lock(writer_->mutex);
   Contents contents;
+  RETURN_IF_ERROR(writer_->database.Run(
+      "SELECT record FROM users", {}, [&](const Row& row) {
+        return ParseRow(row.Bytes(0), path_,
+                        contents.state.users.emplace_back());
+      }));
   RETURN_IF_ERROR(writer_->database.Run(
       "SELECT record FROM nodes", {}, [&](const Row& row) {
         return ParseRow(row.Bytes(0), path_,
@@ -99,9 +117,9 @@ absl::StatusOr<Store::Contents> Store::Load() {
 
 absl::Status Store::Commit(const Batch& batch) {
   if (batch.empty()) return absl::OkStatus();
-  const std::lock_guard lock(writer_->mutex);
+  const MutexLock lock(writer_->mutex);
   RETURN_IF_ERROR(writer_->database.Run("BEGIN IMMEDIATE"));
-  RETURN_IF_ERROR(Write(batch));
+  RETURN_IF_ERROR(Write(batch, writer_->database));
   RETURN_IF_ERROR(writer_->database.Run("COMMIT"));
   // SQLite goes on writing to files that have been removed.
   if (!lock_.valid() || FindFiles() == file_ids_) return absl::OkStatus();
@@ -118,8 +136,13 @@ std::vector<FileId> Store::FindFiles() const {
   return ids;
 }
 
-absl::Status Store::Write(const Batch& batch) {
-  Database& database = writer_->database;
+absl::Status Store::Write(const Batch& batch, Database& database) {
+  for (const auto& [name, record] : batch.users)
+    RETURN_IF_ERROR(
+        database.Run("REPLACE INTO users VALUES (?, ?)", {name, Blob{record}}));
+  for (const std::string& change : batch.changes)
+    RETURN_IF_ERROR(
+        database.Run("INSERT INTO changes (entry) VALUES (?)", {Blob{change}}));
   for (const auto& [id, resolved] : batch.new_inputs) {
     RETURN_IF_ERROR(database.Run("REPLACE INTO inputs VALUES (?, ?)",
                                  {id, Blob{resolved}}));
@@ -155,7 +178,7 @@ absl::Status Store::Write(const Batch& batch) {
 absl::StatusOr<std::vector<std::string>> Store::Read(const std::string& job_id,
                                                      Series series,
                                                      int64_t& cursor) {
-  const std::lock_guard lock(reader_->mutex);
+  const MutexLock lock(reader_->mutex);
   std::vector<std::string> messages;
   RETURN_IF_ERROR(reader_->database.Run(
       "SELECT cursor, entry FROM history WHERE job = ? AND series = ? AND "
@@ -166,6 +189,21 @@ absl::StatusOr<std::vector<std::string>> Store::Read(const std::string& job_id,
         return absl::OkStatus();
       }));
   return messages;
+}
+
+absl::StatusOr<v1::ListChangesResponse> Store::ReadChanges(int64_t cursor) {
+  const MutexLock lock(reader_->mutex);
+  v1::ListChangesResponse page;
+  RETURN_IF_ERROR(reader_->database.Run(
+      "SELECT cursor, entry FROM changes WHERE cursor > ? ORDER BY cursor "
+      "LIMIT 1000",
+      {cursor}, [&](const Row& row) {
+        v1::Change& change = *page.add_changes();
+        RETURN_IF_ERROR(ParseRow(row.Bytes(1), path_, change));
+        change.set_cursor(row.Number(0));
+        return absl::OkStatus();
+      }));
+  return page;
 }
 
 }  // namespace lockstep

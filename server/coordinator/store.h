@@ -3,13 +3,14 @@
 #include <array>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/file_stamp.h"
-#include "server/coordinator/cluster.h"
+#include "base/mutex.h"
+#include "lockstep/v1/job_service.pb.h"
+#include "server/cluster/cluster.h"
 #include "server/coordinator/database.h"
 
 namespace lockstep {
@@ -36,22 +37,26 @@ class Store {
     };
 
     bool empty() const {
-      return jobs.empty() && nodes.empty() && entries.empty();
+      return jobs.empty() && nodes.empty() && users.empty() &&
+             entries.empty() && changes.empty();
     }
 
     std::map<std::string, std::string> new_inputs;            // ResolvedJob
     std::map<std::string, std::optional<std::string>> jobs;   // StoredJob
     std::map<std::string, std::optional<std::string>> nodes;  // StoredNode
+    std::map<std::string, std::string> users;                 // StoredUser
     std::vector<Entry> entries;
+    std::vector<std::string> changes;  // Change, without its cursor.
   };
 
   struct Contents {
-    Cluster::StoredState state;
+    StoredCluster state;
     std::map<std::string, Cursors> cursors;
   };
 
   // Locks `folder`, and makes the database if there is none. With "" it is in
-  // memory. A database of a newer version is refused, and left as it is.
+  // memory. An older database is migrated. A newer one is refused, and left as
+  // it is.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::string& folder);
 
   absl::StatusOr<Contents> Load();
@@ -63,18 +68,21 @@ class Store {
   absl::StatusOr<std::vector<std::string>> Read(const std::string& job_id,
                                                 Series series, int64_t& cursor);
 
+  // Up to 1,000 of those after `cursor`.
+  absl::StatusOr<v1::ListChangesResponse> ReadChanges(int64_t cursor);
+
  private:
   struct Connection {
     explicit Connection(Database opened) : database(std::move(opened)) {}
 
-    std::mutex mutex;
-    Database database;
+    Mutex mutex;
+    Database database ABSL_GUARDED_BY(mutex);
   };
 
   Store() = default;
 
   absl::Status PrepareSchema();
-  absl::Status Write(const Batch& batch);
+  static absl::Status Write(const Batch& batch, Database& database);
   // The database and its write-ahead log.
   std::vector<FileId> FindFiles() const;
 

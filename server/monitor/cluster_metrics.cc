@@ -158,7 +158,7 @@ void AddClusterMetrics(const Cluster& cluster, const Timestamp& now,
                        MetricSet& metrics) {
   std::map<int, int> jobs;
   double longest_wait = 0;
-  for (const auto& [age, record] : cluster.jobs()) {
+  for (const auto& [age, record] : cluster.jobs().by_age()) {
     const v1::Job& job = record->job();
     ++jobs[job.state()];
     if (job.state() == v1::Job::QUEUED && job.attempt() == 0)
@@ -171,9 +171,22 @@ void AddClusterMetrics(const Cluster& cluster, const Timestamp& now,
               "Age of the oldest job that waits for its first start.", {},
               longest_wait);
   metrics.Add("restarts_total", "Attempts that failed and were made again.", {},
-              static_cast<double>(cluster.tally().restarts));
+              static_cast<double>(cluster.jobs().tally().restarts));
   metrics.Add("failed_jobs_total", "Jobs that have failed for good.", {},
-              static_cast<double>(cluster.tally().failed_jobs));
+              static_cast<double>(cluster.jobs().tally().failed_jobs));
+
+  for (const auto& [name, user] : cluster.ledger().users()) {
+    const Labels labels = {{"user", name}};
+    const v1::Usage& usage = user.usage();
+    metrics.Add("user_device_seconds_total",
+                "Time that a user's jobs have held GPUs or CPU slots.", labels,
+                usage.device_seconds());
+    if (usage.has_energy_joules())
+      metrics.Add("user_energy_joules_total", "Energy of those GPUs.", labels,
+                  usage.energy_joules());
+    if (usage.has_cost())
+      metrics.Add("user_cost_total", "Their cost.", labels, usage.cost());
+  }
 
   const NodeTable& table = cluster.nodes();
   std::map<int, int> nodes;

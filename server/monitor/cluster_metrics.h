@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lockstep/v1/diagnosis.pb.h"
-#include "server/coordinator/cluster.h"
+#include "server/cluster/cluster.h"
 #include "server/monitor/metric_set.h"
 
 namespace lockstep {

@@ -37,12 +37,13 @@ class Router {
               "such as localhost.\n"};
     }
     if (options_.access) {
-      const std::optional<Role> role = options_.access->RoleOf(request.token);
-      if (!role) {
+      const std::optional<Caller> caller =
+          options_.access->Identify(request.token);
+      if (!caller) {
         return {401,
                 "Send a reader's token, as a bearer token or a password.\n"};
       }
-      if (role == Role::kAgent)
+      if (caller->role == Role::kAgent)
         return {403, "That is an agent's token. Send a reader's.\n"};
     }
     if (request.path == "/metrics") return Scrape();

@@ -3,10 +3,9 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "server/coordinator/access.h"
+#include "server/access/access.h"
 #include "server/monitor/http_server.h"
 #include "server/monitor/monitored.h"
 
@@ -17,7 +16,7 @@ struct MonitorOptions {
   // Borrowed; they must outlive the server.
   std::vector<Monitored*> parts;
   // With these, all but /healthz and /readyz needs a reader's rights.
-  std::optional<AccessList> access;
+  std::shared_ptr<Authenticator> access;
   // Answers every other path, if it is given.
   HttpServer::Handler page;
 };

@@ -9,6 +9,12 @@ constexpr const char* kPageHtml =
 constexpr const char* kPageScript =
 #include "page/page.js.inc"
     ;
+constexpr const char* kChartScript =
+#include "page/chart.js.inc"
+    ;
+constexpr const char* kElementsScript =
+#include "page/elements.js.inc"
+    ;
 constexpr const char* kPageStyle =
 #include "page/page.css.inc"
     ;
@@ -17,8 +23,11 @@ constexpr const char* kPageStyle =
 
 std::optional<HttpResponse> FindPageFile(std::string_view path) {
   if (path == "/") return {{200, kPageHtml, "text/html; charset=utf-8"}};
-  if (path == "/page.js")
-    return {{200, kPageScript, "text/javascript; charset=utf-8"}};
+  for (const auto& [name, script] : {std::pair{"/page.js", kPageScript},
+                                     {"/chart.js", kChartScript},
+                                     {"/elements.js", kElementsScript}}) {
+    if (path == name) return {{200, script, "text/javascript; charset=utf-8"}};
+  }
   if (path == "/page.css")
     return {{200, kPageStyle, "text/css; charset=utf-8"}};
   return std::nullopt;

@@ -1,4 +1,5 @@
 // Holds the include graph to the table in docs/architecture.md.
+#include <algorithm>
 #include <filesystem>
 #include <map>
 #include <set>
@@ -43,23 +44,45 @@ TEST(Layering, TheEngineKnowsNoFilesAndLayersKnowNoStore) {
                  });
 }
 
+TEST(Layering, TheServersFoldersHaveNoCircle) {
+  const std::vector<std::string> lowest_first = {
+      "diagnosis", "cluster", "access",     "tracking",
+      "monitor",   "agent",   "coordinator"};
+  const auto level = [&](const std::string& path) {
+    return std::ranges::find_if(
+               lowest_first,
+               [&](const std::string& folder) {
+                 return path.starts_with("server/" + folder + "/");
+               }) -
+           lowest_first.begin();
+  };
+  ForEachInclude("server", [&](const std::string& file,
+                               const std::string& header) {
+    EXPECT_TRUE(!header.starts_with("server/") || level(header) <= level(file))
+        << file << " includes " << header;
+  });
+}
+
 TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
   const std::map<std::string, std::set<std::string>> allowed = {
       {"base", {}},
       {"proto", {"base"}},
       {"hub", {"base"}},
+      {"output", {"base", "proto"}},
       {"model", {"base", "proto"}},
-      {"config", {"base", "proto", "hub", "model"}},
+      {"config", {"base", "proto", "hub", "model", "output"}},
       {"plan", {"base", "proto", "model", "config"}},
       {"data", {"base", "proto"}},
       {"kernels", {"base"}},
       {"comm", {"base", "kernels"}},
       {"worker",
        {"base", "proto", "hub", "model", "config", "plan", "data", "kernels",
-        "comm"}},
-      {"server", {"base", "proto", "model", "config", "plan", "data"}},
+        "comm", "output"}},
+      {"server",
+       {"base", "proto", "hub", "output", "model", "config", "plan", "data"}},
       {"cli",
-       {"base", "proto", "hub", "model", "config", "plan", "data", "server"}}};
+       {"base", "proto", "hub", "model", "config", "plan", "data", "output",
+        "server"}}};
   const std::set<std::string> rpc_files = {
       "cli/client.cc",
       "proto/rpc.cc",

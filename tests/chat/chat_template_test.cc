@@ -118,7 +118,8 @@ TEST(ChatTemplateTest, PlainUsesOrdinaryTextAndEos) {
             "User:\nHi\n\nAssistant:\nHi</s>\n"
             "User:\nAnd?\n\nAssistant:\nBye</s>\n");
   EXPECT_THAT(Trained(chat, TwoExchanges()), ElementsAre("Hi</s>", "Bye</s>"));
-  EXPECT_EQ(ValueOf(chat.RenderPrompt("Hi")), "User:\nHi\n\nAssistant:\n");
+  EXPECT_EQ(ValueOf(chat.Render({{{"user", "Hi"}}}, true)),
+            "User:\nHi\n\nAssistant:\n");
   EXPECT_TRUE(FailsWith(ChatTemplate::Named("plain", {}), {"eos_token"}));
 }
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import grpc
 import yaml
 from cluster import ROOT
 from cluster_case import ClusterCase, main
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.json_format import ParseDict
 from manual import code_blocks
 
@@ -64,9 +66,10 @@ class PythonClientTest(ClusterCase):
     def setUpClass(cls) -> None:
         scratch = cls.enterClassContext(tempfile.TemporaryDirectory(prefix="lockstep client "))
         cls.site = f"{scratch}/site"
-        # By way of the source archive, which must hold all that the wheel is made from.
+        # From a copy of its folder alone, by way of the source archive.
+        source = shutil.copytree(ROOT / "python", f"{scratch}/source")
         build = [sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", scratch]
-        subprocess.run(build, cwd=ROOT / "python", check=True)
+        subprocess.run(build, cwd=source, check=True)
         (archive,) = Path(scratch).glob("*.tar.gz")
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-cache-dir"]
         offline = ["--no-index", "--no-deps", "--no-build-isolation"]
@@ -159,6 +162,24 @@ class PythonClientTest(ClusterCase):
                         self.lockstep.load_job(file)
                     place_and_key = " ".join(str(raised.exception).split(" ")[:4]).split(" is")[0]
                     self.assert_exits(self.cluster.run("submit", file), 2, place_and_key)
+
+    def test_it_is_built_from_todays_protos(self) -> None:
+        fresh = self.cluster.folder / "api.binpb"
+        subprocess.run([ROOT / "scripts/describe-api.sh", fresh], check=True)
+        kept, made = (
+            [file for file in FileDescriptorSet.FromString(path.read_bytes()).file if file.package == "lockstep.v1"]
+            for path in [ROOT / "python/api.binpb", fresh]
+        )
+        self.assertTrue(kept == made, "Run scripts/describe-api.sh.")
+
+    def test_an_override_replaces_its_alternative_and_changes_are_listed(self) -> None:
+        first = self.client.submit(self.cluster.job_file, {"training.epochs": 2})
+        self.assertFalse(first.spec.training.HasField("steps"))
+        later = {"output_dir": self.cluster.shared / "later"}
+        second = self.client.submit(self.cluster.job_file, later, after=first.id)
+        self.assertEqual(second.after, first.id)
+        self.assertEqual([one.subject for one in self.client.changes()], [first.id, second.id])
+        self.assertEqual(self.client.usage(), [])
 
     def test_a_mapping_is_a_job_too(self) -> None:
         self.addCleanup(os.chdir, os.getcwd())

@@ -45,7 +45,7 @@ TEST_F(BadInput, BrokenOrUnsupportedModel) {
   folder_.Write("model/pytorch_model.bin", "");
   ExpectRefusal({model}, 1, {"pickle"});
   folder_.Write("model/config.json", R"({"model_type": "mamba"})");
-  ExpectRefusal({model}, 2, {"config.json", "mamba", "must be gpt2"});
+  ExpectRefusal({model}, 2, {"config.json", "mamba", "gpt2, granite"});
 }
 
 TEST_F(BadInput, BrokenOrTooLittleData) {

@@ -6,7 +6,8 @@
 #include "model/hf_config.h"
 #include "model/safetensors.h"
 #include "tests/end_to_end/command.h"
-#include "worker/storage/hugging_face/loaded_model.h"
+#include "worker/inference/loaded_model.h"
+#include "worker/storage/hugging_face/hf_weights.h"
 
 namespace lockstep {
 namespace {
@@ -38,6 +39,32 @@ INSTANTIATE_TEST_SUITE_P(Each, Family,
                                          "olmo3", "phi3", "smollm3"),
                          [](const auto& test) { return test.param; });
 
+TEST_P(Family, DecodesFromItsCacheAsFromTheWholeSequence) {
+  const auto device = CreateReferenceDevice();
+  const v1::ModelShape shape =
+      ValueOf(ReadModelConfig(Golden(GetParam()))).shape;
+  const auto load = [&] {
+    return ValueOf(LoadedModel::Load(
+        ValueOf(OpenHfWeights(Golden(GetParam()), shape)).source, shape,
+        {.compute = DType::kF64,
+         .sequence_length = 24,
+         .micro_batch_size = 1,
+         .batch_size = 1},
+        *device));
+  };
+  const auto decoder = load();
+  std::vector<int32_t> tokens;
+  // One token, several, and then another ending.
+  for (const int length : {5, 6, 7, 19, 24, 12}) {
+    tokens.resize(std::min<size_t>(tokens.size(), length - 1));
+    while (std::ssize(tokens) < length)
+      tokens.push_back((7 * length + 13 * std::ssize(tokens)) % 50);
+    EXPECT_THAT(
+        ValueOf(decoder->Predict(tokens)),
+        Pointwise(testing::FloatNear(1e-4), ValueOf(load()->Predict(tokens))));
+  }
+}
+
 TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
   ASSERT_TRUE(Succeeded(Run({Model(), "resources.workers=2",
                              "data.validation=" + Golden("tokens.bin")})));
@@ -60,9 +87,10 @@ TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
   EXPECT_EQ(Json::parse(eval.out)["tokens"], 20 * 7 * 24);
 
   const auto device = CreateReferenceDevice();
+  const v1::ModelShape shape =
+      ValueOf(ReadModelConfig(folder_.Path("out/model"))).shape;
   const auto exported = ValueOf(LoadedModel::Load(
-      folder_.Path("out/model"),
-      ValueOf(ReadModelConfig(folder_.Path("out/model"))).shape,
+      ValueOf(OpenHfWeights(folder_.Path("out/model"), shape)).source, shape,
       {.compute = DType::kF64,
        .sequence_length = 24,
        .micro_batch_size = 1,

@@ -456,7 +456,7 @@ TEST_F(HubTest, RefusesPathsFromTheServerThatCouldLeaveTheCache) {
   EXPECT_TRUE(FailsWith(Download(), {"ETag"}));
   hub_.TakeRequests();
   commit_ = "../x";
-  EXPECT_TRUE(FailsWith(Download(), {"list of the model's files"}));
+  EXPECT_TRUE(FailsWith(Download(), {"list of its files"}));
 }
 
 TEST_F(HubTest, RefusesEndlessRedirectsAndOtherProtocols) {

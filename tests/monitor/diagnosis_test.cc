@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "plan/fit.h"
-#include "server/coordinator/usage_meter.h"
+#include "server/cluster/usage_meter.h"
 #include "server/diagnosis/diagnose.h"
 #include "server/monitor/trace_format.h"
 #include "tests/server/fake_jobs.h"

@@ -132,6 +132,24 @@ class PageTest(ClusterCase):
         cluster.kill_coordinator()
         self.await_text("#outage", "does not answer")
 
+    def test_runs_are_laid_over_each_other_with_the_settings_that_differ(self) -> None:
+        cluster = self.cluster
+        cluster.start_agent("a", 2)
+        sweep = cluster.job_arguments("training.steps=8", "data.validation_fraction=0.1")
+        jobs = cluster.run("sweep", *sweep, "--vary=training.seed=1,2").stdout.split()
+        self.assert_exits(cluster.run("wait", jobs[1]), 0)
+        self.open_page()
+        self.await_text("#logs", "Saved a checkpoint of step 8")
+        self.assertEqual([len(self.curve(chart)) for chart in ("rate", "norm")], [8, 8])
+        self.browser.find_element("css selector", ".toggle").click()
+        self.await_text("#comparison", "out seed=1")
+        self.assertEqual(self.texts("#comparison th")[:3], ["Run", "training.seed", "State"])
+        self.assertEqual(self.texts("#comparison td:nth-child(2)"), ["2", "1"])
+        best = [cluster.ask("status", job)["best_validation_loss"] for job in reversed(jobs)]
+        self.assertEqual(self.texts("#validation-readout span"), [f"{one:.4f}" for one in best])
+        self.assertEqual(len(self.texts("#loss .curve")), 2)
+        self.assertEqual(self.texts("#logs"), [])
+
     def test_any_series_is_drawn_inside_its_chart(self) -> None:
         self.cluster.submit()
         self.open_page()

@@ -227,6 +227,20 @@ TEST_F(Api, WhatSchemaVersion1StoredStillOpens) {
     jobs[job.name()] =
         ValueOf(Call(&Stub::GetJob, About<v1::GetJobRequest>(job.id())));
   ASSERT_EQ(jobs.size(), 5);
+  // It had no accounts, and they start from the jobs that it remembers.
+  double device_seconds = 0;
+  for (const auto& [name, job] : jobs)
+    device_seconds += job.usage().device_seconds();
+  EXPECT_GT(device_seconds, 0);
+  for (int opening = 0; opening < 2; ++opening) {
+    const v1::ListUsageResponse usage = ValueOf(Call(&Stub::ListUsage, {}));
+    ASSERT_EQ(usage.users_size(), 1);
+    EXPECT_NEAR(usage.users(0).usage().device_seconds(), device_seconds, 1e-9);
+    ASSERT_OK(
+        Call(&Stub::PauseJob, About<v1::PauseJobRequest>(jobs["PAUSED"].id())));
+    ASSERT_OK(Restart());
+  }
+  EXPECT_EQ(ValueOf(Call(&Stub::ListChanges, {})).changes_size(), 2);
   for (const auto& [name, job] : jobs)
     EXPECT_EQ(v1::Job::State_Name(job.state()), name);
   EXPECT_EQ(jobs["RUNNING"].workers(0).node(), "a");
@@ -285,7 +299,7 @@ TEST_F(Api, EveryMethodNeedsATokenOfItsRole) {
     methods["/lockstep.v1.JobService/" + name] =
         reads ? Roles{"reader", "submitter"} : Roles{"submitter"};
   }
-  ASSERT_EQ(methods.size(), 16);
+  ASSERT_EQ(methods.size(), 18);
   for (const auto& [method, roles] : methods) {
     SCOPED_TRACE(method);
     EXPECT_EQ(CallByName(endpoint_, method), StatusCode::kUnavailable)

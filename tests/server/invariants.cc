@@ -47,18 +47,18 @@ std::string CheckGang(const JobRecord& record) {
 }  // namespace
 
 std::string Invariants::Check(const Cluster& cluster,
-                              const Cluster::Actions& actions, Seconds now) {
+                              const ClusterActions& actions, Seconds now) {
   std::set<std::string> jobs;
   std::set<std::string> nodes;
   bool published = false;
-  for (const Cluster::Action& action : actions) {
-    if (const auto* job = std::get_if<Cluster::JobChanged>(&action))
+  for (const ClusterAction& action : actions) {
+    if (const auto* job = std::get_if<action::JobChanged>(&action))
       jobs.insert(job->job_id);
-    if (const auto* node = std::get_if<Cluster::NodeChanged>(&action))
+    if (const auto* node = std::get_if<action::NodeChanged>(&action))
       nodes.insert(node->node);
-    if (const auto* told = std::get_if<Cluster::TellAgent>(&action))
+    if (const auto* told = std::get_if<action::TellAgent>(&action))
       nodes.insert(told->node);
-    if (const auto* told = std::get_if<Cluster::TellWatchers>(&action))
+    if (const auto* told = std::get_if<action::TellWatchers>(&action))
       published |= told->event.has_job();
   }
   for (const std::string& id : jobs) {
@@ -99,7 +99,18 @@ std::string Invariants::CheckJob(const Cluster& cluster, const std::string& id,
 // idle or that jobs behind it run on, unless room is being made for it.
 std::string Invariants::CheckHead(const Cluster& cluster, Seconds now) const {
   if (queued_.empty()) return "";
-  const JobRecord& head = **cluster.FindJob(queued_.begin()->second);
+  const auto place_of = [&](const JobRecord* job) {
+    return users_take_turns_
+               ? QueueKey(job->share.beyond_quota, job->share.place)
+               : job->key();
+  };
+  const JobRecord* first = *cluster.FindJob(queued_.begin()->second);
+  if (users_take_turns_) {
+    for (const auto& [key, job] : cluster.jobs().line()) {
+      if (!job->has_gang() && place_of(job) < place_of(first)) first = job;
+    }
+  }
+  const JobRecord& head = *first;
   if (head.starts_after > now - Seconds(1) || head.awaits_room) return "";
   std::map<std::string, int> reach;
   for (const auto& [name, node] : cluster.nodes().records()) {
@@ -113,7 +124,7 @@ std::string Invariants::CheckHead(const Cluster& cluster, Seconds now) const {
     const bool running = other.job().state() == v1::Job::RUNNING;
     const auto held = std::ranges::count_if(other.hosts, &NodeRecord::open);
     int& count = reach[other.stored.attempt().gpu_model()];
-    if (key > head.key()) {
+    if (place_of(&other) > place_of(&head)) {
       count += running ? held : 0;
     } else {  // It has first call on what it lacks.
       count -= other.resources().workers() - held;

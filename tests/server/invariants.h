@@ -3,16 +3,19 @@
 #include <map>
 #include <string>
 
-#include "server/coordinator/cluster.h"
+#include "server/cluster/cluster.h"
 
 namespace lockstep {
 
 // What must hold of a Cluster whose jobs all use GPUs, after every event.
 class Invariants {
  public:
+  explicit Invariants(bool users_take_turns)
+      : users_take_turns_(users_take_turns) {}
+
   // Checks each job and node that the actions touched, and the head of the
   // queue. Returns what is wrong, or "".
-  std::string Check(const Cluster& cluster, const Cluster::Actions& actions,
+  std::string Check(const Cluster& cluster, const ClusterActions& actions,
                     Seconds now);
 
   size_t queued() const { return queued_.size(); }
@@ -28,6 +31,7 @@ class Invariants {
                        bool published);
   std::string CheckHead(const Cluster& cluster, Seconds now) const;
 
+  const bool users_take_turns_;
   std::map<std::string, Seen> seen_;
   std::map<QueueKey, std::string> queued_;
   std::map<QueueKey, std::string> started_;

@@ -1,8 +1,8 @@
 // The small parts of the coordinator and the agent, each alone.
 #include "base/random.h"
 #include "server/agent/outbox.h"
-#include "server/coordinator/hang_detector.h"
-#include "server/coordinator/placement.h"
+#include "server/cluster/hang_detector.h"
+#include "server/cluster/placement.h"
 #include "server/coordinator/store.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"

@@ -1,6 +1,7 @@
 #include "tests/server/simulation.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 #include <functional>
 #include <memory>
@@ -57,6 +58,17 @@ struct SimulatedJob {
   int attempt = 0;
 };
 
+int QuotaOf(const SimulationOptions& options) {
+  return std::max(1, 2 * options.nodes * kGpusOnNode / options.users);
+}
+
+Policy PolicyOf(const SimulationOptions& options) {
+  if (options.users == 0) return {};
+  internal::UserLimits limits;
+  limits.set_gpus(QuotaOf(options));
+  return {.users = UserPolicy(limits, {})};
+}
+
 class Simulation {
  public:
   explicit Simulation(const SimulationOptions& options)
@@ -102,8 +114,8 @@ class Simulation {
     agenda_.emplace(now_ + seconds, std::move(action));
   }
 
-  void Apply(Cluster::Event event) {
-    Cluster::Now now{Seconds(now_)};
+  void Apply(ClusterEvent event) {
+    Moment now{Seconds(now_)};
     now.time.set_seconds(static_cast<int64_t>(now_));
     const std::clock_t before = std::clock();
     auto actions = cluster_->Apply(std::move(event), now);
@@ -116,11 +128,11 @@ class Simulation {
     report_.longest_queue =
         std::max(report_.longest_queue, invariants_.queued());
     bool decided = false;
-    for (Cluster::Action& action : *actions) {
+    for (ClusterAction& action : *actions) {
       Remember(action);
-      if (const auto* drop = std::get_if<Cluster::DropAgent>(&action))
+      if (const auto* drop = std::get_if<action::DropAgent>(&action))
         nodes_[std::stoi(drop->node)].connected = false;
-      const auto* told = std::get_if<Cluster::TellAgent>(&action);
+      const auto* told = std::get_if<action::TellAgent>(&action);
       if (told == nullptr || told->command.has_welcome()) continue;
       decided = true;
       const int node = std::stoi(told->node);
@@ -132,10 +144,10 @@ class Simulation {
   }
 
   // Plays the store, so that a restart knows only what it was told to keep.
-  void Remember(const Cluster::Action& action) {
-    if (const auto* node = std::get_if<Cluster::NodeChanged>(&action))
+  void Remember(const ClusterAction& action) {
+    if (const auto* node = std::get_if<action::NodeChanged>(&action))
       changed_nodes_.insert(node->node);
-    if (const auto* job = std::get_if<Cluster::JobChanged>(&action))
+    if (const auto* job = std::get_if<action::JobChanged>(&action))
       changed_jobs_.insert(job->job_id);
   }
 
@@ -166,9 +178,33 @@ class Simulation {
   }
 
   void Tick() {
-    Apply(Cluster::Tick{});
+    Apply(event::Tick{});
     Commit();
+    if (options_.users > 0) WatchUsers();
     After(0.5, [this] { Tick(); });
+  }
+
+  void WatchUsers() {
+    std::map<std::string, int> within_quota;
+    std::map<std::string, double> waiting;
+    std::set<std::string> served;
+    for (const auto& [key, record] : cluster_->jobs().line()) {
+      const std::string& owner = record->job().owner();
+      if (record->has_gang()) served.insert(owner);
+      if (record->share.beyond_quota) continue;
+      waiting[owner] =
+          waiting_since_.contains(owner) ? waiting_since_[owner] : now_;
+      if (record->job().state() == v1::Job::RUNNING)
+        within_quota[owner] += record->job().workers_size();
+      if (within_quota[owner] > QuotaOf(options_))
+        wrong_ = owner + " holds more than their quota as of right";
+    }
+    std::erase_if(
+        waiting, [&](const auto& user) { return served.contains(user.first); });
+    for (const auto& [user, since] : waiting)
+      report_.longest_user_wait =
+          std::max(report_.longest_user_wait, now_ - since);
+    waiting_since_ = std::move(waiting);
   }
 
   // Users ask for half as much again as the cluster can give.
@@ -186,7 +222,12 @@ class Simulation {
     const double work = jobs_[id].work =
         workers * static_cast<double>(random_.Between(20, 120));
     const v1::ResolvedJob& job = stored_jobs_[id].second = ResolveUnread(spec);
-    Apply(Cluster::JobSubmitted{id, job, job.spec()});
+    event::JobSubmitted submitted{id, job, job.spec()};
+    if (options_.users > 0)
+      submitted.owner = fmt::format(
+          "user-{}",
+          static_cast<int>(options_.users * std::pow(random_.Uniform(), 2)));
+    Apply(std::move(submitted));
     if (std::ssize(jobs_) < options_.jobs)
       After(work / gpus / 1.5, [this] { Submit(); });
   }
@@ -199,9 +240,9 @@ class Simulation {
     std::erase_if(node.workers,
                   [](const auto& entry) { return entry.second.exited; });
     node.connected = true;
-    Apply(Cluster::AgentSaid{node.fake.name, hello});
+    Apply(event::AgentSaid{node.fake.name, hello});
     for (const AgentMessage& message : std::exchange(node.unsent, {}))
-      Apply(Cluster::AgentSaid{node.fake.name, message});
+      Apply(event::AgentSaid{node.fake.name, message});
   }
 
   void Beat(int index) {
@@ -221,7 +262,7 @@ class Simulation {
       if (!worker.gang->hung && !worker.gang->broken)
         progress.set_batches(report_.events);
     }
-    Apply(Cluster::AgentSaid{node.fake.name, std::move(message)});
+    Apply(event::AgentSaid{node.fake.name, std::move(message)});
   }
 
   void Report(int index, const internal::WorkerId& id, WorkerReport report) {
@@ -238,7 +279,7 @@ class Simulation {
     message.set_sequence(++node.sequence);
     *report.mutable_id() = id;
     *message.mutable_report() = std::move(report);
-    if (heard) return Apply(Cluster::AgentSaid{node.fake.name, message});
+    if (heard) return Apply(event::AgentSaid{node.fake.name, message});
     node.unsent.push_back(message);
   }
 
@@ -345,19 +386,19 @@ class Simulation {
       Partition(index, later);
     } else if (choice < 85) {
       ++report_.faults["drain"];
-      Apply(Cluster::DrainRequest{node.fake.name});
+      Apply(event::DrainRequest{node.fake.name});
       After(later, [this, &node] {
-        Apply(Cluster::DrainRequest{node.fake.name, true});
+        Apply(event::DrainRequest{node.fake.name, true});
       });
     } else if (choice < 93) {
       ++report_.faults["pause"];
-      Apply(Cluster::JobRequest{Cluster::Verb::kPause, job});
+      Apply(event::JobRequest{event::Verb::kPause, job});
       After(later, [this, job] {
-        Apply(Cluster::JobRequest{Cluster::Verb::kResume, job});
+        Apply(event::JobRequest{event::Verb::kResume, job});
       });
     } else if (choice < 98) {
       ++report_.faults["cancel"];
-      Apply(Cluster::JobRequest{Cluster::Verb::kCancel, job});
+      Apply(event::JobRequest{event::Verb::kCancel, job});
     } else {
       ++report_.faults["coordinator killed"];
       RestartCoordinator();
@@ -372,7 +413,7 @@ class Simulation {
     }
     node = {.fake = node.fake, .alive = false};
     node.fake.incarnation += "+";
-    Apply(Cluster::AgentDisconnected{node.fake.name});
+    Apply(event::AgentDisconnected{node.fake.name});
     After(down_seconds, [&node] { node.alive = true; });
   }
 
@@ -390,11 +431,13 @@ class Simulation {
 
   void RestartCoordinator() {
     Commit();
-    Cluster::StoredState state;
+    StoredCluster state;
     for (const auto& [name, node] : stored_nodes_) state.nodes.push_back(node);
     for (const auto& [id, job] : stored_jobs_) state.jobs.push_back(job);
-    cluster_ =
-        std::make_unique<Cluster>(Policy{}, std::move(state), Seconds(now_));
+    for (const auto& [name, user] : cluster_->ledger().users())
+      state.users.push_back(user);
+    cluster_ = std::make_unique<Cluster>(PolicyOf(options_), std::move(state),
+                                         Seconds(now_));
     for (SimulatedNode& node : nodes_) node.connected = false;
   }
 
@@ -402,8 +445,10 @@ class Simulation {
   Random random_;
   double now_ = 0;
   std::multimap<double, std::function<void()>> agenda_;
-  std::unique_ptr<Cluster> cluster_ = std::make_unique<Cluster>(Policy{});
-  Invariants invariants_;
+  std::unique_ptr<Cluster> cluster_ =
+      std::make_unique<Cluster>(PolicyOf(options_));
+  Invariants invariants_{options_.users > 0};
+  std::map<std::string, double> waiting_since_;
   std::vector<SimulatedNode> nodes_;
   std::map<std::string, SimulatedJob> jobs_;
   std::map<std::string, internal::StoredNode> stored_nodes_;

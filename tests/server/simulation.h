@@ -16,6 +16,9 @@ struct SimulationOptions {
   int nodes = 1000;  // Each has 8 GPUs, of one of two models.
   int jobs = 10'000;
   double seconds_between_faults = 2;
+  // With users there is a policy. Their quotas add up to twice the cluster, and
+  // the first ones submit far more than the last.
+  int users = 0;
 };
 
 struct SimulationReport {
@@ -29,6 +32,8 @@ struct SimulationReport {
   double utilisation = 0;
   // The share that did work which reached a checkpoint.
   double goodput = 0;
+  // The longest that a user with work within their quota had no job running.
+  double longest_user_wait = 0;
   // Of each event that started or stopped a worker, in processor time.
   std::vector<double> decision_seconds;
 };

@@ -1,9 +1,10 @@
 // The coordinator's real logic, driven by scripts and by chance.
+#include "tests/server/state_machine.h"
+
 #include <set>
 
-#include "server/coordinator/cluster.h"
+#include "server/cluster/cluster.h"
 #include "server/monitor/cluster_metrics.h"
-#include "tests/server/fake_jobs.h"
 #include "tests/server/simulation.h"
 #include "tests/support/status_matchers.h"
 
@@ -14,127 +15,7 @@ using internal::WorkerOutcome;
 using testing::ElementsAre;
 using testing::IsEmpty;
 using v1::Job;
-using Verb = Cluster::Verb;
-
-// Plays the agents: it keeps the workers that they were told to start.
-class StateMachine : public testing::Test {
- protected:
-  using Rank = std::pair<std::string, int>;
-  using Commands = std::vector<std::string>;
-  struct Started {
-    std::string node;
-    internal::TrainTask task;
-  };
-
-  Commands Join(const FakeNode& node) {
-    heard_.insert(node.name);
-    return Apply(Cluster::AgentSaid{node.name, node.Hello()});
-  }
-
-  Commands Submit(const std::string& id, const v1::JobSpec& spec) {
-    const v1::ResolvedJob job = ResolveUnread(spec);
-    return Apply(Cluster::JobSubmitted{
-        id, job, ValueOf(FitNewJob(job, cluster_.PresentPools()))});
-  }
-
-  Commands Submit(const std::string& id, int workers, int priority = 0,
-                  int least = 0) {
-    v1::JobSpec spec = TinySpec(workers);
-    spec.mutable_resources()->set_priority(priority);
-    if (least > 0) spec.mutable_resources()->set_min_workers(least);
-    return Submit(id, spec);
-  }
-
-  Commands Report(const Started& worker, internal::WorkerReport report) {
-    internal::AgentMessage message;
-    message.set_sequence(++sequence_);
-    *report.mutable_id() = worker.task.id();
-    *message.mutable_report() = report;
-    return Apply(Cluster::AgentSaid{worker.node, message});
-  }
-
-  Commands Exit(const Rank& rank, WorkerOutcome::Kind kind,
-                const std::string& why = "") {
-    internal::WorkerReport report;
-    report.mutable_exited()->set_kind(kind);
-    report.mutable_exited()->set_message(why);
-    return Report(running_.extract(rank).mapped(), report);
-  }
-
-  // Returns what follows the last exit.
-  Commands ExitAll(const std::string& id, WorkerOutcome::Kind kind) {
-    Commands commands;
-    for (int rank = 0, size = JobOf(id).workers_size(); rank < size; ++rank) {
-      if (running_.contains({id, rank})) commands = Exit({id, rank}, kind);
-    }
-    return commands;
-  }
-
-  // Lets time pass, while the nodes in `heard_` beat.
-  Commands Wait(int seconds) {
-    Commands commands;
-    for (int i = 0; i < seconds; ++i) {
-      ++now_;
-      for (const std::string& node : heard_) Beat(node);
-      for (const std::string& command : Apply(Cluster::Tick{}))
-        commands.push_back(command);
-    }
-    return commands;
-  }
-
-  void Beat(const std::string& node) {
-    internal::AgentMessage message;
-    message.mutable_heartbeat();
-    for (const auto& [rank, worker] : running_) {
-      if (worker.node != node) continue;
-      internal::WorkerReport& report =
-          *message.mutable_heartbeat()->add_workers();
-      *report.mutable_id() = worker.task.id();
-      report.mutable_progress()->set_beats(now_);
-      report.mutable_progress()->set_batches(now_);
-    }
-    Apply(Cluster::AgentSaid{node, message});
-  }
-
-  absl::StatusOr<Cluster::Actions> Try(const Cluster::Event& event) {
-    Cluster::Now now{Seconds(now_)};
-    now.time.set_seconds(now_);
-    return cluster_.Apply(event, now);
-  }
-
-  Commands Apply(const Cluster::Event& event) {
-    Commands commands;
-    for (const auto& action : ValueOf(Try(event))) {
-      const auto* told = std::get_if<Cluster::TellAgent>(&action);
-      if (told == nullptr || told->command.has_welcome()) continue;
-      const bool start = told->command.has_start();
-      const internal::WorkerId& id =
-          start ? told->command.start().id() : told->command.stop().id();
-      if (start)
-        running_[{id.job_id(), id.rank()}] = {told->node,
-                                              told->command.start()};
-      constexpr std::array kManners = {"save", "abandon", "kill"};
-      commands.push_back(
-          fmt::format("{} {}/{} on {}",
-                      start ? "start" : kManners[told->command.stop().manner()],
-                      id.job_id(), id.rank(), told->node));
-    }
-    return commands;
-  }
-
-  Job JobOf(const std::string& id) const {
-    return cluster_.Describe(*ValueOf(cluster_.FindJob(id)));
-  }
-  v1::Node NodeOf(const std::string& name) const {
-    return NodeTable::Describe(cluster_.nodes().records().at(name));
-  }
-
-  Cluster cluster_{Policy{}};
-  int now_ = 0;
-  int64_t sequence_ = 0;
-  std::set<std::string> heard_;
-  std::map<Rank, Started> running_;
-};
+using Verb = event::Verb;
 
 TEST_F(StateMachine, ABackfilledJobGivesWayOnceTheJobAheadCanStart) {
   Join({"a", 2});
@@ -209,7 +90,7 @@ TEST_F(StateMachine, AGangHasOneGpuModelAndEachRankItsOwnGpu) {
 
   internal::AgentMessage twin = FakeNode{"c", 1, 2}.Hello();
   twin.mutable_hello()->mutable_node()->set_name("twin");
-  Apply(Cluster::AgentSaid{"twin", twin});
+  Apply(event::AgentSaid{"twin", twin});
   EXPECT_THAT(NodeOf("twin").gpus(), IsEmpty());
   EXPECT_TRUE(Mentions(NodeOf("twin").gpu_problem(), {"agent c already"}));
 }
@@ -247,7 +128,7 @@ TEST_F(StateMachine, AJobThatNoNodeCanHoldSaysWhy) {
   Submit("job", spec);
   internal::AgentMessage hello = FakeNode{"a"}.Hello();
   hello.mutable_hello()->mutable_node()->set_gpu_problem("No driver.");
-  Apply(Cluster::AgentSaid{"a", hello});
+  Apply(event::AgentSaid{"a", hello});
   EXPECT_TRUE(
       Mentions(JobOf("job").message(), {"needs a GPU", "On a: No driver."}));
   EXPECT_THAT(Join({"b", 1, 8}), IsEmpty());
@@ -319,7 +200,7 @@ TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
   Submit("next", 1);
   internal::AgentMessage hello = FakeNode{"a"}.Hello();
   *hello.mutable_hello()->add_workers()->mutable_id() = stale.task.id();
-  EXPECT_THAT(Apply(Cluster::AgentSaid{"a", hello}),
+  EXPECT_THAT(Apply(event::AgentSaid{"a", hello}),
               ElementsAre("kill job/0 on a"));
   internal::WorkerReport report;
   report.mutable_step()->set_step(99);
@@ -339,7 +220,7 @@ TEST_F(StateMachine, SoDoesOneWhoseNodeReturnsWhileItsGangIsStillStopping) {
   internal::AgentMessage hello = FakeNode{"a"}.Hello();
   *hello.mutable_hello()->add_workers()->mutable_id() =
       running_.at({"job", 0}).task.id();
-  EXPECT_THAT(Apply(Cluster::AgentSaid{"a", hello}),
+  EXPECT_THAT(Apply(event::AgentSaid{"a", hello}),
               ElementsAre("kill job/0 on a"));
   EXPECT_THAT(Exit({"job", 1}, WorkerOutcome::LOST_PEERS), IsEmpty());
   EXPECT_EQ(Exit({"job", 0}, WorkerOutcome::LOST_PEERS).size(), 2);
@@ -367,30 +248,29 @@ TEST_F(StateMachine, TheQueueAndTheMemoryOfEndedJobsAreBounded) {
   const int64_t at_first = series();
   const v1::ResolvedJob job = ResolveUnread(TinySpec(1));
   for (size_t i = 0; i < kMaxWaitingJobs; ++i)
-    Apply(Cluster::JobSubmitted{std::to_string(i), job, job.spec()});
+    Apply(event::JobSubmitted{std::to_string(i), job, job.spec()});
   EXPECT_TRUE(absl::IsResourceExhausted(
-      Try(Cluster::JobSubmitted{"more", job, job.spec()}).status()));
+      Try(event::JobSubmitted{"more", job, job.spec()}).status()));
   for (size_t i = 0; i < kMaxWaitingJobs; ++i)
-    Apply(Cluster::JobRequest{Verb::kCancel, std::to_string(i)});
-  EXPECT_EQ(cluster_.jobs().size(), kMaxEndedJobs);
+    Apply(event::JobRequest{Verb::kCancel, std::to_string(i)});
+  EXPECT_EQ(cluster_.jobs().by_age().size(), kMaxEndedJobs);
   EXPECT_EQ(series(), at_first);
 }
 
 TEST_F(StateMachine, AMovedJobAvoidsTheNodeOnlyWhileOthersHaveRoom) {
   Join({"a", 1});
   Submit("job", 1);
-  EXPECT_TRUE(
-      Mentions(MessageOf(Try(Cluster::MoveRequest{"job", "a"}).status()),
-               {"room for 0"}));
+  EXPECT_TRUE(Mentions(MessageOf(Try(event::MoveRequest{"job", "a"}).status()),
+                       {"room for 0"}));
   Join({"b", 2});
-  EXPECT_TRUE(Mentions(MessageOf(Try(Cluster::MoveRequest{"job"}).status()),
+  EXPECT_TRUE(Mentions(MessageOf(Try(event::MoveRequest{"job"}).status()),
                        {"No node is holding"}));
-  EXPECT_THAT(Apply(Cluster::MoveRequest{"job", "a"}),
+  EXPECT_THAT(Apply(event::MoveRequest{"job", "a"}),
               ElementsAre("save job/0 on a"));
-  EXPECT_THAT(Apply(Cluster::MoveRequest{"job", "a"}), IsEmpty());
+  EXPECT_THAT(Apply(event::MoveRequest{"job", "a"}), IsEmpty());
   EXPECT_THAT(ExitAll("job", WorkerOutcome::STOPPED),
               ElementsAre("start job/0 on b"));
-  Apply(Cluster::DrainRequest{"b"});
+  Apply(event::DrainRequest{"b"});
   EXPECT_THAT(ExitAll("job", WorkerOutcome::STOPPED),
               ElementsAre("start job/0 on a"));
   EXPECT_EQ(JobOf("job").restarts(), 0);

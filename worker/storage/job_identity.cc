@@ -1,6 +1,7 @@
 #include "worker/storage/job_identity.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/checksum.h"
 #include "base/units.h"
@@ -29,6 +30,7 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   if (spec.optimizer().state() == v1::OptimizerSpec::STATE_FP32)
     spec.mutable_optimizer()->clear_state();
   *spec.mutable_schedule() = job.spec().schedule();
+  *spec.mutable_branch_from() = job.spec().branch_from();
   v1::TrainingSpec& training = *spec.mutable_training() = job.spec().training();
   training.clear_steps();
   if (training.objective() == v1::TrainingSpec::OBJECTIVE_NEXT_TOKEN)
@@ -79,6 +81,38 @@ std::string FirstNotIn(const internal::OutputRecord& some,
   return "";
 }
 
+// Among the keys of either that `counts`.
+std::string DescribeFirstDifference(
+    const internal::OutputRecord& stored, const internal::OutputRecord& ours,
+    const std::function<bool(const std::string& key)>& counts) {
+  std::map<std::string, std::string> keys(stored.identity().begin(),
+                                          stored.identity().end());
+  keys.insert(ours.identity().begin(), ours.identity().end());
+  if (stored.format_version() == 1) keys.erase(kToolTemplateKey);
+  for (const auto& [key, unused] : keys) {
+    if (counts(key) && ValueOf(stored, key) != ValueOf(ours, key)) {
+      return fmt::format("its {} is {}, and this job's is {}", key,
+                         ValueOf(stored, key), ValueOf(ours, key));
+    }
+  }
+  return "";
+}
+
+std::string ValidationChecksum(const v1::JobSpec& spec, const JobData& data) {
+  if (!data.validation) return "";
+  Checksum checksum;
+  checksum.Add(std::to_string(data.validation->size()));
+  for (const v1::DataSource& source : spec.data().validation()) {
+    for (const auto& [key, value] : Flatten(source.fields(), ""))
+      checksum.Add(key).Add(value);
+  }
+  for (const OpenSource& source : data.validation_sources) {
+    for (const internal::StoredFile& file : source.files)
+      checksum.Add(file.checksum());
+  }
+  return checksum.Hex();
+}
+
 }  // namespace
 
 JobIdentity JobIdentity::Of(const v1::ResolvedJob& job, const JobData& data,
@@ -109,7 +143,11 @@ JobIdentity JobIdentity::Of(const v1::ResolvedJob& job, const JobData& data,
   }
   record.mutable_identity()->insert(keys.begin(), keys.end());
   record.set_bf16_residual(WorkloadOf(job.spec()).narrow_residual);
-  JobIdentity identity{std::move(record)};
+  record.set_validation_checksum(ValidationChecksum(job.spec(), data));
+  JobIdentity identity{
+      .record = std::move(record),
+      .compares_validations = job.spec().checkpoint().keep_best() > 0 ||
+                              job.spec().evaluation().has_patience()};
   for (const std::string& path : job.left_out_files())
     identity.left_out_files.insert(FileName(path));
   return identity;
@@ -125,20 +163,40 @@ std::string JobIdentity::FindUnknownInput(
   return FirstNotIn(record, stored);
 }
 
+std::string JobIdentity::DescribeOtherModel(
+    const internal::OutputRecord& parent) const {
+  // No checkpoint holds frozen weights, so random ones come from the seed.
+  const bool seed_makes_weights =
+      ValueOf(record, "model.init") == "random" &&
+      (record.identity().contains("model.lora.rank") ||
+       record.identity().contains("model.freeze[0]"));
+  return DescribeFirstDifference(parent, record, [&](const std::string& key) {
+    return key.starts_with("model.") || key == "training.precision" ||
+           key == "training.objective" ||
+           (key == "training.seed" && seed_makes_weights) ||
+           (key == "data.tokenizer_checksum" &&
+            parent.identity().contains(key) && record.identity().contains(key));
+  });
+}
+
+bool JobIdentity::HasSameData(const internal::OutputRecord& parent) const {
+  const bool shuffles = ValueOf(record, "data.shuffle") == "true";
+  const auto orders_data = [&](const std::string& key) {
+    return key.starts_with("data.") || (key == "training.seed" && shuffles);
+  };
+  return DescribeFirstDifference(parent, record, orders_data).empty() &&
+         std::ranges::equal(parent.train_files(), record.train_files(), {},
+                            &internal::StoredFile::checksum,
+                            &internal::StoredFile::checksum);
+}
+
 std::string JobIdentity::DescribeDifference(
     const internal::OutputRecord& stored) const {
   const internal::OutputRecord& ours = record;
   const bool is_version_one = stored.format_version() == 1;
-  std::map<std::string, std::string> keys(stored.identity().begin(),
-                                          stored.identity().end());
-  keys.insert(ours.identity().begin(), ours.identity().end());
-  if (is_version_one) keys.erase(kToolTemplateKey);
-  for (const auto& [key, unused] : keys) {
-    if (ValueOf(stored, key) != ValueOf(ours, key)) {
-      return fmt::format("its {} is {}, and this job's is {}", key,
-                         ValueOf(stored, key), ValueOf(ours, key));
-    }
-  }
+  std::string difference = DescribeFirstDifference(
+      stored, ours, [](const std::string& /*key*/) { return true; });
+  if (!difference.empty()) return difference;
   int matched = 0;
   for (const internal::StoredFile& file : stored.train_files()) {
     const bool remains = matched < ours.train_files_size();

@@ -24,7 +24,13 @@ struct JobIdentity {
   // The reverse, for a rank that reads only some of them.
   std::string FindUnknownInput(const internal::OutputRecord& stored) const;
 
+  // The first way in which it may not differ from a job that it branches from.
+  std::string DescribeOtherModel(const internal::OutputRecord& parent) const;
+  // Whether the same sequences come in the same order.
+  bool HasSameData(const internal::OutputRecord& parent) const;
+
   internal::OutputRecord record;
+  bool compares_validations = false;
   // By file name. The first release trained on these too.
   std::set<std::string> left_out_files;
 };

@@ -8,12 +8,11 @@
 #include <filesystem>
 #include <sstream>
 
-#include "absl/strings/numbers.h"
 #include "base/allowed_paths.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
 #include "base/secrets.h"
-#include "config/output_record.h"
+#include "output/output_record.h"
 #include "proto/versioned_json.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/hugging_face/hf_export.h"
@@ -41,29 +40,6 @@ absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
   return choices;
 }
 
-// The numbers of the folder's entries that are named PREFIX-NUMBER, descending.
-absl::StatusOr<std::vector<int>> ListNumbered(const std::string& folder,
-                                              const std::string& prefix) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  std::vector<int> numbers;
-  for (const std::string& name : names) {
-    int number = 0;
-    if (name.starts_with(prefix) &&
-        absl::SimpleAtoi(name.substr(prefix.size()), &number))
-      numbers.push_back(number);
-  }
-  std::ranges::sort(numbers, std::greater());
-  return numbers;
-}
-
-absl::StatusOr<std::vector<int>> ListAttempts(const std::string& path) {
-  return ListNumbered(JoinPath(path, "checkpoints"), "attempt-");
-}
-
-std::string AttemptPath(const std::string& path, int attempt) {
-  return JoinPath(path, fmt::format("checkpoints/attempt-{:04}", attempt));
-}
-
 std::string ModelPrefix(int step) {
   return fmt::format("models/step-{:08}-", step);
 }
@@ -83,7 +59,8 @@ std::vector<std::string> LinksOf(const JobIdentity& identity) {
 absl::Status CheckIsUnused(const std::string& path,
                            const JobIdentity& identity) {
   std::vector<std::string> names = LinksOf(identity);
-  names.insert(names.begin(), {"metrics.jsonl", "checkpoints"});
+  names.insert(names.begin(),
+               {"metrics.jsonl", "checkpoints", kSavedJobFolder});
   for (const std::string& name : names) {
     if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
     return FailedPrecondition(
@@ -124,8 +101,17 @@ absl::StatusOr<std::optional<internal::OutputRecord>> CheckOwner(
       !difference.empty()) {
     return FailedPrecondition(
         "The output folder {} belongs to a different job: {}. Undo that change "
-        "to resume it, or choose another output_dir.",
+        "to resume it, or choose another output_dir, with branch_from to go on "
+        "from one of its checkpoints.",
         path, difference);
+  }
+  if (identity.compares_validations && !stored->validation_checksum().empty() &&
+      stored->validation_checksum() != identity.record.validation_checksum()) {
+    return FailedPrecondition(
+        "The job in {} was validated on other data, so keep_best and patience "
+        "cannot compare its losses with new ones. Undo that change, or choose "
+        "another output_dir, with branch_from to go on from a checkpoint.",
+        path);
   }
   for (const std::string& name : LinksOf(identity)) {
     const std::string link = JoinPath(path, name);
@@ -183,6 +169,8 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
                            ? stored->folder_id()
                            : RandomHex(16));
   record.set_job_id(claimant.job_id);
+  record.set_owner(stored && !stored->owner().empty() ? stored->owner()
+                                                      : claimant.owner);
   record.set_begun_by_first_release(stored && stored->begun_by_first_release());
   if (!stored || stored->job_id() != claimant.job_id ||
       stored->folder_id().empty())
@@ -210,25 +198,19 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
   return folder;
 }
 
-std::string OutputFolder::CheckpointFolder(const std::string& attempt_folder,
-                                           int step) {
-  return JoinPath(attempt_folder, fmt::format("step-{:08}", step));
-}
-
 std::string OutputFolder::AttemptFolder() const {
   return AttemptPath(path_, attempt_);
-}
-
-std::string OutputFolder::MetricsPath() const {
-  return JoinPath(path_, "metrics.jsonl");
 }
 
 std::string OutputFolder::TensorBoardFolder() const {
   return JoinPath(path_, "tensorboard");
 }
 
-absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices() const {
-  const std::string path = JoinPath(path_, kChoicesName);
+absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices(
+    const std::string& parent_dir) const {
+  std::string path = JoinPath(path_, kChoicesName);
+  if (!PathExists(path) && !parent_dir.empty())
+    path = JoinPath(parent_dir, kChoicesName);
   if (!PathExists(path)) return KernelChoices();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
   return ParseKernelChoices(text, path);
@@ -248,18 +230,13 @@ absl::StatusOr<double> OutputFolder::ReadBucketChoice(
   return (*choices.mutable_bucket_mib())[layout];
 }
 
-// By attempt first: what a later attempt saves replaces any higher step of an
-// earlier one, which it must have found damaged.
-absl::StatusOr<std::vector<std::string>> OutputFolder::ListCheckpoints() const {
-  ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
-  std::vector<std::string> folders;
-  for (const int attempt : attempts) {
-    if (attempt > attempt_) continue;
-    ASSIGN_OR_RETURN(const std::vector<int> steps,
-                     ListNumbered(AttemptPath(path_, attempt), "step-"));
-    for (const int step : steps)
-      folders.push_back(CheckpointFolder(AttemptPath(path_, attempt), step));
-  }
+absl::StatusOr<std::vector<CheckpointFolder>> OutputFolder::ListCheckpoints()
+    const {
+  ASSIGN_OR_RETURN(std::vector<CheckpointFolder> folders,
+                   ListCheckpointFolders(path_));
+  std::erase_if(folders, [&](const CheckpointFolder& folder) {
+    return folder.attempt > attempt_;
+  });
   return folders;
 }
 
@@ -275,9 +252,9 @@ absl::Status OutputFolder::CheckIsOurs(const std::string& checkpoint) const {
 
 absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
     std::vector<std::string>& notices) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
+  ASSIGN_OR_RETURN(const auto folders, ListCheckpoints());
   absl::Status first_damage;
-  for (const std::string& folder : folders) {
+  for (const auto& [folder, attempt, step] : folders) {
     if (!IsPublishedCheckpoint(folder)) continue;
     absl::Status status = CheckIsOurs(folder);
     if (status.ok()) return folder;
@@ -310,25 +287,37 @@ absl::Status OutputFolder::CheckCurrent() const {
   return AttemptClaim::Lost(path_);
 }
 
-absl::Status OutputFolder::Prune(int keep) const {
+absl::Status OutputFolder::Prune(const Retention& retention) const {
   RETURN_IF_ERROR(CheckCurrent());
-  ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListCheckpoints());
-  bool past_newest = false;
-  for (const std::string& folder : folders) {
-    const bool published =
-        IsPublishedCheckpoint(folder) && !damaged_.contains(folder);
-    past_newest = past_newest || published;
+  ASSIGN_OR_RETURN(const auto folders, ListCheckpoints());
+  const auto is_sound = [&](const std::string& folder) {
+    return IsPublishedCheckpoint(folder) && !damaged_.contains(folder);
+  };
+  // Among those that are here, since a better step may never have been saved.
+  ValidationHistory saved;
+  const std::map<int, double>& losses = retention.validations.losses();
+  for (const auto& [folder, attempt, step] : folders) {
+    if (losses.contains(step) && is_sound(folder))
+      saved.Add(step, losses.at(step));
+  }
+  int newer = 0;
+  std::set<int> attempts_in_use = {attempt_};
+  for (const auto& [folder, attempt, step] : folders) {
+    const bool may_be_best =
+        saved.IsAmongBest(step, retention.best) ||
+        (retention.best > 0 && step < retention.known_from_step);
     // Other ranks may already be writing the next one.
-    if (!past_newest || (published && keep-- > 0)) continue;
-    RETURN_IF_ERROR(RemoveCheckpoint(folder));
+    if (is_sound(folder) ? newer++ < retention.newest || may_be_best
+                         : newer == 0) {
+      attempts_in_use.insert(attempt);
+    } else {
+      RETURN_IF_ERROR(RemoveCheckpoint(folder));
+    }
   }
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
   for (const int attempt : attempts) {
-    if (attempt >= attempt_) continue;
-    const std::string folder = AttemptPath(path_, attempt);
-    ASSIGN_OR_RETURN(const std::vector<int> steps,
-                     ListNumbered(folder, "step-"));
-    if (steps.empty()) RETURN_IF_ERROR(RemoveRecursively(folder));
+    if (attempt < attempt_ && !attempts_in_use.contains(attempt))
+      RETURN_IF_ERROR(RemoveRecursively(AttemptPath(path_, attempt)));
   }
   return absl::OkStatus();
 }

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "base/file.h"
+#include "output/checkpoint_folders.h"
+#include "output/validation_history.h"
 #include "worker/storage/attempt_claim.h"
 #include "worker/storage/job_identity.h"
 #include "worker/storage/kernel_choices.h"
@@ -22,6 +24,16 @@ class OutputFolder {
     int attempt;
     // Of the folder that the job's earlier starts used, if any did.
     std::string folder_id;
+    std::string owner;
+  };
+
+  // The checkpoints that stay.
+  struct Retention {
+    int newest = 1;
+    int best = 0;
+    ValidationHistory validations;
+    // The validations before this step were lost with the metrics file.
+    int known_from_step = 0;
   };
 
   // Locks the folder and takes its next attempt number. A folder that is in
@@ -31,15 +43,11 @@ class OutputFolder {
                                             const JobIdentity& identity,
                                             const Claimant& claimant = {});
 
-  // Where any rank of an attempt saves a step.
-  static std::string CheckpointFolder(const std::string& attempt_folder,
-                                      int step);
-
   // This attempt writes checkpoints only under here.
   std::string AttemptFolder() const;
   const AttemptClaim& claim() const { return claim_; }
   const std::string& id() const { return id_; }
-  std::string MetricsPath() const;
+  const std::string& path() const { return path_; }
   std::string TensorBoardFolder() const;
   int attempt() const { return attempt_; }
   // Whether an earlier start of the same job had it last, and may still run.
@@ -48,8 +56,9 @@ class OutputFolder {
   // here.
   const std::string& correction() const { return correction_; }
 
-  // Empty until some are kept.
-  absl::StatusOr<KernelChoices> ReadKernelChoices() const;
+  // Until some are kept here, those of `parent_dir`, if that is given.
+  absl::StatusOr<KernelChoices> ReadKernelChoices(
+      const std::string& parent_dir = "") const;
   absl::Status KeepKernelChoices(const KernelChoices& choices) const;
 
   // The tuning.bucket_mib that an earlier release picked for `layout`; or 0.
@@ -64,9 +73,9 @@ class OutputFolder {
   // then change nothing.
   absl::Status CheckCurrent() const;
 
-  // Removes all but the newest `keep` checkpoints, with those found damaged and
-  // saves that never ended.
-  absl::Status Prune(int keep) const;
+  // Removes the other checkpoints, with those found damaged and saves that
+  // never ended.
+  absl::Status Prune(const Retention& retention) const;
 
   // The export of this step, if `model` points at one; or "".
   std::string FindModel(int step) const;
@@ -83,7 +92,7 @@ class OutputFolder {
       : path_(std::move(path)), lock_(std::move(lock)), attempt_(attempt) {}
 
   // Up to this attempt's, published or not, newest first.
-  absl::StatusOr<std::vector<std::string>> ListCheckpoints() const;
+  absl::StatusOr<std::vector<CheckpointFolder>> ListCheckpoints() const;
 
   absl::Status CheckIsOurs(const std::string& checkpoint) const;
 

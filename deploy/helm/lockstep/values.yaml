@@ -12,6 +12,13 @@ credentials:
   existingSecret: ""
   # More names for the certificate that the chart makes, such as a load balancer's.
   hosts: []
+  # Secrets with a key NAME.token for each user, and for each admin. Changes to them count
+  # within a minute or two, with no restart.
+  usersSecret: ""
+  adminsSecret: ""
+
+# The coordinator's policy file, as in {default: {gpus: 8}}.
+policy: {}
 
 # A Secret whose key `token` is a Hugging Face token, for gated models.
 hubTokenSecret: ""

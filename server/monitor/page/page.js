@@ -1,10 +1,13 @@
-// The coordinator's read-only page. Users' text goes in only as text nodes.
+// The coordinator's read-only page.
 "use strict";
 
 const REFRESH_MILLISECONDS = 2000;
 const MAX_STEPS_KEPT = 100000;
 const MAX_RANKS_SHOWN = 32;
 const MAX_NODES_SHOWN = 500;
+const MAX_LOG_LINES = 200;
+// There are so many colours.
+const MAX_RUNS_COMPARED = 8;
 const PHASES = {
   data_wait: "Data wait",
   forward: "Forward",
@@ -16,177 +19,13 @@ const PHASES = {
   idle: "Idle",
 };
 
-// ---- Text
-
-const digits = (value, count = 3) => String(Number(value.toPrecision(count)));
-const whole = (value) => value.toLocaleString("en");
-const percent = (share) => `${Math.round(100 * share)}%`;
-const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const lossText = (loss) => (Number.isFinite(loss) ? loss.toFixed(4) : "not finite");
-const stepText = (job) => `${whole(job.step)} of ${whole(job.total_steps)}`;
-const sum = (values) => values.reduce((total, value) => total + value, 0);
-
-function compact(value, count = 3) {
-  return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: count });
-}
-
-function duration(seconds) {
-  if (seconds < 0.9995) return `${digits(1000 * seconds)} ms`;
-  if (seconds < 100) return `${digits(seconds)} s`;
-  const minutes = Math.round(seconds / 60);
-  return minutes < 100 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
-}
-
-function rate(bytes) {
-  return bytes < 0.9995e9 ? `${digits(bytes / 1e6)} MB/s` : `${digits(bytes / 1e9)} GB/s`;
-}
-
-// ---- Elements
-
-const byId = (id) => document.getElementById(id);
-
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.filter(Boolean));
-  return node;
-}
-
-function html(tag, classes, ...children) {
-  return fill(document.createElement(tag), classes ? { class: classes } : {}, children);
-}
-
-function svg(tag, attributes, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
-
-// Leaves alone what has not changed, so that a selection or the focus survives a refresh.
-function show(id, ...children) {
-  const parent = byId(id);
-  const wanted = html("div", "", ...children);
-  const nodes = [...wanted.childNodes];
-  nodes.forEach((node, i) => {
-    const old = parent.childNodes[i];
-    if (!old) parent.append(node);
-    else if (!old.isEqualNode(node)) old.replaceWith(node);
-  });
-  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
-}
-
-function withWidth(node, share) {
-  node.style.width = `${(100 * Math.min(1, share || 0)).toFixed(2)}%`;
-  return node;
-}
-
-const meter = (share) => html("div", "meter", withWidth(html("div"), share));
-const stateLabel = (state) => html("span", `state ${state}`, state.toLowerCase());
-// Messages put commands between backticks.
-const prose = (text) => text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? html("code", "", part) : part));
-const note = (text, tag = "p") => text && html(tag, "quiet small", ...prose(text));
-
-function titleRow(name, state) {
-  const title = fill(html("strong", "clipped", name), { title: name }, []);
-  return html("div", "row", title, stateLabel(state));
-}
-
-// ---- Curves
-
-// Round values that cover [low, high].
-function ticksBetween(low, high, { most = 4, leastGap = 0 } = {}) {
-  const span = high - low > 1e-9 * Math.abs(high) ? high - low : Math.abs(high) || 1;
-  const rough = Math.max(span / most, leastGap);
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= 0.999 * rough);
-  const first = Math.floor(low / gap);
-  const count = Math.max(2, Math.ceil(high / gap) - first + 1);
-  return Array.from({ length: count }, (_, i) => (first + i) * gap);
-}
-
-// At most `count` runs of neighbouring steps. Each keeps its extremes, so no spike is lost.
-function summarize(steps, key, count) {
-  const size = Math.ceil(steps.length / count);
-  const runs = [];
-  for (let i = 0; i < steps.length; i += size) {
-    const run = steps.slice(i, i + size);
-    const values = run.map((step) => step[key]);
-    runs.push({
-      step: (run[0].step + run.at(-1).step) / 2,
-      mean: sum(values) / run.length,
-      low: Math.min(...values),
-      high: Math.max(...values),
-    });
-  }
-  return runs;
-}
-
-class Chart {
-  // `dots` names a second series, which only some steps have.
-  constructor(id, { key, format, dots, fromZero }) {
-    Object.assign(this, { id, key, format, dots, fromZero, steps: [], pointer: null });
-    const point = (x) => {
-      this.pointer = x;
-      this.readOut();
-    };
-    byId(id).onpointermove = (event) => point(event.clientX - byId(id).getBoundingClientRect().x);
-    byId(id).onpointerleave = () => point(null);
-    new ResizeObserver(() => this.draw(this.steps)).observe(byId(id).parentNode);
-  }
-
-  draw(steps) {
-    this.steps = steps.filter((step) => Number.isFinite(step[this.key]));
-    const { width, height } = byId(this.id).getBoundingClientRect();
-    if (this.steps.length === 0 || width < 100) {
-      show(this.id, svg("text", { x: "50%", y: "50%", "text-anchor": "middle" }, "No steps yet"));
-      show(`${this.id}-readout`);
-      this.x = null;
-      return;
-    }
-    const [left, right, top, bottom] = [44, width - 16, 8, height - 20];
-    const runs = summarize(this.steps, this.key, (right - left) / 3);
-    const dotted = this.steps.filter((step) => Number.isFinite(step[this.dots]));
-    const dots = dotted.length > 0 ? summarize(dotted, this.dots, (right - left) / 8) : [];
-    const extremes = [...runs, ...dots].flatMap((run) => [run.low, run.high]);
-    const levels = ticksBetween(this.fromZero ? 0 : Math.min(...extremes), Math.max(...extremes));
-    const [first, last] = [this.steps[0].step, this.steps.at(-1).step];
-    const x = (step) => left + ((right - left) * (step - first)) / (last - first || 1);
-    const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
-    const points = (key) => runs.map((run) => `${x(run.step).toFixed(1)},${y(run[key]).toFixed(1)}`);
-    const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
-    this.x = x;
-    this.cursor = svg("line", { class: "cursor", y1: top, y2: bottom });
-    byId(this.id).replaceChildren(
-      ...levels.flatMap((level) => [
-        svg("line", { class: "grid", x1: left, x2: right, y1: y(level), y2: y(level) }),
-        label(compact(level, 4), left - 6, y(level) + 4, "end"),
-      ]),
-      ...ticksBetween(first, last, { most: width / 60, leastGap: 1 })
-        .filter((step) => step >= first && step <= last)
-        .map((step) => label(compact(step, 7), x(step), height - 4, "middle")),
-      svg("polygon", { class: "spread", points: [...points("high"), ...points("low").reverse()].join(" ") }),
-      // The first point twice, so that a lone step shows as a dot.
-      svg("polyline", { class: "curve", points: [points("mean")[0], ...points("mean")].join(" ") }),
-      ...dots.map((dot) =>
-        svg("circle", { class: "validation", cx: x(dot.step), cy: y(dot.mean), r: 3.5 },
-          svg("title", {}, `Validation: ${this.format(dot.mean)}`))),
-      this.cursor,
-    );
-    this.readOut();
-  }
-
-  // The step under the pointer, or else the last.
-  readOut() {
-    if (!this.x) return;
-    const pointed = this.pointer !== null && this.steps.find((step) => this.x(step.step) >= this.pointer);
-    const step = pointed || this.steps.at(-1);
-    const x = this.x(step.step);
-    fill(this.cursor, { x1: x, x2: x, visibility: pointed ? "visible" : "hidden" }, []);
-    show(`${this.id}-readout`, `${this.format(step[this.key])} at step ${whole(step.step)}`);
-  }
-}
-
 const charts = [
   new Chart("loss", { key: "loss", format: lossText, dots: "validation_loss" }),
   new Chart("throughput", { key: "tokens_per_second", format: compact, fromZero: true }),
+  new Chart("rate", { key: "learning_rate", format: small, fromZero: true }),
+  new Chart("norm", { key: "grad_norm", format: small, fromZero: true }),
 ];
+const validationChart = new Chart("validation", { key: "validation_loss", format: lossText, dots: "validation_loss" });
 
 // ---- The cluster
 
@@ -200,16 +39,23 @@ function inOrder(jobs) {
 }
 
 function jobItem(job, chosen) {
+  const isChosen = chosen.includes(job.id);
   const link = html("a", "card",
     titleRow(job.name, job.state),
-    html("div", "row quiet small", html("span", "", job.id), job.total_steps > 0 && html("span", "", stepText(job))),
+    html("div", "row quiet small",
+      html("span", "", [job.id, job.owner].filter(Boolean).join(" · ")),
+      job.total_steps > 0 && html("span", "", stepText(job))),
     job.state === "RUNNING" && meter(job.step / job.total_steps));
-  return html("li", "", fill(link, { href: `#${job.id}`, "aria-current": job.id === chosen }, []));
+  const toggled = isChosen ? chosen.filter((id) => id !== job.id) : [...chosen, job.id];
+  const title = isChosen ? "Leave out of the comparison" : "Compare with this job";
+  const toggle = toggled.length > 0 && toggled.length <= MAX_RUNS_COMPARED &&
+    fill(html("a", "toggle", isChosen ? "−" : "+"), { href: `#${toggled.join(",")}`, title, "aria-label": title }, []);
+  return html("li", "", fill(link, { href: `#${job.id}`, "aria-current": isChosen }, []), toggle);
 }
 
 function showJobs({ jobs, total }, chosen) {
   const wanted = byId("filter").value.trim().toLowerCase();
-  const matches = jobs.filter((job) => `${job.name} ${job.id} ${job.state}`.toLowerCase().includes(wanted));
+  const matches = jobs.filter((job) => `${job.name} ${job.id} ${job.state} ${job.owner}`.toLowerCase().includes(wanted));
   const footer = [
     matches.length === 0 && (wanted ? "None matches." : "None."),
     total > jobs.length && `${whole(total - jobs.length)} more are in \`lockstep jobs\`.`,
@@ -258,6 +104,7 @@ function showHeadline(job, speed) {
   const { model, training, output_dir } = job.spec;
   const facts = [
     job.id,
+    job.owner,
     model.hub || model.preset || model.path,
     training.precision.replace("PRECISION_", ""),
     job.workers.length > 0 && plural(job.workers.length, "worker"),
@@ -284,6 +131,7 @@ function showFigures(job, speed) {
   const figures = [
     ["Loss", job.metrics?.loss, lossText],
     ["Validation loss", job.validation_loss, lossText],
+    [`Best, at step ${whole(job.best_step)}`, job.best_validation_loss, lossText],
     ["Tokens a second", speed.tokens_per_second, compact],
     ["Step", speed.step_seconds, duration],
     ["MFU", speed.mfu, percent],
@@ -323,7 +171,7 @@ function showRanks(diagnosis) {
   const atFault = new Set(diagnosis.findings.flatMap((finding) => finding.ranks));
   const legend = Object.entries(PHASES).map(([phase, name]) => {
     const share = sum(all.map((rank) => secondsIn(rank, phase))) / sum(all.map(stepSecondsOf));
-    return share >= 0.005 && html("li", "", html("i", phase), `${name} ${percent(share)}`);
+    return share >= 0.005 && legendItem(phase, `${name} ${percent(share)}`);
   });
   show("ranks", ...ranks.map((rank) => rankRow(rank, longest, atFault.has(rank.rank))),
     html("ul", "legend quiet small", ...legend),
@@ -345,6 +193,33 @@ function showFailures({ failures }) {
     html("li", "", note(`Attempt ${attempt}, after step ${whole(step)} · ${new Date(time).toLocaleString()}`), message)));
 }
 
+function showLogs(lines) {
+  const box = byId("logs");
+  const follows = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
+  show("logs", lines.map(({ rank, text }) => `[rank ${rank}] ${text}`).join("\n") || "Nothing yet.");
+  if (follows) box.scrollTop = box.scrollHeight;
+}
+
+// ---- Several jobs
+
+// Each run has its `job`, and its `settings` by key.
+function showComparison(runs) {
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))].sort().filter((key) =>
+    key !== "name" && key !== "output_dir" && runs.some((run) => run.settings[key] !== runs[0].settings[key]));
+  const known = (value, format) => (value === undefined ? "–" : format(value));
+  const row = (tag, cells) => html("tr", "", ...cells.map((cell) => html(tag, "", cell)));
+  show("comparison",
+    row("th", ["Run", ...keys, "State", "Step", "Loss", "Best validation"]),
+    ...runs.map(({ job, settings }, place) => row("td", [
+      fill(html("a", `run-${place}`, html("i", "swatch"), job.name), { href: `#${job.id}` }, []),
+      ...keys.map((key) => known(settings[key], String)),
+      stateLabel(job.state),
+      stepText(job),
+      known(job.metrics?.loss, lossText),
+      known(job.best_validation_loss, (loss) => `${lossText(loss)} at ${whole(job.best_step)}`),
+    ])));
+}
+
 // ---- Fetching
 
 async function get(path) {
@@ -357,24 +232,26 @@ async function get(path) {
 }
 
 let listing = { jobs: [], total: 0 };
-let curves = { id: "", cursor: 0, steps: [] };
+// What has been fetched of each chosen job, by its id.
+let histories = new Map();
 let turn = 0;
 let timer = 0;
 
-// The job in the address. Without one, the first that was shown stays.
-function chosenId() {
-  const shown = listing.jobs.find((job) => job.id === curves.id);
-  return location.hash.slice(1) || (shown ?? listing.jobs[0])?.id || "";
+// The jobs in the address. Without one, the first that was shown stays.
+function chosenIds() {
+  if (location.hash.length > 1) return [...new Set(location.hash.slice(1).split(","))].slice(0, MAX_RUNS_COMPARED);
+  const shown = listing.jobs.find((job) => histories.has(job.id)) ?? listing.jobs[0];
+  return shown ? [shown.id] : [];
 }
 
-function extendCurves({ cursor, steps }) {
+function extendCurves(history, { cursor, steps }) {
   for (const step of steps) {
     // A restart takes steps again, and the later ones stand.
-    while (curves.steps.at(-1)?.step >= step.step) curves.steps.pop();
-    curves.steps.push(step);
+    while (history.steps.at(-1)?.step >= step.step) history.steps.pop();
+    history.steps.push(step);
   }
-  curves.steps = curves.steps.slice(-MAX_STEPS_KEPT);
-  curves.cursor = cursor;
+  history.steps = history.steps.slice(-MAX_STEPS_KEPT);
+  history.cursor = cursor;
 }
 
 function showNoJob(reason) {
@@ -384,23 +261,42 @@ function showNoJob(reason) {
   document.title = "Lockstep";
 }
 
-async function refreshJob(id, isCurrent) {
-  if (!id) return showNoJob("There are no jobs yet. Queue one with `lockstep submit job.yaml`.");
-  if (curves.id !== id) curves = { id, cursor: 0, steps: [] };
-  const path = `jobs/${encodeURIComponent(id)}`;
-  const [job, steps, diagnosis] = await Promise.all(
-    [path, `${path}/steps?after_cursor=${curves.cursor}`, `${path}/diagnosis`].map(get));
-  if (!isCurrent()) return;
-  extendCurves(steps);
-  showNoJob("");
+async function fetchRun(id, isAlone) {
+  const { cursor, logCursor } = histories.get(id);
+  const paths = { job: "", steps: `/steps?after_cursor=${cursor}`, ...(isAlone
+    ? { diagnosis: "/diagnosis", logs: `/logs?after_cursor=${logCursor}` }
+    : { settings: "/settings" }) };
+  return Object.fromEntries(await Promise.all(Object.entries(paths).map(
+    async ([part, path]) => [part, await get(`jobs/${encodeURIComponent(id)}${path}`)])));
+}
+
+function showJob({ job, diagnosis, logs }) {
+  const history = histories.get(job.id);
+  history.lines = [...history.lines, ...logs.lines].slice(-MAX_LOG_LINES);
+  history.logCursor = logs.cursor;
   document.title = `${job.name} · Lockstep`;
   const speed = (diagnosis.steps > 0 ? diagnosis.performance : job.metrics) ?? {};
   showHeadline(job, speed);
   showFigures(job, speed);
-  for (const chart of charts) chart.draw(curves.steps);
   showRanks(diagnosis);
   showDiagnosis(diagnosis);
   showFailures(job);
+  showLogs(history.lines);
+}
+
+async function refreshJobs(ids, isCurrent) {
+  if (ids.length === 0) return showNoJob("There are no jobs yet. Queue one with `lockstep submit job.yaml`.");
+  histories = new Map(ids.map((id) => [id, histories.get(id) ?? { cursor: 0, steps: [], logCursor: 0, lines: [] }]));
+  const isAlone = ids.length === 1;
+  const runs = await Promise.all(ids.map((id) => fetchRun(id, isAlone)));
+  if (!isCurrent()) return;
+  ids.forEach((id, i) => extendCurves(histories.get(id), runs[i].steps));
+  showNoJob("");
+  byId("job").className = isAlone ? "alone" : "compared";
+  if (isAlone) showJob(runs[0]);
+  else showComparison(runs);
+  const curves = ids.map((id) => histories.get(id).steps);
+  for (const chart of [...charts, validationChart]) chart.draw(...curves);
 }
 
 // A later call takes over from one that still waits for its answers.
@@ -414,9 +310,9 @@ async function refresh() {
     if (!isCurrent()) return;
     listing = { jobs: inOrder(jobs), total };
     showSummary(listing, nodes);
-    showJobs(listing, chosenId());
+    showJobs(listing, chosenIds());
     showNodes(nodes);
-    await refreshJob(chosenId(), isCurrent);
+    await refreshJobs(chosenIds(), isCurrent);
   } catch (error) {
     if (!isCurrent()) return;
     if (error.status === 404) showNoJob(error.message);
@@ -429,7 +325,7 @@ async function refresh() {
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MILLISECONDS);
 }
 
-byId("filter").oninput = () => showJobs(listing, chosenId());
+byId("filter").oninput = () => showJobs(listing, chosenIds());
 window.onhashchange = refresh;
 document.onvisibilitychange = refresh;
 refresh();

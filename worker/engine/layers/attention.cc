@@ -81,7 +81,11 @@ void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out,
                             .out = pass[layer.normed_qk].Cols(cols)}));
   }
   Rotate(layer, pass, QueriesAndKeys(layer, pass), /*inverse=*/false);
-  pass.stream().Run(AttentionOf(layer, pass));
+  if (pass.cache() != nullptr) {
+    pass.cache()->Attend(layer, AttentionOf(layer, pass), pass.stream());
+  } else {
+    pass.stream().Run(AttentionOf(layer, pass));
+  }
   Forward(layer.out, pass,
           {.a = pass[layer.attended], .out = out, .addend = addend});
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/engine/arena.h"
+#include "worker/engine/layers/key_value_cache.h"
 #include "worker/engine/micro_batch.h"
 #include "worker/engine/stores/parameter_access.h"
 
@@ -23,6 +24,8 @@ class Pass {
   // With null, they run in the compute type. Call it whenever the weights or
   // scales have changed.
   void UseFp8(Fp8Scaling* scalings);
+  // For decoding. Without one, a pass holds whole sequences.
+  void UseCache(KeyValueCache* cache) { cache_ = cache; }
   void Begin(const MicroBatch& batch);
   // As WeightAccess's.
   void EnterBlock(int block, int next);
@@ -33,6 +36,7 @@ class Pass {
   const Arena& arena() const { return arena_; }
   const MicroBatch& batch() const { return batch_; }
   Stream& stream() { return stream_; }
+  KeyValueCache* cache() { return cache_; }
   GradientAccess& gradients() { return *gradients_; }
 
   // The rows that this micro-batch uses.
@@ -68,6 +72,7 @@ class Pass {
   WeightAccess& weights_;
   GradientAccess* gradients_;
   Stream& stream_;
+  KeyValueCache* cache_ = nullptr;
   MicroBatch batch_;
   const Parameter* last_assembled_ = nullptr;
   Fp8Scaling* fp8_scalings_ = nullptr;

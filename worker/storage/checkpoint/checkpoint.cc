@@ -17,10 +17,6 @@ using internal::CheckpointManifest;
 
 constexpr int kManifestVersion = 3;
 
-std::string ManifestPath(const std::string& folder) {
-  return JoinPath(folder, "manifest.json");
-}
-
 std::string RankFileName(size_t rank) {
   return fmt::format("rank-{:05}.safetensors", rank);
 }
@@ -230,10 +226,6 @@ absl::Status PublishCheckpoint(const std::string& folder,
   return SyncFolder(ParentFolder(folder));
 }
 
-bool IsPublishedCheckpoint(const std::string& folder) {
-  return PathExists(ManifestPath(folder));
-}
-
 absl::Status RemoveCheckpoint(const std::string& folder) {
   RETURN_IF_ERROR(RemoveRecursively(ManifestPath(folder)));
   return RemoveRecursively(folder);
@@ -242,15 +234,20 @@ absl::Status RemoveCheckpoint(const std::string& folder) {
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,
                                           Verify verify) {
   ASSIGN_OR_RETURN(const CheckpointManifest manifest, ReadManifest(folder));
-  const auto runs = std::make_shared<StoredRuns>();
+  // All are opened before any is read through, since their job may prune them.
+  std::vector<SafetensorsFile> files;
   for (const internal::StoredFile& listed : manifest.files()) {
     ASSIGN_OR_RETURN(
-        const SafetensorsFile file,
+        files.emplace_back(),
         SafetensorsFile::Open(JoinPath(folder, FileName(listed.name()))));
+  }
+  const auto runs = std::make_shared<StoredRuns>();
+  for (int i = 0; i < manifest.files_size(); ++i) {
+    const SafetensorsFile& file = files[i];
     if (verify == Verify::kChecksums) {
       ASSIGN_OR_RETURN(const std::string found,
                        ChecksumOf(file.file, file.file.whole()));
-      if (found != listed.checksum())
+      if (found != manifest.files(i).checksum())
         return DataLoss("{} does not match its checksum.", file.file.path());
     }
     RETURN_IF_ERROR(IndexRuns(file, *runs));

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "output/checkpoint_folders.h"
 #include "worker/engine/trainer.h"
 
 namespace lockstep {
@@ -56,9 +57,6 @@ absl::Status PublishCheckpoint(const std::string& folder,
                                const UpdateState& state,
                                std::span<const float> fp8_magnitudes,
                                const std::vector<std::string>& checksums);
-
-// Whether the folder has a manifest. Without one it is a save that never ended.
-bool IsPublishedCheckpoint(const std::string& folder);
 
 // The manifest goes first, so a removal that is cut short leaves no damage.
 absl::Status RemoveCheckpoint(const std::string& folder);

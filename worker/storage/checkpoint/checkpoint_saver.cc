@@ -114,7 +114,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
   last_ = last;
   state_ = trainer_.update_state();
   fp8_magnitudes_ = trainer_.fp8_magnitudes();
-  folder_ = OutputFolder::CheckpointFolder(options_.claim.folder(), step);
+  folder_ = CheckpointPath(options_.claim.folder(), step);
   const auto keep_checksum =
       [this](const absl::StatusOr<std::string>& written) {
         checksum_ = written.value_or("");
@@ -160,14 +160,18 @@ absl::Status CheckpointSaver::Advance(const std::vector<News>& news) {
   std::vector<std::string> checksums;
   checksums.reserve(news.size());
   for (const News& rank : news) checksums.emplace_back(rank.checksum.data());
-  Launch([this, checksums, flushed = options_.metrics->Flush()] {
-    return flushed.ok() ? Publish(checksums) : flushed;
+  const OutputFolder::Retention retention{options_.keep, options_.keep_best,
+                                          options_.metrics->validations(),
+                                          options_.metrics->known_from_step()};
+  Launch([this, checksums, retention, flushed = options_.metrics->Flush()] {
+    return flushed.ok() ? Publish(checksums, retention) : flushed;
   });
   return absl::OkStatus();
 }
 
 absl::Status CheckpointSaver::Publish(
-    const std::vector<std::string>& checksums) {
+    const std::vector<std::string>& checksums,
+    const OutputFolder::Retention& retention) {
   RETURN_IF_ERROR(options_.metrics->Sync());
   RETURN_IF_ERROR(options_.output->CheckCurrent());
   RETURN_IF_ERROR(PublishCheckpoint(
@@ -177,7 +181,7 @@ absl::Status CheckpointSaver::Publish(
   LogInfo("Saved a checkpoint of step {}.", step_);
   options_.on_saved(step_);
   // The checkpoint is safe, so this must not be taken for its failure.
-  if (const absl::Status pruned = options_.output->Prune(options_.keep);
+  if (const absl::Status pruned = options_.output->Prune(retention);
       !pruned.ok())
     options_.notify("Older checkpoints stay for now. " + MessageOf(pruned));
   return absl::OkStatus();

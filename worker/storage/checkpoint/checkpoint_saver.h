@@ -25,6 +25,7 @@ class CheckpointSaver {
     int rank = 0;
     int workers = 1;
     int keep = 1;
+    int keep_best = 0;
     AttemptClaim claim;
     // How many sequences the job has taken once a step has ended.
     std::function<int64_t(int step)> sequences_through;
@@ -76,7 +77,8 @@ class CheckpointSaver {
   void Launch(std::function<absl::Status()> work);
   bool TaskIsDone();
   absl::Status Advance(const std::vector<News>& news);
-  absl::Status Publish(const std::vector<std::string>& checksums);
+  absl::Status Publish(const std::vector<std::string>& checksums,
+                       const OutputFolder::Retention& retention);
   absl::Status Drop(const std::vector<News>& news);
 
   Trainer& trainer_;

@@ -231,13 +231,4 @@ absl::Status VerifyExport(const std::string& folder) {
   return absl::OkStatus();
 }
 
-std::optional<v1::JobSpec> ExportedJob(const std::string& folder) {
-  const auto json = ReadFile(JoinPath(folder, kExportedJobPath), 64 << 20);
-  v1::JobSpec spec;
-  if (!json.ok() || !FromJson(*json, spec).ok() ||
-      spec.data().sequence_length() < 1)
-    return std::nullopt;
-  return spec;
-}
-
 }  // namespace lockstep

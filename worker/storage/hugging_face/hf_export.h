@@ -1,15 +1,12 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
+#include "output/saved_job.h"
 #include "worker/storage/hugging_face/export_files.h"
 #include "worker/storage/hugging_face/hf_weights.h"
 
 namespace lockstep {
-
-// Where in an export the job that made it is kept.
-inline constexpr const char* kExportedJobPath = "lockstep/job.json";
 
 // Where the PEFT folder is, if the job has an adapter.
 inline constexpr const char* kExportedAdapterPath = "adapter";
@@ -36,8 +33,5 @@ absl::Status ExportModel(const ExportedValues& values,
 
 // Reads an export through, and names a file that is missing or has changed.
 absl::Status VerifyExport(const std::string& folder);
-
-// The job that made the model, if that was Lockstep.
-std::optional<v1::JobSpec> ExportedJob(const std::string& folder);
 
 }  // namespace lockstep

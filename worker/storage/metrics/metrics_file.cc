@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "base/durable_file.h"
-#include "proto/message_io.h"
+#include "base/json.h"
 #include "worker/storage/metrics/tensorboard_events.h"
 
 namespace lockstep {
@@ -39,14 +39,6 @@ size_t StartOfLastLine(std::string_view lines) {
   return lines.size() < 2 ? 0 : lines.rfind('\n', lines.size() - 2) + 1;
 }
 
-std::optional<v1::StepMetrics> ParseLine(std::string_view text, int step) {
-  v1::StepMetrics metrics;
-  if (!FromJson(std::string(text.substr(0, text.find('\n'))), metrics).ok() ||
-      metrics.step() != step)
-    return std::nullopt;
-  return metrics;
-}
-
 std::string LineOf(const v1::StepMetrics& metrics) {
   std::string line = fmt::format("{}{}", kLineStart, metrics.step());
   const auto add = [&](std::string_view key, const auto& value) {
@@ -72,6 +64,13 @@ std::string LineOf(const v1::StepMetrics& metrics) {
   add("communication_bytes", Number(metrics.communication_bytes()));
   if (metrics.has_validation_loss())
     add("validation_loss", Number(metrics.validation_loss()));
+  if (!metrics.validation_losses().empty())
+    add("validation_losses",
+        Json(std::map<std::string, double>(metrics.validation_losses().begin(),
+                                           metrics.validation_losses().end()))
+            .dump());
+  if (metrics.has_initial_validation_loss())
+    add("initial_validation_loss", Number(metrics.initial_validation_loss()));
   if (metrics.has_reward_margin()) {
     add("reward_margin", Number(metrics.reward_margin()));
     add("reward_accuracy", Number(metrics.reward_accuracy()));
@@ -87,8 +86,9 @@ std::string LineOf(const v1::StepMetrics& metrics) {
 }  // namespace
 
 absl::StatusOr<MetricsFile> MetricsFile::Open(const OutputFolder& folder,
-                                              int resumed_step) {
-  const std::string path = folder.MetricsPath();
+                                              int resumed_step,
+                                              int branch_step) {
+  const std::string path = MetricsPath(folder.path());
   std::string kept;
   if (PathExists(path)) {
     ASSIGN_OR_RETURN(kept, ReadFile(path, kMaxLogBytes));
@@ -101,29 +101,36 @@ absl::StatusOr<MetricsFile> MetricsFile::Open(const OutputFolder& folder,
                    OpenEventFile(folder.TensorBoardFolder(), folder.attempt(),
                                  resumed_step));
   MetricsFile file(std::move(lines), std::move(events));
-  file.was_complete_ = std::ranges::count(kept, '\n') >= resumed_step;
-  if (resumed_step == 0) return file;
-  file.first_ = ParseLine(kept, 1);
-  file.last_ = ParseLine(kept.substr(StartOfLastLine(kept)), resumed_step);
+  file.was_complete_ =
+      std::ranges::count(kept, '\n') >= resumed_step - branch_step;
+  file.branch_step_ = branch_step;
+  if (!file.was_complete_) file.known_from_step_ = resumed_step + 1;
+  MetricsDigest& digest = file.digest_ = MetricsDigest::Of(kept);
+  if (digest.first && digest.first->step() != branch_step + 1)
+    digest.first.reset();
+  if (digest.last && digest.last->step() != resumed_step) digest.last.reset();
   return file;
 }
 
 absl::Status MetricsFile::Append(const v1::StepMetrics& metrics) {
-  if (metrics.step() == 1) first_ = metrics;
-  last_ = metrics;
+  if (metrics.step() == branch_step_ + 1) digest_.first = metrics;
+  digest_.last = metrics;
+  if (metrics.has_validation_loss())
+    digest_.validations.Add(metrics.step(), metrics.validation_loss());
   RETURN_IF_ERROR(lines_.Append(LineOf(metrics)));
   return events_.Append(EventRecordOf(metrics));
 }
 
 absl::Status MetricsFile::AddValidation(const v1::StepMetrics& validation) {
-  last_->MergeFrom(validation);
+  v1::StepMetrics& last = *digest_.last;
+  last.MergeFrom(validation);
+  digest_.validations.Add(last.step(), last.validation_loss());
   ASSIGN_OR_RETURN(std::string text, ReadFile(path(), kMaxLogBytes));
   text.resize(StartOfLastLine(text));
-  text += LineOf(*last_);
+  text += LineOf(last);
   RETURN_IF_ERROR(WriteFileDurably(path(), text));
   ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size()));
-  return events_.Append(
-      ValidationRecordOf(last_->step(), validation.validation_loss()));
+  return events_.Append(ValidationRecordOf(last));
 }
 
 absl::Status MetricsFile::Flush() {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "lockstep/v1/job.pb.h"
+#include "output/metrics_lines.h"
 #include "worker/storage/metrics/append_log.h"
 #include "worker/storage/output_folder.h"
 
@@ -12,9 +12,11 @@ namespace lockstep {
 // step, written as the step ends.
 class MetricsFile {
  public:
-  // Drops the steps after `resumed_step`, since they run again.
+  // Drops the steps after `resumed_step`, since they run again. A branch's file
+  // starts after `branch_step`.
   static absl::StatusOr<MetricsFile> Open(const OutputFolder& folder,
-                                          int resumed_step);
+                                          int resumed_step,
+                                          int branch_step = 0);
 
   // While the disk is full, steps wait in memory, up to a limit.
   absl::Status Append(const v1::StepMetrics& metrics);
@@ -22,8 +24,15 @@ class MetricsFile {
   absl::Status AddValidation(const v1::StepMetrics& validation);
 
   // Of all attempts. Absent if the file does not have that step.
-  const std::optional<v1::StepMetrics>& first_step() const { return first_; }
-  const std::optional<v1::StepMetrics>& last_step() const { return last_; }
+  const std::optional<v1::StepMetrics>& first_step() const {
+    return digest_.first;
+  }
+  const std::optional<v1::StepMetrics>& last_step() const {
+    return digest_.last;
+  }
+  const ValidationHistory& validations() const { return digest_.validations; }
+  // Lines before this step may have been lost.
+  int known_from_step() const { return known_from_step_; }
 
   // Whether it has a line for each step so far.
   bool IsComplete() const { return was_complete_ && lines_.IsIntact(); }
@@ -41,8 +50,9 @@ class MetricsFile {
   AppendLog lines_;
   AppendLog events_;
   bool was_complete_ = true;  // When it was opened.
-  std::optional<v1::StepMetrics> first_;
-  std::optional<v1::StepMetrics> last_;
+  int branch_step_ = 0;
+  int known_from_step_ = 0;
+  MetricsDigest digest_;
 };
 
 }  // namespace lockstep

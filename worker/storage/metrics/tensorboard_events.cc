@@ -15,8 +15,6 @@ using internal::TensorBoardEvent;
 // TensorBoard reads the files whose names hold "tfevents", in their order.
 constexpr std::string_view kEventFilePrefix = "events.out.tfevents.lockstep-";
 
-constexpr const char* kValidationTag = "validation/loss";
-
 // A record is its length, that length's checksum, the event, and the event's.
 constexpr size_t kRecordHeadBytes = sizeof(uint64_t) + sizeof(uint32_t);
 static_assert(std::endian::native == std::endian::little);
@@ -81,6 +79,23 @@ absl::Status DropEventsAfter(const std::string& path, int step) {
   return AppendLog::Open(path, kept).status();
 }
 
+void AddScalar(TensorBoardEvent& event, const std::string& tag, double number) {
+  TensorBoardEvent::Summary::Value& value =
+      *event.mutable_summary()->add_value();
+  value.set_tag(tag);
+  value.set_simple_value(static_cast<float>(number));
+}
+
+void AddValidation(const v1::StepMetrics& metrics, TensorBoardEvent& event) {
+  if (metrics.has_validation_loss())
+    AddScalar(event, "validation/loss", metrics.validation_loss());
+  for (const auto& [source, loss] : metrics.validation_losses())
+    AddScalar(event, "validation/loss of " + source, loss);
+  if (metrics.has_validation_reward_accuracy())
+    AddScalar(event, "validation/reward_accuracy",
+              metrics.validation_reward_accuracy());
+}
+
 }  // namespace
 
 absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
@@ -108,23 +123,20 @@ absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
 std::string EventRecordOf(const v1::StepMetrics& metrics) {
   TensorBoardEvent event;
   const auto add = [&](const char* tag, double number) {
-    TensorBoardEvent::Summary::Value& value =
-        *event.mutable_summary()->add_value();
-    value.set_tag(tag);
-    value.set_simple_value(static_cast<float>(number));
+    AddScalar(event, tag, number);
   };
   add("train/loss", metrics.loss());
   if (metrics.has_grad_norm()) add("train/grad_norm", metrics.grad_norm());
   add("train/learning_rate", metrics.learning_rate());
   if (metrics.has_loss_scale()) add("train/loss_scale", metrics.loss_scale());
-  if (metrics.has_validation_loss())
-    add(kValidationTag, metrics.validation_loss());
+  AddValidation(metrics, event);
+  if (metrics.has_initial_validation_loss())
+    add("validation/initial_loss", metrics.initial_validation_loss());
   if (metrics.has_reward_margin()) {
     add("train/reward_margin", metrics.reward_margin());
     add("train/reward_accuracy", metrics.reward_accuracy());
   }
-  if (metrics.has_validation_reward_accuracy())
-    add("validation/reward_accuracy", metrics.validation_reward_accuracy());
+
   add("speed/tokens_per_second", metrics.tokens_per_second());
   add("speed/workers", metrics.workers());
   add("seconds/step", metrics.step_seconds());
@@ -137,13 +149,10 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
   return Stamped(std::move(event), metrics.step());
 }
 
-std::string ValidationRecordOf(int step, double loss) {
+std::string ValidationRecordOf(const v1::StepMetrics& metrics) {
   TensorBoardEvent event;
-  TensorBoardEvent::Summary::Value& value =
-      *event.mutable_summary()->add_value();
-  value.set_tag(kValidationTag);
-  value.set_simple_value(static_cast<float>(loss));
-  return Stamped(std::move(event), step);
+  AddValidation(metrics, event);
+  return Stamped(std::move(event), metrics.step());
 }
 
 }  // namespace lockstep

@@ -17,6 +17,6 @@ absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
 // The record that holds a step's scalars.
 std::string EventRecordOf(const v1::StepMetrics& metrics);
 // For a validation that came after its step's record.
-std::string ValidationRecordOf(int step, double loss);
+std::string ValidationRecordOf(const v1::StepMetrics& metrics);
 
 }  // namespace lockstep

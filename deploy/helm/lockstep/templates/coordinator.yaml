@@ -1,4 +1,14 @@
 {{- $self := list $ "coordinator" -}}
+{{- $tokens := dict "users" .Values.credentials.usersSecret "admins" .Values.credentials.adminsSecret -}}
+{{- with .Values.policy }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "lockstep.metadata" $self | nindent 2 }}
+data:
+  policy.yaml: {{ toYaml . | quote }}
+---
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -34,12 +44,19 @@ spec:
         - {{ include "lockstep.container" $self | indent 10 | trim }}
             # So that `kubectl exec` can submit jobs.
             - {name: LOCKSTEP_TOKEN_FILE, value: /etc/lockstep/submitter.token}
+            {{- with .Values.policy }}
+            # So that a new policy restarts it.
+            - {name: POLICY_CHECKSUM, value: {{ toJson . | sha256sum | quote }}}
+            {{- end }}
           args:
             - coordinator
             - --state-dir=/var/lib/lockstep
             - {{ printf "--listen=%s:7420" .Values.listenHost | quote }}
             - {{ printf "--metrics-listen=%s:7421" .Values.listenHost | quote }}
             - --credentials=/etc/lockstep
+            {{- if .Values.policy }}
+            - --policy=/etc/lockstep-policy/policy.yaml
+            {{- end }}
             - {{ printf "--allow-path=%s" .Values.shared.mountPath | quote }}
             - --log-format={{ .Values.logFormat }}
             {{- range .Values.coordinator.extraArgs }}
@@ -52,6 +69,12 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/lockstep}
             - {name: credentials, mountPath: /etc/lockstep, readOnly: true}
+            {{- range $role, $secret := $tokens }}{{ if $secret }}
+            - {name: {{ $role }}, mountPath: /etc/lockstep/{{ $role }}, readOnly: true}
+            {{- end }}{{ end }}
+            {{- if .Values.policy }}
+            - {name: policy, mountPath: /etc/lockstep-policy, readOnly: true}
+            {{- end }}
             - {name: shared, mountPath: {{ quote .Values.shared.mountPath }}}
             - {name: cache, mountPath: /var/cache/lockstep}
             - {name: tmp, mountPath: /tmp}
@@ -59,6 +82,14 @@ spec:
         {{- include "lockstep.volumes" . | nindent 8 }}
         - name: credentials
           secret: {secretName: {{ include "lockstep.secret" . | quote }}, defaultMode: 288}  # 0440
+        {{- range $role, $secret := $tokens }}{{ if $secret }}
+        - name: {{ $role }}
+          secret: {secretName: {{ quote $secret }}, defaultMode: 288}
+        {{- end }}{{ end }}
+        {{- if .Values.policy }}
+        - name: policy
+          configMap: {name: {{ include "lockstep.name" . }}-coordinator}
+        {{- end }}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

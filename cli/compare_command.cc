@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <set>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "cli/api_output.h"
+#include "config/spec_fields.h"
+#include "output/metrics_lines.h"
+#include "output/output_record.h"
+#include "output/saved_job.h"
+
+namespace lockstep::cli {
+namespace {
+
+struct ComparedRun {
+  std::string label;  // As the user named it.
+  v1::Job job;
+  std::map<std::string, std::string> settings;
+};
+
+absl::StatusOr<ComparedRun> ReadRunFolder(const std::string& folder) {
+  ASSIGN_OR_RETURN(const auto record, ReadOutputRecord(folder));
+  if (!record)
+    return FailedPrecondition("{} is no job's output folder: it has no {}.",
+                              folder, kOutputRecordName);
+  ComparedRun run{folder};
+  v1::Job& job = run.job;
+  const absl::StatusOr<internal::SavedJob> saved = ReadSavedJob(folder);
+  // An earlier release kept the job only in its export.
+  const std::optional<v1::JobSpec> exported =
+      ExportedJob(JoinPath(folder, "model"));
+  if (!saved.ok() && !exported) return saved.status();
+  *job.mutable_spec() = saved.ok() ? saved->job().spec() : *exported;
+  job.set_name(job.spec().name());
+  job.set_owner(record->owner());
+  ASSIGN_OR_RETURN(const MetricsDigest metrics, MetricsDigest::Read(folder));
+  if (metrics.last) *job.mutable_metrics() = *metrics.last;
+  job.set_step(job.metrics().step());
+  if (const auto best = metrics.validations.Best()) {
+    job.set_validation_loss(metrics.validations.losses().rbegin()->second);
+    job.set_best_step(best->step);
+    job.set_best_validation_loss(best->loss);
+  }
+  return run;
+}
+
+absl::StatusOr<ComparedRun> ReadRun(const ClientArguments& client,
+                                    const std::string& name) {
+  if (PathExists(name) || !name.starts_with("job-")) return ReadRunFolder(name);
+  ASSIGN_OR_RETURN(const Client api, Connect(client));
+  ASSIGN_OR_RETURN(v1::Job job, api.GetJob(name));
+  return ComparedRun{name, std::move(job)};
+}
+
+std::set<std::string> DifferingKeys(const std::vector<ComparedRun>& runs) {
+  std::set<std::string> keys;
+  for (const ComparedRun& run : runs) {
+    for (const auto& setting : run.settings) {
+      if (std::ranges::any_of(runs, [&](const ComparedRun& other) {
+            const auto found = other.settings.find(setting.first);
+            return found == other.settings.end() ||
+                   found->second != setting.second;
+          }))
+        keys.insert(setting.first);
+    }
+  }
+  keys.erase("name");
+  keys.erase("output_dir");
+  return keys;
+}
+
+// Null where it is not known.
+Json ResultsOf(const v1::Job& job) {
+  const auto when = [](bool is_known, const auto& value) {
+    return is_known ? Json(value) : Json();
+  };
+  return {{"name", job.name()},
+          {"output_dir", job.spec().output_dir()},
+          {"id", when(!job.id().empty(), job.id())},
+          {"state", when(!job.id().empty(), v1::Job::State_Name(job.state()))},
+          {"step", job.step()},
+          {"loss", when(job.has_metrics(), job.metrics().loss())},
+          {"validation_loss",
+           when(job.has_validation_loss(), job.validation_loss())},
+          {"best_step", when(job.best_step() > 0, job.best_step())},
+          {"best_validation_loss",
+           when(job.best_step() > 0, job.best_validation_loss())},
+          {"tokens_per_second",
+           when(job.has_metrics(), job.metrics().tokens_per_second())}};
+}
+
+absl::Status PrintComparisonJson(const std::vector<ComparedRun>& runs,
+                                 const std::set<std::string>& keys) {
+  Json list = Json::array();
+  for (const ComparedRun& run : runs) {
+    Json& entry = list.emplace_back(ResultsOf(run.job));
+    entry["settings"] = Json::object();
+    for (const std::string& key : keys)
+      entry["settings"][key] =
+          run.settings.contains(key) ? Json(run.settings.at(key)) : Json();
+  }
+  PrintResult(Json{{"runs", list}}.dump(2, ' ', /*ensure_ascii=*/true,
+                                        Json::error_handler_t::replace) +
+              "\n");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Compare(const ClientArguments& client,
+                     const std::vector<std::string>& runs) {
+  std::vector<ComparedRun> compared;
+  for (const std::string& name : runs) {
+    ASSIGN_OR_RETURN(compared.emplace_back(), ReadRun(client, name));
+    compared.back().settings = Flatten(compared.back().job.spec(), "");
+  }
+  const std::set<std::string> keys = DifferingKeys(compared);
+  if (client.json) return PrintComparisonJson(compared, keys);
+  Rows rows = {{"RUN"}};
+  rows[0].insert(rows[0].end(), keys.begin(), keys.end());
+  rows[0].insert(rows[0].end(), {"STATE", "STEP", "LOSS", "VALIDATION",
+                                 "BEST VALIDATION", "TOKENS/S"});
+  for (ComparedRun& run : compared) {
+    const v1::Job& job = run.job;
+    std::vector<std::string>& row = rows.emplace_back(1, run.label);
+    for (const std::string& key : keys)
+      row.push_back(OrDash(run.settings[key]));
+    row.insert(
+        row.end(),
+        {job.id().empty() ? "-" : SpellEnum(job.state()),
+         std::to_string(job.step()),
+         job.has_metrics() ? fmt::format("{:.4f}", job.metrics().loss()) : "-",
+         job.has_validation_loss()
+             ? fmt::format("{:.4f}", job.validation_loss())
+             : "-",
+         BestOf(job),
+         job.has_metrics() ? FormatCount(job.metrics().tokens_per_second())
+                           : "-"});
+  }
+  if (keys.empty() && runs.size() > 1)
+    PrintRemark("Their settings are the same.");
+  return PrintTable(rows);
+}
+
+}  // namespace lockstep::cli

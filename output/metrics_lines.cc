@@ -1,0 +1,52 @@
+#include "output/metrics_lines.h"
+
+#include <cmath>
+
+#include "base/file.h"
+#include "proto/message_io.h"
+
+namespace lockstep {
+namespace {
+
+std::optional<v1::StepMetrics> ParseMetricsLine(std::string_view line) {
+  v1::StepMetrics metrics;
+  if (!FromJson(std::string(line), metrics).ok() || metrics.step() < 1)
+    return std::nullopt;
+  return metrics;
+}
+
+}  // namespace
+
+std::string MetricsPath(const std::string& output_dir) {
+  return JoinPath(output_dir, "metrics.jsonl");
+}
+
+MetricsDigest MetricsDigest::Of(std::string_view text) {
+  MetricsDigest digest;
+  std::string_view line;
+  for (size_t end = text.find('\n'); end != std::string_view::npos;
+       end = text.find('\n')) {
+    const bool is_first = line.data() == nullptr;
+    line = text.substr(0, end);
+    text.remove_prefix(end + 1);
+    if (is_first) digest.first = ParseMetricsLine(line);
+    if (line.find("\"validation_loss\"") == std::string_view::npos) continue;
+    if (const auto step = ParseMetricsLine(line))
+      digest.validations.Add(step->step(), step->has_validation_loss()
+                                               ? step->validation_loss()
+                                               : std::nan(""));
+  }
+  digest.last = ParseMetricsLine(line);
+  return digest;
+}
+
+absl::StatusOr<MetricsDigest> MetricsDigest::Read(
+    const std::string& output_dir) {
+  constexpr int64_t kMaxBytes = int64_t{16} << 30;
+  if (!PathExists(MetricsPath(output_dir))) return MetricsDigest();
+  ASSIGN_OR_RETURN(const std::string text,
+                   ReadFile(MetricsPath(output_dir), kMaxBytes));
+  return Of(text);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+// Reading metrics.jsonl.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+#include "lockstep/v1/job.pb.h"
+#include "output/validation_history.h"
+
+namespace lockstep {
+
+std::string MetricsPath(const std::string& output_dir);
+
+// Each is absent if the file has no sound line for it.
+struct MetricsDigest {
+  // Of the whole lines in `text`. It parses only those that it needs.
+  static MetricsDigest Of(std::string_view text);
+  // Empty if there is no such file.
+  static absl::StatusOr<MetricsDigest> Read(const std::string& output_dir);
+
+  std::optional<v1::StepMetrics> first;
+  std::optional<v1::StepMetrics> last;
+  ValidationHistory validations;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#include "output/output_record.h"
+
+#include "base/durable_file.h"
+#include "proto/versioned_json.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kRecordVersion = 2;
+
+}  // namespace
+
+absl::StatusOr<std::optional<internal::OutputRecord>> ReadOutputRecord(
+    const std::string& output_dir) {
+  const std::string path = JoinPath(output_dir, kOutputRecordName);
+  if (!PathExists(path)) return std::nullopt;
+  internal::OutputRecord record;
+  RETURN_IF_ERROR(ReadVersionedJson(
+      path, kRecordVersion,
+      "the folder's job is unknown. Restore it, or choose another output_dir",
+      record));
+  if (record.format_version() == 1) record.set_begun_by_first_release(true);
+  return record;
+}
+
+absl::Status WriteOutputRecord(const std::string& output_dir,
+                               internal::OutputRecord record) {
+  record.set_format_version(kRecordVersion);
+  return WriteFileDurably(JoinPath(output_dir, kOutputRecordName),
+                          ToJson(record, JsonLayout::kIndented));
+}
+
+bool BegunByFirstRelease(const std::string& output_dir) {
+  const std::optional<internal::OutputRecord> record =
+      ReadOutputRecord(output_dir).value_or(std::nullopt);
+  return record && record->begun_by_first_release();
+}
+
+}  // namespace lockstep

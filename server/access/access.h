@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+enum class Role { kReader, kUser, kAdmin, kAgent };
+
+std::string_view NameOf(Role role);
+
+// `method` is gRPC's "/package.Service/Method".
+Role LeastRoleFor(std::string_view method);
+
+// Whose token a call has. Where there are no tokens, everyone is this default.
+struct Caller {
+  bool is_admin() const { return role == Role::kAdmin; }
+  // `what` completes "Only they or an admin may ...".
+  absl::Status CheckOwns(const std::string& thing, const std::string& owner,
+                         std::string_view what) const;
+
+  bool operator==(const Caller&) const = default;
+
+  std::string name;
+  Role role = Role::kAdmin;
+};
+
+// Threading: any thread may call any method.
+class Authenticator {
+ public:
+  virtual ~Authenticator() = default;
+
+  virtual std::optional<Caller> Identify(std::string_view token) = 0;
+
+  // `authorization` is the call's metadata of that name.
+  // Errors: UNAUTHENTICATED, or PERMISSION_DENIED for the wrong role.
+  absl::StatusOr<Caller> Authorize(Role needed, std::string_view authorization);
+};
+
+// Tokens that do not change.
+class AccessList final : public Authenticator {
+ public:
+  // False if the token is already someone else's.
+  bool Add(const Caller& caller, const std::string& token);
+
+  std::optional<Caller> Identify(std::string_view token) override;
+
+ private:
+  std::vector<std::pair<std::string, Caller>> tokens_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+// Which devices a job can use, and how it is tuned for them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "plan/hardware.h"
+#include "server/cluster/node_table.h"
+
+namespace lockstep {
+
+Hardware HardwareOf(const DevicePool& pool);
+
+// The job's spec for an attempt with so many workers. The same pool and number
+// always give the same spec, and so the same bits.
+v1::JobSpec FitAttempt(const v1::ResolvedJob& job, const DevicePool& pool,
+                       int workers);
+
+// The workers that the job would settle for, memory aside.
+int LeastWorkers(const v1::JobSpec& spec);
+
+struct PoolFit {
+  int revision = 0;  // The pool's, or 0 if this is not worked out.
+  // The fewest workers that it accepts and fits on; 0 if it does not fit.
+  int least_workers = 0;
+  std::string advice;
+};
+
+PoolFit FitPool(const v1::ResolvedJob& job, const DevicePool& pool);
+
+// The spec that a new job is shown with, given the pools that have devices. If
+// there are any, its device is decided.
+// Errors: FAILED_PRECONDITION if there are pools of its kind, and it fits none.
+absl::StatusOr<v1::JobSpec> FitNewJob(const v1::ResolvedJob& job,
+                                      const std::vector<DevicePool>& pools);
+
+}  // namespace lockstep

@@ -1,0 +1,145 @@
+"""Named tokens, owners, the policy file, and the record of who did what."""
+
+import json
+import re
+import shutil
+import subprocess
+
+from cluster import ROOT
+from cluster_case import ClusterCase, main
+
+EVERYONE = {"owner", "other", "admin", "reader", "submitter"}
+ADMINS = {"admin", "submitter"}
+# Each call, by the command that makes it, and who may make it about the owner's job.
+CALLS = {
+    "CreateJob": ("submit FILE --validate-only", EVERYONE - {"reader"}),
+    "GetJob": ("status JOB", EVERYONE),
+    "ListJobs": ("jobs", EVERYONE),
+    "WatchJob": ("wait JOB", EVERYONE),
+    "ReadLogs": ("logs JOB", EVERYONE),
+    "DiagnoseJob": ("diagnose JOB", EVERYONE),
+    "ListNodes": ("nodes", EVERYONE),
+    "ListUsage": ("usage", EVERYONE),
+    "ListChanges": ("changes", EVERYONE),
+    "PauseJob": ("pause JOB", ADMINS | {"owner"}),
+    "ResumeJob": ("resume JOB", ADMINS | {"owner"}),
+    "MoveJob": ("move JOB", ADMINS | {"owner"}),
+    "TraceJob": ("trace JOB -o -", ADMINS | {"owner"}),
+    "CancelJob": ("cancel JOB", ADMINS | {"owner"}),
+    "DeleteJob": ("delete JOB", ADMINS | {"owner"}),
+    "DrainNode": ("drain nowhere", ADMINS),
+}
+
+
+class Sharing(ClusterCase):
+    def setUp(self) -> None:
+        super().setUp()
+        self.cluster.secure("127.0.0.1")
+        self.keys = self.cluster.folder / "keys"
+        self.tokens = {name: str(self.keys / f"{name}.token") for name in ["reader", "submitter"]}
+
+    def add_user(self, name: str, *flags: str) -> None:
+        result = self.cluster.run("credentials", self.keys, "--add-user", name, *flags)
+        self.assert_exits(result, 0)
+        self.tokens[name] = result.stdout.rstrip("\n")
+
+    def run_as(self, name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+        return self.cluster.run(*arguments, "--token-file", self.tokens[name])
+
+    def submit_as(self, name: str, *settings: str, output: str = "out") -> str:
+        result = self.run_as(name, "submit", *self.cluster.job_arguments(*settings, output=output))
+        self.assert_exits(result, 0)
+        return result.stdout.strip()
+
+    def test_every_call_is_made_as_each_kind_of_caller(self) -> None:
+        proto = (ROOT / "proto/lockstep/v1/job_service.proto").read_text()
+        self.assertEqual(set(re.findall(r"rpc (\w+)", proto)), set(CALLS))
+        self.start("")
+        self.add_user("owner")
+        self.add_user("other")
+        self.add_user("admin", "--admin")
+        for name in sorted(EVERYONE):
+            job = self.submit_as("owner", output=name)
+            words = {"JOB": job, "FILE": str(self.cluster.job_file)}
+            for method, (command, allowed) in sorted(CALLS.items(), key=lambda call: call[0] in {"WatchJob", "DeleteJob"}):
+                if method == "WatchJob":
+                    self.cluster.run("cancel", job)
+                result = self.run_as(name, *(words.get(word, word) for word in command.split()))
+                refused = re.search("This token has the|belongs to owner", result.stderr)
+                with self.subTest(name=name, method=method, said=result.stderr):
+                    self.assertEqual(refused is None, name in allowed)
+                    if method not in {"WatchJob", "MoveJob", "TraceJob", "DrainNode"}:
+                        self.assertEqual(result.returncode == 0, name in allowed)
+
+    def test_owners_accounts_and_changes_outlast_jobs_and_restarts(self) -> None:
+        cluster = self.cluster
+        self.start("ab", "--device-hour-price=3600")
+        self.add_user("owner")
+        self.add_user("other")
+        job = self.submit_as("owner")
+        self.assert_exits(cluster.run("wait", job), 0)
+        ended = cluster.ask("status", job)
+        self.assertEqual(ended["owner"], "owner")
+        self.assertRegex(cluster.run("jobs").stdout, rf"{job} .* owner ")
+        self.assert_exits(self.run_as("other", "delete", job), 1, "belongs to owner")
+        self.assert_exits(self.run_as("owner", "delete", job), 0)
+        self.assert_exits(cluster.run("drain", "a"), 0)
+        cluster.kill_coordinator()
+        cluster.start_coordinator()
+
+        (cluster.shared / "alias").symlink_to(cluster.shared / "out")
+        for output in ["out", "alias"]:
+            result = self.run_as("other", "submit", *cluster.job_arguments(output=output))
+            self.assert_exits(result, 1, "belongs to owner")
+        (account,) = cluster.ask("usage")["users"]
+        self.assertEqual(account["user"], "owner")
+        for key in ["device_seconds", "cost", "tokens"]:
+            self.assertAlmostEqual(account["usage"][key], ended["usage"][key])
+        changes = map(json.loads, cluster.run("changes", "--json").stdout.splitlines())
+        self.assertEqual(
+            [(one["user"], one["action"], one["subject"]) for one in changes],
+            [("owner", "submit", job), ("owner", "delete", job), ("submitter", "drain", "a")],
+        )
+
+    def test_tokens_come_and_go_with_no_restart(self) -> None:
+        cluster = self.cluster
+        self.start("")
+        self.add_user("guest", "--reader")
+        self.assert_exits(self.run_as("guest", "jobs"), 0)
+        self.assert_exits(self.run_as("guest", "submit", cluster.job_file), 1, "reader role")
+        self.assert_exits(cluster.run("credentials", self.keys, "--add-user=guest"), 1, "already")
+        self.assert_exits(cluster.run("credentials", self.keys, "--add-user=../x"), 2, "letters")
+        self.tokens["guest"] = shutil.copy(self.tokens["guest"], cluster.folder)
+        self.assert_exits(cluster.run("credentials", self.keys, "--remove-user=guest"), 0)
+        self.assert_exits(self.run_as("guest", "jobs"), 1, "does not know this token")
+        (self.keys / "readers/broken.token").write_text("short")
+        self.assert_exits(cluster.run("jobs"), 0)
+        self.assertIn("broken.token", cluster.log("coordinator"))
+
+    def test_a_policy_limits_priority_and_folders_and_workers_hold_to_it(self) -> None:
+        cluster, shared = self.cluster, self.cluster.shared
+        policy = cluster.folder / "policy.yaml"
+        folders = [f"{shared}/$USER", f"{shared}/model"]
+        policy.write_text(json.dumps({"default": {"max_priority": 1, "folders": folders}}))
+        self.start("", "--policy", str(policy))
+        self.add_user("owner")
+        (shared / "owner").mkdir()
+        own = f"data.train={shutil.copy(shared / 'tokens.bin', shared / 'owner')}"
+        for settings, output, reason in [
+            ([], "owner/out", "data.train"),
+            ([own], "other/out", "output_dir"),
+            ([own, "resources.priority=2000000000"], "owner/out", "at most 1"),
+        ]:
+            result = self.run_as("owner", "submit", *cluster.job_arguments(*settings, output=output))
+            self.assert_exits(result, 1, reason, "policy")
+        free = self.submit_as("submitter", "resources.priority=9")
+        job = self.submit_as("owner", own, output="owner/out")
+        (shared / "owner/tokens.bin").unlink()
+        (shared / "owner/tokens.bin").symlink_to(shared / "tokens.bin")
+        cluster.start_agent("a", 2)
+        self.assert_exits(cluster.run("wait", job), 1, "leads outside")
+        self.assert_exits(cluster.run("wait", free), 0)
+
+
+if __name__ == "__main__":
+    main()

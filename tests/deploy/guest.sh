@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# A Debian 12 guest under QEMU, with no network device. The checks that need a
+# real init system source this.
+set -euo pipefail
+repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+if ((EUID != 0)); then
+  echo "debootstrap needs root. Run this with sudo." >&2
+  exit 1
+fi
+
+packages=${1:-$repository/build/packages}
+(($# > 0)) || "$repository/scripts/package.sh"
+"$repository/scripts/install-packages.sh" bootstrap guest
+work=$(mktemp -d -t lockstep-guest-XXXXXX)
+trap 'rm -rf --one-file-system "$work"' EXIT
+root=$work/root
+
+debootstrap --variant=minbase bookworm "$root" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} | tail -n 1
+cp -r /etc/apt/apt.conf.d/. "$root/etc/apt/apt.conf.d"
+
+# Takes dependencies as a package spells them.
+install_in_guest() {
+  # shellcheck disable=SC2016
+  unshare --fork --pid --kill-child --root="$root" --mount-proc \
+    env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive bash -euc \
+    'apt-get update -qq && apt-get satisfy -y -qq --no-install-recommends "$@" >/dev/null' \
+    - systemd-sysv dbus udev jq linux-image-cloud-amd64 "$@"
+}
+
+# Runs the script at each boot, and powers off when it ends. It must print "Passed".
+boot_guest() {
+  install "$1" "$root/root/check.sh"
+  echo guest >"$root/etc/hostname"
+  echo "127.0.0.1 localhost guest" >"$root/etc/hosts"
+  : >"$root/etc/resolv.conf"
+  cat >"$root/etc/systemd/system/check.service" <<'UNIT'
+[Unit]
+SuccessAction=poweroff
+FailureAction=poweroff
+After=multi-user.target
+[Service]
+Environment=HOME=/root
+ExecStart=/root/check.sh
+StandardOutput=file:/dev/ttyS1
+[Install]
+WantedBy=graphical.target
+UNIT
+  systemctl --quiet --root="$root" enable check.service
+  mke2fs -q -t ext4 -d "$root" "$work/disk" 12G
+  local machine=(-accel kvm -cpu host)
+  [[ -w /dev/kvm && -z ${NO_KVM:-} ]] || machine=(-accel tcg -cpu Nehalem)
+  timeout 3600 qemu-system-x86_64 "${machine[@]}" -smp 2 -m 4G -nodefaults -nic none -display none \
+    -drive "file=$work/disk,format=raw,if=virtio" \
+    -kernel "$root/vmlinuz" -initrd "$root/initrd.img" -append 'root=/dev/vda rw console=ttyS0' \
+    -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output" || true
+  grep -q '^Passed' "$work/output" && return
+  tail -n 40 "$work/console" >&2
+  return 1
+}

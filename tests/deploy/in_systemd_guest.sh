@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Runs at each boot of check_systemd.sh's guest. One job goes through a stop of
+# the agent's unit, a reboot and a power cut.
+set -euo pipefail
+trap 'journalctl --no-pager -n 40 -u "lockstep-*"' ERR
+
+submit() {
+  lockstep submit /usr/share/lockstep/examples/tiny.yaml --set data.train=/srv/lockstep/docs \
+    --set training.steps=600 --set checkpoint.every_steps=50 \
+    --set "output_dir=/srv/lockstep/$1"
+}
+status() { lockstep status "$(cat /root/job)" --json | jq -r "$1"; }
+await() {
+  SECONDS=0
+  until [[ $(status "$1") == true ]]; do
+    ((SECONDS < 600))
+    sleep 0.1
+  done
+}
+await_progress() { await ".state == \"RUNNING\" and .step > $(status .step) + $1"; }
+report() { echo "$1: $(status '"\(.state) at step \(.step), saved at \(.checkpoint_step), \(.restarts) restarts"')"; }
+
+echo >>/root/boots
+case $(wc -l </root/boots) in
+  1)
+    dpkg --install /root/lockstep.deb >/dev/null
+    systemctl enable --now lockstep-coordinator lockstep-agent
+    systemctl --version | sed -n 1p
+    cp -r /usr/share/doc/lockstep/docs /srv/lockstep
+    submit disturbed >/root/job
+    await_progress 60
+    systemctl stop lockstep-agent
+    await '.state == "QUEUED" and .checkpoint_step == .step and .restarts == 0'
+    report "With the agent's unit stopped"
+    systemctl start lockstep-agent
+    await_progress 60
+    report "Before the reboot"
+    systemctl reboot
+    sleep infinity
+    ;;
+  2)
+    await_progress 60
+    await '.restarts == 0'
+    report "Before the power cut"
+    sync /root/boots
+    echo b >/proc/sysrq-trigger
+    sleep infinity
+    ;;
+  3)
+    lockstep wait "$(cat /root/job)"
+    report "At the end"
+    lockstep wait "$(submit undisturbed)"
+    cd /srv/lockstep
+    cmp {,un}disturbed/model/model.safetensors
+    cmp <(jq .loss disturbed/metrics.jsonl) <(jq .loss undisturbed/metrics.jsonl)
+    for unit in lockstep-coordinator lockstep-agent; do
+      [[ $(systemctl show --value -p NRestarts "$unit") == 0 ]]
+    done
+    echo "Passed: the job ended with an undisturbed run's losses and weights."
+    ;;
+esac

@@ -1,0 +1,1 @@
+lockstep_cluster_tests(tracking)

@@ -1,0 +1,179 @@
+#include "worker/inference/model_source.h"
+
+#include <cstdlib>
+
+#include "base/json.h"
+#include "base/nf4.h"
+#include "config/adaptation.h"
+#include "hub/hub_download.h"
+#include "hub/repo_name.h"
+#include "model/hf_config.h"
+#include "model/peft.h"
+#include "output/checkpoint_folders.h"
+#include "output/output_record.h"
+#include "plan/workload.h"
+#include "worker/storage/hugging_face/merged_parameters.h"
+#include "worker/storage/hugging_face/starting_weights.h"
+#include "worker/storage/kept_model.h"
+
+namespace lockstep {
+namespace {
+
+// The values that an export of `job` in `dtype` would hold.
+ModelSource MergedModel(const v1::ResolvedJob& job,
+                        const ExportedValues& values, DType dtype) {
+  const auto model = std::make_shared<const ModelDescription>(job);
+  ModelSource source{.shape = job.shape()};
+  source.shape.clear_added_tokens();
+  source.weights = [model, dtype,
+                    merged = MergedParameters(values.start, values.trained)](
+                       const Parameter& parameter, Range elements, float* out) {
+    for (const HfTensor& tensor : model->inventory.model_tensors()) {
+      const Range part = Intersection(elements, tensor.elements);
+      if (tensor.parameter->name != parameter.name || part.size() == 0)
+        continue;
+      const int64_t unit = kNf4Block * tensor.parameter->cols;
+      const int64_t origin = tensor.elements.begin;
+      const Range whole{part.begin - (part.begin - origin) % unit,
+                        std::min(tensor.elements.end,
+                                 origin + RoundUp(part.end - origin, unit))};
+      std::vector<float> exact(whole.size());
+      RETURN_IF_ERROR(merged(*tensor.parameter, whole, exact.data()));
+      std::vector<std::byte> rounded(part.size() * SizeOf(dtype));
+      ConvertElements(&exact[part.begin - whole.begin], DType::kF32,
+                      rounded.data(), dtype, part.size());
+      ConvertElements(rounded.data(), dtype,
+                      out + (part.begin - elements.begin), DType::kF32,
+                      part.size());
+    }
+    return absl::OkStatus();
+  };
+  return source;
+}
+
+absl::StatusOr<std::string> FolderOf(const std::string& name) {
+  // A mistyped path within a real folder is not looked for on the Hub.
+  if (PathExists(name) || PathExists(name.substr(0, name.find('/'))) ||
+      !RepoName::Parse(name).ok())
+    return name;
+  absl::StatusOr<std::string> folder = DownloadModel(name, {});
+  RETURN_IF_ERROR(WithContext(
+      name + " is no folder here, so it is taken for a name on the Hub",
+      folder.status()));
+  return folder;
+}
+
+absl::StatusOr<ModelSource> OpenPlainModel(const std::string& name) {
+  ASSIGN_OR_RETURN(const std::string folder, FolderOf(name));
+  ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
+  ASSIGN_OR_RETURN(const HfWeights weights,
+                   OpenHfWeights(folder, config.shape));
+  return ModelSource{
+      config.shape, weights.source, {.model_dir = folder}, ExportedJob(folder)};
+}
+
+absl::StatusOr<ModelSource> OpenAdapter(const std::string& folder,
+                                        std::string base) {
+  const std::string config_path = JoinPath(folder, kPeftConfigName);
+  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(config_path));
+  if (const Json& named = Member(config, "base_model_name_or_path");
+      base.empty() && named.is_string()) {
+    base = named;
+    if (const Json& revision = Member(config, "revision");
+        revision.is_string() && !PathExists(base))
+      base += "@" + revision.get<std::string>();
+  }
+  if (!PathExists(base) && !RepoName::Parse(base).ok())
+    return FailedPrecondition(
+        "The base model of {}, \"{}\", is neither a folder nor a name on the "
+        "Hub. Name it with --base.",
+        config_path, base);
+  Resolution resolution;
+  ASSIGN_OR_RETURN(resolution.model_dir, FolderOf(base));
+  resolution.model_dir = AbsolutePath(resolution.model_dir);
+  ASSIGN_OR_RETURN(const ModelConfig model,
+                   ReadModelConfig(resolution.model_dir));
+  *resolution.job.mutable_shape() = model.shape;
+  // Our own adapters lie in an export, whose job says how they were trained.
+  const std::optional<v1::JobSpec> job =
+      ExportedJob(ParentFolder(RealPath(folder)));
+  v1::JobSpec& spec = *resolution.job.mutable_spec() =
+      job.value_or(v1::JobSpec());
+  spec.mutable_model()->set_adapter(folder);
+  spec.mutable_model()->set_init(v1::ModelSpec::INIT_PRETRAINED);
+  spec.mutable_model()->clear_lora();
+  RETURN_IF_ERROR(ResolveAdaptation(resolution));
+  ASSIGN_OR_RETURN(const StartingWeights start,
+                   StartingWeights::Open(resolution.job, resolution.model_dir));
+  ModelSource source =
+      MergedModel(resolution.job, {start.all, start.all}, DType::kF32);
+  source.text.model_dir = PathExists(JoinPath(folder, "tokenizer.json"))
+                              ? folder
+                              : resolution.model_dir;
+  source.job = job;
+  return source;
+}
+
+absl::StatusOr<ModelSource> OpenKeptModel(
+    const std::string& output_dir, const internal::CheckpointChoice& choice) {
+  ASSIGN_OR_RETURN(const KeptModel kept, KeptModel::Open(output_dir, choice));
+  fmt::print(stderr, "Using the checkpoint of step {}. {}\n", kept.step,
+             kept.notice);
+  ModelSource source =
+      MergedModel(kept.job, kept.values,
+                  ComputeType(kept.job.spec().training().precision()));
+  source.text.model_dir = SavedFilesFolder(output_dir);
+  source.job = kept.job.spec();
+  return source;
+}
+
+absl::StatusOr<ModelSource> OpenByKind(
+    const internal::InferenceOptions& options) {
+  const std::string& name = options.model_dir();
+  const auto holds = [&](const char* file) {
+    return PathExists(JoinPath(name, file));
+  };
+  const bool is_adapter = holds(kPeftConfigName) && !holds("config.json");
+  const bool chooses =
+      options.checkpoint().best() || options.checkpoint().step() > 0;
+  if (!options.base().empty() && !is_adapter)
+    return InvalidArgument(
+        "--base applies to an adapter's folder, which {} is not. Remove it.",
+        name);
+  if (chooses || (holds(kOutputRecordName) && !holds("config.json")))
+    return OpenKeptModel(name, options.checkpoint());
+  if (is_adapter) return OpenAdapter(name, options.base());
+  if (holds("config.json") || !IsPublishedCheckpoint(name))
+    return OpenPlainModel(name);
+  const std::string checkpoint = RealPath(name);
+  const std::string output_dir =
+      ParentFolder(ParentFolder(ParentFolder(checkpoint)));
+  ASSIGN_OR_RETURN(const auto folders, ListCheckpointFolders(output_dir));
+  const auto found =
+      std::ranges::find(folders, checkpoint, &CheckpointFolder::path);
+  if (found == folders.end())
+    return FailedPrecondition(
+        "{} is a checkpoint outside its job's output folder, without which it "
+        "cannot be read. Move it back.",
+        name);
+  internal::CheckpointChoice choice;
+  choice.set_step(found->step);
+  return OpenKeptModel(output_dir, choice);
+}
+
+}  // namespace
+
+absl::StatusOr<ModelSource> ModelSource::Open(
+    const internal::InferenceOptions& options) {
+  ASSIGN_OR_RETURN(ModelSource source, OpenByKind(options));
+  // The model expects its prompts as they were in training.
+  v1::ResolvedJob job;
+  *job.mutable_spec() = source.job.value_or(v1::JobSpec());
+  source.text.template_variables = TextSettingsOf(job, "").template_variables;
+  source.text.tokenizer = options.tokenizer();
+  source.text.chat_template = options.chat_template();
+  source.text.tokenizer_option = "--tokenizer";
+  return source;
+}
+
+}  // namespace lockstep

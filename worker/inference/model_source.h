@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "data/text_codec.h"
+#include "lockstep/internal/worker_task.pb.h"
+#include "worker/engine/parameter_source.h"
+
+namespace lockstep {
+
+// What `eval` and `sample` run: a model's folder, an adapter's, a checkpoint or
+// a name on the Hub, as one plain model.
+struct ModelSource {
+  static absl::StatusOr<ModelSource> Open(
+      const internal::InferenceOptions& options);
+
+  v1::ModelShape shape;
+  ParameterSource weights;  // For ModelDescription::Frozen(shape).
+  TextSettings text;
+  std::optional<v1::JobSpec> job;  // If Lockstep trained it.
+};
+
+}  // namespace lockstep
