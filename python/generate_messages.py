@@ -25,6 +25,9 @@ class GenerateMessages(BuildHookInterface):
 
         package = output / "lockstep/v1"
         (package / "__init__.py").write_text('"""The API\'s messages."""\n')
+        # protoc declares an extension's number as if it were in a class.
+        stub = package / "job_key_pb2.pyi"
+        stub.write_text(re.sub(r"(?m)^(\w+): _ClassVar\[int\]", r"\1: int", stub.read_text()))
         build_data["force_include"][str(package)] = "lockstep/v1"
         header = (package / "job_pb2.py").read_text()
         (least,) = re.findall(r"Protobuf Python Version: ([0-9.]+)", header)

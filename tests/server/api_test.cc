@@ -199,7 +199,7 @@ TEST_F(Api, AnAgentOfAnotherVersionIsToldBoth) {
   hello = FakeNode{"a"}.Hello();
   hello.mutable_hello()->clear_protocol();
   EXPECT_TRUE(FailsWith(FakeAgent(endpoint_, hello).Finish(),
-                        {"protocol 0", "protocol 2"}));
+                        {"protocol 0", "protocol 3"}));
   EXPECT_EQ(ValueOf(Call(&Stub::ListNodes, {})).nodes_size(), 0);
 }
 
@@ -227,20 +227,6 @@ TEST_F(Api, WhatSchemaVersion1StoredStillOpens) {
     jobs[job.name()] =
         ValueOf(Call(&Stub::GetJob, About<v1::GetJobRequest>(job.id())));
   ASSERT_EQ(jobs.size(), 5);
-  // It had no accounts, and they start from the jobs that it remembers.
-  double device_seconds = 0;
-  for (const auto& [name, job] : jobs)
-    device_seconds += job.usage().device_seconds();
-  EXPECT_GT(device_seconds, 0);
-  for (int opening = 0; opening < 2; ++opening) {
-    const v1::ListUsageResponse usage = ValueOf(Call(&Stub::ListUsage, {}));
-    ASSERT_EQ(usage.users_size(), 1);
-    EXPECT_NEAR(usage.users(0).usage().device_seconds(), device_seconds, 1e-9);
-    ASSERT_OK(
-        Call(&Stub::PauseJob, About<v1::PauseJobRequest>(jobs["PAUSED"].id())));
-    ASSERT_OK(Restart());
-  }
-  EXPECT_EQ(ValueOf(Call(&Stub::ListChanges, {})).changes_size(), 2);
   for (const auto& [name, job] : jobs)
     EXPECT_EQ(v1::Job::State_Name(job.state()), name);
   EXPECT_EQ(jobs["RUNNING"].workers(0).node(), "a");
@@ -258,6 +244,33 @@ TEST_F(Api, WhatSchemaVersion1StoredStillOpens) {
   EXPECT_EQ(task.id().job_id(), jobs["RUNNING"].id());
   EXPECT_EQ(task.id().attempt(), 2);
   EXPECT_EQ(task.job().train_files(0).paths_size(), 1);
+}
+
+// Each has one job that succeeded on two slots. Version 1 had no accounts, and
+// they start from the jobs that it remembers.
+TEST_F(Api, EachSchemaVersionOpensWithItsAccountsAndKeepsNewChanges) {
+  for (const auto& [stored, owner] :
+       {std::pair{"state-v1-usage", ""}, {"state-v2", "trainer"}}) {
+    options_.state_dir = folder_.Path(stored);
+    std::filesystem::copy(SourcePath(fmt::format("tests/stored/{}", stored)),
+                          options_.state_dir);
+    ASSERT_OK(Restart());
+    const v1::Job job = ValueOf(Call(&Stub::ListJobs, {})).jobs(0);
+    EXPECT_EQ(job.owner(), owner);
+    EXPECT_GT(job.usage().device_seconds(), 0);
+    ASSERT_OK(Restart());
+    ASSERT_OK(Call(&Stub::DeleteJob, About<v1::DeleteJobRequest>(job.id())));
+    ASSERT_OK(Restart());
+    const v1::ListUsageResponse usage = ValueOf(Call(&Stub::ListUsage, {}));
+    ASSERT_EQ(usage.users_size(), 1);
+    EXPECT_EQ(usage.users(0).user(), owner);
+    EXPECT_NEAR(usage.users(0).usage().device_seconds(),
+                job.usage().device_seconds(), 1e-9);
+    const v1::ListChangesResponse listed =
+        ValueOf(Call(&Stub::ListChanges, {}));
+    ASSERT_EQ(listed.changes_size(), job.owner().empty() ? 1 : 2);
+    EXPECT_EQ(listed.changes().rbegin()->action(), "delete");
+  }
 }
 
 // Sends one empty message, whatever kind of method it is.

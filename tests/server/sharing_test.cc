@@ -121,11 +121,12 @@ TEST(SharedSimulation, FiftyUsersKeepTheClusterBusyAndNoneStarves) {
   for (uint64_t seed = 1; seed <= 2; ++seed) {
     const auto report = Simulate({.seed = seed,
                                   .nodes = 25,
-                                  .jobs = 400,
+                                  .jobs = 600,
+                                  .most_workers = 16,
                                   .seconds_between_faults = 20,
                                   .users = 50});
     ASSERT_OK(report);
-    EXPECT_GT(report->endings.at("SUCCEEDED"), 380);
+    EXPECT_GT(report->endings.at("SUCCEEDED"), 570);
     EXPECT_GT(report->utilisation, 0.9);
     EXPECT_LT(report->longest_user_wait, 300);
   }

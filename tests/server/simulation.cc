@@ -185,6 +185,10 @@ class Simulation {
   }
 
   void WatchUsers() {
+    // A restarted coordinator orders nothing until its nodes are back.
+    for (const auto& [name, node] : cluster_->nodes().records()) {
+      if (node.awaited) return;
+    }
     std::map<std::string, int> within_quota;
     std::map<std::string, double> waiting;
     std::set<std::string> served;
@@ -211,7 +215,8 @@ class Simulation {
   void Submit() {
     const int gpus = options_.nodes * kGpusOnNode;
     int workers = 1;
-    while (workers * 2 <= std::min(512, gpus / 2) && random_.Uniform() < 0.65)
+    while (workers * 2 <= std::min(options_.most_workers, gpus / 2) &&
+           random_.Uniform() < 0.65)
       workers *= 2;
     v1::JobSpec spec = TinySpec(workers);
     spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_CUDA);

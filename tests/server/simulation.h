@@ -15,6 +15,7 @@ struct SimulationOptions {
   uint64_t seed = 1;
   int nodes = 1000;  // Each has 8 GPUs, of one of two models.
   int jobs = 10'000;
+  int most_workers = 512;
   double seconds_between_faults = 2;
   // With users there is a policy. Their quotas add up to twice the cluster, and
   // the first ones submit far more than the last.
