@@ -47,9 +47,9 @@ WantedBy=graphical.target
 UNIT
   systemctl --quiet --root="$root" enable check.service
   mke2fs -q -t ext4 -d "$root" "$work/disk" 12G
-  local machine=(-accel kvm -cpu host)
-  [[ -w /dev/kvm && -z ${NO_KVM:-} ]] || machine=(-accel tcg -cpu Nehalem)
-  timeout 3600 qemu-system-x86_64 "${machine[@]}" -smp 2 -m 4G -nodefaults -nic none -display none \
+  # Emulated, because most machines that run this are guests themselves.
+  timeout 3600 qemu-system-x86_64 -accel tcg -cpu Nehalem -smp 2 -m 4G \
+    -nodefaults -nic none -display none \
     -drive "file=$work/disk,format=raw,if=virtio" \
     -kernel "$root/vmlinuz" -initrd "$root/initrd.img" -append 'root=/dev/vda rw console=ttyS0' \
     -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output" || true
