@@ -46,9 +46,14 @@ constexpr std::pair<const char*, const char*> kEquivalents[] = {
     {"tuning.sharding", "deepspeed fsdp fsdp_config"},
     {"tuning.recompute", "gradient_checkpointing"},
     {"tuning.attention", "flash_attention flash_attn attn_implementation"},
-    {"checkpoint.every_steps", "save_steps saves_per_epoch"},
+    {"checkpoint.every_steps", "save_steps"},
+    {"checkpoint.every_epochs", "saves_per_epoch"},
+    {"checkpoint.keep_best", "load_best_model_at_end"},
     {"checkpoint.keep", "save_total_limit"},
-    {"evaluation.every_steps", "eval_steps evals_per_epoch"},
+    {"evaluation.every_steps", "eval_steps"},
+    {"evaluation.every_epochs", "evals_per_epoch"},
+    {"evaluation.at_start", "eval_on_start"},
+    {"evaluation.patience", "early_stopping_patience early_stopping_steps"},
 };
 
 }  // namespace

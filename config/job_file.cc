@@ -44,13 +44,17 @@ std::string FindKey(const Descriptor& type, const std::string& name) {
 std::string SuggestKey(const Descriptor& type, const std::string& parent,
                        const std::string& name) {
   if (ForeignKeys().contains(name)) return ForeignKeys().at(name);
-  std::string elsewhere = FindKey(*v1::JobSpec::descriptor(), name);
-  if (!elsewhere.empty()) return elsewhere;
+
   std::vector<std::string> names;
   names.reserve(type.field_count());
   for (int i = 0; i < type.field_count(); ++i)
     names.push_back(type.field(i)->name());
-  return Join(parent, NearestWord(name.substr(0, 100), names));
+  const std::string typed = name.substr(0, 100);
+  const std::string sibling = NearestWord(typed, names);
+  const std::string elsewhere = FindKey(*v1::JobSpec::descriptor(), name);
+  // A name that is cut short is likelier than the wrong section.
+  return elsewhere.empty() || sibling.starts_with(typed) ? Join(parent, sibling)
+                                                         : elsewhere;
 }
 
 const v1::JobKey& RulesOf(const FieldDescriptor& field) {

@@ -48,6 +48,7 @@ struct NodeRecord {
   // It was present before the coordinator started, and has not called since.
   bool awaited = false;
   Seconds heard_at{};
+  Seconds struck_at{};
   // Who holds a device, and the GPU's UUID if it is one.
   std::map<WorkerKey, std::string> occupants;
   std::vector<Shelf> shelves;

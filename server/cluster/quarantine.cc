@@ -27,6 +27,10 @@ void Quarantine::WithdrawStrikes(NodeRecord& node, const Predicate& withdrawn) {
 // A node that the job cannot do without is not quarantined, since the job may
 // be what is broken. Its budget of restarts then decides.
 void Quarantine::Strike(NodeRecord& node, const JobRecord& record) {
+  // One outage fails every job that the node holds, and counts once.
+  if (!node.stored.strikes().empty() && record.started_at < node.struck_at)
+    return;
+  node.struck_at = transition_.uptime();
   if (node.stored.strikes_size() == kStrikesToQuarantine)
     node.stored.mutable_strikes()->DeleteSubrange(0, 1);
   StoredNode::Strike& strike = *node.stored.add_strikes();

@@ -133,7 +133,11 @@ class Experiments(ClusterCase):
 
     def test_a_running_jobs_checkpoint_is_exported_evaluated_and_sampled(self) -> None:
         cluster, out = self.cluster, self.shared / "out"
-        settings = [*self.text, "model={lora: {rank: 2}, add_tokens: [<x>]}", "schedule.kind=constant"]
+        settings = [
+            *self.text,
+            "model={lora: {rank: 2}, add_tokens: [<x>]}",
+            "schedule.kind=constant",
+        ]
         self.train("short", *settings, "training.steps=10")
         self.start("ab")
         job = self.submit_held(*settings)["id"]
@@ -160,7 +164,9 @@ class Experiments(ClusterCase):
             record = dict(zip(keys, ["Who?", "Me."], strict=True))
             (self.shared / f"{name}.jsonl").write_text(json.dumps(record))
         self.assertEqual(
-            self.cluster.ask("eval", *model, self.shared / "own.jsonl", "--fields=prompt=q,completion=a"),
+            self.cluster.ask(
+                "eval", *model, self.shared / "own.jsonl", "--fields=prompt=q,completion=a"
+            ),
             self.cluster.ask("eval", *model, self.shared / "plain.jsonl"),
         )
         # Only a template can show which messages the model is given.
@@ -188,11 +194,16 @@ class Experiments(ClusterCase):
         wrong = cluster.run(*sweep, "--vary=training.global_batch_size=2,0")
         self.assert_exits(wrong, 2, "--vary training.global_batch_size=0")
         self.assertEqual(cluster.ask("jobs")["jobs"], [])
-        axes = ["--vary=training.seed=1, 2", "--vary=schedule={kind: wsd, decay_steps: 2},{kind: linear}"]
+        axes = [
+            "--vary=training.seed=1, 2",
+            "--vary=schedule={kind: wsd, decay_steps: 2},{kind: linear}",
+        ]
         jobs = cluster.run(*sweep, *axes).stdout.split()
         self.assertEqual(len(jobs), 4)
         folder = cluster.ask("status", jobs[3])["spec"]["output_dir"]
-        follows = cluster.job_arguments(f"model.path={folder}/model", "training.epochs=1", output="later")
+        follows = cluster.job_arguments(
+            f"model.path={folder}/model", "training.epochs=1", output="later"
+        )
         later = cluster.ask("submit", *follows, "--after", jobs[3])
         self.assertIn(jobs[3], later["message"])
         cluster.kill_coordinator()
@@ -201,7 +212,10 @@ class Experiments(ClusterCase):
 
         runs: list[Json] = cluster.ask("compare", *jobs, folder)["runs"]
         self.assertEqual([run["settings"]["training.seed"] for run in runs], list("11222"))
-        self.assertEqual(runs[0]["settings"], {"schedule.decay_steps": "2", "schedule.kind": "wsd", "training.seed": "1"})
+        self.assertEqual(
+            runs[0]["settings"],
+            {"schedule.decay_steps": "2", "schedule.kind": "wsd", "training.seed": "1"},
+        )
         for key in ["loss", "step", "best_validation_loss", "settings"]:
             self.assertEqual(runs[3][key], runs[4][key])
         self.assertRegex(cluster.run("compare", *jobs).stdout, r"RUN .*training.seed .*BEST")

@@ -61,7 +61,9 @@ class Sharing(ClusterCase):
         for name in sorted(EVERYONE):
             job = self.submit_as("owner", output=name)
             words = {"JOB": job, "FILE": str(self.cluster.job_file)}
-            for method, (command, allowed) in sorted(CALLS.items(), key=lambda call: call[0] in {"WatchJob", "DeleteJob"}):
+            for method, (command, allowed) in sorted(
+                CALLS.items(), key=lambda call: call[0] in {"WatchJob", "DeleteJob"}
+            ):
                 if method == "WatchJob":
                     self.cluster.run("cancel", job)
                 result = self.run_as(name, *(words.get(word, word) for word in command.split()))
@@ -130,7 +132,9 @@ class Sharing(ClusterCase):
             ([own], "other/out", "output_dir"),
             ([own, "resources.priority=2000000000"], "owner/out", "at most 1"),
         ]:
-            result = self.run_as("owner", "submit", *cluster.job_arguments(*settings, output=output))
+            result = self.run_as(
+                "owner", "submit", *cluster.job_arguments(*settings, output=output)
+            )
             self.assert_exits(result, 1, reason, "policy")
         free = self.submit_as("submitter", "resources.priority=9")
         job = self.submit_as("owner", own, output="owner/out")

@@ -126,8 +126,11 @@ TEST_F(JobFileTest, ErrorsNameTheLineTheCauseAndTheFix) {
                         {"job.yaml:6", "second YAML document"}));
   EXPECT_TRUE(FailsWith(with("api_version: lockstep/v9\n"),
                         {"job.yaml:5", "lockstep/v1"}));
-  EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"training.epochs=1"}),
-                        {"job.yaml:3", "both"}));
+  EXPECT_TRUE(
+      FailsWith(Resolve(kSmallestJob, {"training={steps: 2, epochs: 1}"}),
+                {"job.yaml:3", "both"}));
+  EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"training.step=1"}),
+                        {"nearest is training.steps"}));
   EXPECT_TRUE(FailsWith(Resolve(kSmallestJob, {"output_dir="}),
                         {"output_dir is missing"}));
 }

@@ -79,7 +79,8 @@ install_chart() {
 lockstep() { kubectl exec lockstep-coordinator-0 -- lockstep "$@" --token-file /etc/lockstep/users/trainer.token; }
 submit() {
   lockstep submit /usr/share/lockstep/examples/tiny.yaml --set data.train=/shared/notes.txt \
-    --set training.steps=600 --set resources.threads=1 --set "output_dir=/shared/$1" "${@:2}"
+    --set 'training={steps: 200, global_batch_size: 2}' --set data.sequence_length=8 \
+    --set evaluation.max_sequences=2 --set resources.threads=1 --set "output_dir=/shared/$1" "${@:2}"
 }
 has() { lockstep status "$job" --json | jq -e "$1"; }
 
@@ -88,7 +89,7 @@ install_chart
 cat /usr/share/common-licenses/GPL-3 >/volumes/shared/notes.txt
 [[ $(submit urgent --set resources.priority=1 2>&1 || true) == *policy* ]]
 job=$(submit disturbed)
-await has '.step > 50 and .owner == "trainer"'
+await has '.step > 10 and .owner == "trainer"'
 kubectl delete pod lockstep-agent-1
 await has '.state == "RUNNING" and .attempt == 2'
 kubectl delete pod lockstep-coordinator-0

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Runs at each boot of check_systemd.sh's guest. One job goes through a stop of
-# the agent's unit, a reboot and a power cut.
+# the agent's unit, a reboot and a power cut. It is tiny, since the processor is emulated.
 set -euo pipefail
 trap 'journalctl --no-pager -n 40 -u "lockstep-*"' ERR
 
 submit() {
   lockstep submit /usr/share/lockstep/examples/tiny.yaml --set data.train=/srv/lockstep/docs \
-    --set training.steps=600 --set checkpoint.every_steps=50 \
+    --set 'training={steps: 200, global_batch_size: 2}' --set data.sequence_length=8 \
+    --set evaluation.max_sequences=2 --set checkpoint.every_steps=15 \
     --set "output_dir=/srv/lockstep/$1"
 }
 status() { lockstep status "$(cat /root/job)" --json | jq -r "$1"; }
@@ -14,7 +15,7 @@ await() {
   SECONDS=0
   until [[ $(status "$1") == true ]]; do
     ((SECONDS < 600))
-    sleep 0.1
+    sleep 1
   done
 }
 await_progress() { await ".state == \"RUNNING\" and .step > $(status .step) + $1"; }
@@ -28,18 +29,18 @@ case $(wc -l </root/boots) in
     systemctl --version | sed -n 1p
     cp -r /usr/share/doc/lockstep/docs /srv/lockstep
     submit disturbed >/root/job
-    await_progress 60
+    await_progress 20
     systemctl stop lockstep-agent
     await '.state == "QUEUED" and .checkpoint_step == .step and .restarts == 0'
     report "With the agent's unit stopped"
     systemctl start lockstep-agent
-    await_progress 60
+    await_progress 20
     report "Before the reboot"
     systemctl reboot
     sleep infinity
     ;;
   2)
-    await_progress 60
+    await_progress 20
     await '.restarts == 0'
     report "Before the power cut"
     sync /root/boots

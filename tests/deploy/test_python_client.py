@@ -167,7 +167,11 @@ class PythonClientTest(ClusterCase):
         fresh = self.cluster.folder / "api.binpb"
         subprocess.run([ROOT / "scripts/describe-api.sh", fresh], check=True)
         kept, made = (
-            [file for file in FileDescriptorSet.FromString(path.read_bytes()).file if file.package == "lockstep.v1"]
+            [
+                file
+                for file in FileDescriptorSet.FromString(path.read_bytes()).file
+                if file.package == "lockstep.v1"
+            ]
             for path in [ROOT / "python/api.binpb", fresh]
         )
         self.assertTrue(kept == made, "Run scripts/describe-api.sh.")

@@ -117,6 +117,7 @@ TEST_F(Sharing, AChainOfJobsIsCancelledFromTheOneThatFails) {
   EXPECT_EQ(cluster_.jobs().NextToResolve(), nullptr);
 }
 
+// The jobs are small enough for the rarer GPU model, which has 56 GPUs.
 TEST(SharedSimulation, FiftyUsersKeepTheClusterBusyAndNoneStarves) {
   for (uint64_t seed = 1; seed <= 2; ++seed) {
     const auto report = Simulate({.seed = seed,

@@ -189,6 +189,18 @@ TEST_F(StateMachine, ANodeThatFailsSeveralJobsIsQuarantinedForAWhile) {
   EXPECT_THAT(Wait(30 * 60 + 1), testing::Contains("start next/3 on bad"));
 }
 
+TEST_F(StateMachine, OneOutageUnderSeveralJobsQuarantinesNothing) {
+  Join({"a", 3});
+  for (const std::string id : {"x", "y", "z"}) Submit(id, 1);
+  Join({"b", 3});
+  heard_.erase("a");
+  Wait(12);
+  for (const std::string id : {"x", "y", "z"})
+    EXPECT_EQ(JobOf(id).restarts(), 1);
+  Join({"a", 3});
+  EXPECT_THAT(Submit("next", 1), ElementsAre("start next/0 on a"));
+}
+
 TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
   Join({"a", 1});
   Submit("job", 1);
