@@ -111,7 +111,7 @@ class Sharing(ClusterCase):
         self.assert_exits(self.run_as("guest", "submit", cluster.job_file), 1, "reader role")
         self.assert_exits(cluster.run("credentials", self.keys, "--add-user=guest"), 1, "already")
         self.assert_exits(cluster.run("credentials", self.keys, "--add-user=../x"), 2, "letters")
-        self.tokens["guest"] = shutil.copy(self.tokens["guest"], cluster.folder)
+        self.tokens["guest"] = shutil.copy(self.tokens["guest"], str(cluster.folder))
         self.assert_exits(cluster.run("credentials", self.keys, "--remove-user=guest"), 0)
         self.assert_exits(self.run_as("guest", "jobs"), 1, "does not know this token")
         (self.keys / "readers/broken.token").write_text("short")

@@ -8,6 +8,7 @@ if ((EUID != 0)); then
   exit 1
 fi
 
+# shellcheck disable=SC2034
 packages=${1:-$repository/build/packages}
 (($# > 0)) || "$repository/scripts/package.sh"
 "$repository/scripts/install-packages.sh" bootstrap guest

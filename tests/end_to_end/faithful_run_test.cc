@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "absl/strings/str_replace.h"
 #include "tests/end_to_end/command.h"
 
 namespace lockstep {
@@ -234,6 +235,18 @@ TEST_F(FaithfulRun, WhatVersion2StoredStillResumes) {
       ValueOf(ReadJsonObject(folder_.Path("v1/unbroken.json")))["losses"];
   EXPECT_THAT(Column("loss", "v2"),
               testing::Pointwise(testing::DoubleNear(1e-4), unbroken));
+}
+
+TEST_F(FaithfulRun, ASavedJobOfVersion1StillExports) {
+  UseStored("v1");
+  UseStored("saved-job-v1");
+  const std::string job = "saved-job-v1/lockstep-job/job.json";
+  folder_.Write(job, absl::StrReplaceAll(Contents(folder_.Path(job)),
+                                         {{"/example/", folder_.Path("")}}));
+  ASSERT_TRUE(Succeeded(Lockstep({"export", folder_.Path("saved-job-v1"),
+                                  "--best", "--to", folder_.Path("best")})));
+  EXPECT_TRUE(Contents(folder_.Path("best/model.safetensors")) ==
+              Contents(folder_.Path("saved-job-v1/expected.safetensors")));
 }
 
 }  // namespace

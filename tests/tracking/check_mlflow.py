@@ -41,7 +41,7 @@ def check_page(cluster: Cluster, jobs: list[str]) -> None:
         browser.get(f"{address}#{','.join(jobs)}")
         eventually(lambda: len(browser.find_elements("css selector", "#loss .curve")) == 4)
         table = browser.find_element("id", "comparison").text
-        assert table.count("300 of 300") == 4, table
+        assert table.count(" at 300") == 4, table
         for path in sys.argv[1:]:
             browser.save_screenshot(path)
     finally:

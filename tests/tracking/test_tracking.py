@@ -1,4 +1,4 @@
-"""Tracking, against a stand-in that can be slow or lose answers. check_mlflow.py has a real server."""
+"""Tracking, against a stand-in that is slow or loses answers. check_mlflow.py has a real one."""
 
 import signal
 

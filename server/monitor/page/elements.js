@@ -70,6 +70,5 @@ const prose = (text) => text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? html("
 const note = (text, tag = "p") => text && html(tag, "quiet small", ...prose(text));
 
 function titleRow(name, state) {
-  const title = fill(html("strong", "clipped", name), { title: name }, []);
-  return html("div", "row", title, stateLabel(state));
+  return html("div", "row", html("strong", "", name), stateLabel(state));
 }

@@ -208,13 +208,14 @@ function showComparison(runs) {
     key !== "name" && key !== "output_dir" && runs.some((run) => run.settings[key] !== runs[0].settings[key]));
   const known = (value, format) => (value === undefined ? "–" : format(value));
   const row = (tag, cells) => html("tr", "", ...cells.map((cell) => html(tag, "", cell)));
+  const breakable = (key) => html("span", "", ...key.split(/(?<=\.)/).flatMap((part) => [part, html("wbr", "")]));
   show("comparison",
-    row("th", ["Run", ...keys, "State", "Step", "Loss", "Best validation"]),
+    row("th", ["Run", ...keys.map(breakable), "State", "Step", "Loss", "Best validation"]),
     ...runs.map(({ job, settings }, place) => row("td", [
       fill(html("a", `run-${place}`, html("i", "swatch"), job.name), { href: `#${job.id}` }, []),
       ...keys.map((key) => known(settings[key], String)),
       stateLabel(job.state),
-      stepText(job),
+      whole(job.step),
       known(job.metrics?.loss, lossText),
       known(job.best_validation_loss, (loss) => `${lossText(loss)} at ${whole(job.best_step)}`),
     ])));
