@@ -9,13 +9,17 @@ await() {
   SECONDS=0
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < 600))
+    for daemon in "${daemons[@]}"; do kill -0 "$daemon"; done
     sleep 1
   done
 }
-start() { "$@" >"$1.log" 2>&1 & }
+start() {
+  "$@" >"$1.log" 2>&1 &
+  daemons+=($!)
+}
 
 start_kubernetes() {
-  modprobe br_netfilter
+  modprobe --all br_netfilter nf_conntrack
   ip link add node type bridge
   ip address add 10.77.0.1/24 dev node
   ip link set node up
