@@ -112,7 +112,7 @@ absl::StatusOr<std::vector<JobFile>> ExpandSweep(
     if (folder.empty()) continue;  // Resolving the job says so.
     const std::string name =
         job.spec().name().empty() ? FileName(folder) : job.spec().name();
-    job.Rename(Excerpt(name + " " + label, kMostNameBytes),
+    job.Rename(Excerpt(fmt::format("{} {}", name, label), kMostNameBytes),
                JoinPath(folder, label));
   }
   return jobs;

@@ -109,7 +109,7 @@ absl::StatusOr<int> TrainingLoop::Run() {
       metrics.set_initial_validation_loss(*loss);
     ended = step_ == total_steps_;
     if (ValidatesAfter(step_, spec_, inputs_)) {
-      ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
+      ASSIGN_OR_RETURN(std::optional<ValidationScore> score, Validate());
       if (score) score->AddTo(metrics);
       if (score) Remember(*score);
       ended = ended || IsOutOfPatience();
@@ -230,7 +230,7 @@ absl::StatusOr<std::optional<ValidationScore>> TrainingLoop::Validate() {
   owes_validation_ = true;
   if (wishes_.stop) return std::nullopt;
   const StepTracer::HostSpan validating(tracer_, "validation");
-  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score,
+  ASSIGN_OR_RETURN(std::optional<ValidationScore> score,
                    validation_->Run([&] { link_.BeginBatch(); },
                                     [&](bool voted) -> absl::StatusOr<bool> {
                                       RETURN_IF_ERROR(ConferIf(voted));
@@ -243,7 +243,7 @@ absl::StatusOr<std::optional<ValidationScore>> TrainingLoop::Validate() {
 }
 
 absl::Status TrainingLoop::RedoValidation() {
-  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
+  ASSIGN_OR_RETURN(std::optional<ValidationScore> score, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
   if (score) Remember(*score);
   if (!score || metrics_file_ == nullptr) return absl::OkStatus();
@@ -254,7 +254,7 @@ absl::Status TrainingLoop::RedoValidation() {
 }
 
 absl::Status TrainingLoop::ValidateAtStart() {
-  ASSIGN_OR_RETURN(const std::optional<ValidationScore> score, Validate());
+  ASSIGN_OR_RETURN(std::optional<ValidationScore> score, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
   if (wishes_.stop) return absl::CancelledError("Stopped before any step.");
   if (score) initial_validation_loss_ = score->loss;

@@ -127,8 +127,7 @@ absl::StatusOr<std::string> AddUser(const std::string& folder,
           user.name, file.path);
   }
   const std::string subfolder = SubfolderOf(folder, user.role);
-  const std::string path =
-      JoinPath(subfolder, user.name + std::string(kTokenSuffix));
+  std::string path = JoinPath(subfolder, user.name + std::string(kTokenSuffix));
   RETURN_IF_ERROR(CreateFolder(subfolder));
   RETURN_IF_ERROR(WriteNewFile(path, RandomHex(32) + "\n", 0600));
   // So that the coordinator's user can read what root has added.

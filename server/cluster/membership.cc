@@ -10,6 +10,9 @@ namespace {
 
 // A drained node is kept, since it is likely to be away for repairs.
 constexpr Seconds kAbsentNodeLife = std::chrono::hours(24);
+// A restarted coordinator may be out of reach for a while, as its address moves
+// to it, and agents' calls to the old one must first time out.
+constexpr int kLeasesToAwaitNodes = 4;
 constexpr size_t kMaxNodeTextBytes = 255;
 constexpr int kMaxGpusOnNode = 64;
 
@@ -230,7 +233,9 @@ void Membership::CheckNodes() {
   for (auto entry = records.begin(); entry != records.end();) {
     NodeRecord& node = entry->second;
     const Seconds silent = transition_.uptime() - node.heard_at;
-    if (node.stored.present() && silent > policy_.lease) {
+    const Seconds patience =
+        policy_.lease * (node.awaited ? kLeasesToAwaitNodes : 1);
+    if (node.stored.present() && silent > patience) {
       transition_.Add(action::DropAgent{node.name()});
       Lose(node, fmt::format("was lost with its agent, which was silent for {}",
                              FormatSeconds(silent.count())));

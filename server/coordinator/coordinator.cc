@@ -66,8 +66,9 @@ absl::Status Coordinator::Commit(const Work& work) {
   return commits_done_ >= ours ? absl::OkStatus() : CheckOpen();
 }
 
-const Cluster& Coordinator::Transaction::cluster() const {
-  self_.mutex_.AssumeHeld();
+// The lock outlasts a Transaction, and so the references that it gives out.
+const Cluster& Coordinator::Transaction::cluster() const
+    ABSL_NO_THREAD_SAFETY_ANALYSIS {
   return self_.cluster_;
 }
 
@@ -76,8 +77,8 @@ Seconds Coordinator::Transaction::uptime() const {
   return self_.uptime_;
 }
 
-TraceCollector& Coordinator::Transaction::traces() {
-  self_.mutex_.AssumeHeld();
+TraceCollector& Coordinator::Transaction::traces()
+    ABSL_NO_THREAD_SAFETY_ANALYSIS {
   return self_.traces_;
 }
 

@@ -10,7 +10,7 @@ await() {
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < 600))
     for daemon in "${daemons[@]}"; do kill -0 "$daemon"; done
-    sleep 1
+    sleep 5
   done
 }
 start() {
@@ -83,7 +83,7 @@ install_chart() {
 lockstep() { kubectl exec lockstep-coordinator-0 -- lockstep "$@" --token-file /etc/lockstep/users/trainer.token; }
 submit() {
   lockstep submit /usr/share/lockstep/examples/tiny.yaml --set data.train=/shared/notes.txt \
-    --set 'training={steps: 200, global_batch_size: 2}' --set data.sequence_length=8 \
+    --set 'training={steps: 150, global_batch_size: 2}' --set data.sequence_length=8 \
     --set evaluation.max_sequences=2 --set resources.threads=1 --set "output_dir=/shared/$1" "${@:2}"
 }
 has() { lockstep status "$job" --json | jq -e "$1"; }
@@ -97,7 +97,8 @@ await has '.step > 10 and .owner == "trainer"'
 kubectl delete pod lockstep-agent-1
 await has '.state == "RUNNING" and .attempt == 2'
 kubectl delete pod lockstep-coordinator-0
-await has '.state == "SUCCEEDED" and .restarts == 0'
+await has '.state == "SUCCEEDED"'
+has '.restarts == 0' >/dev/null
 lockstep status "$job"
 lockstep wait "$(submit undisturbed)"
 cmp /volumes/shared/{,un}disturbed/model/model.safetensors

@@ -201,6 +201,22 @@ TEST_F(StateMachine, OneOutageUnderSeveralJobsQuarantinesNothing) {
   EXPECT_THAT(Submit("next", 1), ElementsAre("start next/0 on a"));
 }
 
+TEST_F(StateMachine, ARestartedCoordinatorGivesAgentsTimeToFindIt) {
+  Join({"a", 1});
+  Submit("job", 1);
+  const JobRecord& record = *ValueOf(cluster_.FindJob("job"));
+  StoredCluster state;
+  state.nodes.push_back(cluster_.nodes().records().at("a").stored);
+  state.jobs.emplace_back(record.stored, record.resolved);
+  Cluster restarted({}, std::move(state), Seconds(0));
+  const auto state_after = [&](int seconds) {
+    EXPECT_OK(restarted.Apply(event::Tick{}, {Seconds(seconds)}));
+    return ValueOf(restarted.FindJob("job"))->job().state();
+  };
+  EXPECT_EQ(state_after(39), v1::Job::RUNNING);
+  EXPECT_EQ(state_after(41), v1::Job::QUEUED);
+}
+
 TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
   Join({"a", 1});
   Submit("job", 1);

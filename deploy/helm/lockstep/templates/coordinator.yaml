@@ -15,6 +15,8 @@ metadata:
   {{- include "lockstep.metadata" $self | nindent 2 }}
 spec:
   type: {{ .Values.coordinator.serviceType }}
+  # So that agents reach a new pod without waiting for its probes.
+  publishNotReadyAddresses: true
   selector:
     {{- include "lockstep.selector" $self | nindent 4 }}
   ports:
