@@ -19,6 +19,7 @@ Cluster::Cluster(Policy policy, StoredCluster state, Seconds uptime)
     if (!node.stored.present()) continue;
     nodes_.Admit(node, node.stored.node());
     node.awaited = awaiting_nodes_ = true;
+    reconsider_at_ = uptime + policy_.lease;
   }
   for (auto& [stored, resolved] : state.jobs) {
     JobRecord& record = jobs_.Add(std::move(stored), std::move(resolved));
@@ -275,9 +276,12 @@ void Cluster::DecideDevices() {
 
 void Cluster::Schedule() {
   // Until the nodes are back, jobs would be preempted or shrunk for nothing.
+  // But one that is dead must not hold up the rest for more than a lease.
   if (awaiting_nodes_) {
-    awaiting_nodes_ = std::ranges::any_of(
-        nodes_.records(), [](const auto& node) { return node.second.awaited; });
+    awaiting_nodes_ = transition_.uptime() < reconsider_at_ &&
+                      std::ranges::any_of(
+                          nodes_.records(),
+                          [](const auto& node) { return node.second.awaited; });
     if (awaiting_nodes_) return;
   }
   capacity_ = CountCapacity(nodes_);

@@ -204,17 +204,22 @@ TEST_F(StateMachine, OneOutageUnderSeveralJobsQuarantinesNothing) {
 TEST_F(StateMachine, ARestartedCoordinatorGivesAgentsTimeToFindIt) {
   Join({"a", 1});
   Submit("job", 1);
-  const JobRecord& record = *ValueOf(cluster_.FindJob("job"));
+  Submit("next", 1);
   StoredCluster state;
   state.nodes.push_back(cluster_.nodes().records().at("a").stored);
-  state.jobs.emplace_back(record.stored, record.resolved);
+  for (const auto& [place, record] : cluster_.jobs().line())
+    state.jobs.emplace_back(record->stored, record->resolved);
   Cluster restarted({}, std::move(state), Seconds(0));
-  const auto state_after = [&](int seconds) {
+  const auto state_after = [&](int seconds, const std::string& id) {
     EXPECT_OK(restarted.Apply(event::Tick{}, {Seconds(seconds)}));
-    return ValueOf(restarted.FindJob("job"))->job().state();
+    return ValueOf(restarted.FindJob(id))->job().state();
   };
-  EXPECT_EQ(state_after(39), v1::Job::RUNNING);
-  EXPECT_EQ(state_after(41), v1::Job::QUEUED);
+  EXPECT_OK(restarted.Apply(event::AgentSaid{"b", FakeNode{"b"}.Hello()},
+                            {Seconds(5)}));
+  EXPECT_EQ(state_after(9, "next"), v1::Job::QUEUED);
+  EXPECT_EQ(state_after(11, "next"), v1::Job::RUNNING);
+  EXPECT_EQ(state_after(39, "job"), v1::Job::RUNNING);
+  EXPECT_EQ(state_after(41, "job"), v1::Job::QUEUED);
 }
 
 TEST_F(StateMachine, AWorkerThatWasGivenUpHoldsItsSlotUntilItIsKilled) {
