@@ -90,7 +90,9 @@ INSTANTIATE_TEST_SUITE_P(
     Each, GpuAdapterJob,
     testing::Values(
         AdapterCase{"gpt2", "lora"}, AdapterCase{"llama", "qlora"},
-        AdapterCase{"mistral", "lora"},
+        AdapterCase{"mistral", "lora"}, AdapterCase{"gemma3", "lora"},
+        AdapterCase{"granite", "lora"}, AdapterCase{"olmo2", "lora"},
+        AdapterCase{"phi3", "lora"},
         AdapterCase{"qwen2", "qlora", "sharding: weights, recompute: blocks"},
         AdapterCase{"qwen3", "lora", "sharding: gradients"},
         AdapterCase{"llama", "lora", "sharding: weights, cuda_graph: false"}),
