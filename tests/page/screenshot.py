@@ -30,7 +30,7 @@ def photograph(cluster: Cluster) -> None:
     running = cluster.await_job(job, lambda now: now["step"] >= 260)
     with slowed(running["workers"][1]["pid"]):
         cluster.await_job(job, lambda now: now["step"] >= 360)
-        browser = open_browser(height=740)
+        browser = open_browser(height=1000)
         try:
             browser.get(re.findall(r"metrics on (\S+)", cluster.log("coordinator"))[0])
             eventually(lambda: browser.find_elements("css selector", ".finding"))
