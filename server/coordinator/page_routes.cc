@@ -29,67 +29,50 @@ absl::StatusOr<std::string> JobsJson(Coordinator& coordinator) {
   return fmt::format(R"({{"total":{},"jobs":[{}]}})", overview.total, jobs);
 }
 
-absl::StatusOr<int64_t> CursorOf(const HttpRequest& request) {
+// {"cursor": ..., NAME: [...]}, with what `add` makes of each stored entry.
+absl::StatusOr<std::string> HistoryJson(
+    Coordinator& coordinator, const std::string& id, const HttpRequest& request,
+    Series series, const char* name,
+    const std::function<void(const std::string& entry, Json& items)>& add) {
   int64_t cursor = 0;
   if (request.query.contains("after_cursor") &&
       !absl::SimpleAtoi(request.query.at("after_cursor"), &cursor))
     return InvalidArgument("after_cursor must be an earlier reply's cursor.");
-  return cursor;
-}
-
-absl::StatusOr<std::string> LogsJson(Coordinator& coordinator,
-                                     const std::string& id,
-                                     const HttpRequest& request) {
-  ASSIGN_OR_RETURN(int64_t cursor, CursorOf(request));
-  Json lines = Json::array();
-  v1::LogLine line;
-  for (bool last = false;
-       !last && std::ssize(lines) < kSeriesLimit[kLogLines];) {
+  Json items = Json::array();
+  for (bool last = false; !last && std::ssize(items) < kSeriesLimit[series];) {
     ASSIGN_OR_RETURN(
         const Coordinator::Page page,
-        coordinator.ReadHistory(id, kLogLines, /*follow=*/false, cursor, {}));
+        coordinator.ReadHistory(id, series, /*follow=*/false, cursor, {}));
     last = page.last;
-    for (const std::string& entry : page.entries) {
-      if (line.ParseFromString(entry))
-        lines.push_back(
-            {{"rank", line.rank()}, {"text", Printable(line.text())}});
-    }
+    for (const std::string& entry : page.entries) add(entry, items);
   }
-  return Json{{"cursor", cursor}, {"lines", std::move(lines)}}.dump();
+  return Json{{"cursor", cursor}, {name, std::move(items)}}.dump();
+}
+
+void AddLogLine(const std::string& entry, Json& lines) {
+  if (v1::LogLine line; line.ParseFromString(entry))
+    lines.push_back({{"rank", line.rank()}, {"text", Printable(line.text())}});
+}
+
+// Only what the curves need, since there can be ten thousand steps.
+void AddCurvePoint(const std::string& entry, Json& steps) {
+  v1::JobEvent event;
+  if (!event.ParseFromString(entry) || !event.has_step()) return;
+  const v1::StepMetrics& step = event.step();
+  steps.push_back({{"step", step.step()},
+                   {"loss", step.loss()},
+                   {"learning_rate", step.learning_rate()},
+                   {"tokens_per_second", step.tokens_per_second()},
+                   {"step_seconds", step.step_seconds()}});
+  if (step.has_grad_norm()) steps.back()["grad_norm"] = step.grad_norm();
+  if (step.has_validation_loss())
+    steps.back()["validation_loss"] = step.validation_loss();
 }
 
 // By key, as a job file spells them.
 absl::StatusOr<std::string> SettingsJson(const absl::StatusOr<v1::Job>& job) {
   RETURN_IF_ERROR(job.status());
   return Json(Flatten(job->spec(), "")).dump();
-}
-
-// Only what the curves need, since there can be ten thousand steps.
-absl::StatusOr<std::string> StepsJson(Coordinator& coordinator,
-                                      const std::string& id,
-                                      const HttpRequest& request) {
-  ASSIGN_OR_RETURN(int64_t cursor, CursorOf(request));
-  Json steps = Json::array();
-  v1::JobEvent event;
-  for (bool last = false; !last && std::ssize(steps) < kSeriesLimit[kEvents];) {
-    ASSIGN_OR_RETURN(
-        const Coordinator::Page page,
-        coordinator.ReadHistory(id, kEvents, /*follow=*/false, cursor, {}));
-    last = page.last;
-    for (const std::string& entry : page.entries) {
-      if (!event.ParseFromString(entry) || !event.has_step()) continue;
-      const v1::StepMetrics& step = event.step();
-      steps.push_back({{"step", step.step()},
-                       {"loss", step.loss()},
-                       {"learning_rate", step.learning_rate()},
-                       {"tokens_per_second", step.tokens_per_second()},
-                       {"step_seconds", step.step_seconds()}});
-      if (step.has_grad_norm()) steps.back()["grad_norm"] = step.grad_norm();
-      if (step.has_validation_loss())
-        steps.back()["validation_loss"] = step.validation_loss();
-    }
-  }
-  return Json{{"cursor", cursor}, {"steps", std::move(steps)}}.dump();
 }
 
 absl::StatusOr<std::string> ApiJson(Coordinator& coordinator,
@@ -106,8 +89,12 @@ absl::StatusOr<std::string> ApiJson(Coordinator& coordinator,
       return JsonOf(JobApi(coordinator).DiagnoseJob(id));
     if (parts[4] == "settings")
       return SettingsJson(JobApi(coordinator).GetJob(id));
-    if (parts[4] == "logs") return LogsJson(coordinator, id, request);
-    if (parts[4] == "steps") return StepsJson(coordinator, id, request);
+    if (parts[4] == "logs")
+      return HistoryJson(coordinator, id, request, kLogLines, "lines",
+                         AddLogLine);
+    if (parts[4] == "steps")
+      return HistoryJson(coordinator, id, request, kEvents, "steps",
+                         AddCurvePoint);
   }
   return absl::NotFoundError("There is no such page. Start at /.");
 }
