@@ -110,8 +110,10 @@ absl::StatusOr<int> TrainingLoop::Run() {
     ended = step_ == total_steps_;
     if (ValidatesAfter(step_, spec_, inputs_)) {
       ASSIGN_OR_RETURN(std::optional<ValidationScore> score, Validate());
-      if (score) score->AddTo(metrics);
-      if (score) Remember(*score);
+      if (score) {
+        score->AddTo(metrics);
+        Remember(*score);
+      }
       ended = ended || IsOutOfPatience();
     }
     link_.ReportStep(metrics);

@@ -8,6 +8,11 @@
 #include "absl/strings/ascii.h"
 
 namespace lockstep {
+namespace {
+
+constexpr std::string_view kScheme = "bearer ";
+
+}  // namespace
 
 // A method that is not named here is for admins alone.
 Role LeastRoleFor(std::string_view method) {
@@ -45,7 +50,6 @@ absl::Status Caller::CheckOwns(const std::string& thing,
 
 absl::StatusOr<Caller> Authenticator::Authorize(
     Role needed, std::string_view authorization) {
-  constexpr std::string_view kScheme = "bearer ";
   if (absl::AsciiStrToLower(
           std::string(authorization.substr(0, kScheme.size()))) != kScheme) {
     return absl::UnauthenticatedError(
@@ -65,6 +69,14 @@ absl::StatusOr<Caller> Authenticator::Authorize(
                NameOf(caller->role),
                needed == Role::kUser ? "user, admin or submitter role"
                                      : fmt::format("{} role", NameOf(needed)));
+}
+
+absl::Status Authenticator::CheckNotRevoked(std::string_view authorization) {
+  authorization.remove_prefix(std::min(kScheme.size(), authorization.size()));
+  if (StillKnows(authorization)) return absl::OkStatus();
+  return absl::UnauthenticatedError(
+      "This token has been revoked. Ask the coordinator's operator for "
+      "another.");
 }
 
 bool AccessList::Add(const Caller& caller, const std::string& token) {

@@ -35,10 +35,16 @@ class Authenticator {
   virtual ~Authenticator() = default;
 
   virtual std::optional<Caller> Identify(std::string_view token) = 0;
+  // For a stream to ask as often as it likes. It may be a second out of date.
+  virtual bool StillKnows(std::string_view token) {
+    return Identify(token).has_value();
+  }
 
   // `authorization` is the call's metadata of that name.
   // Errors: UNAUTHENTICATED, or PERMISSION_DENIED for the wrong role.
   absl::StatusOr<Caller> Authorize(Role needed, std::string_view authorization);
+  // For a stream that Authorize once let in.
+  absl::Status CheckNotRevoked(std::string_view authorization);
 };
 
 // Tokens that do not change.

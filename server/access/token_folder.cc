@@ -61,12 +61,23 @@ absl::StatusOr<std::shared_ptr<TokenFolder>> TokenFolder::Open(
 
 std::optional<Caller> TokenFolder::Identify(std::string_view token) {
   const MutexLock lock(mutex_);
-  if (const absl::Status status = Refresh(); !status.ok())
-    LogWarning("{}", MessageOf(status));
+  RefreshOrWarn();
   return tokens_.Identify(token);
 }
 
+bool TokenFolder::StillKnows(std::string_view token) {
+  const MutexLock lock(mutex_);
+  if (since_refresh_.Seconds() >= 1) RefreshOrWarn();
+  return tokens_.Identify(token).has_value();
+}
+
+void TokenFolder::RefreshOrWarn() {
+  if (const absl::Status status = Refresh(); !status.ok())
+    LogWarning("{}", MessageOf(status));
+}
+
 absl::Status TokenFolder::Refresh() {
+  since_refresh_.Lap();
   std::vector<File> files = ListTokenFiles(folder_);
   if (files == files_) return absl::OkStatus();
   files_ = std::move(files);

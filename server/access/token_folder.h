@@ -7,6 +7,7 @@
 
 #include "base/file_stamp.h"
 #include "base/mutex.h"
+#include "base/stopwatch.h"
 #include "server/access/access.h"
 
 namespace lockstep {
@@ -25,6 +26,7 @@ class TokenFolder final : public Authenticator {
   explicit TokenFolder(std::string folder) : folder_(std::move(folder)) {}
 
   std::optional<Caller> Identify(std::string_view token) override;
+  bool StillKnows(std::string_view token) override;
 
   struct File {
     bool operator==(const File&) const = default;
@@ -36,11 +38,13 @@ class TokenFolder final : public Authenticator {
 
  private:
   absl::Status Refresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RefreshOrWarn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string folder_;
   Mutex mutex_;
   std::vector<File> files_ ABSL_GUARDED_BY(mutex_);
   AccessList tokens_ ABSL_GUARDED_BY(mutex_);
+  Stopwatch since_refresh_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The three files at the folder's top, which every new folder gets.

@@ -15,6 +15,13 @@ grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
   return grpc::Status::OK;
 }
 
+// From the call itself, since gRPC's record of who calls is the connection's.
+std::string AuthorizationOf(const grpc::ServerContextBase& context) {
+  const auto found = context.client_metadata().find("authorization");
+  if (found == context.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
 // Sends one of a job's histories. It takes no thread and holds one page, which
 // it replaces only when the caller has taken it, so a slow caller delays nobody
 // else. It owns itself until gRPC is done.
@@ -27,6 +34,7 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
     Series series;
     bool follow;
     int64_t cursor;
+    std::function<absl::Status()> check_access;
   };
 
   static HistoryStream* Start(Coordinator& coordinator, Query query) {
@@ -49,6 +57,8 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (finished_) return;
     if (sent_ == page_.size()) {
+      if (const absl::Status access = query_.check_access(); !access.ok())
+        return End(ToGrpc(access));
       auto page = coordinator_.ReadHistory(query_.id, query_.series,
                                            query_.follow, query_.cursor, self_);
       if (!page.ok() || page->last) return End(ToGrpc(page.status()));
@@ -213,33 +223,34 @@ class JobService final : public JobServiceBase {
 
   using JobServiceBase::WatchJob;
   grpc::ServerWriteReactor<v1::JobEvent>* WatchJob(
-      grpc::CallbackServerContext* /*context*/,
+      grpc::CallbackServerContext* context,
       const v1::WatchJobRequest* request) override {
     return HistoryStream<v1::JobEvent>::Start(
-        coordinator_,
-        {request->id(), kEvents, /*follow=*/true, request->after_cursor()});
+        coordinator_, {request->id(), kEvents, /*follow=*/true,
+                       request->after_cursor(), RevocationCheck(*context)});
   }
 
   using JobServiceBase::ReadLogs;
   grpc::ServerWriteReactor<v1::LogLine>* ReadLogs(
-      grpc::CallbackServerContext* /*context*/,
+      grpc::CallbackServerContext* context,
       const v1::ReadLogsRequest* request) override {
     return HistoryStream<v1::LogLine>::Start(
-        coordinator_,
-        {request->id(), kLogLines, request->follow(), request->after_cursor()});
+        coordinator_, {request->id(), kLogLines, request->follow(),
+                       request->after_cursor(), RevocationCheck(*context)});
   }
 
  private:
-  // From the call's own token, since gRPC's record of it is the connection's.
   absl::StatusOr<Caller> CallerOf(const ServerContext& context,
                                   Role needed = Role::kUser) const {
     if (!tokens_) return Caller();
-    const auto found = context.client_metadata().find("authorization");
-    return tokens_->Authorize(
-        needed,
-        found == context.client_metadata().end()
-            ? std::string_view()
-            : std::string_view(found->second.data(), found->second.size()));
+    return tokens_->Authorize(needed, AuthorizationOf(context));
+  }
+
+  std::function<absl::Status()> RevocationCheck(
+      const grpc::CallbackServerContext& context) const {
+    return [tokens = tokens_, authorization = AuthorizationOf(context)] {
+      return tokens ? tokens->CheckNotRevoked(authorization) : absl::OkStatus();
+    };
   }
 
   absl::StatusOr<v1::Job> Change(const ServerContext& context, event::Verb verb,

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 
-from cluster import ROOT
+from cluster import ROOT, eventually
 from cluster_case import ClusterCase, main
 
 EVERYONE = {"owner", "other", "admin", "reader", "submitter"}
@@ -117,6 +117,22 @@ class Sharing(ClusterCase):
         (self.keys / "readers/broken.token").write_text("short")
         self.assert_exits(cluster.run("jobs"), 0)
         self.assertIn("broken.token", cluster.log("coordinator"))
+
+    def test_a_revoked_tokens_open_stream_ends_and_others_go_on(self) -> None:
+        cluster = self.cluster
+        self.start("a")
+        self.add_user("guest", "--reader")
+        job = cluster.submit("resources.workers=1", "training.steps=1000000")
+        watchers = {
+            name: cluster.spawn(name, "watch", job, "--token-file", self.tokens[name])
+            for name in ["guest", "reader"]
+        }
+        eventually(lambda: all("step " in cluster.log(name) for name in watchers))
+        self.assert_exits(cluster.run("credentials", self.keys, "--remove-user=guest"), 0)
+        self.assertEqual(watchers["guest"].wait(timeout=60), 1)
+        self.assertIn("has been revoked", cluster.log("guest"))
+        cluster.ask("cancel", job)
+        eventually(lambda: "Stopped after step" in cluster.log("reader"))
 
     def test_a_policy_limits_priority_and_folders_and_workers_hold_to_it(self) -> None:
         cluster, shared = self.cluster, self.cluster.shared
