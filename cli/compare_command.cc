@@ -8,6 +8,7 @@
 #include "cli/api_output.h"
 #include "config/spec_fields.h"
 #include "output/metrics_lines.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "output/saved_job.h"
 
@@ -30,7 +31,7 @@ absl::StatusOr<ComparedRun> ReadRunFolder(const std::string& folder) {
   const absl::StatusOr<internal::SavedJob> saved = ReadSavedJob(folder);
   // An earlier release kept the job only in its export.
   const std::optional<v1::JobSpec> exported =
-      ExportedJob(JoinPath(folder, "model"));
+      ExportedJob(JoinPath(folder, kModelLink));
   if (!saved.ok() && !exported) return saved.status();
   *job.mutable_spec() = saved.ok() ? saved->job().spec() : *exported;
   job.set_name(job.spec().name());

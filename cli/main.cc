@@ -1,6 +1,7 @@
 // lockstep: the command line, the coordinator and the agent.
 #include <CLI/CLI.hpp>
 #include <functional>
+#include <limits>
 
 #include "base/environment.h"
 #include "base/text.h"
@@ -11,6 +12,28 @@
 
 namespace lockstep::cli {
 namespace {
+
+// Not CLI::Range, which lets NaN through.
+template <typename Number>
+CLI::Validator Between(Number least, Number most) {
+  const std::string range = most == std::numeric_limits<Number>::max()
+                                ? fmt::format("from {} up", least)
+                                : fmt::format("from {} to {}", least, most);
+  const auto problem_of = [=](const std::string& text) {
+    Number value{};
+    if (CLI::detail::lexical_cast(text, value) && value >= least &&
+        value <= most)
+      return std::string();
+    return fmt::format("\"{}\" must be a {}number {}.", Excerpt(text),
+                       std::is_integral_v<Number> ? "whole " : "", range);
+  };
+  return {problem_of, range};
+}
+
+template <typename Number>
+CLI::Validator AtLeast(Number least) {
+  return Between(least, std::numeric_limits<Number>::max());
+}
 
 // Declares the subcommands, holds their arguments, and runs the chosen one.
 class CommandLine {
@@ -149,7 +172,7 @@ class CommandLine {
     command
         .add_option("--after-cursor", client_.after_cursor,
                     "Start after this `cursor` of the --json output")
-        ->check(CLI::NonNegativeNumber);
+        ->check(AtLeast(int64_t{0}));
     return command;
   }
 
@@ -170,7 +193,7 @@ class CommandLine {
         .add_option(
             "--step", model_.step,
             "Which of an output folder's checkpoints; default: the newest")
-        ->check(CLI::PositiveNumber);
+        ->check(AtLeast(1));
     command
         .add_flag("--best", model_.best,
                   "The checkpoint with the lowest validation loss")
@@ -211,7 +234,7 @@ class CommandLine {
         ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
         ->capture_default_str();
     command.add_option("--threads", model_.threads, "Default: one a core")
-        ->check(CLI::Range(1, 1024));
+        ->check(Between(1, 1024));
     return WithDevice(command);
   }
 
@@ -240,11 +263,11 @@ class CommandLine {
     plan.add_option(
             "--tflops", plan_.tflops,
             "Estimate with this measured speed of one worker, in TFLOP/s")
-        ->check(CLI::PositiveNumber);
+        ->check(AtLeast(1e-6));
     plan.add_option("--link-gbps", plan_.link_gbps,
                     "Estimate with this measured speed of a worker's link, one "
                     "way, in Gbit/s")
-        ->check(CLI::PositiveNumber);
+        ->check(AtLeast(1e-6));
     plan.add_option("--gpu", plan_.gpu,
                     "Plan for this GPU, and not for this machine")
         ->type_name("NAME");
@@ -252,7 +275,7 @@ class CommandLine {
                 {"job.yaml --examples 10"},
                 [this] { return Preview(job_, examples_); }))
         .add_option("--examples", examples_, "How many to show of each source")
-        ->check(CLI::Range(0, 1'000'000))
+        ->check(Between(0, 1'000'000))
         ->capture_default_str();
     CLI::App& tokenize =
         Add("tokenize", "Write text as a token shard",
@@ -286,7 +309,7 @@ class CommandLine {
     eval.add_option(
             "--sequence-length", eval_.sequence_length,
             "Default: what Lockstep trained the model at, or else up to 1024")
-        ->check(CLI::Range(1, 1 << 24));
+        ->check(Between(1, 1 << 24));
     eval.add_option(
         "--dtype", eval_.dtype,
         "For token shards with no header: uint16, uint32, int32 or int64");
@@ -320,20 +343,20 @@ class CommandLine {
     sample
         .add_option("--context", sample_.context,
                     "The most tokens that a conversation keeps")
-        ->check(CLI::Range(16, 1 << 24))
+        ->check(Between(16, 1 << 24))
         ->capture_default_str();
     sample.add_option("--max-tokens", sample_.max_tokens)
-        ->check(CLI::Range(1, 1'000'000))
+        ->check(Between(1, 1'000'000))
         ->capture_default_str();
     sample
         .add_option("--temperature", sample_.temperature,
                     "0 always takes the likeliest token")
-        ->check(CLI::Range(0.0, 100.0))
+        ->check(Between(0.0, 100.0))
         ->capture_default_str();
     sample
         .add_option("--top-k", sample_.top_k,
                     "Choose among this many; 0 for all")
-        ->check(CLI::Range(0, 1 << 24))
+        ->check(Between(0, 1 << 24))
         ->capture_default_str();
     sample.add_option("--seed", sample_.seed)->capture_default_str();
     WithDevice(Add("selftest",
@@ -409,20 +432,20 @@ class CommandLine {
     coordinator
         .add_option("--lease-seconds", coordinator_.lease_seconds,
                     "A node that is silent for this long is lost")
-        ->check(CLI::Range(1.0, 3600.0))
+        ->check(Between(1.0, 3600.0))
         ->capture_default_str();
     coordinator
         .add_option("--hang-seconds", coordinator_.hang_seconds,
                     "A gang that stands still for this long, and for ten of "
                     "its steps, is restarted")
-        ->check(CLI::Range(1.0, 86'400.0))
+        ->check(Between(1.0, 86'400.0))
         ->capture_default_str();
     WithPrices(coordinator)
         .add_option(
             "--move-stragglers-seconds", coordinator_.move_stragglers_seconds,
             "Move a job off a node that has held it back for this long; "
             "default: only `lockstep move` does")
-        ->check(CLI::Range(1.0, 86'400.0));
+        ->check(Between(1.0, 86'400.0));
     WithLogFormat(
         WithMetrics(coordinator, "the page, /metrics, /healthz and /readyz"));
   }
@@ -466,7 +489,7 @@ class CommandLine {
     agent
         .add_option("--cpu-slots", agent_.cpu_slots,
                     "Workers at once; default: one a core")
-        ->check(CLI::Range(1, 4096));
+        ->check(Between(1, 4096));
     agent
         .add_option("--advertise-address", agent_.advertise_address,
                     "Where other nodes reach this one; default: the address "
@@ -475,13 +498,13 @@ class CommandLine {
     agent
         .add_option("--stop-grace-seconds", agent_.stop_grace_seconds,
                     "How long a stopped worker may take to save")
-        ->check(CLI::Range(0, 86'400))
+        ->check(Between(0, 86'400))
         ->capture_default_str();
     agent
         .add_option(
             "--gpu-power-limit-watts", agent_.gpu_power_limit_watts,
             "Hold each GPU to this power until the agent exits; needs root")
-        ->check(CLI::Range(1, 10'000));
+        ->check(Between(1, 10'000));
     WithLogFormat(WithMetrics(agent, "/metrics, /healthz and /readyz"))
         .add_option("--metrics-token-file", monitor_.token_file,
                     "Require one of this file's tokens for /metrics")
@@ -522,7 +545,7 @@ class CommandLine {
         ->delimiter(',');
     jobs.add_option("--name", list_.name, "Only jobs with this name");
     jobs.add_option("--page-size", list_.page_size, "Default: all")
-        ->check(CLI::Range(1, 1000));
+        ->check(Between(1, 1000));
     jobs.add_option("--page-token", list_.page_token, "From the page before");
     WithJson(WithCoordinator(Add("nodes", "List agents and their devices",
                                  {"--coordinator head:7420"},
@@ -573,7 +596,7 @@ class CommandLine {
             {"job-3f2a91c4 --steps 5"},
             [this] { return Trace(client_, trace_); })));
     trace.add_option("--steps", trace_.steps)
-        ->check(CLI::Range(1, 100))
+        ->check(Between(1, 100))
         ->capture_default_str();
     trace
         .add_option("-o,--output", trace_.output,

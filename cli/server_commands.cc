@@ -18,6 +18,7 @@
 #include "cli/terminal.h"
 #include "config/resolve.h"
 #include "server/access/policy_file.h"
+#include "server/access/token_folder.h"
 #include "server/agent/agent.h"
 #include "server/agent/power_limit.h"
 #include "server/coordinator/server.h"
@@ -66,6 +67,18 @@ std::optional<MlflowSettings> FindMlflow(void (*warn)(std::string_view)) {
   return settings.value_or(std::nullopt);
 }
 
+// Not an error, since a token may be added later.
+void WarnOfUnknownUsers(const UserPolicy& policy,
+                        const CoordinatorArguments& arguments) {
+  for (const auto& [name, limits] : policy.users()) {
+    if (HasToken(arguments.credentials, name)) continue;
+    LogWarning(
+        "{} has an entry for {}, who has no token in {}. Correct the name, or "
+        "add them with `lockstep credentials --add-user`.",
+        arguments.policy_file, name, arguments.credentials);
+  }
+}
+
 absl::StatusOr<CoordinatorServer::Options> OptionsOf(
     const CoordinatorArguments& arguments, const MonitorArguments& monitor) {
   CoordinatorServer::Options options{
@@ -112,6 +125,8 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
   if (arguments.credentials.empty()) return options;
   ASSIGN_OR_RETURN(options.credentials,
                    Credentials::Load(arguments.credentials));
+  if (options.policy.users)
+    WarnOfUnknownUsers(*options.policy.users, arguments);
   if (!arguments.allowed_paths.empty() &&
       AllowedPaths(arguments.allowed_paths).Check(arguments.credentials).ok()) {
     LogWarning(

@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "base/file_pattern.h"
 #include "base/units.h"
-#include "output/output_record.h"
+#include "output/output_layout.h"
 
 namespace lockstep {
 namespace {
@@ -39,16 +39,6 @@ bool IsBackup(const std::string& name) {
     if (name.ends_with(suffix)) return true;
   }
   return name.starts_with('#') && name.ends_with('#');
-}
-
-bool IsWrittenByJob(const std::string& path, const std::string& output_dir) {
-  return std::ranges::any_of(
-      std::array{kOutputRecordName, "checkpoints", "models", "model", "adapter",
-                 "tensorboard", "metrics.jsonl", "kernel-choices.txt",
-                 "bucket-choices.json", "reference-gaps.bin"},
-      [&](const char* name) {
-        return IsAtOrUnder(path, JoinPath(output_dir, name));
-      });
 }
 
 class FileSorter {

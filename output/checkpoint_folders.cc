@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "output/output_layout.h"
 
 namespace lockstep {
 namespace {
@@ -29,7 +30,7 @@ absl::StatusOr<std::vector<int>> ListNumbered(const std::string& folder,
 
 std::string AttemptPath(const std::string& output_dir, int attempt) {
   return JoinPath(output_dir,
-                  fmt::format("checkpoints/attempt-{:04}", attempt));
+                  fmt::format("{}/attempt-{:04}", kCheckpointsFolder, attempt));
 }
 
 std::string CheckpointPath(const std::string& attempt_path, int step) {
@@ -45,7 +46,7 @@ bool IsPublishedCheckpoint(const std::string& checkpoint) {
 }
 
 absl::StatusOr<std::vector<int>> ListAttempts(const std::string& output_dir) {
-  return ListNumbered(JoinPath(output_dir, "checkpoints"), "attempt-");
+  return ListNumbered(JoinPath(output_dir, kCheckpointsFolder), "attempt-");
 }
 
 // By attempt first: what a later attempt saves replaces any higher step of an

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/file.h"
+#include "output/output_layout.h"
 #include "proto/message_io.h"
 
 namespace lockstep {
@@ -18,7 +19,7 @@ std::optional<v1::StepMetrics> ParseMetricsLine(std::string_view line) {
 }  // namespace
 
 std::string MetricsPath(const std::string& output_dir) {
-  return JoinPath(output_dir, "metrics.jsonl");
+  return JoinPath(output_dir, kMetricsName);
 }
 
 MetricsDigest MetricsDigest::Of(std::string_view text) {

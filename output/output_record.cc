@@ -1,6 +1,7 @@
 #include "output/output_record.h"
 
 #include "base/durable_file.h"
+#include "output/output_layout.h"
 #include "proto/versioned_json.h"
 
 namespace lockstep {

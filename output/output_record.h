@@ -9,8 +9,6 @@
 
 namespace lockstep {
 
-inline constexpr const char* kOutputRecordName = "lockstep-output.json";
-
 // nullopt if the folder has none.
 absl::StatusOr<std::optional<internal::OutputRecord>> ReadOutputRecord(
     const std::string& output_dir);

@@ -17,8 +17,6 @@ using FileContents = std::map<std::string, std::string>;
 // Where in an export the job that made it is kept.
 inline constexpr const char* kExportedJobPath = "lockstep/job.json";
 
-inline constexpr const char* kSavedJobFolder = "lockstep-job";
-
 // It can be read as a tokenizer's folder.
 std::string SavedFilesFolder(const std::string& output_dir);
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "config/spec_fields.h"
+#include "output/output_layout.h"
 #include "worker/bucket_choice.h"
 #include "worker/gang.h"
 #include "worker/gang_output.h"
@@ -207,7 +208,7 @@ class Attempt {
     if (origin.sequences) return *origin.sequences;
     const int64_t full = origin.step * inputs_.length.batch_size;
     const std::optional<v1::JobSpec> ended =
-        ExportedJob(JoinPath(spec_.output_dir(), "model"));
+        ExportedJob(JoinPath(spec_.output_dir(), kModelLink));
     const JobLength then =
         ended ? LengthOf(*ended, *inputs_.data.train).value_or(inputs_.length)
               : inputs_.length;

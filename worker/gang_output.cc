@@ -7,6 +7,7 @@
 #include "base/secrets.h"
 #include "base/signals.h"
 #include "base/stopwatch.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "output/saved_job.h"
 #include "worker/storage/checkpoint/checkpoint.h"

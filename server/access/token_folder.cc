@@ -120,6 +120,12 @@ bool IsUserName(std::string_view name) {
          });
 }
 
+bool HasToken(const std::string& folder, const std::string& name) {
+  return std::ranges::any_of(
+      ListTokenFiles(folder),
+      [&](const TokenFolder::File& file) { return file.caller.name == name; });
+}
+
 absl::StatusOr<std::string> AddUser(const std::string& folder,
                                     const Caller& user) {
   if (!IsUserName(user.name))

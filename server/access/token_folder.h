@@ -53,6 +53,8 @@ std::vector<std::string> SharedTokenFileNames();
 // Letters, digits and "._-@", up to 64, starting with a letter or a digit.
 bool IsUserName(std::string_view name);
 
+bool HasToken(const std::string& folder, const std::string& name);
+
 // Returns the path of the new token's file.
 absl::StatusOr<std::string> AddUser(const std::string& folder,
                                     const Caller& user);

@@ -109,18 +109,17 @@ void FairShare::NoteServed(const ServingOrder& order,
 }
 
 std::string FairShare::ExplainWait(const JobRecord& job) const {
-  if (job.share.beyond_quota) {
-    return fmt::format(
-        "It is beyond {}'s quota of {}, of which earlier jobs take {}, so it "
-        "runs only on idle ones.",
-        job.job().owner(),
-        Plural(policy_.LimitsOf(job.stored).gpus(),
-               job.resources().device() == v1::ResourcesSpec::DEVICE_CUDA
-                   ? "GPU"
-                   : "slot"),
-        job.share.quota_in_use);
-  }
-  return job.share.is_overtaken ? "Users who have used less go first." : "";
+  if (!job.share.beyond_quota)
+    return job.share.is_overtaken ? "Users who have used less go first." : "";
+  const int taken = job.share.quota_in_use;
+  return fmt::format(
+      "It is beyond {}'s quota of {}{}, so it runs only on idle ones.",
+      job.job().owner(),
+      Plural(policy_.LimitsOf(job.stored).gpus(),
+             job.resources().device() == v1::ResourcesSpec::DEVICE_CUDA
+                 ? "GPU"
+                 : "slot"),
+      taken > 0 ? fmt::format(", of which earlier jobs take {}", taken) : "");
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/units.h"
+#include "output/output_layout.h"
 #include "server/cluster/scheduler.h"
 
 namespace lockstep {
@@ -249,7 +250,7 @@ void GangSupervisor::EndAttempt(JobRecord& record) {
   attempt.clear_intent();
 
   if (attempt.completed()) {
-    job.set_model_dir(JoinPath(record.stored.spec().output_dir(), "model"));
+    job.set_model_dir(JoinPath(record.stored.spec().output_dir(), kModelLink));
     return jobs_.End(record, Job::SUCCEEDED, "");
   }
   const std::string cause = attempt.cause().message();

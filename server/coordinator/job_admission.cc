@@ -1,11 +1,14 @@
 #include "server/coordinator/job_admission.h"
 
+#include <map>
+
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/secrets.h"
 #include "base/text.h"
 #include "config/resolve.h"
 #include "data/first_records.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "proto/message_io.h"
 
@@ -41,16 +44,32 @@ absl::Status CheckIsRepeat(const JobRecord& first,
                first.id(), is_theirs ? "spec" : "owner");
 }
 
-// The folder's own record outlasts the coordinator's memory of its jobs.
-absl::Status CheckOwnsOutput(const Caller& caller,
-                             const event::JobSubmitted& submitted,
-                             const std::string& recorded_owner,
-                             const JobTable& jobs) {
-  const JobRecord* first = jobs.FindByOutput(submitted.real_output_dir);
-  if (recorded_owner.empty() && first == nullptr) return absl::OkStatus();
-  return caller.CheckOwns(
-      "output_dir " + submitted.fitted.output_dir(),
-      recorded_owner.empty() ? first->job().owner() : recorded_owner, "reuse");
+// The folders that a job would write in, and the owner that each one records.
+// One at OTHER/checkpoints/attempt-0009, for one, would stop OTHER's job.
+using FolderOwners = std::map<std::string, std::string>;
+
+FolderOwners FoldersWrittenBy(const std::string& real_output_dir) {
+  FolderOwners owners;
+  for (std::string folder = real_output_dir;; folder = ParentFolder(folder)) {
+    if (folder == real_output_dir || IsWrittenByJob(real_output_dir, folder)) {
+      const auto record = ReadOutputRecord(folder).value_or(std::nullopt);
+      owners[folder] = record ? record->owner() : "";
+    }
+    if (folder == ParentFolder(folder)) return owners;
+  }
+}
+
+// A folder's own record outlasts the coordinator's memory of its jobs.
+absl::Status CheckOwnsFolders(const Caller& caller, const FolderOwners& owners,
+                              const JobTable& jobs) {
+  for (const auto& [folder, recorded] : owners) {
+    const JobRecord* first = jobs.FindByOutput(folder);
+    if (recorded.empty() && first == nullptr) continue;
+    RETURN_IF_ERROR(caller.CheckOwns(
+        "The output folder " + folder,
+        recorded.empty() ? first->job().owner() : recorded, "reuse"));
+  }
+  return absl::OkStatus();
 }
 
 v1::Job PreviewOf(const event::JobSubmitted& submitted) {
@@ -96,7 +115,7 @@ absl::StatusOr<v1::Job> JobAdmission::CreateJob(
         RETURN_IF_ERROR(cluster.CheckPrerequisite(request.after()));
         return false;
       }));
-  std::string folder_owner;
+  FolderOwners folders;
   if (!is_repeat) {
     if (policy_.users)
       RETURN_IF_ERROR(policy_.users->CheckJob(request.spec(), caller.name,
@@ -112,9 +131,7 @@ absl::StatusOr<v1::Job> JobAdmission::CreateJob(
     submitted.notices = std::move(resolved.notices);
     submitted.real_output_dir =
         RepairUtf8(RealPath(submitted.fitted.output_dir()));
-    if (const auto record = ReadOutputRecord(submitted.real_output_dir);
-        record.ok() && *record)
-      folder_owner = (*record)->owner();
+    folders = FoldersWrittenBy(submitted.real_output_dir);
   }
   v1::Job job;
   RETURN_IF_ERROR(coordinator_.Commit([&](Coordinator::Transaction& held) {
@@ -127,8 +144,7 @@ absl::StatusOr<v1::Job> JobAdmission::CreateJob(
     if (is_repeat)
       return absl::UnavailableError(
           "That request's job was deleted just now. Send it again.");
-    RETURN_IF_ERROR(
-        CheckOwnsOutput(caller, submitted, folder_owner, cluster.jobs()));
+    RETURN_IF_ERROR(CheckOwnsFolders(caller, folders, cluster.jobs()));
     if (request.validate_only()) {
       job = PreviewOf(submitted);
       return cluster.jobs().CheckOutputIsFree(submitted.real_output_dir);

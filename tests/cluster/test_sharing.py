@@ -90,9 +90,11 @@ class Sharing(ClusterCase):
         cluster.start_coordinator()
 
         (cluster.shared / "alias").symlink_to(cluster.shared / "out")
-        for output in ["out", "alias"]:
+        for output in ["out", "alias", "alias/checkpoints/attempt-0009", "out/model/inner"]:
             result = self.run_as("other", "submit", *cluster.job_arguments(output=output))
             self.assert_exits(result, 1, "belongs to owner")
+        beside = cluster.job_arguments(output="out/theirs")
+        self.assert_exits(self.run_as("other", "submit", *beside, "--validate-only"), 0)
         (account,) = cluster.ask("usage")["users"]
         self.assertEqual(account["user"], "owner")
         for key in ["device_seconds", "cost", "tokens"]:
@@ -138,8 +140,11 @@ class Sharing(ClusterCase):
         cluster, shared = self.cluster, self.cluster.shared
         policy = cluster.folder / "policy.yaml"
         folders = [f"{shared}/$USER", f"{shared}/model"]
-        policy.write_text(json.dumps({"default": {"max_priority": 1, "folders": folders}}))
+        users = {"submitter": {"gpus": 2}, "misspelt": {"gpus": 2}}
+        limits = {"max_priority": 1, "folders": folders}
+        policy.write_text(json.dumps({"default": limits, "users": users}))
         self.start("", "--policy", str(policy))
+        self.assertEqual(re.findall(r"entry for (\w+)", cluster.log("coordinator")), ["misspelt"])
         self.add_user("owner")
         (shared / "owner").mkdir()
         own = f"data.train={shutil.copy(shared / 'tokens.bin', shared / 'owner')}"

@@ -34,6 +34,17 @@ TEST_F(BadInput, WrongCommandLineOrJobFile) {
                  "Set it to 256 or less"});
 }
 
+TEST_F(BadInput, AFlagsNumberMustBeInItsRange) {
+  for (const char* text : {"nan", "inf", "-1", "warm", ""}) {
+    EXPECT_TRUE(Exited(Lockstep({"sample", "model", "--temperature", text}), 2,
+                       {"--temperature", "a number from 0 to 100."}));
+  }
+  EXPECT_TRUE(
+      Exited(Lockstep({"plan", "job.yaml", "--tflops=nan"}), 2, {"--tflops"}));
+  EXPECT_TRUE(Exited(Lockstep({"sample", "model", "--step=0"}), 2,
+                     {"--step", "a whole number from 1 up"}));
+}
+
 TEST_F(BadInput, BrokenOrUnsupportedModel) {
   const std::string model = "model.path=" + CopyModel("llama");
   folder_.Write("model/model.safetensors",

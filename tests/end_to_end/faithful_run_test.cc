@@ -182,6 +182,16 @@ TEST_F(FaithfulRun, AFolderGivesOnlyItsDataAndPreviewListsIt) {
                        {"  file " + data + "\n\n", "trains on 20 sequences"}));
 }
 
+TEST_F(FaithfulRun, NothingThatAJobWritesBesideItsDataBecomesData) {
+  const std::string data = Sequences("corpus/a.txt", 20);
+  const Arguments job = {Set("data.train", "corpus"), "data.tokenizer=bytes",
+                         "model.lora.rank=2", Set("output_dir", "corpus")};
+  ASSERT_TRUE(Succeeded(Run(job)));
+  EXPECT_TRUE(Exited(Run(job), 0, {"as a job's output", "already done"}));
+  EXPECT_TRUE(Mentions(Lockstep(With("preview", job)).out,
+                       {"  file " + data + "\n\n", "trains on 20 sequences"}));
+}
+
 TEST_F(FaithfulRun, TemplateVariablesAreTypedAndBelongToTheJob) {
   const Arguments job = {
       "data={tokenizer: bytes, sequence_length: 64}",

@@ -10,6 +10,7 @@
 #include "model/hf_config.h"
 #include "model/peft.h"
 #include "output/checkpoint_folders.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "plan/workload.h"
 #include "worker/storage/hugging_face/merged_parameters.h"
@@ -117,8 +118,8 @@ absl::StatusOr<ModelSource> OpenAdapter(const std::string& folder,
 absl::StatusOr<ModelSource> OpenKeptModel(
     const std::string& output_dir, const internal::CheckpointChoice& choice) {
   ASSIGN_OR_RETURN(const KeptModel kept, KeptModel::Open(output_dir, choice));
-  fmt::print(stderr, "Using the checkpoint of step {}. {}\n", kept.step,
-             kept.notice);
+  fmt::print(stderr, "Using the checkpoint of step {}.{}{}\n", kept.step,
+             kept.notice.empty() ? "" : " ", kept.notice);
   ModelSource source =
       MergedModel(kept.job, kept.values,
                   ComputeType(kept.job.spec().training().precision()));

@@ -6,11 +6,11 @@
 #include "base/checksum.h"
 #include "base/durable_file.h"
 #include "base/logging.h"
+#include "output/output_layout.h"
 
 namespace lockstep {
 namespace {
 
-constexpr const char* kGapFileName = "reference-gaps.bin";
 constexpr std::string_view kGapFileStart = "lockstep-gaps 1\n";
 constexpr size_t kGapEntryBytes = sizeof(uint64_t) + sizeof(float);
 constexpr size_t kGapChecksumBytes = 16;
@@ -18,7 +18,7 @@ constexpr size_t kGapChecksumBytes = 16;
 }  // namespace
 
 absl::StatusOr<ReferenceGaps> ReadGapFile(const std::string& output_dir) {
-  const std::string path = JoinPath(output_dir, kGapFileName);
+  const std::string path = JoinPath(output_dir, kReferenceGapsName);
   ReferenceGaps gaps;
   if (!PathExists(path)) return gaps;
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, int64_t{1} << 34));
@@ -46,7 +46,7 @@ absl::Status WriteGapFile(const std::string& output_dir,
     bytes.append(reinterpret_cast<const char*>(&hash), sizeof(hash));
     bytes.append(reinterpret_cast<const char*>(&gap), sizeof(gap));
   }
-  return WriteFileDurably(JoinPath(output_dir, kGapFileName),
+  return WriteFileDurably(JoinPath(output_dir, kReferenceGapsName),
                           bytes + Checksum().Add(bytes).Hex());
 }
 

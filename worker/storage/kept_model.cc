@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "hub/hub_download.h"
 #include "output/metrics_lines.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/hugging_face/starting_weights.h"

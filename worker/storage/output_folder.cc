@@ -12,6 +12,7 @@
 #include "base/durable_file.h"
 #include "base/file_lock.h"
 #include "base/secrets.h"
+#include "output/output_layout.h"
 #include "output/output_record.h"
 #include "proto/versioned_json.h"
 #include "worker/storage/checkpoint/checkpoint.h"
@@ -20,9 +21,7 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kChoicesName = "kernel-choices.txt";
 constexpr int kBucketChoicesVersion = 1;
-constexpr const char* kBucketChoicesName = "bucket-choices.json";
 
 absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
     const std::string& path) {
@@ -41,7 +40,7 @@ absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
 }
 
 std::string ModelPrefix(int step) {
-  return fmt::format("models/step-{:08}-", step);
+  return fmt::format("{}/step-{:08}-", kExportsFolder, step);
 }
 
 std::filesystem::file_status StatusOfLink(const std::string& path) {
@@ -52,15 +51,15 @@ std::filesystem::file_status StatusOfLink(const std::string& path) {
 // The names that the job will point at its export.
 std::vector<std::string> LinksOf(const JobIdentity& identity) {
   if (identity.record.identity().contains("model.lora.rank"))
-    return {"model", "adapter"};
-  return {"model"};
+    return {kModelLink, kAdapterLink};
+  return {kModelLink};
 }
 
 absl::Status CheckIsUnused(const std::string& path,
                            const JobIdentity& identity) {
   std::vector<std::string> names = LinksOf(identity);
   names.insert(names.begin(),
-               {"metrics.jsonl", "checkpoints", kSavedJobFolder});
+               {kMetricsName, kCheckpointsFolder, kSavedJobFolder});
   for (const std::string& name : names) {
     if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
     return FailedPrecondition(
@@ -175,7 +174,7 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
   if (!stored || stored->job_id() != claimant.job_id ||
       stored->folder_id().empty())
     RETURN_IF_ERROR(WriteOutputRecord(path, record));
-  RETURN_IF_ERROR(CreateFolder(JoinPath(path, "checkpoints")));
+  RETURN_IF_ERROR(CreateFolder(JoinPath(path, kCheckpointsFolder)));
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path));
   OutputFolder folder(path, std::move(lock),
                       attempts.empty() ? 1 : attempts.front() + 1);
@@ -193,7 +192,7 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
   folder.claim_ = {JoinPath(folder.AttemptFolder(), ".claim-" + RandomHex(8))};
   RETURN_IF_ERROR(
       OpenFile(folder.claim_.marker, O_WRONLY | O_CREAT | O_EXCL).status());
-  RETURN_IF_ERROR(SyncFolder(JoinPath(path, "checkpoints")));
+  RETURN_IF_ERROR(SyncFolder(JoinPath(path, kCheckpointsFolder)));
   RETURN_IF_ERROR(SyncFolder(path));
   return folder;
 }
@@ -203,14 +202,14 @@ std::string OutputFolder::AttemptFolder() const {
 }
 
 std::string OutputFolder::TensorBoardFolder() const {
-  return JoinPath(path_, "tensorboard");
+  return JoinPath(path_, kEventsFolder);
 }
 
 absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices(
     const std::string& parent_dir) const {
-  std::string path = JoinPath(path_, kChoicesName);
+  std::string path = JoinPath(path_, kKernelChoicesName);
   if (!PathExists(path) && !parent_dir.empty())
-    path = JoinPath(parent_dir, kChoicesName);
+    path = JoinPath(parent_dir, kKernelChoicesName);
   if (!PathExists(path)) return KernelChoices();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
   return ParseKernelChoices(text, path);
@@ -219,7 +218,7 @@ absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices(
 absl::Status OutputFolder::KeepKernelChoices(
     const KernelChoices& choices) const {
   RETURN_IF_ERROR(CheckCurrent());
-  return WriteFileDurably(JoinPath(path_, kChoicesName),
+  return WriteFileDurably(JoinPath(path_, kKernelChoicesName),
                           FormatKernelChoices(choices));
 }
 
@@ -266,7 +265,7 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
     damaged_.insert(folder);
     first_damage.Update(status);
   }
-  if (first_damage.ok() && PathExists(JoinPath(path_, "model"))) {
+  if (first_damage.ok() && PathExists(JoinPath(path_, kModelLink))) {
     return FailedPrecondition(
         "{} holds a finished model, but no checkpoint to go on from. Choose "
         "another output_dir, with that model as model.path.",
@@ -325,7 +324,7 @@ absl::Status OutputFolder::Prune(const Retention& retention) const {
 std::string OutputFolder::FindModel(int step) const {
   std::error_code error;
   const std::string target =
-      std::filesystem::read_symlink(JoinPath(path_, "model"), error);
+      std::filesystem::read_symlink(JoinPath(path_, kModelLink), error);
   return target.starts_with(ModelPrefix(step)) ? JoinPath(path_, target) : "";
 }
 
@@ -334,7 +333,7 @@ absl::Status OutputFolder::PublishModel(
     const std::function<absl::Status(const std::string&)>& write) const {
   const std::string name =
       fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
-  const std::string models = JoinPath(path_, "models");
+  const std::string models = JoinPath(path_, kExportsFolder);
   const std::string partial =
       JoinPath(models, fmt::format(".partial-{}-{}", attempt_, id_));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(models));
@@ -352,8 +351,8 @@ absl::Status OutputFolder::PublishModel(
   // First, since a job is done once it has `model`.
   if (const std::string adapter = JoinPath(name, kExportedAdapterPath);
       IsFolder(JoinPath(path_, adapter)))
-    RETURN_IF_ERROR(ReplaceSymlink(JoinPath(path_, "adapter"), adapter));
-  return ReplaceSymlink(JoinPath(path_, "model"), name);
+    RETURN_IF_ERROR(ReplaceSymlink(JoinPath(path_, kAdapterLink), adapter));
+  return ReplaceSymlink(JoinPath(path_, kModelLink), name);
 }
 
 }  // namespace lockstep
