@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The checks of deployment that are too slow or too heavy for CI.
+#   ci          times .ci/run in a bare Debian 12 root (needs root)
 #   deb         installs the .deb in a bare Debian 12 root, and trains there (needs root)
 #   clone       installs a fresh clone to a prefix, deletes the clone, and trains
 #   kubernetes  has a real API server judge the Helm chart
@@ -11,7 +12,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 case ${1:-} in
-  deb | clone | systemd | kubelet) exec "tests/deploy/check_$1.sh" "${@:2}" ;;
+  ci | deb | clone | systemd | kubelet) exec "tests/deploy/check_$1.sh" "${@:2}" ;;
   mlflow)
     scripts/install-packages.sh test
     scripts/build.sh lockstep faults
@@ -23,7 +24,7 @@ case ${1:-} in
     exec scripts/python.sh test -B tests/deploy/check_kubernetes.py "${@:2}"
     ;;
   *)
-    echo "Usage: $0 deb|clone|kubernetes|systemd|kubelet|mlflow" >&2
+    echo "Usage: $0 ci|deb|clone|kubernetes|systemd|kubelet|mlflow" >&2
     exit 2
     ;;
 esac

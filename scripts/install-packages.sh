@@ -11,7 +11,7 @@ declare -A groups=(
     libpcre2-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
     nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev"
   [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core git strace systemd zsh"
-  [bootstrap]="debootstrap iproute2"
+  [bootstrap]="bubblewrap debootstrap"
   [guest]="e2fsprogs qemu-system-x86 systemd"
   [image]="buildah catatonit"
   [package]="dpkg-dev file"

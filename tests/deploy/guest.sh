@@ -2,31 +2,15 @@
 # A Debian 12 guest under QEMU, with no network device. The checks that need a
 # real init system source this.
 set -euo pipefail
-repository=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-if ((EUID != 0)); then
-  echo "debootstrap needs root. Run this with sudo." >&2
-  exit 1
-fi
+# shellcheck source=tests/deploy/bare_root.sh
+source "$(dirname "${BASH_SOURCE[0]}")/bare_root.sh"
 
 # shellcheck disable=SC2034
 packages=${1:-$repository/build/packages}
 (($# > 0)) || "$repository/scripts/package.sh"
-"$repository/scripts/install-packages.sh" bootstrap guest
-work=$(mktemp -d -t lockstep-guest-XXXXXX)
-trap 'rm -rf --one-file-system "$work"' EXIT
-root=$work/root
+"$repository/scripts/install-packages.sh" guest
 
-debootstrap --variant=minbase bookworm "$root" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} | tail -n 1
-cp -r /etc/apt/apt.conf.d/. "$root/etc/apt/apt.conf.d"
-
-# Takes dependencies as a package spells them.
-install_in_guest() {
-  # shellcheck disable=SC2016
-  unshare --fork --pid --kill-child --root="$root" --mount-proc \
-    env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive bash -euc \
-    'apt-get update -qq && apt-get satisfy -y -qq --no-install-recommends "$@" >/dev/null' \
-    - systemd-sysv dbus udev jq linux-image-cloud-amd64 "$@"
-}
+install_in_guest() { install_in_root systemd-sysv dbus udev jq linux-image-cloud-amd64 "$@"; }
 
 # Runs the script at each boot, and powers off when it ends. It must print "Passed".
 boot_guest() {

@@ -76,8 +76,8 @@ class CommandsTest(unittest.TestCase):
         self.assert_trained("chat")
 
     def test_getting_started(self) -> None:
-        if subprocess.run([*PRIVATE, "true"]).returncode != 0:
-            self.skipTest("this system allows no user namespaces")
+        if subprocess.run([*PRIVATE, "--mount-proc", "true"]).returncode != 0:
+            self.skipTest("this system allows no user namespaces with their own /proc")
         *before, last = code_blocks("docs/getting-started.md", "sh")
         joined = "until lockstep nodes | grep ready; do ((SECONDS < 200)); sleep 0.1; done\n"
         page = "curl --fail --silent http://localhost:7421\n"
