@@ -31,6 +31,15 @@ absl::Status WriteOutputRecord(const std::string& output_dir,
                           ToJson(record, JsonLayout::kIndented));
 }
 
+std::string LastingModelPath(const std::string& model_dir) {
+  const std::string real = RealPath(model_dir);
+  const std::string exports = ParentFolder(real);
+  const bool is_export =
+      FileName(exports) == kExportsFolder &&
+      PathExists(JoinPath(ParentFolder(exports), kOutputRecordName));
+  return is_export ? real : model_dir;
+}
+
 bool BegunByFirstRelease(const std::string& output_dir) {
   const std::optional<internal::OutputRecord> record =
       ReadOutputRecord(output_dir).value_or(std::nullopt);

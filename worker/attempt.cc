@@ -373,7 +373,8 @@ class Attempt {
       return ExportModel({.start = inputs_.weights.all,
                           .trained = last.saved(AdamWRule::kMasterName),
                           .wrapping = inputs_.weights.model.wrapping},
-                         task_.job(), inputs_.export_files, {}, folder);
+                         inputs_.recorded_job, inputs_.export_files, {},
+                         folder);
     });
   }
 

@@ -148,8 +148,8 @@ absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
     output.checkpoint = branch->checkpoint;
     output.branch_sequences = branch->sequences;
   }
-  RETURN_IF_ERROR(
-      SaveJob(spec.output_dir(), task.job(), inputs.export_files.contents));
+  RETURN_IF_ERROR(SaveJob(spec.output_dir(), inputs.recorded_job,
+                          inputs.export_files.contents));
 
   RETURN_IF_ERROR(link.Put(MarkerKey(0), output.claim.marker));
   RETURN_IF_ERROR(link.Put("checkpoint", output.checkpoint));

@@ -82,8 +82,12 @@ absl::StatusOr<JobInputs> OpenJobInputs(
         folder);
   }
   JobInputs inputs{
+      .recorded_job = task.job(),
       .text = TextSettingsOf(job, model_dir),
       .begun_by_first_release = BegunByFirstRelease(spec.output_dir())};
+  if (!spec.model().path().empty())
+    inputs.recorded_job.mutable_spec()->mutable_model()->set_path(
+        LastingModelPath(model_dir));
   ASSIGN_OR_RETURN(inputs.weights, StartingWeights::Open(job, model_dir));
   // One rank on a node tokenizes while the others wait, so it may use every
   // core.

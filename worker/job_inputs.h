@@ -12,6 +12,8 @@ namespace lockstep {
 
 // All that a job reads, opened and checked before anything is written.
 struct JobInputs {
+  // For exports and the saved job, which must still lead to the starting model.
+  v1::ResolvedJob recorded_job;
   TextSettings text;
   StartingWeights weights;
   JobData data;

@@ -119,6 +119,24 @@ TEST_F(AdapterJob, ANewAdapterStartsAtTheModelAndAnotherJobGoesOnFromIt) {
              {"different job", "model.lora.rank"}));
 }
 
+TEST_F(AdapterJob, KeepsToItsBaseWhenTheJobThatMadeThatTrainsOn) {
+  ASSERT_TRUE(Succeeded(Run({Set("output_dir", "base")})));
+  ASSERT_TRUE(
+      Succeeded(Run({Set("model.path", "base/model"), "model.lora.rank=2"})));
+  const auto loss_of = [&](const char* model) {
+    const Result eval =
+        Lockstep({"eval", folder_.Path(model), Golden("tokens.bin"),
+                  "--sequence-length=16"});
+    EXPECT_TRUE(Succeeded(eval));
+    return eval.out;
+  };
+  const std::string adapted = loss_of("out/adapter");
+  const std::string saved = loss_of("out");
+  ASSERT_TRUE(Succeeded(Run({Set("output_dir", "base"), "training.steps=40"})));
+  EXPECT_EQ(loss_of("out/adapter"), adapted);
+  EXPECT_EQ(loss_of("out"), saved);
+}
+
 TEST_F(AdapterJob, AddedTokensStartAtTheMeanTrainAndReachTheTokenizer) {
   std::string text;
   for (int i = 0; i < 300; ++i) text += "go<|g|>";
