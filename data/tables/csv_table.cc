@@ -96,8 +96,12 @@ class CsvRows {
               ? kOpenQuote
               : fmt::format(
                     "it has {}, but the header has {}. Put a cell that holds "
-                    "the separator in double quotes.",
-                    Plural(row.actual_columns, "cell"), row.expected_columns);
+                    "the separator in double quotes{}.",
+                    Plural(row.actual_columns, "cell"), row.expected_columns,
+                    row.expected_columns == 1
+                        ? ", or remove any title or Markdown fence above the "
+                          "header"
+                        : "");
     }
   }
 

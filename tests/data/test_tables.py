@@ -98,6 +98,11 @@ class TablesTest(DatasetCase):
         (self.folder / "d.csv").write_text('prompt, completion\na, "b"\n')
         self.assertIn("row 2: a space stands before", self.complaint("d.csv"))
 
+    def test_a_line_above_the_header_is_named_as_the_cause(self) -> None:
+        for above in ["My data\n\n", "```csv\n"]:
+            (self.folder / "a.csv").write_text(above + "prompt,completion\na,b\n")
+            self.assertIn("title or Markdown fence above the header", self.complaint("a.csv"))
+
     def test_a_bad_row_is_named_and_can_be_skipped(self) -> None:
         text = b'prompt,completion\n"two\nlines",a\nb,c,d\ne,f\n'
         (self.folder / "a.csv").write_bytes(text)
