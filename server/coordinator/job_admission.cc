@@ -44,10 +44,11 @@ absl::Status CheckIsRepeat(const JobRecord& first,
                first.id(), is_theirs ? "spec" : "owner");
 }
 
-// The folders that a job would write in, and the owner that each one records.
-// One at OTHER/checkpoints/attempt-0009, for one, would stop OTHER's job.
+// By output folder, the owner that its record names, or "".
 using FolderOwners = std::map<std::string, std::string>;
 
+// The job's own, and any whose files it would lie among: an output_dir of
+// OTHER/checkpoints/attempt-0009 would stop the job in OTHER.
 FolderOwners FoldersWrittenBy(const std::string& real_output_dir) {
   FolderOwners owners;
   for (std::string folder = real_output_dir;; folder = ParentFolder(folder)) {
