@@ -70,8 +70,9 @@ std::optional<MlflowSettings> FindMlflow(void (*warn)(std::string_view)) {
 // Not an error, since a token may be added later.
 void WarnOfUnknownUsers(const UserPolicy& policy,
                         const CoordinatorArguments& arguments) {
+  const std::set<std::string> known = NamesWithTokens(arguments.credentials);
   for (const auto& [name, limits] : policy.users()) {
-    if (HasToken(arguments.credentials, name)) continue;
+    if (known.contains(name)) continue;
     LogWarning(
         "{} has an entry for {}, who has no token in {}. Correct the name, or "
         "add them with `lockstep credentials --add-user`.",

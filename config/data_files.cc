@@ -1,7 +1,6 @@
 #include "config/data_files.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "absl/strings/ascii.h"

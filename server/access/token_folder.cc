@@ -120,10 +120,11 @@ bool IsUserName(std::string_view name) {
          });
 }
 
-bool HasToken(const std::string& folder, const std::string& name) {
-  return std::ranges::any_of(
-      ListTokenFiles(folder),
-      [&](const TokenFolder::File& file) { return file.caller.name == name; });
+std::set<std::string> NamesWithTokens(const std::string& folder) {
+  std::set<std::string> names;
+  for (const TokenFolder::File& file : ListTokenFiles(folder))
+    names.insert(file.caller.name);
+  return names;
 }
 
 absl::StatusOr<std::string> AddUser(const std::string& folder,

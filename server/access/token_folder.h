@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,7 +54,7 @@ std::vector<std::string> SharedTokenFileNames();
 // Letters, digits and "._-@", up to 64, starting with a letter or a digit.
 bool IsUserName(std::string_view name);
 
-bool HasToken(const std::string& folder, const std::string& name);
+std::set<std::string> NamesWithTokens(const std::string& folder);
 
 // Returns the path of the new token's file.
 absl::StatusOr<std::string> AddUser(const std::string& folder,

@@ -18,6 +18,7 @@ from manual import code_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRIVATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+PRIVATE += ["--mount-proc"]
 
 
 def shortened(text: str) -> str:
@@ -76,13 +77,13 @@ class CommandsTest(unittest.TestCase):
         self.assert_trained("chat")
 
     def test_getting_started(self) -> None:
-        if subprocess.run([*PRIVATE, "--mount-proc", "true"]).returncode != 0:
+        if subprocess.run([*PRIVATE, "true"]).returncode != 0:
             self.skipTest("this system allows no user namespaces with their own /proc")
         *before, last = code_blocks("docs/getting-started.md", "sh")
         joined = "until lockstep nodes | grep ready; do ((SECONDS < 200)); sleep 0.1; done\n"
         page = "curl --fail --silent http://localhost:7421\n"
         commands = "".join(["ip link set lo up\n", *before, joined, page, last])
-        printed = self.run_shell(commands, *PRIVATE, "--mount-proc")
+        printed = self.run_shell(commands, *PRIVATE)
         for name in ("first", "second", "third"):
             self.assert_trained(name)
         for text in ("<title>Lockstep", "The last 7 steps of attempt 1"):

@@ -11,7 +11,6 @@
 #include "model/peft.h"
 #include "output/checkpoint_folders.h"
 #include "output/output_layout.h"
-#include "output/output_record.h"
 #include "plan/workload.h"
 #include "worker/storage/hugging_face/merged_parameters.h"
 #include "worker/storage/hugging_face/starting_weights.h"
