@@ -103,11 +103,6 @@ absl::Status CheckBounds(const JobSpec& spec) {
 
 absl::Status CheckTuning(const JobSpec& spec) {
   const v1::TuningSpec& tuning = spec.tuning();
-  if (tuning.measure_buckets() && tuning.has_bucket_mib()) {
-    return InvalidArgument(
-        "tuning.measure_buckets and tuning.bucket_mib both give the buckets' "
-        "size. Remove one of them.");
-  }
   if (!tuning.has_shard_group()) return absl::OkStatus();
   if (tuning.sharding() == v1::TuningSpec::SHARDING_NONE)
     return InvalidArgument(

@@ -16,7 +16,6 @@ inline constexpr const char* kAdapterLink = "adapter";
 inline constexpr const char* kEventsFolder = "tensorboard";
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kKernelChoicesName = "kernel-choices.txt";
-inline constexpr const char* kBucketChoicesName = "bucket-choices.json";
 inline constexpr const char* kReferenceGapsName = "reference-gaps.bin";
 
 // Whether `path` is at or under one of them. The rest of the folder may hold

@@ -11,7 +11,6 @@
 #include "config/spec_fields.h"
 #include "output/output_layout.h"
 #include "output/saved_job.h"
-#include "worker/bucket_choice.h"
 #include "worker/final_exports.h"
 #include "worker/gang.h"
 #include "worker/gang_output.h"
@@ -163,9 +162,8 @@ class Attempt {
   }
 
   absl::Status CreateTrainer() {
-    v1::ResolvedJob job = may_fuse_ ? task_.job() : WithoutFusion(task_.job());
-    RETURN_IF_ERROR(ApplyStoredBuckets(
-        job, link_, output_.folder ? &*output_.folder : nullptr));
+    const v1::ResolvedJob job =
+        may_fuse_ ? task_.job() : WithoutFusion(task_.job());
     ASSIGN_OR_RETURN(trainer_, Trainer::Create(
                                    job, device_, *gang_.all,
                                    [this] {

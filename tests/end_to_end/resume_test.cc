@@ -182,38 +182,6 @@ TEST_F(Resume, ADamagedCheckpointFallsBackButNeverToTheStart) {
   EXPECT_EQ(Metrics().size(), 20);
 }
 
-TEST_F(Resume, BucketsThatAnEarlierReleaseMeasuredStillHold) {
-  const std::string name = "out/bucket-choices.json";
-  const auto run = [&](int steps, Arguments settings) {
-    settings.insert(
-        settings.begin(),
-        {"schedule.kind=constant", "resources.workers=3",
-         "tuning.sharding=none", fmt::format("training.steps={}", steps)});
-    return Run(settings);
-  };
-  ASSERT_TRUE(Succeeded(run(1, {"tuning.bucket_mib=0.001"})));
-  const Json choices = {
-      {"format_version", 1},
-      {"bucket_mib",
-       {{"workers=3 device=cpu micro_batch_size=3 sharding=none recompute=none "
-         "overlap=true reduce_dtype=fp32 algorithm=ring",
-         0.001}}}};
-  folder_.Write(name, choices.dump());
-  ASSERT_TRUE(Succeeded(run(6, {"tuning.measure_buckets=true"})));
-  ASSERT_TRUE(Succeeded(
-      run(6, {"tuning.bucket_mib=0.001", Set("output_dir", "given")})));
-  EXPECT_TRUE(Weights() == Weights("given"));
-  ASSERT_TRUE(Succeeded(
-      run(6, {"tuning.measure_buckets=true", Set("output_dir", "default")})));
-  EXPECT_FALSE(Weights() == Weights("default"));
-
-  folder_.Write(name, "{");
-  EXPECT_TRUE(Exited(run(7, {"resources.workers=2"}), 1,
-                     {name, "damaged", "remove it"}));
-  EXPECT_TRUE(Exited(run(7, {"tuning={measure_buckets: true, bucket_mib: 1}"}),
-                     2, {"tuning.measure_buckets", "Remove one"}));
-}
-
 TEST_F(Resume, TwoWorkersSaveTheSameFilesWhateverTheirBuckets) {
   const auto saved = [&](const std::string& mib) {
     EXPECT_TRUE(Succeeded(

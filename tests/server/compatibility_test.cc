@@ -65,6 +65,12 @@ Promises PromisesOf(const pb::FileDescriptorProto& file) {
   return promises;
 }
 
+// CHANGELOG.md has the upgrade step for each.
+bool WasRemovedOnPurpose(const std::string& name) {
+  return name == "lockstep.v1.TuningSpec.measure_buckets" ||
+         name.starts_with("lockstep.internal.BucketChoices.");
+}
+
 TEST(Protos, KeepEveryNameNumberAndTypeThatWasReleased) {
   // Naming one message of each file links it in.
   const pb::DescriptorPool& pool = *v1::Plan::descriptor()->file()->pool();
@@ -83,7 +89,7 @@ TEST(Protos, KeepEveryNameNumberAndTypeThatWasReleased) {
       current->CopyTo(&now);
       Promises kept = PromisesOf(now);
       for (const auto& [name, promise] : PromisesOf(old)) {
-        EXPECT_EQ(kept[name], promise)
+        EXPECT_EQ(kept[name], WasRemovedOnPurpose(name) ? "" : promise)
             << name << " has changed since " << release;
         ++checked;
       }

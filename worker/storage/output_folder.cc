@@ -14,31 +14,12 @@
 #include "base/secrets.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
-#include "proto/versioned_json.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/hugging_face/hf_export.h"
 #include "worker/storage/reading_change.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int kBucketChoicesVersion = 1;
-
-absl::StatusOr<internal::BucketChoices> ReadBucketChoices(
-    const std::string& path) {
-  constexpr std::string_view kIfDamaged =
-      "the job's buckets are unknown. Restore it, or remove it to have them "
-      "picked again, which may change the rounding";
-  internal::BucketChoices choices;
-  if (!PathExists(path)) return choices;
-  RETURN_IF_ERROR(
-      ReadVersionedJson(path, kBucketChoicesVersion, kIfDamaged, choices));
-  for (const auto& [layout, mib] : choices.bucket_mib()) {
-    if (!(mib > 0 && mib <= 1e6))
-      return DataLoss("{} is damaged, so {}.", path, kIfDamaged);
-  }
-  return choices;
-}
 
 std::string ModelPrefix(int step) {
   return fmt::format("{}/step-{:08}-", kExportsFolder, step);
@@ -252,13 +233,6 @@ absl::Status OutputFolder::KeepKernelChoices(
   RETURN_IF_ERROR(CheckCurrent());
   return WriteFileDurably(JoinPath(path_, kKernelChoicesName),
                           FormatKernelChoices(choices));
-}
-
-absl::StatusOr<double> OutputFolder::ReadBucketChoice(
-    const std::string& layout) const {
-  ASSIGN_OR_RETURN(internal::BucketChoices choices,
-                   ReadBucketChoices(JoinPath(path_, kBucketChoicesName)));
-  return (*choices.mutable_bucket_mib())[layout];
 }
 
 absl::StatusOr<std::vector<CheckpointFolder>> OutputFolder::ListCheckpoints()

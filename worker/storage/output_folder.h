@@ -61,9 +61,6 @@ class OutputFolder {
       const std::string& parent_dir = "") const;
   absl::Status KeepKernelChoices(const KernelChoices& choices) const;
 
-  // The tuning.bucket_mib that an earlier release picked for `layout`; or 0.
-  absl::StatusOr<double> ReadBucketChoice(const std::string& layout) const;
-
   // The newest sound checkpoint, or "" if none was ever published. Damaged
   // ones, and those of another folder, are passed over with a notice each. If
   // all are, or all were removed from a finished job, that is an error.
