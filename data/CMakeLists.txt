@@ -1,4 +1,4 @@
-foreach(folder chat records tables tokenizer)
+foreach(folder chat jinja records tables tokenizer)
   add_subdirectory(${folder})
 endforeach()
 

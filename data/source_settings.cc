@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "data/chat/value_parser.h"
+#include "data/jinja/value_parser.h"
 #include "proto/struct_json.h"
 
 namespace lockstep {

@@ -8,7 +8,7 @@
 #include "base/environment.h"
 #include "base/file_lock.h"
 #include "base/file_stamp.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_printer.h"
 
 namespace lockstep {
 namespace {

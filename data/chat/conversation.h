@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/chat/value.h"
+#include "data/jinja/value.h"
 
 namespace lockstep {
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "data/chat/python_string.h"
-#include "data/chat/value_printer.h"
 #include "data/chat/word_match.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_printer.h"
 
 namespace lockstep {
 namespace {

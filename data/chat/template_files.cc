@@ -1,8 +1,8 @@
 #include "data/chat/template_files.h"
 
 #include "base/text_decoder.h"
-#include "data/chat/parser.h"
-#include "data/chat/value_parser.h"
+#include "data/jinja/parser.h"
+#include "data/jinja/value_parser.h"
 
 namespace lockstep {
 namespace {

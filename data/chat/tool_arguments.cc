@@ -1,8 +1,8 @@
 #include "data/chat/tool_arguments.h"
 
-#include "data/chat/python_string.h"
-#include "data/chat/value_parser.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_parser.h"
+#include "data/jinja/value_printer.h"
 
 namespace lockstep {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "data/chat/python_string.h"
-#include "data/chat/value_parser.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_parser.h"
 
 namespace lockstep {
 namespace {

@@ -11,7 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "data/chat/conversation.h"
-#include "data/chat/interpreter.h"
+#include "data/jinja/interpreter.h"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "data/chat/value.h"
+#include "data/jinja/value.h"
 
 namespace lockstep {
 

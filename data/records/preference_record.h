@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "data/chat/value.h"
 #include "data/finding.h"
+#include "data/jinja/value.h"
 #include "data/records/record_options.h"
 
 namespace lockstep {

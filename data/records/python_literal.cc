@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep {
 namespace {

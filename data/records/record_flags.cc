@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 #include "data/records/stored_values.h"
 
 namespace lockstep {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string_view>
 
-#include "data/chat/value.h"
 #include "data/finding.h"
+#include "data/jinja/value.h"
 #include "data/records/record_keys.h"
 
 namespace lockstep {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "data/chat/value.h"
 #include "data/finding.h"
+#include "data/jinja/value.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "data/chat/python_string.h"
-#include "data/chat/value_parser.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_parser.h"
 #include "data/records/preference_record.h"
 #include "data/records/record_flags.h"
 #include "data/records/record_keys.h"

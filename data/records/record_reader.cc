@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "data/chat/value.h"
+#include "data/jinja/value.h"
 #include "data/records/record_options.h"
 
 namespace lockstep {

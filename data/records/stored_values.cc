@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "data/chat/python_string.h"
-#include "data/chat/value_parser.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_parser.h"
 #include "data/records/python_literal.h"
 #include "data/records/turn_parser.h"
 

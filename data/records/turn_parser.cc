@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 #include "data/records/record_flags.h"
 #include "data/records/stored_values.h"
 

@@ -5,8 +5,8 @@
 
 #include "base/status.h"
 #include "data/chat/conversation.h"
-#include "data/chat/value.h"
 #include "data/finding.h"
+#include "data/jinja/value.h"
 
 namespace lockstep {
 

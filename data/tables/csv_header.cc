@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 #include "data/records/record_shape.h"
 
 namespace lockstep {

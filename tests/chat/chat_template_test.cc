@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "base/random.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_printer.h"
 #include "tests/chat/chat_cases.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "data/chat/chat_template.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_printer.h"
 #include "tests/chat/chat_cases.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "data/chat/chat_template.h"
-#include "data/chat/value_parser.h"
+#include "data/jinja/value_parser.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-"""Writes tests/chat/golden/ with transformers' renderer.
+"""Writes tests/chat/golden/ and tests/jinja/golden/ with transformers' renderer.
 
 Templates in tests/chat/templates/ mark their replies with comments. Turned into
 {% generation %} tags, these give the spans that Lockstep must find without them.
@@ -76,16 +76,15 @@ SNIPPETS = {
 }
 
 
-def write_lines(name: str, rows: list[Json]) -> None:
+def write_lines(path: Path, rows: list[Json]) -> None:
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    (FOLDER / "golden").mkdir(exist_ok=True)
-    (FOLDER / "golden" / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+    path.write_text("".join(lines), encoding="utf-8")
 
 
 def main() -> None:
     case = {"messages": [{"role": "user"}], "tools": None, "add_generation_prompt": False}
     write_lines(
-        "snippets",
+        FOLDER.parent / "jinja/golden/snippets.jsonl",
         [{"name": n, "source": s, "text": render(s, case).text} for n, s in SNIPPETS.items()],
     )
     for seed, path in enumerate(sorted((FOLDER / "templates").glob("*.jinja"))):
@@ -95,7 +94,7 @@ def main() -> None:
         for row in rows:
             row["text"] = render(source, row).text
             row["trained"] = render(marked, row).generated
-        write_lines(path.stem, rows)
+        write_lines(FOLDER / "golden" / f"{path.stem}.jsonl", rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #include "data/records/record_parser.h"
 
-#include "data/chat/value_parser.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_parser.h"
+#include "data/jinja/value_printer.h"
 #include "tests/support/status_matchers.h"
 
 namespace lockstep {

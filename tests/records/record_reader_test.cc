@@ -9,7 +9,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

@@ -1,6 +1,6 @@
 #include "data/records/stored_values.h"
 
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_printer.h"
 #include "tests/support/status_matchers.h"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "data/chat/value_parser.h"
+#include "data/jinja/value_parser.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,4 +1,4 @@
-#include "data/chat/value_printer.h"
+#include "data/jinja/value_printer.h"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "data/chat/value.h"
+#include "data/jinja/value.h"
 
 namespace lockstep {
 

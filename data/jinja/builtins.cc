@@ -1,15 +1,15 @@
-#include "data/chat/builtins.h"
+#include "data/jinja/builtins.h"
 
 #include <algorithm>
 #include <array>
 #include <ctime>
 
-#include "data/chat/call_arguments.h"
-#include "data/chat/operators.h"
-#include "data/chat/order_filters.h"
-#include "data/chat/python_string.h"
-#include "data/chat/text_filters.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/call_arguments.h"
+#include "data/jinja/operators.h"
+#include "data/jinja/order_filters.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/text_filters.h"
+#include "data/jinja/value_printer.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -1,6 +1,6 @@
-#include "data/chat/call_arguments.h"
+#include "data/jinja/call_arguments.h"
 
-#include "data/chat/operators.h"
+#include "data/jinja/operators.h"
 
 namespace lockstep::jinja {
 

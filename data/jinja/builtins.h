@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "data/chat/budget.h"
-#include "data/chat/value.h"
+#include "data/jinja/budget.h"
+#include "data/jinja/value.h"
 
 namespace lockstep::jinja {
 

@@ -1,7 +1,7 @@
-#include "data/chat/interpreter.h"
+#include "data/jinja/interpreter.h"
 
 #include "base/random.h"
-#include "tests/chat/chat_cases.h"
+#include "tests/jinja/golden_cases.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 
@@ -26,7 +26,7 @@ std::string Repeated(std::string_view part, int count) {
 
 std::vector<Value> Snippets() {
   return ValueOf(
-      ParseCases(Contents(SourcePath("tests/chat/golden/snippets.jsonl"))));
+      ParseCases(Contents(SourcePath("tests/jinja/golden/snippets.jsonl"))));
 }
 
 TEST(InterpreterTest, RendersEachConstructAsTransformersDoes) {

@@ -8,8 +8,8 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
-#include "data/chat/parser.h"
-#include "data/chat/value.h"
+#include "data/jinja/parser.h"
+#include "data/jinja/value.h"
 
 namespace lockstep::jinja {
 

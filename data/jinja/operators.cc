@@ -1,12 +1,12 @@
-#include "data/chat/operators.h"
+#include "data/jinja/operators.h"
 
 #include <algorithm>
 #include <array>
 #include <compare>
 #include <limits>
 
-#include "data/chat/python_string.h"
-#include "data/chat/value_printer.h"
+#include "data/jinja/python_string.h"
+#include "data/jinja/value_printer.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -1,11 +1,11 @@
-#include "data/chat/lexer.h"
+#include "data/jinja/lexer.h"
 
 #include <algorithm>
 #include <charconv>
 
 #include "base/text.h"
-#include "data/chat/failure.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/failure.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep::jinja {
 namespace {

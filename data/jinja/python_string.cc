@@ -1,4 +1,4 @@
-#include "data/chat/python_string.h"
+#include "data/jinja/python_string.h"
 
 #include <utf8proc.h>
 

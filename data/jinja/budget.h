@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "data/chat/failure.h"
-#include "data/chat/value.h"
+#include "data/jinja/failure.h"
+#include "data/jinja/value.h"
 
 namespace lockstep::jinja {
 

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "base/status.h"
-#include "data/chat/builtins.h"
-#include "data/chat/operators.h"
-#include "data/chat/value.h"
+#include "data/jinja/builtins.h"
+#include "data/jinja/operators.h"
+#include "data/jinja/value.h"
 
 namespace lockstep::jinja {
 

@@ -1,7 +1,7 @@
 // The filters that compare items. Like Jinja's, they ignore case unless told.
 #pragma once
 
-#include "data/chat/builtins.h"
+#include "data/jinja/builtins.h"
 
 namespace lockstep::jinja {
 

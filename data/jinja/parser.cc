@@ -1,4 +1,4 @@
-#include "data/chat/parser.h"
+#include "data/jinja/parser.h"
 
 #include <algorithm>
 #include <charconv>
@@ -6,7 +6,7 @@
 
 #include "base/text_decoder.h"
 #include "base/units.h"
-#include "data/chat/lexer.h"
+#include "data/jinja/lexer.h"
 
 namespace lockstep::jinja {
 namespace {

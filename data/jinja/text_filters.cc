@@ -1,11 +1,11 @@
-#include "data/chat/text_filters.h"
+#include "data/jinja/text_filters.h"
 
 #include <charconv>
 #include <cmath>
 
-#include "data/chat/call_arguments.h"
-#include "data/chat/operators.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/call_arguments.h"
+#include "data/jinja/operators.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep::jinja {
 

@@ -1,7 +1,7 @@
 // The filters on text that are not just a string's method.
 #pragma once
 
-#include "data/chat/builtins.h"
+#include "data/jinja/builtins.h"
 
 namespace lockstep::jinja {
 

@@ -1,4 +1,4 @@
-#include "data/chat/value.h"
+#include "data/jinja/value.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "data/chat/interpreter.h"
+#include "data/jinja/interpreter.h"
 
 #include <algorithm>
 #include <unordered_map>

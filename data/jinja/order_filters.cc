@@ -1,11 +1,11 @@
-#include "data/chat/order_filters.h"
+#include "data/jinja/order_filters.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "data/chat/call_arguments.h"
-#include "data/chat/operators.h"
-#include "data/chat/python_string.h"
+#include "data/jinja/call_arguments.h"
+#include "data/jinja/operators.h"
+#include "data/jinja/python_string.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -1,8 +1,8 @@
 // Reading a builtin's arguments. Each may throw Failure.
 #pragma once
 
-#include "data/chat/budget.h"
-#include "data/chat/value.h"
+#include "data/jinja/budget.h"
+#include "data/jinja/value.h"
 
 namespace lockstep::jinja {
 
