@@ -160,8 +160,8 @@ def compare_shape(name: str, arguments: argparse.Namespace, ceilings: dict[str, 
     # Without BF16 instructions PyTorch's BF16 is far slower than its FP32, and no fair peer.
     native = "bf16" in ceilings
     bf16, fp32 = Side("lockstep", "bf16"), Side("lockstep", "fp32")
-    bf16_rivals = [*(Side(mode, "bf16") for mode in modes if native), fp32]
-    fp32_rivals = [Side(mode, "fp32") for mode in (["eager"] if native else modes)]
+    bf16_baselines = [*(Side(mode, "bf16") for mode in modes if native), fp32]
+    fp32_baselines = [Side(mode, "fp32") for mode in (["eager"] if native else modes)]
     caps = Caps(arguments.limit_seconds, int(arguments.limit_gib * 2**30))
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "output"
@@ -170,12 +170,12 @@ def compare_shape(name: str, arguments: argparse.Namespace, ceilings: dict[str, 
         plan = json.loads(lockstep("plan", write_job(job, output), "--json"))
         run = functools.partial(run_once, job=job, caps=caps, output=output)
         for _ in range(arguments.rounds):
-            run_between(bf16, bf16_rivals, run)
-            run_between(fp32, fp32_rivals, run)
+            run_between(bf16, bf16_baselines, run)
+            run_between(fp32, fp32_baselines, run)
     print(f"{name}, {shape.sequences} x {shape.length} tokens a step")
-    print_sides([bf16, *bf16_rivals, *fp32_rivals], plan, ceilings)
-    print_ratios(bf16, bf16_rivals)
-    print_ratios(fp32, fp32_rivals)
+    print_sides([bf16, *bf16_baselines, *fp32_baselines], plan, ceilings)
+    print_ratios(bf16, bf16_baselines)
+    print_ratios(fp32, fp32_baselines)
     sys.stdout.flush()
 
 

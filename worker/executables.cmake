@@ -11,7 +11,7 @@ if(NOT LOCKSTEP_HAVE_CUDA)
   return()
 endif()
 lockstep_library(cuda_backend
-  SOURCES cuda/attention_choice.cc cuda/attention_contest.cc cuda/checked_matmuls.cc
+  SOURCES cuda/attention_choice.cc cuda/attention_benchmark.cc cuda/checked_matmuls.cc
           cuda/cuda_backend.cc cuda/fp8_outputs.cc cuda/fusion_trial.cc
           cuda/job_matmuls.cc cuda/kernel_trial.cc
           cuda/matmul_check.cc cuda/matmul_choice.cc cuda/numa.cc cuda/stale_choices.cc

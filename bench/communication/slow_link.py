@@ -89,7 +89,7 @@ def compare_overlap(job: Job, link: ShapedLink, rate: float, rounds: int, scratc
 
 
 def run_ddp(job: Job, bucket_mib: int, scratch: Path, *options: str) -> Timings:
-    # Without BF16 instructions, PyTorch's BF16 products are many times slower than its FP32 ones.
+    # Without BF16 instructions, PyTorch's BF16 matmuls are many times slower than its FP32 ones.
     precision = "bf16" if "bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
     steps = job["training"]["steps"] - WARM_UP_STEPS + PYTORCH_WARM_UP_STEPS
     training = {"precision": precision, "steps": steps}

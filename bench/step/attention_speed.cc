@@ -14,9 +14,9 @@ struct BenchShape {
   int64_t mean_document;  // 0 for one a sequence.
 };
 
-absl::StatusOr<std::string> MeasureShape(cuda::CudaDevice& device,
-                                         const cuda::AttentionRival& rival,
-                                         const BenchShape& shape, int runs) {
+absl::StatusOr<std::string> MeasureShape(
+    cuda::CudaDevice& device, const cuda::AttentionCandidate& candidate,
+    const BenchShape& shape, int runs) {
   const std::vector<int32_t> positions =
       PackedPositions(shape.sequences, shape.length, shape.mean_document);
   ASSIGN_OR_RETURN(
@@ -29,7 +29,7 @@ absl::StatusOr<std::string> MeasureShape(cuda::CudaDevice& device,
   ASSIGN_OR_RETURN(const int64_t free_bytes, device.FreeBytes());
   ASSIGN_OR_RETURN(
       const auto engine,
-      rival.create(
+      candidate.create(
           device,
           {.packed_documents =
                shape.mean_document > 0 ? std::ranges::count(positions, 1) : 0,
@@ -55,14 +55,14 @@ absl::StatusOr<std::string> MeasureShape(cuda::CudaDevice& device,
 }
 
 absl::Status MeasureEngine(const std::vector<std::string>& arguments) {
-  std::vector<cuda::AttentionRival> engines = cuda::AttentionRivals();
+  std::vector<cuda::AttentionCandidate> engines = cuda::AttentionCandidates();
   engines.push_back({.name = cuda::kBuiltinAttention,
                      .create = [](auto& /*device*/, const auto& /*needs*/) {
                        return cuda::CreateBuiltinAttention();
                      }});
   const auto engine =
       std::ranges::find(engines, arguments.empty() ? "" : arguments[0],
-                        &cuda::AttentionRival::name);
+                        &cuda::AttentionCandidate::name);
   const bool toy = arguments.size() == 2 && arguments[1] == "--toy";
   if (engine == engines.end() || arguments.size() != (toy ? 2 : 1))
     return InvalidArgument(

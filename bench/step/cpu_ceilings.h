@@ -5,7 +5,7 @@
 namespace lockstep {
 
 // The best of several trials on all the threads at once. The arithmetic is
-// multiply-adds on registers alone, which no real product can beat.
+// multiply-adds on registers alone, which no real matmul can beat.
 struct CpuCeilings {
   double fp32_flops = 0;
   std::optional<double> bf16_flops;  // None without BF16 instructions.

@@ -5,15 +5,15 @@
 namespace lockstep {
 
 std::string LabelOf(const Op& op) {
-  const auto* product = std::get_if<MatMul>(&op);
-  if (product == nullptr) return std::string(NameOf(op));
+  const auto* matmul = std::get_if<MatMul>(&op);
+  if (matmul == nullptr) return std::string(NameOf(op));
   return fmt::format("MatMul{} {}{} {} x {} x {}",
-                     IsFp8(product->a.dtype)  ? " FP8"
-                     : product->aux.present() ? "+"
-                                              : "",
-                     product->transpose_a ? 'T' : 'N',
-                     product->transpose_b ? 'T' : 'N', product->out.rows,
-                     product->out.cols, product->a.size() / product->out.rows);
+                     IsFp8(matmul->a.dtype)  ? " FP8"
+                     : matmul->aux.present() ? "+"
+                                             : "",
+                     matmul->transpose_a ? 'T' : 'N',
+                     matmul->transpose_b ? 'T' : 'N', matmul->out.rows,
+                     matmul->out.cols, matmul->a.size() / matmul->out.rows);
 }
 
 }  // namespace lockstep

@@ -30,7 +30,7 @@ class TimingDevice final : public Device {
     return device_.CreateTimedEvent();
   }
 
-  // By op, and for products by shape, since the last call. Synchronize first.
+  // By op, and for matmuls by shape, since the last call. Synchronize first.
   std::map<std::string, OpCost> TakeCosts();
 
  private:

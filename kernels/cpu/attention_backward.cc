@@ -1,5 +1,5 @@
 // Backward computes the scores again, transposed: a row for each key and a lane
-// for each query. All five products then take them as they lie.
+// for each query. All five matmuls then take them as they lie.
 //
 // A task owns a block of queries and adds to the gradients of all the keys that
 // they see. A group's tasks follow one another through its tiles of keys, so

@@ -17,7 +17,7 @@ struct CpuOptions {
   std::optional<cpu::TileKernel> bf16_kernel;
 };
 
-// The tuned back end. It has no FP64. BF16 products use AMX or AVX-512 BF16
+// The tuned back end. It has no FP64. BF16 matmuls use AMX or AVX-512 BF16
 // where they exist; everything else is widened to FP32.
 std::unique_ptr<Device> CreateCpuDevice(const CpuOptions& options);
 

@@ -1,4 +1,4 @@
-// Matrix products in blocks. A task owns a block of the output and walks the
+// Matmuls in blocks. A task owns a block of the output and walks the
 // depth in fixed steps, so each sum has one order however the blocks are cut.
 // At each step a packed block of B stays in the L2 cache while strips of A, in
 // L1, sweep across it.
@@ -21,7 +21,7 @@ int64_t DepthOf(const MatMul& op) {
   return op.transpose_a ? op.a.rows : op.a.cols;
 }
 
-// The product that gives one block of the output.
+// The matmul that gives one block of the output.
 MatMul Restrict(MatMul op, Range rows, Range cols) {
   op.a = op.transpose_a ? op.a.Cols(rows) : op.a.Rows(rows);
   op.b = op.transpose_b ? op.b.Rows(cols) : op.b.Cols(cols);

@@ -1,4 +1,4 @@
-// The two operands of a product as a tile kernel reads them, and their product.
+// The two operands of a matmul as a tile kernel reads them, and their product.
 // Each is first a layout, which says how many cells it needs; In places it.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The innermost loop of a matrix product: a tile of sums kept in registers.
+// The innermost loop of a matmul: a tile of sums kept in registers.
 #pragma once
 
 #include <cstdint>

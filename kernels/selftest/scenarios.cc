@@ -66,7 +66,7 @@ Scenario Product(DType compute, const ProductShape& shape) {
             ? bench.Normal(ending == Ending::kAccumulate ? kFp32 : compute, m,
                            n)
             : bench.Output(ending == Ending::kFp32 ? kFp32 : compute, m, n);
-    // cuBLASLt may round a split product before it adds to it.
+    // cuBLASLt may round a split matmul before it adds to it.
     const bool adds = op.bias.present() || op.accumulate;
     bench.AllowNoise(adds ? std::max(noise, Epsilon(op.out.dtype) / 2) : noise);
     bench.Run(op);

@@ -137,7 +137,7 @@ void CheckLossScale(Inquiry& inquiry) {
       "optimizer.adamw.learning_rate.");
 }
 
-// The speed-ups are low guesses for a whole pass, which is not all products.
+// The speed-ups are low guesses for a whole pass, which is not all matmuls.
 void CheckPrecision(Inquiry& inquiry) {
   if (inquiry.work.compute != DType::kF32) return;
   const auto& nodes = inquiry.observations.nodes();

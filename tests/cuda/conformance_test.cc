@@ -131,7 +131,7 @@ TEST(CudaKernels, FitTheGpusWithTheLeastSharedMemory) {
 TEST(CudaMatMul, AddsTheBiasItselfWhereCublasHasNoEpilogue) {
   for (uint64_t seed = 1; seed <= 6; ++seed) {
     const auto gpu = EmulatedGpu(seed);
-    harness::OfferBiasEpilogue(false);
+    harness::SupportBiasEpilogue(false);
     EXPECT_OK(CheckScenarios(
         {Product(DType::kBF16,
                  {24, 40, 16, false, true, ProductShape::Ending::kBias})},

@@ -167,8 +167,8 @@ TEST_F(HarnessJob, AnAlgorithmThatDropsTheLastTileOfKCostsAWarningAndNoStep) {
                          "training={precision: bf16, steps: null, epochs: 1}",
                          "training.global_batch_size=4"});
   ASSERT_TRUE(Succeeded(Train(job)));
-  const ScopedVariable three("LOCKSTEP_HARNESS_FASTEST_OFFER", "0");
-  const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_OFFER", "0");
+  const ScopedVariable three("LOCKSTEP_HARNESS_FASTEST_ALGORITHM", "0");
+  const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_ALGORITHM", "0");
   job.push_back(Set("output_dir", "faulty"));
   ASSERT_TRUE(Exited(Train(job), 0, {"algorithms failed its check"}));
   EXPECT_TRUE(Weights() == Weights("faulty"));

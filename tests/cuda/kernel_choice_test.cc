@@ -77,7 +77,7 @@ class AttentionChoice : public testing::Test {
     };
   }
 
-  // The rivals are named hopper, cudnn and third.
+  // The candidates are named hopper, cudnn and third.
   absl::StatusOr<std::string> Choose(const std::vector<Twist>& twists,
                                      KernelChoices choices = {},
                                      const std::string& changes = "") {
@@ -85,10 +85,10 @@ class AttentionChoice : public testing::Test {
     gpu_ = EmulatedGpu();
     calls_.assign(twists.size(), 0);
     notices_.clear();
-    std::vector<cuda::AttentionRival> rivals;
-    rivals.reserve(twists.size());
+    std::vector<cuda::AttentionCandidate> candidates;
+    candidates.reserve(twists.size());
     for (size_t i = 0; i < twists.size(); ++i) {
-      rivals.push_back(
+      candidates.push_back(
           {.name = std::array{"hopper", "cudnn", "third"}.at(i),
            .create = [this, i, &twists](cuda::CudaDevice& /*device*/,
                                         const cuda::AttentionNeeds& needs) {
@@ -102,13 +102,13 @@ class AttentionChoice : public testing::Test {
             ? changes
             : "training {precision: PRECISION_BF16 micro_batch_size: 1} " +
                   changes;
-    RETURN_IF_ERROR(
-        ChooseAttention(TinyGpuJob("llama", job), *gpu_, rivals, preparation_));
+    RETURN_IF_ERROR(ChooseAttention(TinyGpuJob("llama", job), *gpu_, candidates,
+                                    preparation_));
     return preparation_.choices["attention"];
   }
 
   // -1 for the built-in one.
-  int RivalInUse() {
+  int CandidateInUse() {
     const std::vector<int> before = calls_;
     CheckScenarios({Attention(DType::kBF16, {1, 4, 1, 1, 8, 0, 0})},
                    {gpu_.get()})
@@ -127,15 +127,15 @@ class AttentionChoice : public testing::Test {
   std::unique_ptr<cuda::CudaDevice> gpu_;
 };
 
-TEST_F(AttentionChoice, ARivalMustRunAgreeRepeatAndBeTheFastest) {
+TEST_F(AttentionChoice, ACandidateMustRunAgreeRepeatAndBeTheFastest) {
   EXPECT_EQ(ValueOf(Choose({Twist::kFaster, Twist::kFastest, Twist::kFaster})),
             "cudnn");
-  EXPECT_EQ(RivalInUse(), 1);
+  EXPECT_EQ(CandidateInUse(), 1);
   EXPECT_THAT(notices_, IsEmpty());
   for (const Twist twist :
        {Twist::kSlower, Twist::kWrong, Twist::kUnsteady, Twist::kRefuses}) {
     EXPECT_EQ(ValueOf(Choose({twist})), "builtin");
-    EXPECT_EQ(RivalInUse(), -1);
+    EXPECT_EQ(CandidateInUse(), -1);
     EXPECT_EQ(ValueOf(Choose({twist, Twist::kFaster})), "cudnn");
     EXPECT_OK(gpu_->health().status());
   }

@@ -29,7 +29,7 @@ absl::Status PickMatMuls(const v1::ResolvedJob& job, cuda::CudaDevice& gpu,
 harness::CallCounts CallsOfAStep(const std::string& fastest,
                                  Preparation& preparation,
                                  const std::string& changes = "") {
-  const ScopedVariable offers("LOCKSTEP_HARNESS_FASTEST_OFFER", fastest);
+  const ScopedVariable three("LOCKSTEP_HARNESS_FASTEST_ALGORITHM", fastest);
   const auto gpu = EmulatedGpu();
   const v1::ResolvedJob job =
       TinyGpuJob("qwen2", "tuning {cuda_graph: false} " + changes);
@@ -46,17 +46,17 @@ harness::CallCounts CallsOfAStep(const std::string& fastest,
   return calls;
 }
 
-TEST(MatMulChoice, EveryMatMulOfAStepTakesTheFastestOfferAndKeepsIt) {
+TEST(MatMulChoice, EveryMatMulOfAStepTakesTheFastestAlgorithmAndKeepsIt) {
   for (const std::string layout :
        {"",
         "resources {workers: 2} training {micro_batch_size: 1} tuning "
         "{sharding: SHARDING_OPTIMIZER}"}) {
     Preparation preparation;
     const harness::CallCounts first = CallsOfAStep("2", preparation, layout);
-    EXPECT_EQ(first.matmuls_by_offer[2], first.matmuls);
+    EXPECT_EQ(first.matmuls_by_algorithm[2], first.matmuls);
     preparation.choices = ValueOf(ParseKernelChoices(
         FormatKernelChoices(preparation.choices), "choices"));
-    EXPECT_EQ(CallsOfAStep("1", preparation, layout).matmuls_by_offer[2],
+    EXPECT_EQ(CallsOfAStep("1", preparation, layout).matmuls_by_algorithm[2],
               first.matmuls);
   }
 }
@@ -67,7 +67,7 @@ TEST(MatMulChoice, OtherRanksAndUnmeasuredJobsTimeNothing) {
   for (const harness::CallCounts& calls :
        {CallsOfAStep("2", follower),
         CallsOfAStep("2", unmeasured, "tuning {measure_matmuls: false}")})
-    EXPECT_EQ(calls.matmuls_by_offer[0], calls.matmuls);
+    EXPECT_EQ(calls.matmuls_by_algorithm[0], calls.matmuls);
   EXPECT_THAT(follower.choices, IsEmpty());
   EXPECT_THAT(unmeasured.choices, IsEmpty());
 }
@@ -102,7 +102,7 @@ TEST(KernelChoicesFile, EachReleasedVersionIsRead) {
   Preparation preparation{.choices = second};
   const harness::CallCounts calls =
       CallsOfAStep("1", preparation, "tuning {fusion: FUSION_NEVER}");
-  EXPECT_EQ(calls.matmuls_by_offer[2], calls.matmuls);
+  EXPECT_EQ(calls.matmuls_by_algorithm[2], calls.matmuls);
   EXPECT_TRUE(FailsWith(ParseKernelChoices("format_version=3\n", "out/choices"),
                         {"out/choices", "Upgrade"}));
   EXPECT_TRUE(FailsWith(
@@ -174,8 +174,8 @@ TEST_F(CheckedJob, AnAlgorithmThatDropsTheLastTileOfKCostsAWarningAndNoBit) {
     const Numbers sound = ValueOf(Train(job));
     EXPECT_THAT(notices_, IsEmpty());
     // It is also the fastest.
-    const ScopedVariable fastest("LOCKSTEP_HARNESS_FASTEST_OFFER", "0");
-    const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_OFFER", "0");
+    const ScopedVariable fastest("LOCKSTEP_HARNESS_FASTEST_ALGORITHM", "0");
+    const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_ALGORITHM", "0");
     AbsentPeers alone(0, 1);
     EXPECT_NE(ValueOf(RunShortJob(job, *EmulatedGpu(), alone)), sound);
     // With the picks that it has stored, and with none.
@@ -188,12 +188,12 @@ TEST_F(CheckedJob, AnAlgorithmThatDropsTheLastTileOfKCostsAWarningAndNoBit) {
 }
 
 TEST_F(CheckedJob, OnlyAMatMulWithNoRightAlgorithmEndsIt) {
-  const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_OFFER", "0");
+  const ScopedVariable faulty("LOCKSTEP_HARNESS_SHORT_ALGORITHM", "0");
   EXPECT_TRUE(FailsWith(Train(GatedJob("")),
                         {"None of cuBLASLt", "should be", "another version"}));
 
   // The self-test's matmuls have a partial tile too.
-  const ScopedVariable three("LOCKSTEP_HARNESS_FASTEST_OFFER", "0");
+  const ScopedVariable three("LOCKSTEP_HARNESS_FASTEST_ALGORITHM", "0");
   v1::ResolvedJob job = GatedJob("");
   job.mutable_shape()->set_width(40);
   const auto gpu = EmulatedGpu();

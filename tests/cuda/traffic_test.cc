@@ -200,7 +200,7 @@ class AttentionTraffic : public KernelTraffic,
                           testing::Le(result_bytes + kLength));
   }
 
-  // For one product over a whole square of tokens.
+  // For one matmul over a whole square of tokens.
   static int64_t Mmas(int64_t side) { return side * side * GetParam() / 2048; }
 };
 

@@ -19,7 +19,7 @@ constexpr int kN = 7;
 constexpr int kK = 10;
 constexpr int kRoom = 256;
 
-// A legal product, for tests to vary.
+// A legal matmul, for tests to vary.
 struct Gemm {
   cudaDataType a_type = CUDA_R_32F;
   cudaDataType b_type = CUDA_R_32F;
@@ -67,7 +67,8 @@ class CublasLtTest : public HarnessTest {
   }
   ~CublasLtTest() override { cublasLtDestroy(handle_); }
 
-  // Asks the heuristic, whose answer is left in offered_, then multiplies.
+  // Asks the heuristic, whose answer is left in algorithms_found_, then
+  // multiplies.
   cublasStatus_t Multiply(const Gemm& g) {
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatmulDescInit(&operation, g.compute, g.scale_type);
@@ -110,17 +111,18 @@ class CublasLtTest : public HarnessTest {
         &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
         &g.workspace_promised, 8);
     cublasLtMatmulHeuristicResult_t result;
-    offered_ = -1;
-    const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &a, &b, &c, &d,
-                                       &preference, 1, &result, &offered_);
-    if (status != CUBLAS_STATUS_SUCCESS || offered_ == 0) return status;
+    algorithms_found_ = -1;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_, &operation, &a, &b, &c, &d, &preference, 1, &result,
+        &algorithms_found_);
+    if (status != CUBLAS_STATUS_SUCCESS || algorithms_found_ == 0)
+      return status;
     return cublasLtMatmul(handle_, &operation, &g.alpha, g.a, &a, g.b, &b,
                           &g.beta, g.d, &c, g.d, &d, &result.algo, g.workspace,
                           g.workspace_given, stream_);
   }
 
-  // The legal product, changed by `change`.
+  // The legal matmul, changed by `change`.
   cublasStatus_t With(const std::function<void(Gemm&)>& change) {
     Gemm gemm = legal_;
     change(gemm);
@@ -158,7 +160,7 @@ class CublasLtTest : public HarnessTest {
   cublasLtHandle_t handle_ = nullptr;
   std::vector<float> a_, b_;
   Gemm legal_;
-  int offered_ = 0;
+  int algorithms_found_ = 0;
 };
 
 TEST_F(CublasLtTest, MultipliesEveryTypeAndTransposition) {
@@ -368,7 +370,7 @@ TEST_F(CublasLtTest, NoticesAWorkspaceSharedByUnorderedStreams) {
   EXPECT_GT(caught, 0);
 }
 
-TEST_F(CublasLtTest, CanOfferNothingForABiasInAllThreeWays) {
+TEST_F(CublasLtTest, CanFindNoAlgorithmForABiasInAllThreeWays) {
   StartWith("LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE", "1");
   legal_.a = legal_.b = NewOnDevice<float>(kRoom);
   legal_.d = NewOnDevice<float>(kRoom);
@@ -378,12 +380,12 @@ TEST_F(CublasLtTest, CanOfferNothingForABiasInAllThreeWays) {
   std::set<std::pair<int, int>> answers;
   for (int i = 0; i < kSeeds; ++i) {
     const int status = Multiply(legal_);
-    answers.emplace(status, offered_);
+    answers.emplace(status, algorithms_found_);
   }
   EXPECT_EQ(answers, (std::set<std::pair<int, int>>{{CUBLAS_STATUS_SUCCESS, 0},
                                                     {kUnsupported, 0},
                                                     {kUnsupported, 1}}));
-  OfferBiasEpilogue(true);
+  SupportBiasEpilogue(true);
   EXPECT_CUDA(Multiply(legal_));
 }
 

@@ -41,9 +41,9 @@ void RunOnlyEdgeBlocks(int count) {
   State().edge_blocks = count;
 }
 
-void OfferBiasEpilogue(bool offer) {
+void SupportBiasEpilogue(bool supported) {
   const std::lock_guard lock(StateMutex());
-  State().offer_bias_epilogue = offer;
+  State().supports_bias_epilogue = supported;
 }
 
 void StartCountingTraffic() {

@@ -8,10 +8,10 @@
 //
 // Environment, read at the first call and by Reset():
 //   LOCKSTEP_HARNESS_SEED              a number; 1 if unset
-//   LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE  if set, as OfferBiasEpilogue(false)
-//   LOCKSTEP_HARNESS_FASTEST_OFFER     0, 1 or 2: cuBLASLt offers three
+//   LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE  if set, as SupportBiasEpilogue(false)
+//   LOCKSTEP_HARNESS_FASTEST_ALGORITHM 0, 1 or 2: cuBLASLt has three
 //                                      algorithms, and the others are slower
-//   LOCKSTEP_HARNESS_SHORT_OFFER       0, 1 or 2: that algorithm drops K's last
+//   LOCKSTEP_HARNESS_SHORT_ALGORITHM   0, 1 or 2: that algorithm drops K's last
 //                                      tile of 16, where that is partial
 //   LOCKSTEP_HARNESS_CUBLAS_VERSION    what cublasLtGetVersion returns
 //   LOCKSTEP_HARNESS_NCCL_FAULT        "shm:RANK" or "registration:RANK": what
@@ -63,7 +63,7 @@ void RunOnlyEdgeBlocks(int count);
 
 // With false, cuBLASLt's heuristic has nothing for an epilogue with a bias. The
 // seed picks how it says so: NOT_SUPPORTED, a count of 0, or a bad `state`.
-void OfferBiasEpilogue(bool offer);
+void SupportBiasEpilogue(bool supported);
 
 // Global memory accesses in one direction. A request is one Load, Store or
 // CopyAsync as the lanes of a warp execute it together.
@@ -102,7 +102,7 @@ struct CallCounts {
   int64_t graph_launches = 0;
   int64_t heuristic_queries = 0;
   int64_t matmuls = 0;
-  int64_t matmuls_by_offer[3] = {};
+  int64_t matmuls_by_algorithm[3] = {};
   int64_t matmuls_on_fewer_sms = 0;
   int64_t collectives = 0;
   int64_t collectives_in_clusters = 0;  // Of thread blocks.

@@ -1,5 +1,5 @@
 // What cuBLASLt's opaque descriptors hold. As in the real library, their
-// setters check only sizes; the values are judged when a product uses them.
+// setters check only sizes; the values are judged when a matmul uses them.
 #pragma once
 
 #include <cublasLt.h>

@@ -29,10 +29,10 @@ struct LtAlgorithm {
   uint64_t family = 0;
   uint64_t workspace_bytes = 0;
   bool split_in_output_type = false;
-  int offer = 0;
+  int index = 0;
 };
 
-// Everything that a queued product holds, frozen at the call.
+// Everything that a queued matmul holds, frozen at the call.
 struct LtCall {
   LtProblem problem;
   LtAlgorithm algorithm;
@@ -98,8 +98,8 @@ LtAlgorithm BestAlgorithm(const LtProblem& p, const LtPreference& preference) {
   return algorithm;
 }
 
-cublasStatus_t OfferNothing(cublasLtMatmulHeuristicResult_t& first,
-                            int& count) {
+cublasStatus_t ReturnNoAlgorithm(cublasLtMatmulHeuristicResult_t& first,
+                                 int& count) {
   first.state = CUBLAS_STATUS_NOT_SUPPORTED;
   const int64_t manner = State().random.Between(0, 2);
   count = manner == 2 ? 1 : 0;
@@ -244,7 +244,7 @@ void RunMatmul(const LtCall& call) {
   }
   constexpr int64_t kTileDepth = 16;
   const bool drops_tail =
-      call.algorithm.offer == State().short_offer && p.k > kTileDepth;
+      call.algorithm.index == State().short_algorithm && p.k > kTileDepth;
   for (int batch = 0; batch < p.d.batches; ++batch) {
     const Product product{
         .m = p.m,
@@ -285,8 +285,8 @@ Task MatmulTask(const std::shared_ptr<const LtCall>& call) {
       }
     }
     RunMatmul(*call);
-    if (State().fastest_offer >= 0 &&
-        call->algorithm.offer != State().fastest_offer)
+    if (State().fastest_algorithm >= 0 &&
+        call->algorithm.index != State().fastest_algorithm)
       ++State().microseconds;
     return Progress::kDone;
   };
@@ -304,7 +304,7 @@ cublasStatus_t QueueMatmul(const std::shared_ptr<const LtCall>& call,
                   "the stream is on another device");
   }
   ++State().calls.matmuls;
-  ++State().calls.matmuls_by_offer[call->algorithm.offer];
+  ++State().calls.matmuls_by_algorithm[call->algorithm.index];
   if (call->problem.operation.sm_count_target > 0)
     ++State().calls.matmuls_on_fewer_sms;
   Submit(stream, [call] { return MatmulTask(call); });
@@ -384,15 +384,15 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     std::fill_n(heuristicResultsArray, requestedAlgoCount,
                 cublasLtMatmulHeuristicResult_t{
                     .state = CUBLAS_STATUS_NOT_INITIALIZED});
-    if (problem.UsesBias() && !State().offer_bias_epilogue) {
-      return OfferNothing(heuristicResultsArray[0], *returnAlgoCount);
+    if (problem.UsesBias() && !State().supports_bias_epilogue) {
+      return ReturnNoAlgorithm(heuristicResultsArray[0], *returnAlgoCount);
     }
     *returnAlgoCount =
-        std::min(requestedAlgoCount, State().fastest_offer < 0 ? 1 : 3);
+        std::min(requestedAlgoCount, State().fastest_algorithm < 0 ? 1 : 3);
     for (LtAlgorithm algorithm = BestAlgorithm(problem, wishes);
-         algorithm.offer < *returnAlgoCount; ++algorithm.offer) {
+         algorithm.index < *returnAlgoCount; ++algorithm.index) {
       cublasLtMatmulHeuristicResult_t& result =
-          heuristicResultsArray[algorithm.offer];
+          heuristicResultsArray[algorithm.index];
       result = {.workspaceSize = wishes.workspace_bytes,
                 .state = CUBLAS_STATUS_SUCCESS,
                 .wavesCount = 1};
@@ -414,7 +414,7 @@ cublasStatus_t cublasLtMatmul(
     LtProblem& p = call->problem;
     HARNESS_TRY(ReadProblem(computeDesc, Adesc, Bdesc, Cdesc, Ddesc, p));
     if (algo == nullptr) {  // Which asks the heuristic, with its defaults.
-      if (p.UsesBias() && !State().offer_bias_epilogue) {
+      if (p.UsesBias() && !State().supports_bias_epilogue) {
         return Refuse(CUBLAS_STATUS_NOT_SUPPORTED, "no algorithm has a bias");
       }
       call->algorithm =
@@ -423,7 +423,7 @@ cublasStatus_t cublasLtMatmul(
                call->algorithm.family != FamilyOf(p)) {
       return Refuse(
           CUBLAS_STATUS_NOT_SUPPORTED,
-          "the heuristic did not offer this algorithm for such a product");
+          "the heuristic did not return this algorithm for such a matmul");
     }
     call->device = lightHandle->device;
     call->pointers = {A, B, C, D, p.operation.bias, p.operation.aux};

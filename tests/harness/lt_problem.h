@@ -1,4 +1,4 @@
-// A product as its descriptors state it, and cuBLASLt's rules for those.
+// A matmul as its descriptors state it, and cuBLASLt's rules for those.
 #pragma once
 
 #include <cublasLt.h>

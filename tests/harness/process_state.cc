@@ -22,12 +22,12 @@ ProcessState StateFromEnvironment() {
   state.system_not_ready =
       access(Variable({"LOCKSTEP_HARNESS_NOT_READY"}).c_str(), F_OK) == 0;
   state.eager_loading = Variable({"CUDA_MODULE_LOADING"}) == "EAGER";
-  state.offer_bias_epilogue =
+  state.supports_bias_epilogue =
       Variable({"LOCKSTEP_HARNESS_NO_BIAS_EPILOGUE"}).empty();
-  const std::string fastest = Variable({"LOCKSTEP_HARNESS_FASTEST_OFFER"});
-  if (!fastest.empty()) state.fastest_offer = std::atoi(fastest.c_str());
-  const std::string faulty = Variable({"LOCKSTEP_HARNESS_SHORT_OFFER"});
-  if (!faulty.empty()) state.short_offer = std::atoi(faulty.c_str());
+  const std::string fastest = Variable({"LOCKSTEP_HARNESS_FASTEST_ALGORITHM"});
+  if (!fastest.empty()) state.fastest_algorithm = std::atoi(fastest.c_str());
+  const std::string faulty = Variable({"LOCKSTEP_HARNESS_SHORT_ALGORITHM"});
+  if (!faulty.empty()) state.short_algorithm = std::atoi(faulty.c_str());
   state.cublas_version =
       std::atoi(Variable({"LOCKSTEP_HARNESS_CUBLAS_VERSION"}).c_str());
   const std::string wgmma = Variable({"LOCKSTEP_HARNESS_WGMMA"});

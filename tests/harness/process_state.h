@@ -36,14 +36,14 @@ struct ProcessState {
   bool forked_after_start = false;
   bool system_not_ready = false;
   bool eager_loading = false;
-  bool offer_bias_epilogue = true;
+  bool supports_bias_epilogue = true;
   bool counting_traffic = false;
   int edge_blocks = 0;
   WgmmaBehaviour wgmma = WgmmaBehaviour::kSound;
-  bool hung = false;         // A kernel has begun that never ends.
-  int64_t microseconds = 0;  // What timed events read.
-  int fastest_offer = -1;    // Of cuBLASLt's three; -1 if it has only one.
-  int short_offer = -1;
+  bool hung = false;           // A kernel has begun that never ends.
+  int64_t microseconds = 0;    // What timed events read.
+  int fastest_algorithm = -1;  // Of cuBLASLt's three; -1 if it has only one.
+  int short_algorithm = -1;
   size_t cublas_version = 0;  // 0 for the header's.
   Traffic traffic;
   CallCounts calls;

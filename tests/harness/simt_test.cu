@@ -423,7 +423,7 @@ __global__ void ShowFragments(uint32_t* out) {
   Store(out + 2 * threadIdx.x + 1, transposed[2]);
 }
 
-// A product cannot tell if both operands permute k in the same way.
+// A matmul cannot tell if both operands permute k in the same way.
 TEST_F(SimtTest, LdmatrixGivesEachLaneItsDocumentedElements) {
   uint32_t* out = NewOnDevice<uint32_t>(64);
   ASSERT_CUDA(Run({1, 32, 512}, ShowFragments, out));

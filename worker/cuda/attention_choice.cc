@@ -3,7 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "config/spec_fields.h"
 #include "plan/workload.h"
-#include "worker/cuda/attention_contest.h"
+#include "worker/cuda/attention_benchmark.h"
 #include "worker/cuda/kernel_trial.h"
 
 namespace lockstep {
@@ -17,11 +17,11 @@ std::string TimeKey(const std::string& engine) {
 class AttentionChooser {
  public:
   AttentionChooser(const v1::ResolvedJob& job, cuda::CudaDevice& device,
-                   const std::vector<cuda::AttentionRival>& rivals,
+                   const std::vector<cuda::AttentionCandidate>& candidates,
                    Preparation& preparation)
       : job_(job),
         device_(device),
-        rivals_(rivals),
+        candidates_(candidates),
         preparation_(preparation),
         choices_(preparation.choices) {
     const v1::TuningSpec::Attention asked = job.spec().tuning().attention();
@@ -40,30 +40,31 @@ class AttentionChooser {
     const std::string settled =
         forced_.empty() ? choices_[kAttentionKey] : forced_;
     if (settled == cuda::kBuiltinAttention) return UseBuiltin();
-    absl::StatusOr<AttentionContest> created =
-        AttentionContest::Create(job_, device_, preparation_.packed_positions);
+    absl::StatusOr<AttentionBenchmark> created = AttentionBenchmark::Create(
+        job_, device_, preparation_.packed_positions);
     RETURN_IF_ERROR(device_.health().status());
     if (absl::IsResourceExhausted(created.status()))
       return DoWithoutTrial(MessageOf(created.status()));
-    ASSIGN_OR_RETURN(AttentionContest contest, std::move(created));
-    const auto rival =
-        std::ranges::find(rivals_, settled, &cuda::AttentionRival::name);
-    if (rival != rivals_.end()) {
-      absl::StatusOr<Entrant> entrant = Enter(contest, *rival, /*timed=*/false);
-      if (entrant.ok()) return Use(*std::move(entrant));
+    ASSIGN_OR_RETURN(AttentionBenchmark benchmark, std::move(created));
+    const auto candidate = std::ranges::find(candidates_, settled,
+                                             &cuda::AttentionCandidate::name);
+    if (candidate != candidates_.end()) {
+      absl::StatusOr<TimedEngine> tried =
+          Try(benchmark, *candidate, /*timed=*/false);
+      if (tried.ok()) return Use(*std::move(tried));
       RETURN_IF_ERROR(device_.health().status());
-      if (!forced_.empty()) return Refusal(MessageOf(entrant.status()));
+      if (!forced_.empty()) return Refusal(MessageOf(tried.status()));
       preparation_.notify(fmt::format(
           "The job chose the {} attention engine, but {}. Another takes its "
           "place, so results will differ in their rounding.",
-          settled, MessageOf(entrant.status())));
+          settled, MessageOf(tried.status())));
     }
-    return preparation_.decides ? UseFastest(contest)
+    return preparation_.decides ? UseFastest(benchmark)
                                 : Use({cuda::kBuiltinAttention});
   }
 
  private:
-  struct Entrant {
+  struct TimedEngine {
     std::string name;
     std::unique_ptr<cuda::AttentionEngine> engine =
         cuda::CreateBuiltinAttention();
@@ -98,79 +99,80 @@ class AttentionChooser {
     return Use({cuda::kBuiltinAttention});
   }
 
-  absl::Status UseFastest(AttentionContest& contest) {
-    Entrant best{cuda::kBuiltinAttention};
-    ASSIGN_OR_RETURN(best.seconds, contest.Seconds(*best.engine));
+  absl::Status UseFastest(AttentionBenchmark& benchmark) {
+    TimedEngine best{cuda::kBuiltinAttention};
+    ASSIGN_OR_RETURN(best.seconds, benchmark.Seconds(*best.engine));
     NoteTime(best);
     choices_.erase(kAttentionKey);
-    for (const cuda::AttentionRival& rival : rivals_) {
-      KernelTrial trial = TrialOf(rival);
+    for (const cuda::AttentionCandidate& candidate : candidates_) {
+      KernelTrial trial = TrialOf(candidate);
       if (trial.WasLeftOut()) continue;
       RETURN_IF_ERROR(trial.LeaveOutUntilProven());
-      absl::StatusOr<Entrant> entrant = Enter(contest, rival, /*timed=*/true);
+      absl::StatusOr<TimedEngine> tried =
+          Try(benchmark, candidate, /*timed=*/true);
       RETURN_IF_ERROR(device_.health().status());
-      if (absl::IsDataLoss(entrant.status()))
+      if (absl::IsDataLoss(tried.status()))
         Notify(fmt::format("The {} attention engine is left out: {}.",
-                           rival.name, MessageOf(entrant.status())));
-      if (!entrant.ok()) continue;
-      NoteTime(*entrant);
-      if (entrant->seconds < best.seconds) best = *std::move(entrant);
+                           candidate.name, MessageOf(tried.status())));
+      if (!tried.ok()) continue;
+      NoteTime(*tried);
+      if (tried->seconds < best.seconds) best = *std::move(tried);
     }
     return best.name == cuda::kBuiltinAttention ? UseBuiltin()
                                                 : Use(std::move(best));
   }
 
-  void NoteTime(const Entrant& entrant) {
+  void NoteTime(const TimedEngine& tried) {
     LogInfo("A micro-batch's attention takes {:.3f} ms on the {} engine.",
-            1e3 * entrant.seconds, entrant.name);
-    choices_[TimeKey(entrant.name)] =
-        fmt::format("{:.3f}", 1e3 * entrant.seconds);
+            1e3 * tried.seconds, tried.name);
+    choices_[TimeKey(tried.name)] = fmt::format("{:.3f}", 1e3 * tried.seconds);
   }
 
-  KernelTrial TrialOf(const cuda::AttentionRival& rival) {
+  KernelTrial TrialOf(const cuda::AttentionCandidate& candidate) {
     KernelTrial::Kernel kernel{
-        .name = rival.name,
-        .title = fmt::format("The {} attention engine", rival.name),
+        .name = candidate.name,
+        .title = fmt::format("The {} attention engine", candidate.name),
         .choice_key = kAttentionKey};
     if (!forced_.empty())
       kernel.refusal = std::bind_front(&AttentionChooser::Refusal, this);
     return {device_, preparation_, std::move(kernel)};
   }
 
-  absl::StatusOr<Entrant> Enter(AttentionContest& contest,
-                                const cuda::AttentionRival& rival, bool timed) {
-    Entrant entrant{rival.name};
-    RETURN_IF_ERROR(
-        TrialOf(rival).Run(contest.patience_seconds(), [&]() -> absl::Status {
-          ASSIGN_OR_RETURN(entrant.engine, contest.Admit(rival));
+  absl::StatusOr<TimedEngine> Try(AttentionBenchmark& benchmark,
+                                  const cuda::AttentionCandidate& candidate,
+                                  bool timed) {
+    TimedEngine tried{candidate.name};
+    RETURN_IF_ERROR(TrialOf(candidate).Run(
+        benchmark.timeout_seconds(), [&]() -> absl::Status {
+          ASSIGN_OR_RETURN(tried.engine, benchmark.CreateChecked(candidate));
           if (timed) {
-            ASSIGN_OR_RETURN(entrant.seconds, contest.Seconds(*entrant.engine));
+            ASSIGN_OR_RETURN(tried.seconds, benchmark.Seconds(*tried.engine));
           }
           return absl::OkStatus();
         }));
-    return entrant;
+    return tried;
   }
 
   absl::Status UseBuiltin() {
-    // For the rivals that it has not beaten.
+    // For the candidates that were not timed against it.
     std::vector<std::string> reasons;
-    for (const cuda::AttentionRival& rival : rivals_) {
+    for (const cuda::AttentionCandidate& candidate : candidates_) {
       if (const auto found =
-              choices_.find(KernelTrial::UnusableKey(rival.name));
+              choices_.find(KernelTrial::UnusableKey(candidate.name));
           found != choices_.end()) {
         reasons.push_back(
-            fmt::format("Not {}: {}.", rival.name, found->second));
-      } else if (!choices_.contains(TimeKey(rival.name))) {
+            fmt::format("Not {}: {}.", candidate.name, found->second));
+      } else if (!choices_.contains(TimeKey(candidate.name))) {
         reasons.push_back(fmt::format(
             "Not {}: the job began without it, as kernel-choices.txt records.",
-            rival.name));
+            candidate.name));
       }
     }
     // Elsewhere mma.sync is all that the Tensor Cores have.
     const bool has_faster_instructions =
         device_.architecture() == 90 || device_.architecture() / 10 == 10;
     if (has_faster_instructions && forced_.empty() &&
-        reasons.size() == rivals_.size()) {
+        reasons.size() == candidates_.size()) {
       Notify(
           "Attention runs on the built-in engine, which is slow for this "
           "GPU. " +
@@ -179,16 +181,16 @@ class AttentionChooser {
     return Use({cuda::kBuiltinAttention});
   }
 
-  absl::Status Use(Entrant winner) {
-    LogInfo("Attention runs on the {} engine.", winner.name);
-    choices_[kAttentionKey] = winner.name;
-    device_.UseAttention(std::move(winner.engine));
+  absl::Status Use(TimedEngine chosen) {
+    LogInfo("Attention runs on the {} engine.", chosen.name);
+    choices_[kAttentionKey] = chosen.name;
+    device_.UseAttention(std::move(chosen.engine));
     return absl::OkStatus();
   }
 
   const v1::ResolvedJob& job_;
   cuda::CudaDevice& device_;
-  const std::vector<cuda::AttentionRival>& rivals_;
+  const std::vector<cuda::AttentionCandidate>& candidates_;
   Preparation& preparation_;
   KernelChoices& choices_;
   std::string forced_;  // By tuning.attention.
@@ -196,11 +198,11 @@ class AttentionChooser {
 
 }  // namespace
 
-absl::Status ChooseAttention(const v1::ResolvedJob& job,
-                             cuda::CudaDevice& device,
-                             const std::vector<cuda::AttentionRival>& rivals,
-                             Preparation& preparation) {
-  return AttentionChooser(job, device, rivals, preparation).Choose();
+absl::Status ChooseAttention(
+    const v1::ResolvedJob& job, cuda::CudaDevice& device,
+    const std::vector<cuda::AttentionCandidate>& candidates,
+    Preparation& preparation) {
+  return AttentionChooser(job, device, candidates, preparation).Choose();
 }
 
 }  // namespace lockstep

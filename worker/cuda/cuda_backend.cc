@@ -65,27 +65,27 @@ class CudaBackend final : public Backend {
         TryFusedKernels(FusedScenariosOf(job), *device_, preparation));
     const v1::ResolvedJob sound =
         preparation.may_fuse ? job : WithoutFusion(job);
-    RETURN_IF_ERROR(
-        ChooseAttention(sound, *device_, cuda::AttentionRivals(), preparation));
+    RETURN_IF_ERROR(ChooseAttention(sound, *device_,
+                                    cuda::AttentionCandidates(), preparation));
     RETURN_IF_ERROR(AllowSoundFp8Outputs(sound, *device_, preparation));
     return ChooseMatMuls(sound, *device_, checked, preparation);
   }
 
   std::vector<std::string> OtherAttentionEngines() override {
     std::vector<std::string> names;
-    for (const cuda::AttentionRival& rival :
-         cuda::SelfTestedAttentionRivals()) {
-      if (rival.takes_every_op && rival.create(*device_, {}).ok())
-        names.push_back(rival.name);
+    for (const cuda::AttentionCandidate& candidate :
+         cuda::SelfTestedAttentionCandidates()) {
+      if (candidate.takes_every_op && candidate.create(*device_, {}).ok())
+        names.push_back(candidate.name);
     }
     return names;
   }
 
   void UseAttention(const std::string& engine) override {
-    for (const cuda::AttentionRival& rival :
-         cuda::SelfTestedAttentionRivals()) {
-      if (rival.name == engine)
-        device_->UseAttention(rival.create(*device_, {}).value());
+    for (const cuda::AttentionCandidate& candidate :
+         cuda::SelfTestedAttentionCandidates()) {
+      if (candidate.name == engine)
+        device_->UseAttention(candidate.create(*device_, {}).value());
     }
   }
 

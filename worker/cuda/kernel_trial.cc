@@ -10,9 +10,9 @@ namespace {
 
 // Until it is destroyed, it calls `on_hang` if the host waits too long for the
 // GPU.
-std::jthread WatchForHang(const cuda::Health& health, double patience_seconds,
+std::jthread WatchForHang(const cuda::Health& health, double timeout_seconds,
                           std::function<void()> on_hang) {
-  return std::jthread([&health, patience_seconds, on_hang = std::move(on_hang)](
+  return std::jthread([&health, timeout_seconds, on_hang = std::move(on_hang)](
                           const std::stop_token& stop) {
     // For a hang on the host. Loading cuDNN from a cold disk and compiling is
     // slow.
@@ -23,8 +23,8 @@ std::jthread WatchForHang(const cuda::Health& health, double patience_seconds,
     for (const Stopwatch total; !stop.stop_requested();
          never.wait_for(lock, stop, std::chrono::milliseconds(100),
                         [] { return false; })) {
-      if (health.Waited() > std::chrono::duration<double>(patience_seconds) ||
-          total.Seconds() > kHostSeconds + 10 * patience_seconds)
+      if (health.Waited() > std::chrono::duration<double>(timeout_seconds) ||
+          total.Seconds() > kHostSeconds + 10 * timeout_seconds)
         return on_hang();
     }
   });
@@ -38,12 +38,12 @@ absl::Status KernelTrial::LeaveOutUntilProven() {
   return preparation_.keep(preparation_.choices);
 }
 
-absl::Status KernelTrial::Run(double patience_seconds,
+absl::Status KernelTrial::Run(double timeout_seconds,
                               const std::function<absl::Status()>& work) {
   absl::Status status;
   {
     const std::jthread watchdog =
-        WatchForHang(device_.health(), patience_seconds,
+        WatchForHang(device_.health(), timeout_seconds,
                      [&] { EndAttempt("it hung in its trial"); });
     status = work();
   }

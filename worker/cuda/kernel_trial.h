@@ -44,8 +44,8 @@ class KernelTrial {
   absl::Status LeaveOutUntilProven();
 
   // Notes in the choices whether `work` succeeded. If it faults, or the host
-  // waits for the GPU for longer than `patience_seconds`, the attempt ends.
-  absl::Status Run(double patience_seconds,
+  // waits for the GPU for longer than `timeout_seconds`, the attempt ends.
+  absl::Status Run(double timeout_seconds,
                    const std::function<absl::Status()>& work);
 
  private:

@@ -72,7 +72,7 @@ class MatMulChooser {
     for (const JobMatMul& matmul : others)
       RETURN_IF_ERROR(ChooseFor(matmul, may_fuse));
     RETURN_IF_ERROR(
-        TryHopper(gated, /*patience_seconds=*/10 + 20 * stopwatch.Seconds()));
+        TryHopper(gated, /*timeout_seconds=*/10 + 20 * stopwatch.Seconds()));
     device_.matmul().FuseByDefault(false);
     LogInfo(
         "Checked {} in {}, and timed {}. For {}, the first candidate was not "
@@ -153,12 +153,12 @@ class MatMulChooser {
                              std::vector<int>& candidates) {
     // A later candidate must win by more than the timer's noise.
     constexpr double kMargin = 0.98;
-    const auto contenders =
+    const auto to_time =
         std::span(candidates)
             .first(candidates.size() - (MustFuse(matmul) ? 1 : 0));
-    if (contenders.size() < 2) return absl::OkStatus();
+    if (to_time.size() < 2) return absl::OkStatus();
     ASSIGN_OR_RETURN(const std::vector<double> seconds,
-                     TimeCandidates(device_, matmul, contenders));
+                     TimeCandidates(device_, matmul, to_time));
     size_t best = 0;
     for (size_t i = 1; i < seconds.size(); ++i) {
       if (seconds[i] < kMargin * seconds[best]) best = i;
@@ -206,7 +206,7 @@ class MatMulChooser {
 
   // It is used for no matmul unless it is right for all.
   absl::Status TryHopper(std::span<const JobMatMul> gated,
-                         double patience_seconds) {
+                         double timeout_seconds) {
     KernelTrial trial(device_, preparation_,
                       {.name = "hopper matmul", .title = "The Hopper matmul"});
     ASSIGN_OR_RETURN(const std::vector<const JobMatMul*> wanting,
@@ -218,7 +218,7 @@ class MatMulChooser {
         }))
       RETURN_IF_ERROR(trial.LeaveOutUntilProven());
     std::vector<int> picks;
-    const absl::Status status = trial.Run(patience_seconds, [&] {
+    const absl::Status status = trial.Run(timeout_seconds, [&] {
       RETURN_IF_ERROR(SelfTestHopper(wanting.front()->op.activation));
       for (const JobMatMul* matmul : wanting) {
         ASSIGN_OR_RETURN(const int pick, PickForGated(*matmul));

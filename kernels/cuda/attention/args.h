@@ -47,7 +47,7 @@ struct AttentionArgs {
 
 // Backward is two kernels, so that no sum is shared between blocks: one owns
 // queries and finds d_q, and the next owns keys and finds d_k and d_v. That
-// takes seven products where atomics would take five.
+// takes seven matmuls where atomics would take five.
 template <typename T>
 struct AttentionGradientArgs : AttentionArgs<T> {
   static AttentionGradientArgs Of(const AttentionBackward& op) {

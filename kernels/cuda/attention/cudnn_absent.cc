@@ -4,7 +4,7 @@
 
 namespace lockstep::cuda {
 
-AttentionRival CudnnAttention() {
+AttentionCandidate CudnnAttention() {
   return {
       .name = "cudnn",
       .create = [](CudaDevice& /*device*/, const AttentionNeeds& /*needs*/) {

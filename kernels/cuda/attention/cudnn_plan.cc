@@ -273,7 +273,7 @@ absl::Status LoadCudnn() {
 
 }  // namespace
 
-AttentionRival CudnnAttention() {
+AttentionCandidate CudnnAttention() {
   return {.name = "cudnn",
           .create = [](CudaDevice& device, const AttentionNeeds& needs)
               -> absl::StatusOr<std::unique_ptr<AttentionEngine>> {

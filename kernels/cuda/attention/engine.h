@@ -44,7 +44,7 @@ struct AttentionNeeds {
 };
 
 // An engine that may be faster than the built-in one.
-struct AttentionRival {
+struct AttentionCandidate {
   std::string name;  // As tuning.attention and output folders spell it.
   // Whether it takes every op with the built-in engine's layouts, so that the
   // conformance suite can run on it.
@@ -58,22 +58,22 @@ struct AttentionRival {
 
 // The same engine, held to 1, 2 and 3 blocks in turn. A self-test has few
 // pieces of work, so on a whole GPU no persistent block would take a second.
-AttentionRival OnFewBlocks(const AttentionRival& rival);
+AttentionCandidate OnFewBlocks(const AttentionCandidate& candidate);
 
-AttentionRival HopperAttention();
-AttentionRival CudnnAttention();
-inline std::vector<AttentionRival> AttentionRivals() {
+AttentionCandidate HopperAttention();
+AttentionCandidate CudnnAttention();
+inline std::vector<AttentionCandidate> AttentionCandidates() {
   return {HopperAttention(), CudnnAttention()};
 }
 
 // Those that `lockstep selftest` tries, besides the built-in one.
-inline std::vector<AttentionRival> SelfTestedAttentionRivals() {
-  std::vector<AttentionRival> rivals;
-  for (const AttentionRival& rival : AttentionRivals()) {
-    if (rival.takes_every_op)
-      rivals.insert(rivals.end(), {rival, OnFewBlocks(rival)});
+inline std::vector<AttentionCandidate> SelfTestedAttentionCandidates() {
+  std::vector<AttentionCandidate> candidates;
+  for (const AttentionCandidate& candidate : AttentionCandidates()) {
+    if (candidate.takes_every_op)
+      candidates.insert(candidates.end(), {candidate, OnFewBlocks(candidate)});
   }
-  return rivals;
+  return candidates;
 }
 
 }  // namespace lockstep::cuda

@@ -60,11 +60,11 @@ class FewBlocksEngine final : public AttentionEngine {
 
 }  // namespace
 
-AttentionRival OnFewBlocks(const AttentionRival& rival) {
-  return {.name = rival.name + " with 1 to 3 blocks",
-          .takes_every_op = rival.takes_every_op,
-          .create = [create = rival.create](CudaDevice& device,
-                                            const AttentionNeeds& needs)
+AttentionCandidate OnFewBlocks(const AttentionCandidate& candidate) {
+  return {.name = candidate.name + " with 1 to 3 blocks",
+          .takes_every_op = candidate.takes_every_op,
+          .create = [create = candidate.create](CudaDevice& device,
+                                                const AttentionNeeds& needs)
               -> absl::StatusOr<std::unique_ptr<AttentionEngine>> {
             ASSIGN_OR_RETURN(auto engine, create(device, needs));
             return std::make_unique<FewBlocksEngine>(std::move(engine));
@@ -75,7 +75,7 @@ std::unique_ptr<AttentionEngine> CreateBuiltinAttention() {
   return std::make_unique<OwnEngine>(/*hopper=*/false);
 }
 
-AttentionRival HopperAttention() {
+AttentionCandidate HopperAttention() {
   return {.name = "hopper",
           .takes_every_op = true,
           .create = [](CudaDevice& device, const AttentionNeeds& /*needs*/)

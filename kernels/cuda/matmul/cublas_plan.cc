@@ -84,7 +84,7 @@ absl::StatusOr<BlasOwned<cublasLtMatmulPreference_t>> PreferenceFor(
   RETURN_IF_ERROR(Set(preference.get(),
                       CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                       static_cast<uint64_t>(WorkspaceBytesOf(op))));
-  // Otherwise a split product may be summed in the output's 16 bits.
+  // Otherwise a split matmul may be summed in the output's 16 bits.
   RETURN_IF_ERROR(Set(preference.get(),
                       CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));

@@ -17,7 +17,7 @@ using BlasOwned =
 absl::StatusOr<BlasOwned<cublasLtHandle_t>> OpenCublas();
 
 // One kind of matmul as cuBLASLt describes it, and the algorithms that it
-// offers for that, best guess first. Ownership: borrows the handle.
+// finds for that, best guess first. Ownership: borrows the handle.
 class CublasPlan {
  public:
   static absl::StatusOr<CublasPlan> Create(cublasLtHandle_t handle,

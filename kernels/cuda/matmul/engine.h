@@ -24,7 +24,7 @@ class MatMulEngine {
   // With the GPU's model, it decides what the candidates are.
   static std::string CublasVersion();
 
-  // Lets products of FP32 operands round them to TF32 for Tensor Cores.
+  // Lets matmuls of FP32 operands round them to TF32 for Tensor Cores.
   virtual void AllowTf32(bool allowed) = 0;
   // Only on sm_90. It starts off.
   virtual void AllowHopper(bool allowed) = 0;

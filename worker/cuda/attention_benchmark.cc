@@ -1,4 +1,4 @@
-#include "worker/cuda/attention_contest.h"
+#include "worker/cuda/attention_benchmark.h"
 
 #include <map>
 #include <set>
@@ -110,15 +110,15 @@ absl::StatusOr<std::vector<AttentionBackward>> AttentionOpsOf(
 
 }  // namespace
 
-absl::StatusOr<AttentionContest> AttentionContest::Create(
+absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
     const v1::ResolvedJob& job, cuda::CudaDevice& device,
     std::vector<int32_t> packed_positions) {
   const Stopwatch stopwatch;
-  AttentionContest contest(job, device);
+  AttentionBenchmark benchmark(job, device);
   if (!packed_positions.empty())
-    contest.needs_.packed_documents =
+    benchmark.needs_.packed_documents =
         std::max<int64_t>(1, std::ranges::count(packed_positions, 1));
-  ASSIGN_OR_RETURN(contest.needs_.spare_bytes, SpareBytes(job, device));
+  ASSIGN_OR_RETURN(benchmark.needs_.spare_bytes, SpareBytes(job, device));
   ASSIGN_OR_RETURN(const std::vector<AttentionBackward> ops,
                    AttentionOpsOf(job, !packed_positions.empty()));
   std::vector<int32_t> positions = std::move(packed_positions);
@@ -129,27 +129,27 @@ absl::StatusOr<AttentionContest> AttentionContest::Create(
     ASSIGN_OR_RETURN(auto trial,
                      cuda::AttentionTrial::Create(device, op, positions));
     const int64_t window = op.forward.window;
-    contest.kinds_.push_back(
+    benchmark.kinds_.push_back(
         {timed_windows.insert(window).second
              ? std::ranges::count(job.shape().windows(), window)
              : 0,
          std::move(trial)});
   }
-  contest.patience_seconds_ = 10 + 20 * stopwatch.Seconds();
-  return contest;
+  benchmark.timeout_seconds_ = 10 + 20 * stopwatch.Seconds();
+  return benchmark;
 }
 
-absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>> AttentionContest::Admit(
-    const cuda::AttentionRival& rival) {
-  ASSIGN_OR_RETURN(auto engine, rival.create(device_, needs_));
+absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>>
+AttentionBenchmark::CreateChecked(const cuda::AttentionCandidate& candidate) {
+  ASSIGN_OR_RETURN(auto engine, candidate.create(device_, needs_));
   for (const Kind& kind : kinds_) RETURN_IF_ERROR(kind.trial->Check(*engine));
   engine->EndTrial();
-  if (!rival.takes_every_op) return engine;
+  if (!candidate.takes_every_op) return engine;
   // That comparison would miss a fault at a single key, also in a block's later
   // pieces.
-  ASSIGN_OR_RETURN(auto crowded,
-                   cuda::OnFewBlocks(rival).create(device_, needs_));
-  auto former = device_.UseAttention(std::move(crowded));
+  ASSIGN_OR_RETURN(auto on_few_blocks,
+                   cuda::OnFewBlocks(candidate).create(device_, needs_));
+  auto former = device_.UseAttention(std::move(on_few_blocks));
   const absl::Status status =
       CheckScenarios(AttentionScenariosOf(job_), {&device_});
   device_.UseAttention(std::move(former));
@@ -157,7 +157,7 @@ absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>> AttentionContest::Admit(
   return DataLoss("it failed its self-test: {}", MessageOf(status));
 }
 
-absl::StatusOr<double> AttentionContest::Seconds(
+absl::StatusOr<double> AttentionBenchmark::Seconds(
     cuda::AttentionEngine& engine) {
   double seconds = 0;
   for (const Kind& kind : kinds_) {

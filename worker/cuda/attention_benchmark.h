@@ -10,24 +10,24 @@ namespace lockstep {
 
 // Tries attention engines on each kind of op in a job's step, as a dry run
 // finds them. Ownership: borrows the job and the device.
-class AttentionContest {
+class AttentionBenchmark {
  public:
   // `packed_positions` is empty if each sequence is one document.
   // Errors: RESOURCE_EXHAUSTED if the GPU has no room for the trial.
-  static absl::StatusOr<AttentionContest> Create(
+  static absl::StatusOr<AttentionBenchmark> Create(
       const v1::ResolvedJob& job, cuda::CudaDevice& device,
       std::vector<int32_t> packed_positions);
 
   // Returns the engine if it is right.
   // Errors: DATA_LOSS if it is wrong. After a fault, the device has failed too.
-  absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>> Admit(
-      const cuda::AttentionRival& rival);
+  absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>> CreateChecked(
+      const cuda::AttentionCandidate& candidate);
 
   // A micro-batch's forward and backward passes, over all layers.
   absl::StatusOr<double> Seconds(cuda::AttentionEngine& engine);
 
   // Far longer than any sound engine keeps the host waiting.
-  double patience_seconds() const { return patience_seconds_; }
+  double timeout_seconds() const { return timeout_seconds_; }
 
  private:
   struct Kind {
@@ -35,14 +35,14 @@ class AttentionContest {
     std::unique_ptr<cuda::AttentionTrial> trial;
   };
 
-  AttentionContest(const v1::ResolvedJob& job, cuda::CudaDevice& device)
+  AttentionBenchmark(const v1::ResolvedJob& job, cuda::CudaDevice& device)
       : job_(job), device_(device) {}
 
   const v1::ResolvedJob& job_;
   cuda::CudaDevice& device_;
   cuda::AttentionNeeds needs_;
   std::vector<Kind> kinds_;
-  double patience_seconds_ = 0;
+  double timeout_seconds_ = 0;
 };
 
 }  // namespace lockstep
