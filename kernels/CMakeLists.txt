@@ -7,6 +7,7 @@ lockstep_library(kernels SOURCES op_check.cc DEPS lockstep_base)
 lockstep_library(reference
   SOURCES reference/reference_attention.cc reference/reference_device.cc
           reference/reference_layers.cc reference/reference_optimizer.cc
+          reference/pending.cc
   DEPS lockstep_kernels)
 
 # Highway includes each of these once for each instruction set.
@@ -19,7 +20,7 @@ set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUS
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc
           cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/fp8.cc
-          cpu/instruction_set.cc
+          cpu/instruction_set.cc cpu/pending.cc
           cpu/matmul.cc cpu/packed_operands.cc cpu/thread_pool.cc
   DEPS lockstep_kernels PkgConfig::highway)
 # Rounding happens where the source says, so every instruction set with FMA

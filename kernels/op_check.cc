@@ -389,6 +389,11 @@ absl::Status Check(const AdamW& op) {
                   RULE(op.inputs != nullptr && op.state != nullptr)});
 }
 
+template <typename Pending>
+absl::Status Check(const Pending& /*op*/) {
+  return absl::OkStatus();
+}
+
 #undef RULE
 
 }  // namespace
@@ -417,7 +422,21 @@ std::string_view NameOf(const Op& op) {
                                        "Sum",
                                        "PlanUpdate",
                                        "AdamW",
-                                       "UpdateFp8Scalings"});
+                                       "UpdateFp8Scalings",
+                                       "ApplySinks",
+                                       "SinkGradient",
+                                       "RouteTokens",
+                                       "RouteTokensBackward",
+                                       "SortPicks",
+                                       "CombineExperts",
+                                       "CombineExpertsBackward",
+                                       "TallyRouting",
+                                       "BalanceLoss",
+                                       "GroupedMatMul",
+                                       "GroupedWeightGradient",
+                                       "GroupedAddRows",
+                                       "CopyStack",
+                                       "DequantizeStack"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -46,4 +46,29 @@ struct Tensor {
   }
 };
 
+// Matrices of one shape that lie evenly apart, such as one for each expert.
+struct TensorStack {
+  // Cuts the rows of `all` into equal parts.
+  static TensorStack Of(const Tensor& all, int64_t count) {
+    return {all.Rows({0, all.rows / count}), count, all.rows / count};
+  }
+
+  bool present() const { return first.present(); }
+
+  Tensor operator[](int64_t index) const {
+    return first.Rows(Range{0, first.rows}.Shifted(index * spacing));
+  }
+  // The same part of each.
+  TensorStack Rows(Range range) const {
+    return {first.Rows(range), count, spacing};
+  }
+  TensorStack Cols(Range range) const {
+    return {first.Cols(range), count, spacing};
+  }
+
+  Tensor first;
+  int64_t count = 0;
+  int64_t spacing = 0;  // Rows from one's start to the next's.
+};
+
 }  // namespace lockstep

@@ -29,6 +29,20 @@ void Run(const PreferenceLoss& op, Context& context);
 void Run(const Sum& op, Context& context);
 void Run(const PlanUpdate& op, Context& context);
 void Run(const AdamW& op, Context& context);
+void Run(const ApplySinks& op, Context& context);
+void Run(const SinkGradient& op, Context& context);
+void Run(const RouteTokens& op, Context& context);
+void Run(const RouteTokensBackward& op, Context& context);
+void Run(const SortPicks& op, Context& context);
+void Run(const CombineExperts& op, Context& context);
+void Run(const CombineExpertsBackward& op, Context& context);
+void Run(const TallyRouting& op, Context& context);
+void Run(const BalanceLoss& op, Context& context);
+void Run(const GroupedMatMul& op, Context& context);
+void Run(const GroupedWeightGradient& op, Context& context);
+void Run(const GroupedAddRows& op, Context& context);
+void Run(const CopyStack& op, Context& context);
+void Run(const DequantizeStack& op, Context& context);
 
 // The same matmul, on copies of its FP8 operands in BF16, which holds them
 // exactly. They lie in the context's shared buffer.

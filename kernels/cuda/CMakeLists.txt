@@ -10,7 +10,7 @@ set(sources activation.cu attention/decode.cu attention/document_table.cu
             attention/flash_backward.cu attention/flash_forward.cu attention/key_parts.cu
             attention/plain_attention.cu attention/schedule.cu cross_entropy.cu
             dequantize.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
-            optimizer.cu preference.cu rope.cu)
+            optimizer.cu preference.cu rope.cu pending.cu matmul/pending_grouped.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu
                    matmul/hopper_matmul.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

@@ -47,5 +47,19 @@ cudaError_t Run(const PreferenceLoss& op, const Queue& queue);
 cudaError_t Run(const Sum& op, const Queue& queue);
 cudaError_t Run(const PlanUpdate& op, const Queue& queue);
 cudaError_t Run(const AdamW& op, const Queue& queue);
+cudaError_t Run(const ApplySinks& op, const Queue& queue);
+cudaError_t Run(const SinkGradient& op, const Queue& queue);
+cudaError_t Run(const RouteTokens& op, const Queue& queue);
+cudaError_t Run(const RouteTokensBackward& op, const Queue& queue);
+cudaError_t Run(const SortPicks& op, const Queue& queue);
+cudaError_t Run(const CombineExperts& op, const Queue& queue);
+cudaError_t Run(const CombineExpertsBackward& op, const Queue& queue);
+cudaError_t Run(const TallyRouting& op, const Queue& queue);
+cudaError_t Run(const BalanceLoss& op, const Queue& queue);
+cudaError_t Run(const GroupedMatMul& op, const Queue& queue);
+cudaError_t Run(const GroupedWeightGradient& op, const Queue& queue);
+cudaError_t Run(const GroupedAddRows& op, const Queue& queue);
+cudaError_t Run(const CopyStack& op, const Queue& queue);
+cudaError_t Run(const DequantizeStack& op, const Queue& queue);
 
 }  // namespace lockstep::cuda

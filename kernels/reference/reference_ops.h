@@ -53,5 +53,19 @@ void Run(const PreferenceLoss& op);
 void Run(const Sum& op);
 void Run(const PlanUpdate& op);
 void Run(const AdamW& op);
+void Run(const ApplySinks& op);
+void Run(const SinkGradient& op);
+void Run(const RouteTokens& op);
+void Run(const RouteTokensBackward& op);
+void Run(const SortPicks& op);
+void Run(const CombineExperts& op);
+void Run(const CombineExpertsBackward& op);
+void Run(const TallyRouting& op);
+void Run(const BalanceLoss& op);
+void Run(const GroupedMatMul& op);
+void Run(const GroupedWeightGradient& op);
+void Run(const GroupedAddRows& op);
+void Run(const CopyStack& op);
+void Run(const DequantizeStack& op);
 
 }  // namespace lockstep::reference

@@ -115,6 +115,57 @@ struct LeastWork {
                      (op.weights.data != op.master.data ? BytesOf({op.weights})
                                                         : 0)};
   }
+  OpCost operator()(const ApplySinks& op) const {
+    return Moving({op.out, op.out});
+  }
+  OpCost operator()(const SinkGradient& op) const {
+    return Moving({op.forward.out, op.d_out});
+  }
+  OpCost operator()(const RouteTokens& op) const {
+    return Moving({op.logits, op.probabilities});
+  }
+  OpCost operator()(const RouteTokensBackward& op) const {
+    return Moving({op.forward.probabilities, op.d_probabilities, op.d_logits});
+  }
+  OpCost operator()(const SortPicks& op) const {
+    return Moving({op.picks, op.rows, op.tokens});
+  }
+  OpCost operator()(const CombineExperts& op) const {
+    return Moving({op.in, op.addend, op.out});
+  }
+  OpCost operator()(const CombineExpertsBackward& op) const {
+    return Moving({op.in, op.d_out, op.d_in});
+  }
+  OpCost operator()(const TallyRouting& op) const {
+    return Moving({op.probabilities, op.probability_sums, op.probability_sums});
+  }
+  OpCost operator()(const BalanceLoss& op) const {
+    return Moving({op.pick_counts, op.probability_sums, op.d_probabilities});
+  }
+  OpCost operator()(const GroupedMatMul& op) const {
+    OpCost cost = (*this)(op.ForGroup(0, {0, op.a.rows}));
+    cost.bytes += BytesOf({op.b.first}) *
+                  static_cast<double>(std::min(op.b.count, op.a.rows) - 1);
+    return cost;
+  }
+  OpCost operator()(const GroupedWeightGradient& op) const {
+    OpCost cost = (*this)(op.ForGroup(0, {0, op.a.rows}));
+    cost.bytes += BytesOf({op.out.first}) * (op.accumulate ? 2 : 1) *
+                  static_cast<double>(op.out.count - 1);
+    return cost;
+  }
+  OpCost operator()(const GroupedAddRows& op) const {
+    return Moving({op.in, op.out, op.out});
+  }
+  OpCost operator()(const CopyStack& op) const {
+    return {.bytes = BytesOf({op.in.first, op.out.first}) *
+                     static_cast<double>(op.out.count)};
+  }
+  OpCost operator()(const DequantizeStack& op) const {
+    return {.bytes =
+                BytesOf({op.packed, op.scales}) +
+                BytesOf({op.out.first}) * static_cast<double>(op.out.count)};
+  }
 
   static OpCost Moving(std::initializer_list<Tensor> tensors) {
     return {.bytes = BytesOf(tensors)};
