@@ -85,6 +85,11 @@ struct Batch {
   // rank the trained tokens in each of its rows. Otherwise 0 and empty.
   int64_t row_length = 0;
   std::vector<std::vector<int64_t>> trained_by_row;
+  // For a policy: parallel to data.targets, and 0 where there is no target. A
+  // step's rollouts may fill several batches, each of which has the whole
+  // step's trained_tokens and input_tokens.
+  const float* sampler_logprobs = nullptr;
+  const float* advantages = nullptr;
 };
 
 }  // namespace lockstep
