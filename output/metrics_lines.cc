@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
 #include "proto/message_io.h"
@@ -23,7 +24,84 @@ absl::StatusOr<std::string> ReadMetricsText(const std::string& output_dir) {
   return ReadFile(MetricsPath(output_dir), kMaxBytes);
 }
 
+// JSON has no NaN or infinity.
+std::string Number(double value) {
+  return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+std::string NamedNumbers(
+    const google::protobuf::Map<std::string, double>& numbers) {
+  return Json(std::map<std::string, double>(numbers.begin(), numbers.end()))
+      .dump();
+}
+
 }  // namespace
+
+std::string MetricsLine(const v1::StepMetrics& metrics) {
+  std::string line = fmt::format("{}{}", kMetricsLineStart, metrics.step());
+  const auto add = [&](std::string_view key, const auto& value) {
+    line += fmt::format(",\"{}\":{}", key, value);
+  };
+  add("loss", Number(metrics.loss()));
+  add("grad_norm",
+      metrics.has_grad_norm() ? Number(metrics.grad_norm()) : "null");
+  add("learning_rate", Number(metrics.learning_rate()));
+  add("tokens", metrics.tokens());
+  add("workers", metrics.workers());
+  add("step_seconds", Number(metrics.step_seconds()));
+  add("tokens_per_second", Number(metrics.tokens_per_second()));
+  add("exposed_communication_seconds",
+      Number(metrics.exposed_communication_seconds()));
+  add("data_wait_seconds", Number(metrics.data_wait_seconds()));
+  add("checkpoint_seconds", Number(metrics.checkpoint_seconds()));
+  add("validation_seconds", Number(metrics.validation_seconds()));
+  add("forward_seconds", Number(metrics.forward_seconds()));
+  add("backward_seconds", Number(metrics.backward_seconds()));
+  add("optimizer_seconds", Number(metrics.optimizer_seconds()));
+  add("communication_seconds", Number(metrics.communication_seconds()));
+  add("communication_bytes", Number(metrics.communication_bytes()));
+  if (metrics.has_validation_loss())
+    add("validation_loss", Number(metrics.validation_loss()));
+  if (!metrics.validation_losses().empty())
+    add("validation_losses", NamedNumbers(metrics.validation_losses()));
+  if (metrics.has_initial_validation_loss())
+    add("initial_validation_loss", Number(metrics.initial_validation_loss()));
+  if (!metrics.validation_data().empty())
+    add("validation_data", Json(metrics.validation_data()).dump());
+  if (metrics.has_input_tokens()) add("input_tokens", metrics.input_tokens());
+  if (metrics.has_pair_tokens()) add("pair_tokens", metrics.pair_tokens());
+  if (metrics.has_reward_margin()) {
+    add("reward_margin", Number(metrics.reward_margin()));
+    add("reward_accuracy", Number(metrics.reward_accuracy()));
+  }
+  if (metrics.has_validation_reward_accuracy())
+    add("validation_reward_accuracy",
+        Number(metrics.validation_reward_accuracy()));
+  if (metrics.has_chosen_logprob()) {
+    add("chosen_logprob", Number(metrics.chosen_logprob()));
+    add("rejected_logprob", Number(metrics.rejected_logprob()));
+  }
+  if (metrics.has_validation_chosen_logprob()) {
+    add("validation_reward_margin", Number(metrics.validation_reward_margin()));
+    add("validation_chosen_logprob",
+        Number(metrics.validation_chosen_logprob()));
+    add("validation_rejected_logprob",
+        Number(metrics.validation_rejected_logprob()));
+  }
+  if (metrics.has_clipped_fraction()) {
+    add("clipped_fraction", Number(metrics.clipped_fraction()));
+    add("sampler_kl", Number(metrics.sampler_kl()));
+  }
+  if (metrics.has_rollouts()) {
+    add("rollouts", metrics.rollouts());
+    add("figures", NamedNumbers(metrics.figures()));
+    add("publish_seconds", Number(metrics.publish_seconds()));
+    add("weights_dir", Json(metrics.weights_dir()).dump());
+  }
+  if (metrics.has_loss_scale()) add("loss_scale", Number(metrics.loss_scale()));
+  if (metrics.has_skipped()) add("skipped", metrics.skipped());
+  return line + "}\n";
+}
 
 std::string MetricsPath(const std::string& output_dir) {
   return JoinPath(output_dir, kMetricsName);
@@ -40,7 +118,8 @@ MetricsDigest MetricsDigest::Of(std::string_view text) {
     if (is_first) digest.first = ParseMetricsLine(line);
     if (line.find("\"validation_loss\"") == std::string_view::npos) continue;
     const auto step = ParseMetricsLine(line);
-    if (!step) continue;
+    // A policy step's own figures may have that name.
+    if (!step || step->has_rollouts()) continue;
     digest.last_validated = step;
     digest.validations.Add(step->step(), step->has_validation_loss()
                                              ? step->validation_loss()

@@ -1,4 +1,4 @@
-// Reading metrics.jsonl.
+// The lines of metrics.jsonl.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,12 @@
 
 namespace lockstep {
 
+inline constexpr std::string_view kMetricsLineStart = "{\"step\":";
+
 std::string MetricsPath(const std::string& output_dir);
+
+// With its line end.
+std::string MetricsLine(const v1::StepMetrics& metrics);
 
 // Each is absent if the file has no sound line for it.
 struct MetricsDigest {

@@ -222,6 +222,8 @@ void MlflowRun::AddMetrics(const Json& line, double seconds, Json& batch) {
   for (const auto& [key, value] : line.items()) {
     if (key != "step") add(MlflowKey(key), value);
   }
+  for (const auto& [name, value] : Member(line, "figures").items())
+    add("figures/" + MlflowKey(name), value);
   const Json& losses = Member(line, "validation_losses");
   for (const auto& [source, value] : losses.items())
     add("validation_losses/" + SourceKey(source, losses), value);

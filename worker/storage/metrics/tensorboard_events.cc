@@ -147,6 +147,12 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
     add("train/chosen_logprob", metrics.chosen_logprob());
     add("train/rejected_logprob", metrics.rejected_logprob());
   }
+  if (metrics.has_clipped_fraction()) {
+    add("train/clipped_fraction", metrics.clipped_fraction());
+    add("train/sampler_kl", metrics.sampler_kl());
+  }
+  for (const auto& [name, value] : metrics.figures())
+    AddScalar(event, "figures/" + name, value);
 
   add("speed/tokens_per_second", metrics.tokens_per_second());
   add("speed/workers", metrics.workers());
