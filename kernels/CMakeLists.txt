@@ -2,25 +2,27 @@ if(LOCKSTEP_SANITIZE)
   add_compile_options(-O1)
 endif()
 
-lockstep_library(kernels SOURCES op_check.cc DEPS lockstep_base)
+lockstep_library(kernels
+  SOURCES op_check.cc op_rules/experts.cc op_rules/layers.cc op_rules/losses.cc op_rules/update.cc
+  DEPS lockstep_base)
 
 lockstep_library(reference
   SOURCES reference/reference_attention.cc reference/reference_device.cc
-          reference/reference_layers.cc reference/reference_optimizer.cc
-          reference/pending.cc
+          reference/reference_experts.cc reference/reference_layers.cc
+          reference/reference_optimizer.cc
   DEPS lockstep_kernels)
 
 # Highway includes each of these once for each instruction set.
 set(vector_sources
     cpu/activation.cc cpu/attention_backward.cc cpu/attention_decode.cc
-    cpu/attention_forward.cc cpu/cross_entropy.cc cpu/elementwise.cc
-    cpu/embedding.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
-    cpu/pack.cc cpu/preference.cc cpu/rope.cc)
+    cpu/attention_forward.cc cpu/attention_sinks.cc cpu/cross_entropy.cc cpu/elementwise.cc
+    cpu/embedding.cc cpu/expert_stacks.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
+    cpu/pack.cc cpu/preference.cc cpu/rope.cc cpu/routing.cc)
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc
-          cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/fp8.cc
-          cpu/instruction_set.cc cpu/pending.cc
+          cpu/balance_loss.cc cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/fp8.cc
+          cpu/grouped_matmul.cc cpu/instruction_set.cc
           cpu/matmul.cc cpu/packed_operands.cc cpu/thread_pool.cc
   DEPS lockstep_kernels PkgConfig::highway)
 # Rounding happens where the source says, so every instruction set with FMA
@@ -43,7 +45,8 @@ endif()
 
 lockstep_library(conformance
   SOURCES selftest/decode_scenarios.cc selftest/fp8_scenarios.cc selftest/gated_scenarios.cc
-          selftest/scenarios.cc selftest/suite.cc selftest/workbench.cc
+          selftest/grouped_scenarios.cc selftest/routing_scenarios.cc selftest/scenarios.cc
+          selftest/sink_scenarios.cc selftest/suite.cc selftest/workbench.cc
   DEPS lockstep_reference)
 
 if(LOCKSTEP_HAVE_CUDA)

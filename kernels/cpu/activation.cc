@@ -52,9 +52,30 @@ HWY_INLINE Gate GateOf(Activation kind, Floats x) {
     inner = hn::Mul(x, hn::MulAdd(square, Splat(kCubic), Splat(kLinear)));
     inner_slope = hn::MulAdd(square, Splat(3 * kCubic), Splat(kLinear));
   }
+  if (kind == Activation::kClampedSwiGlu) {
+    inner_slope = Splat(kSwiGluAlpha);
+    inner = hn::Mul(x, inner_slope);
+  }
   const Floats sigmoid = Sigmoid(inner);
   return {sigmoid,
           hn::Mul(hn::NegMulAdd(sigmoid, sigmoid, sigmoid), inner_slope)};
+}
+
+// These two keep a NaN, which Min and Max may drop.
+HWY_INLINE Floats ClampedGate(Activation kind, Floats x) {
+  if (kind != Activation::kClampedSwiGlu) return x;
+  const Floats limit = Splat(kSwiGluLimit);
+  return hn::IfThenElse(hn::Gt(x, limit), limit, x);
+}
+
+HWY_INLINE Floats UpFactor(Activation kind, Floats up) {
+  if (kind != Activation::kClampedSwiGlu) return up;
+  return hn::Add(hn::CopySign(ClampedGate(kind, hn::Abs(up)), up), Splat(1));
+}
+
+HWY_INLINE Floats ZeroPastLimit(Activation kind, Floats x, Floats gradient) {
+  if (kind != Activation::kClampedSwiGlu) return gradient;
+  return hn::IfThenZeroElse(hn::Gt(x, Splat(kSwiGluLimit)), gradient);
 }
 
 // Calls `function` with both as constants.
@@ -64,6 +85,8 @@ HWY_INLINE void WithConstants(Activation kind, DType dtype,
   WithConstant(dtype, [&](auto type) SIMD_LAMBDA {
     if (kind == Activation::kSwiGlu) return function(Activation::kSwiGlu, type);
     if (kind == Activation::kGeGlu) return function(Activation::kGeGlu, type);
+    if (kind == Activation::kClampedSwiGlu)
+      return function(Activation::kClampedSwiGlu, type);
     if (kind == Activation::kGeluErf)
       return function(Activation::kGeluErf, type);
     function(Activation::kGeluTanh, type);
@@ -80,9 +103,11 @@ void Activate(const ActivationForward& op, Range rows) {
           const Row up = Row(op.in, r, op.in.cols - op.out.cols).Of(dtype);
           const Row out = Row(op.out, r).Of(dtype);
           ForEachVector(op.out.cols, [&](Lanes at) SIMD_LAMBDA {
-            const Floats x = in.Load(at);
+            const Floats x = ClampedGate(kind, in.Load(at));
             const Floats y = hn::Mul(x, GateOf(kind, x).value);
-            out.Store(at, IsGated(kind) ? hn::Mul(y, up.Load(at)) : y);
+            out.Store(at, IsGated(kind)
+                              ? hn::Mul(y, UpFactor(kind, up.Load(at)))
+                              : y);
           });
         }
       });
@@ -100,15 +125,18 @@ void Differentiate(const ActivationBackward& op, Range rows) {
           const Row d_up = Row(op.d_in, r, up_col).Of(dtype);
           const Row out = Row(op.out, r).Of(dtype);
           ForEachVector(op.d_out.cols, [&](Lanes at) SIMD_LAMBDA {
-            const Floats x = in.Load(at);
+            const Floats raw_x = in.Load(at);
+            const Floats x = ClampedGate(kind, raw_x);
             const Floats d = d_out.Load(at);
             const Gate gate = GateOf(kind, x);
             Floats y = hn::Mul(x, gate.value);
             Floats d_x = hn::Mul(d, hn::MulAdd(x, gate.slope, gate.value));
             if (IsGated(kind)) {
-              const Floats factor = up.Load(at);
-              d_up.Store(at, hn::Mul(d, y));
-              d_x = hn::Mul(d_x, factor);
+              const Floats raw_up = up.Load(at);
+              const Floats factor = UpFactor(kind, raw_up);
+              d_up.Store(at,
+                         ZeroPastLimit(kind, hn::Abs(raw_up), hn::Mul(d, y)));
+              d_x = ZeroPastLimit(kind, raw_x, hn::Mul(d_x, factor));
               y = hn::Mul(y, factor);
             }
             d_in.Store(at, d_x);
@@ -126,6 +154,14 @@ namespace lockstep::cpu {
 
 HWY_EXPORT(Activate);
 HWY_EXPORT(Differentiate);
+
+void RunOnThisThread(const ActivationForward& op) {
+  HWY_DYNAMIC_DISPATCH(Activate)(op, {0, op.in.rows});
+}
+
+void RunOnThisThread(const ActivationBackward& op) {
+  HWY_DYNAMIC_DISPATCH(Differentiate)(op, {0, op.in.rows});
+}
 
 void Run(const ActivationForward& op, Context& context) {
   context.ForEachRange(op.in.rows, op.in.cols, [&](Range rows) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "kernels/cpu/cpu_ops.h"
 
@@ -53,6 +54,10 @@ void DecodeHead(const DecodeAttention& op, int64_t row, int64_t head,
   ForEachVector(size, [&](Lanes at) SIMD_LAMBDA {
     out.Store(at, hn::Mul(sums.Load(at), share));
   });
+  if (op.log_sum_exp.present()) {
+    op.log_sum_exp.As<float>(row)[head] =
+        hn::GetLane(largest) / kLog2E + std::log(SumOf(total));
+  }
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

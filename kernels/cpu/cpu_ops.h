@@ -59,4 +59,14 @@ void ScaleOnThisThread(const Tensor& values, float factor);
 
 void ZeroOnThisThread(const Tensor& out);
 
+// The gates are the first columns of `in` and the ups its last, and any between
+// them are left alone.
+void RunOnThisThread(const ActivationForward& op);
+void RunOnThisThread(const ActivationBackward& op);
+
+inline Range RowsOfGroup(const Tensor& ends, int64_t expert) {
+  const int32_t* end = ends.As<int32_t>() + expert;
+  return {expert == 0 ? 0 : end[-1], *end};
+}
+
 }  // namespace lockstep::cpu

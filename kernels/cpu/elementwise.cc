@@ -149,5 +149,17 @@ void Run(const AddRows& op, Context& context) {
       });
 }
 
+void Run(const GroupedAddRows& op, Context& context) {
+  constexpr int64_t kStrip = 1024;
+  const int64_t strips = CeilDiv(op.in.cols, kStrip);
+  context.ForEachTask(op.out.rows * strips, [&](int64_t task, ThreadScratch&) {
+    const int64_t expert = task / strips;
+    const Range cols = Block(op.in.cols, kStrip, task % strips);
+    const Tensor in = op.in.Rows(RowsOfGroup(op.ends, expert)).Cols(cols);
+    const Tensor out = op.out.Rows({expert, expert + 1}).Cols(cols);
+    HWY_DYNAMIC_DISPATCH(AddRowsTo)(in, out);
+  });
+}
+
 }  // namespace lockstep::cpu
 #endif

@@ -2,6 +2,8 @@
 // depth in fixed steps, so each sum has one order however the blocks are cut.
 // At each step a packed block of B stays in the L2 cache while strips of A, in
 // L1, sweep across it.
+#include "kernels/cpu/matmul.h"
+
 #include <unistd.h>
 
 #include <array>
@@ -79,8 +81,8 @@ void StoreSums(const MatMul& op, const Tensor& sums, Range rows) {
   }
 }
 
-void MultiplyBlock(const MatMul& op, const TileKernel& kernel,
-                   ThreadScratch& scratch) {
+void MultiplyRestricted(const MatMul& op, const TileKernel& kernel,
+                        ThreadScratch& scratch) {
   const DepthSteps steps(op, kernel);
   const int64_t group_rows =
       RoundUp(op.transpose_a ? kTransposedRowsAtOnce : 1, kernel.strip_rows);
@@ -144,23 +146,19 @@ int64_t CellsOfPackedB() {
   return kBytes / int64_t{sizeof(Cell)};
 }
 
-// How many blocks to cut the output into, each way.
-struct Grid {
-  int64_t rows;
-  int64_t cols;
-};
+}  // namespace
 
 // The cut that ends soonest. A smaller block spends more of its time packing,
 // but blocks that do not divide among the threads leave some idle.
-Grid ChooseGrid(const MatMul& op, const TileKernel& kernel, int threads) {
+BlockGrid ChooseGrid(const MatMul& op, const TileKernel& kernel, int threads) {
   constexpr int64_t kPackCost = 12;  // Of one cell, in multiply-adds.
   const Tensor& out = op.out;
   const int64_t depth = kernel.DepthOf(DepthSteps(op, kernel)[0].size());
   const int64_t max_panels =
       std::min<int64_t>(1024, CellsOfPackedB() / depth) / kernel.panel_width;
-  const Grid least{CeilDiv(out.rows, kMaxBlockRows),
-                   CeilDiv(out.cols, max_panels * kernel.panel_width)};
-  Grid best = least;
+  const BlockGrid least{CeilDiv(out.rows, kMaxBlockRows),
+                        CeilDiv(out.cols, max_panels * kernel.panel_width)};
+  BlockGrid best = least;
   int64_t best_cost = INT64_MAX;
   for (int64_t rows = least.rows; rows < least.rows + threads; ++rows) {
     for (int64_t cols = least.cols; cols < least.cols + threads; ++cols) {
@@ -179,23 +177,32 @@ Grid ChooseGrid(const MatMul& op, const TileKernel& kernel, int threads) {
   return best;
 }
 
-}  // namespace
+Range BlockGrid::RowsOf(int64_t block, int64_t total,
+                        const TileKernel& kernel) const {
+  return AlignedPart(total, kernel.strip_rows, rows, block / cols);
+}
+
+Range BlockGrid::ColsOf(int64_t block, int64_t total,
+                        const TileKernel& kernel) const {
+  return AlignedPart(total, kernel.panel_width, cols, block % cols);
+}
+
+void MultiplyBlock(const MatMul& op, Range rows, Range cols,
+                   const TileKernel& kernel, ThreadScratch& scratch) {
+  if (rows.size() > 0 && cols.size() > 0)
+    MultiplyRestricted(Restrict(op, rows, cols), kernel, scratch);
+}
 
 void Run(const MatMul& op, Context& context) {
   if (op.epilogue != MatMul::Epilogue::kNone)
     return RunUnfused(op, [&](const auto& plain) { Run(plain, context); });
   if (IsFp8(op.a.dtype)) return Run(WidenFp8(op, context), context);
   const TileKernel& kernel = context.KernelFor(op.a.dtype);
-  const Grid grid = ChooseGrid(op, kernel, context.threads());
-  context.ForEachTask(
-      grid.rows * grid.cols, [&](int64_t task, ThreadScratch& scratch) {
-        const Range rows = AlignedPart(op.out.rows, kernel.strip_rows,
-                                       grid.rows, task / grid.cols);
-        const Range cols = AlignedPart(op.out.cols, kernel.panel_width,
-                                       grid.cols, task % grid.cols);
-        if (rows.size() > 0 && cols.size() > 0)
-          MultiplyBlock(Restrict(op, rows, cols), kernel, scratch);
-      });
+  const BlockGrid grid = ChooseGrid(op, kernel, context.threads());
+  context.ForEachTask(grid.size(), [&](int64_t task, ThreadScratch& scratch) {
+    MultiplyBlock(op, grid.RowsOf(task, op.out.rows, kernel),
+                  grid.ColsOf(task, op.out.cols, kernel), kernel, scratch);
+  });
 }
 
 }  // namespace lockstep::cpu

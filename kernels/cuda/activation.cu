@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kBlockThreads)
              : x;
 #pragma unroll
   for (int i = 0; i < V; ++i)
-    x[i] = Activate<kKind>(x[i]).value * (kGated ? up[i] : 1);
+    x[i] = Activate<kKind>(x[i]).value * UpFactor<kKind>(up[i]).value;
   a.out.Write(row, col, x);
 }
 
@@ -62,6 +62,8 @@ cudaError_t LaunchActivation(Activation kind, const Tensor& in,
           kernel = ActivationKernel<T, V, Activation::kGeluTanh>(backward);
         if (kind == Activation::kGeGlu)
           kernel = ActivationKernel<T, V, Activation::kGeGlu>(backward);
+        if (kind == Activation::kClampedSwiGlu)
+          kernel = ActivationKernel<T, V, Activation::kClampedSwiGlu>(backward);
         if (kind == Activation::kGeluErf)
           kernel = ActivationKernel<T, V, Activation::kGeluErf>(backward);
         const Cells cells{in.rows, (backward ? d_out : out).cols / V};

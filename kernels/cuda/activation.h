@@ -18,6 +18,13 @@ __device__ __forceinline__ ValueAndSlope Activate(float x) {
     constexpr float kPeakDensity = 0.39894228040143268F;
     const float cdf = 0.5F + 0.5F * erff(x * kRootHalf);
     return {x * cdf, cdf + x * kPeakDensity * Exp2(-0.5F * kLog2E * x * x)};
+  } else if constexpr (kKind == Activation::kClampedSwiGlu) {
+    // A comparison keeps a NaN, which fminf would drop.
+    const bool clamped = x > kSwiGluLimit;
+    const float gate = clamped ? kSwiGluLimit : x;
+    const float u = kSwiGluAlpha * gate;
+    const float sigmoid = __fdividef(1, 1 + Exp2(-kLog2E * u));
+    return {gate * sigmoid, clamped ? 0 : sigmoid * (1 + u * (1 - sigmoid))};
   } else {
     // Both are x·sigmoid(u), since (1 + tanh(u/2)) / 2 = sigmoid(u).
     constexpr bool kGelu = kKind != Activation::kSwiGlu;
@@ -27,6 +34,19 @@ __device__ __forceinline__ ValueAndSlope Activate(float x) {
     const float u_slope = kGelu ? kLinear + 3 * kCubic * x * x : 1;
     const float sigmoid = __fdividef(1, 1 + Exp2(-kLog2E * u));
     return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * u_slope)};
+  }
+}
+
+// What Activate's value is multiplied by, and its slope in `up`.
+template <Activation kKind>
+__device__ __forceinline__ ValueAndSlope UpFactor(float up) {
+  if constexpr (kKind == Activation::kClampedSwiGlu) {
+    if (up > kSwiGluLimit) return {1 + kSwiGluLimit, 0};
+    if (up < -kSwiGluLimit) return {1 - kSwiGluLimit, 0};
+    return {up + 1, 1};
+  } else {
+    constexpr bool kGated = IsGated(kKind);
+    return {kGated ? up : 1, 1};
   }
 }
 
@@ -41,14 +61,14 @@ struct ActivationGradients {
 template <Activation kKind, int V>
 __device__ __forceinline__ ActivationGradients<V> GradientsOf(
     const Floats<V>& x, const Floats<V>& up, const Floats<V>& d_out) {
-  constexpr bool kGated = IsGated(kKind);
   ActivationGradients<V> all;
 #pragma unroll
   for (int i = 0; i < V; ++i) {
     const auto [value, slope] = Activate<kKind>(x[i]);
-    all.d_x[i] = d_out[i] * (kGated ? up[i] : 1) * slope;
-    all.d_up[i] = d_out[i] * value;
-    all.out[i] = value * (kGated ? up[i] : 1);
+    const auto [factor, up_slope] = UpFactor<kKind>(up[i]);
+    all.d_x[i] = d_out[i] * factor * slope;
+    all.d_up[i] = d_out[i] * value * up_slope;
+    all.out[i] = value * factor;
   }
   return all;
 }

@@ -121,7 +121,7 @@ void Run(const DecodeAttention& op) {
       std::vector<double> weights(keys.size());
       for (int64_t i = 0; i < keys.size(); ++i)
         weights[i] = Dot(q(row, head), k(keys.begin + i, key_head)) * op.scale;
-      Softmax(weights);
+      Set(op.log_sum_exp, row, head, Softmax(weights));
       for (int64_t i = 0; i < keys.size(); ++i)
         AddScaled(out(row, head), weights[i], v(keys.begin + i, key_head));
     }
@@ -157,6 +157,33 @@ void Run(const AttentionBackward& op) {
   d_q.StoreIn(op.d_q);
   d_k.StoreIn(op.d_k);
   d_v.StoreIn(op.d_v);
+}
+
+void Run(const ApplySinks& op) {
+  const int64_t head_size = op.out.cols / op.sinks.cols;
+  Heads out = Heads::CopyOf(op.out, head_size);
+  ForEachElement(op.log_sum_exp, [&](int64_t row, int64_t head) {
+    std::vector<double> shares = {Get(op.log_sum_exp, row, head),
+                                  Get(op.sinks, 0, head)};
+    Set(op.log_sum_exp, row, head, Softmax(shares));
+    for (double& value : out(row, head)) value *= shares[0];
+  });
+  out.StoreIn(op.out);
+}
+
+void Run(const SinkGradient& op) {
+  const ApplySinks& in = op.forward;
+  const int64_t head_size = in.out.cols / in.sinks.cols;
+  Heads out = Heads::CopyOf(in.out, head_size);
+  Heads d_out = Heads::CopyOf(op.d_out, head_size);
+  for (int64_t head = 0; head < in.sinks.cols; ++head) {
+    double sum = 0;
+    for (int64_t row = 0; row < in.out.rows; ++row) {
+      sum += std::exp(Get(in.sinks, 0, head) - Get(in.log_sum_exp, row, head)) *
+             Dot(d_out(row, head), out(row, head));
+    }
+    Add(op.d_sinks, 0, head, -sum);
+  }
 }
 
 }  // namespace lockstep::reference

@@ -26,6 +26,12 @@ ValueAndSlope Activate(Activation kind, double x) {
     const double sigmoid = 1 / (1 + std::exp(-x));
     return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
   }
+  if (kind == Activation::kClampedSwiGlu) {
+    const double gate = std::min<double>(x, kSwiGluLimit);
+    const auto [value, slope] =
+        Activate(Activation::kSwiGlu, kSwiGluAlpha * gate);
+    return {value / kSwiGluAlpha, x > kSwiGluLimit ? 0 : slope};
+  }
   if (kind == Activation::kGeluErf) {
     const double cdf = (1 + std::erf(x / std::sqrt(2))) / 2;
     return {x * cdf, cdf + x * std::exp(-x * x / 2) / std::sqrt(2 * pi)};
@@ -33,6 +39,16 @@ ValueAndSlope Activate(Activation kind, double x) {
   const double t = std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x));
   const double inner_slope = std::sqrt(2 / pi) * (1 + 3 * 0.044715 * x * x);
   return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) * inner_slope / 2};
+}
+
+// What the activated gate is multiplied by, and its slope in the up value.
+ValueAndSlope UpFactor(Activation kind, const Tensor& in, int64_t row,
+                       int64_t col) {
+  if (!IsGated(kind)) return {1, 0};
+  const double up = Get(in, row, in.cols / 2 + col);
+  if (kind != Activation::kClampedSwiGlu) return {up, 1};
+  return {std::clamp<double>(up, -kSwiGluLimit, kSwiGluLimit) + 1,
+          std::abs(up) > kSwiGluLimit ? 0.0 : 1.0};
 }
 
 // Calls function(row, first column, column of the statistics) for each group.
@@ -217,9 +233,8 @@ void Run(const NormBackward& op) {
 }
 
 void Run(const ActivationForward& op) {
-  const bool gated = IsGated(op.kind);
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
-    const double up = gated ? Get(op.in, r, op.out.cols + c) : 1;
+    const double up = UpFactor(op.kind, op.in, r, c).value;
     Set(op.out, r, c, Activate(op.kind, Get(op.in, r, c)).value * up);
   });
 }
@@ -227,10 +242,12 @@ void Run(const ActivationForward& op) {
 void Run(const ActivationBackward& op) {
   const bool gated = IsGated(op.kind);
   ForEachElement(op.d_out, [&](int64_t r, int64_t c) {
-    const double up = gated ? Get(op.in, r, op.d_out.cols + c) : 1;
+    const auto [up, up_slope] = UpFactor(op.kind, op.in, r, c);
     const auto [value, slope] = Activate(op.kind, Get(op.in, r, c));
     Set(op.d_in, r, c, Get(op.d_out, r, c) * up * slope);
-    if (gated) Set(op.d_in, r, op.d_out.cols + c, Get(op.d_out, r, c) * value);
+    if (gated)
+      Set(op.d_in, r, op.d_out.cols + c,
+          Get(op.d_out, r, c) * value * up_slope);
     if (op.out.present()) Set(op.out, r, c, value * up);
   });
 }

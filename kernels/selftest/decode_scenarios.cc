@@ -4,7 +4,8 @@ namespace lockstep {
 
 Scenario Decoding(DType compute, const DecodeCase& shape) {
   return [=](Workbench& bench) {
-    const auto [queries, keys, heads, key_heads, head_size, window] = shape;
+    const auto [queries, keys, heads, key_heads, head_size, window,
+                log_sum_exp] = shape;
     // Only the result is rounded to the compute type, so one wrong key shows.
     bench.AllowNoise(1e-5, /*least_largest=*/1);
     bench.Run(DecodeAttention{
@@ -14,7 +15,9 @@ Scenario Decoding(DType compute, const DecodeCase& shape) {
         .head_size = head_size,
         .window = window,
         .out = bench.Output(compute, queries, heads * head_size),
-        .scale = UsualAttentionScale(head_size)});
+        .scale = UsualAttentionScale(head_size),
+        .log_sum_exp = log_sum_exp ? bench.Output(DType::kF32, queries, heads)
+                                   : Tensor()});
   };
 }
 

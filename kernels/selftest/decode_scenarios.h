@@ -8,6 +8,7 @@ namespace lockstep {
 struct DecodeCase {
   int64_t queries, keys, heads, key_heads, head_size;
   int64_t window = 0;
+  bool log_sum_exp = false;
 };
 
 Scenario Decoding(DType compute, const DecodeCase& shape);

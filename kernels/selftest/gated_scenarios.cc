@@ -20,7 +20,8 @@ Scenario GatedMatMuls(DType compute, Activation activation,
     const auto [tokens, width, mlp_width] = shape;
     // A sum that rounds the other way moves its activation by as much.
     bench.AllowNoise(std::max(2 * Epsilon(compute), 1e-5));
-    const double deviation = 1 / std::sqrt(width);
+    const double spread = SpreadFor(activation);
+    const double deviation = spread / std::sqrt(width);
     const Tensor x = bench.Normal(compute, tokens, width);
     bench.Run(
         MatMul{.a = x,
@@ -32,15 +33,15 @@ Scenario GatedMatMuls(DType compute, Activation activation,
                .activation = activation});
     const Tensor down = bench.Normal(compute, width, mlp_width, deviation);
     for (const bool remakes : {false, true}) {
-      bench.Run(MatMul{.a = x,
-                       .b = down,
-                       .out = remakes
-                                  ? bench.Output(compute, tokens, mlp_width)
-                                  : bench.Workspace(tokens, mlp_width, compute),
-                       .epilogue = remakes ? Epilogue::kGatedGradientAndValue
-                                           : Epilogue::kGatedGradient,
-                       .aux = bench.Normal(compute, tokens, 2 * mlp_width),
-                       .activation = activation});
+      bench.Run(
+          MatMul{.a = x,
+                 .b = down,
+                 .out = remakes ? bench.Output(compute, tokens, mlp_width)
+                                : bench.Workspace(tokens, mlp_width, compute),
+                 .epilogue = remakes ? Epilogue::kGatedGradientAndValue
+                                     : Epilogue::kGatedGradient,
+                 .aux = bench.Normal(compute, tokens, 2 * mlp_width, spread),
+                 .activation = activation});
     }
   };
 }

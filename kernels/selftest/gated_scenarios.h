@@ -11,6 +11,11 @@ struct GatedShape {
   int64_t mlp_width;
 };
 
+// The deviation of an activation's inputs: enough to pass any limits.
+constexpr double SpreadFor(Activation activation) {
+  return activation == Activation::kClampedSwiGlu ? 5 : 1;
+}
+
 // Forward, and backward with the activation made again and without.
 Scenario GatedMatMuls(DType compute, Activation activation,
                       const GatedShape& shape);

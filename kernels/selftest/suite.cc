@@ -5,7 +5,10 @@
 #include "kernels/selftest/decode_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/gated_scenarios.h"
+#include "kernels/selftest/grouped_scenarios.h"
+#include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
+#include "kernels/selftest/sink_scenarios.h"
 
 namespace lockstep {
 namespace {
@@ -98,6 +101,7 @@ Scenarios GatedEpilogues(DType compute) {
           GatedMatMuls(compute, Activation::kSwiGlu, {129, 72, 136}),
           GatedMatMuls(compute, Activation::kGeGlu, {33, 456, 64}),
           GatedMatMuls(compute, Activation::kGeGlu, {13, 19, 7}),
+          GatedMatMuls(compute, Activation::kClampedSwiGlu, {33, 24, 72}),
           Misaligned(GatedMatMuls(compute, Activation::kSwiGlu, {8, 16, 8}))};
 }
 
@@ -203,8 +207,9 @@ Scenarios NormsOfEachHeadWithGradientInPlace(DType compute) {
 
 Scenarios ActivationsFromTinyToSaturated(DType compute) {
   Scenarios all;
-  for (const Activation kind : {Activation::kGeluTanh, Activation::kGeluErf,
-                                Activation::kSwiGlu, Activation::kGeGlu}) {
+  for (const Activation kind :
+       {Activation::kGeluTanh, Activation::kGeluErf, Activation::kSwiGlu,
+        Activation::kGeGlu, Activation::kClampedSwiGlu}) {
     for (const double deviation : {0.01, 2.0, 50.0})
       all.push_back(Nonlinearity(compute, kind, 140, 251, deviation));
     all.push_back(Nonlinearity(compute, kind, 11, 264, 2));
@@ -212,6 +217,29 @@ Scenarios ActivationsFromTinyToSaturated(DType compute) {
     all.push_back(Misaligned(all.back()));
   }
   return all;
+}
+
+Scenarios ClampedSwiGluAtItsLimits(DType compute) {
+  return {[=](Workbench& bench) {
+    constexpr Activation kKind = Activation::kClampedSwiGlu;
+    const std::vector<double> edges = {-7.0625, -7,     0.5, 6.96875,
+                                       7,       7.0625, NAN};
+    std::vector<double> values;
+    for (const double gate : edges) {
+      values.insert(values.end(), edges.size(), gate);
+      values.insert(values.end(), edges.begin(), edges.end());
+    }
+    const int64_t count = std::ssize(edges);
+    const Tensor in = bench.Values(compute, count, values);
+    bench.Run(
+        ActivationForward{kKind, in, bench.Output(compute, count, count)});
+    // Back ends differ in whether a clamped value's gradient is 0 beside a NaN.
+    const Tensor finite = bench.Values(
+        compute, 2,
+        {7, 7.0625, 7, -7, 7.0625, -7.0625, -8, 7, 1, 7.0625, 7, -7});
+    bench.Run(ActivationBackward{kKind, finite, bench.Normal(compute, 2, 3),
+                                 bench.Output(compute, 2, 6)});
+  }};
 }
 
 Scenarios RopeBothWays(DType compute) {
@@ -318,6 +346,119 @@ Scenarios DecodingFromCachedKeys(DType compute) {
   return all;
 }
 
+Scenarios SinksJoinTheSoftmax(DType compute) {
+  return {Sinks(compute, 1, 1, 1),
+          Sinks(compute, 37, 3, 10),
+          Sinks(compute, 300, 4, 64),
+          Sinks(compute, 5, 2, 264),
+          Misaligned(Sinks(compute, 9, 2, 16)),
+          Decoding(compute, {1, 1, 1, 1, 1, 0, true}),
+          Decoding(compute, {1, 300, 4, 2, 64, 0, true}),
+          Decoding(compute, {3, 150, 4, 1, 20, 65, true}),
+          Decoding(compute, {65, 70, 32, 8, 4, 40, true})};
+}
+
+Scenarios RoutingWithTiesAndNaN(DType compute) {
+  Scenarios all = {Misaligned(Routing(compute, {9, 16, 2}))};
+  for (const RoutingShape& shape : {RoutingShape{1, 1, 1},
+                                    {1, 8, 2},
+                                    {37, 5, 5},
+                                    {70, 33, 3},
+                                    {300, 128, 8},
+                                    {3, kMaxExperts, kMaxExpertsPerToken}}) {
+    all.push_back(Routing(compute, shape));
+  }
+  all.push_back(RoutingOfOddScores(compute, 7, 3));
+  all.push_back(RoutingOfOddScores(compute, 70, 9));
+  return all;
+}
+
+// A GPU's warps each count a run of picks, and a block has eight warps.
+Scenarios PicksSortByExpertAndToken(DType /*compute*/) {
+  return {Sorting({1, 1, 1}, 1),
+          Sorting({1, 64, 4}, 64),
+          Sorting({333, 7, 1}, 1),
+          Sorting({301, 37, 3}, 11),
+          Sorting({1100, 128, 8}, 100),
+          Sorting({70, kMaxExperts, kMaxExpertsPerToken}, 900)};
+}
+
+Scenarios ExpertsCombineBothWays(DType compute) {
+  return {Combining(compute, 1, 1, 1),
+          Combining(compute, 1, 4, 2056),
+          Combining(compute, 37, 3, 19),
+          Combining(compute, 70, 8, 136),
+          Combining(compute, 2, kMaxExpertsPerToken, 8),
+          Misaligned(Combining(compute, 5, 2, 16))};
+}
+
+Scenarios BalanceOfEachDocumentWithoutPadding(DType /*compute*/) {
+  return {Balancing({1}, 4, 2),
+          Balancing({0}, 4, 2),
+          Balancing({5, 1, 0, 0, 2, 40, 0}, 7, 3),
+          Balancing({63, 1, 64, 129, 0, 254, 1, 700, 0, 3}, 36, 4),
+          Balancing({9000}, 8, 1),
+          Balancing({3, 0, 70}, kMaxExperts, kMaxExpertsPerToken),
+          Misaligned(Balancing({9, 0, 4}, 16, 2))};
+}
+
+// Tiles have up to 128 rows. The last has one expert with all the rows.
+std::vector<GroupedShape> ShapesOfGroups() {
+  return {{{1}, 8, 8},
+          {{0, 1, 0, 0, 1, 0}, 40, 24},
+          {{0, 127, 0, 2, 128, 129, 0}, 24, 16, 0},
+          {{17, 0, 70, 5}, 72, 136},
+          {{5, 0, 13, 1}, 19, 7},
+          {{0, 0, 300, 0}, 16, 8}};
+}
+
+Scenarios GroupedMatMuls(DType compute) {
+  Scenarios all = {Misaligned(GroupedProducts(compute, {{3, 0, 9}, 16, 8})),
+                   GroupedProducts(compute, {{7, 2}, 456, 8})};
+  for (const GroupedShape& shape : ShapesOfGroups())
+    all.push_back(GroupedProducts(compute, shape));
+  return all;
+}
+
+Scenarios GroupedGatedEpilogues(DType compute) {
+  constexpr Activation kClamped = Activation::kClampedSwiGlu;
+  Scenarios all = {
+      Misaligned(GroupedGatedMatMuls(compute, kClamped, {{3, 0, 9}, 16, 8})),
+      GroupedGatedMatMuls(compute, Activation::kGeGlu, {{7, 2}, 456, 8})};
+  for (const GroupedShape& shape : ShapesOfGroups()) {
+    for (const Activation kind : {Activation::kSwiGlu, kClamped})
+      all.push_back(GroupedGatedMatMuls(compute, kind, shape));
+  }
+  return all;
+}
+
+Scenarios GroupedGradientsOfWeights(DType compute) {
+  Scenarios all = {
+      Misaligned(GroupedWeightGradients(compute, {{3, 0, 9}, 16, 8}))};
+  for (const GroupedShape& shape : ShapesOfGroups())
+    all.push_back(GroupedWeightGradients(compute, shape));
+  return all;
+}
+
+Scenarios RowSumsOfEachGroup(DType compute) {
+  Scenarios all = {Misaligned(SumsOfGroups(compute, {3, 0, 9}, 16)),
+                   SumsOfGroups(compute, {2, 0, 1}, 1048)};
+  for (const GroupedShape& shape : ShapesOfGroups())
+    all.push_back(SumsOfGroups(compute, shape.group_rows, shape.width));
+  return all;
+}
+
+Scenarios StacksCopyAndExpand(DType compute) {
+  return {StackCopies(compute, 1, 1, 1),
+          StackCopies(compute, 5, 7, 19),
+          StackCopies(compute, 3, 33, 264),
+          Misaligned(StackCopies(compute, 2, 3, 16)),
+          StackExpansions(compute, {1}, 1, 64),
+          StackExpansions(compute, {0, 3, 0, 0, 1, 0}, 7, 192),
+          StackExpansions(compute, {2, 0, 1}, 17, 1088),
+          Misaligned(StackExpansions(compute, {0, 2}, 3, 64))};
+}
+
 Scenarios CrossEntropyWithMaskAndPadding(DType compute) {
   Scenarios all = {Misaligned(Classifier(compute, 7, 61, true)),
                    Classifier(compute, 1, 151'936, true)};
@@ -378,6 +519,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(NormsOfTheResidualStream),
           CASE(NormsOfEachHeadWithGradientInPlace),
           CASE(ActivationsFromTinyToSaturated),
+          CASE(ClampedSwiGluAtItsLimits),
           CASE(RopeBothWays),
           CASE(AttentionWithGroupsWindowsAndDocuments),
           CASE(AttentionOverManyTiles),
@@ -386,6 +528,16 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(AttentionAtTileEdgesOfWideHeads),
           CASE(AttentionThatWritesFp8),
           CASE(DecodingFromCachedKeys),
+          CASE(SinksJoinTheSoftmax),
+          CASE(RoutingWithTiesAndNaN),
+          CASE(PicksSortByExpertAndToken),
+          CASE(ExpertsCombineBothWays),
+          CASE(BalanceOfEachDocumentWithoutPadding),
+          CASE(GroupedMatMuls),
+          CASE(GroupedGatedEpilogues),
+          CASE(GroupedGradientsOfWeights),
+          CASE(RowSumsOfEachGroup),
+          CASE(StacksCopyAndExpand),
           CASE(CrossEntropyWithMaskAndPadding),
           CASE(NaNReachesTheLoss),
           CASE(SumsAddToTheirTotal),

@@ -96,6 +96,7 @@ cudaError_t RunHopperMatMul(const MatMul& op, const Queue& queue,
 bool HopperSupports(const MatMul& op) {
   const bool is_forward = op.epilogue == MatMul::Epilogue::kGated;
   if (!op.is_gated() || op.transpose_a || op.bias.present()) return false;
+  if (op.activation == Activation::kClampedSwiGlu) return false;
   if (op.fp8.present()) {
     const DType format = is_forward ? DType::kE4M3 : DType::kE5M2;
     return op.a.dtype == format && op.fp8.out.dtype == format &&
