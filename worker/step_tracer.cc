@@ -1,18 +1,12 @@
 #include "worker/step_tracer.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace lockstep {
 namespace {
 
-constexpr int kMostTracedSteps = 100;
 // Later spans are left out, so that a trace stays within gRPC's 4 MiB.
 constexpr int kMostSpans = 40'000;
-
-struct TraceProposal {
-  int64_t id;
-  int32_t steps;  // 0 from a rank that holds no request.
-};
 
 const char* TrackOf(StreamRole stream) {
   if (stream == StreamRole::kCompute) return "compute";
@@ -29,29 +23,20 @@ StepTracer::HostSpan::~HostSpan() {
 }
 
 absl::Status StepTracer::Start() {
-  TraceProposal own{};
-  if (!waiting_.empty())
-    own = {waiting_[0].id(),
-           std::clamp(waiting_[0].steps(), 1, kMostTracedSteps)};
-  ASSIGN_OR_RETURN(const std::vector<TraceProposal> all,
-                   ExchangeValues(trainer_, own));
-  const TraceProposal agreed = *std::ranges::find_if(
-      all, [](const TraceProposal& proposal) { return proposal.steps > 0; });
+  ASSIGN_OR_RETURN(const std::vector<TraceProposal> proposals,
+                   ExchangeValues(trainer_, queue_.Propose()));
+  const TraceProposal agreed = queue_.Choose(proposals);
   RETURN_IF_ERROR(trainer_.BeginTrace());
   since_origin_.Lap();
   steps_left_ = agreed.steps;
-  trace_.set_request_id(agreed.id);
-  begun_ids_.push_back(agreed.id);
+  trace_.set_request_id(agreed.request_id);
   return absl::OkStatus();
 }
 
 void StepTracer::BeginStep(int step) {
   step_ = step;
-  for (internal::TraceRequest& request : link_.TakeTraceRequests())
-    waiting_.push_back(std::move(request));
-  std::erase_if(waiting_, [&](const internal::TraceRequest& request) {
-    return std::ranges::count(begun_ids_, request.id()) > 0;
-  });
+  for (const internal::TraceRequest& request : link_.TakeTraceRequests())
+    queue_.Add(request.id(), request.steps());
 }
 
 void StepTracer::EndStep() {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "base/stopwatch.h"
+#include "worker/control/trace_queue.h"
 #include "worker/coordinator_link.h"
 #include "worker/engine/trainer.h"
 
 namespace lockstep {
 
-// Answers requests for a trace, so that all ranks record the same steps. A
-// request need reach only one of them.
+// Records this rank's part of the traces that the gang agrees on.
 // Ownership: borrows the trainer and the link.
 // Threading: the step loop's thread, but for wants_to_start.
 class StepTracer {
@@ -30,7 +30,7 @@ class StepTracer {
       : trainer_(trainer), link_(link) {}
 
   // Whether this rank holds a request. Any thread may ask during a step.
-  bool wants_to_start() const { return !tracing() && !waiting_.empty(); }
+  bool wants_to_start() const { return !tracing() && !queue_.empty(); }
   // Between steps, on all ranks, once any of them wants to.
   absl::Status Start();
 
@@ -48,9 +48,7 @@ class StepTracer {
 
   Trainer& trainer_;
   CoordinatorLink& link_;
-  std::vector<internal::TraceRequest> waiting_;
-  // A request can reach this rank after the gang has begun on it.
-  std::vector<int64_t> begun_ids_;
+  TraceQueue queue_;
   int step_ = 0;
   int steps_left_ = 0;
   Stopwatch since_origin_;

@@ -56,6 +56,9 @@ TrainingLoop::TrainingLoop(const ReadyRank& ready, Past past)
       output_(ready.output),
       metrics_file_(ready.metrics_file),
       tracer_(trainer_, link_),
+      requests_([this](const RankStatus& own) {
+        return ExchangeValues(trainer_, own);
+      }),
       step_(past.step),
       owes_validation_(past.owes_validation),
       validations_(std::move(past.validations)) {}
@@ -73,7 +76,8 @@ bool TrainingLoop::IsOutOfPatience() const {
 }
 
 bool TrainingLoop::IsDueToSave() const {
-  if (wishes_.save || IsDue(step_, spec_.checkpoint(), inputs_)) return true;
+  if (requests_.agreed().save || IsDue(step_, spec_.checkpoint(), inputs_))
+    return true;
   if (!validations_.losses().contains(step_)) return false;
   // A better step whose save failed must not keep this one from being saved.
   ValidationHistory candidates = validations_;
@@ -105,8 +109,11 @@ absl::StatusOr<int> TrainingLoop::Run() {
   since_step_.Lap();
   since_save_.Lap();
   for (bool ended = step_ >= total_steps_ || IsOutOfPatience();
-       !ended && !wishes_.stop;) {
-    if (std::exchange(wishes_.trace, false)) RETURN_IF_ERROR(tracer_.Start());
+       !ended && !stopping();) {
+    if (requests_.agreed().trace) {
+      RETURN_IF_ERROR(tracer_.Start());
+      requests_.NoteTraceBegun();
+    }
     tracer_.BeginStep(++step_);
     ASSIGN_OR_RETURN(v1::StepMetrics metrics, Step(loader));
     if (const auto loss = std::exchange(initial_validation_loss_, {}))
@@ -122,8 +129,8 @@ absl::StatusOr<int> TrainingLoop::Run() {
     }
     link_.ReportStep(metrics);
     if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
-    if (ended || wishes_.stop || IsDueToSave())
-      RETURN_IF_ERROR(Save(/*last=*/ended || wishes_.stop));
+    if (ended || stopping() || IsDueToSave())
+      RETURN_IF_ERROR(Save(/*last=*/ended || stopping()));
     RETURN_IF_ERROR(WatchOutput());
     tracer_.EndStep();
   }
@@ -132,26 +139,25 @@ absl::StatusOr<int> TrainingLoop::Run() {
 }
 
 bool TrainingLoop::WantsToConfer() const {
-  const CheckpointSaver::Wishes own = OwnWishes();
-  return own.stop || own.save || own.trace || saver_.has_news();
+  return requests_.HasNew(OwnRequests()) || saver_.has_new_status();
 }
 
 // Rank 0's clock alone says when a save is due.
-CheckpointSaver::Wishes TrainingLoop::OwnWishes() const {
+Requests TrainingLoop::OwnRequests() const {
   const double minutes = spec_.checkpoint().every_minutes();
   return {.stop = StopSignalPending(),
-          .save = rank_ == 0 && minutes > 0 && !wishes_.save &&
+          .save = rank_ == 0 && minutes > 0 &&
                   since_save_.Seconds() >= 60 * minutes,
-          .trace = !wishes_.trace && tracer_.wants_to_start()};
+          .trace = tracer_.wants_to_start()};
 }
 
-absl::Status TrainingLoop::ConferIf(bool voted) {
+absl::Status TrainingLoop::AgreeOnRequestsIf(bool voted) {
   if (!voted) return absl::OkStatus();
-  const StepTracer::HostSpan stalled(tracer_, "confer");
-  ASSIGN_OR_RETURN(const auto wishes, saver_.Confer(OwnWishes()));
-  wishes_ = {.stop = wishes_.stop || wishes.stop,
-             .save = wishes_.save || wishes.save,
-             .trace = wishes_.trace || wishes.trace};
+  const StepTracer::HostSpan stalled(tracer_, "agree on requests");
+  ASSIGN_OR_RETURN(
+      const std::vector<SaveStatus> saves,
+      requests_.AgreeOnRequests({OwnRequests(), saver_.TakeStatus()}));
+  RETURN_IF_ERROR(saver_.Advance(saves));
   checkpoint_seconds_ += stalled.Seconds();
   return absl::OkStatus();
 }
@@ -168,7 +174,7 @@ absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(BatchLoader& loader) {
   ASSIGN_OR_RETURN(const StepResult result,
                    TakeFiniteStep(batch, metrics.learning_rate()));
   link_.NoteStepSeconds(stepping.Seconds());
-  RETURN_IF_ERROR(ConferIf(result.stop));
+  RETURN_IF_ERROR(AgreeOnRequestsIf(result.stop));
   metrics.set_loss(result.loss);
   if (!result.skipped) metrics.set_grad_norm(result.grad_norm);
   metrics.set_tokens(static_cast<int>(batch.trained_tokens));
@@ -239,16 +245,16 @@ absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(const Batch& batch,
 // The next attempt then begins with it.
 absl::StatusOr<std::optional<ValidationScore>> TrainingLoop::Validate() {
   owes_validation_ = true;
-  if (wishes_.stop) return std::nullopt;
+  if (stopping()) return std::nullopt;
   const StepTracer::HostSpan validating(tracer_, "validation");
   ASSIGN_OR_RETURN(std::optional<ValidationScore> score,
                    validation_->Run([&] { link_.BeginBatch(); },
                                     [&](bool voted) -> absl::StatusOr<bool> {
-                                      RETURN_IF_ERROR(ConferIf(voted));
-                                      return !wishes_.stop;
+                                      RETURN_IF_ERROR(AgreeOnRequestsIf(voted));
+                                      return !stopping();
                                     }));
-  owes_validation_ = !score && wishes_.stop;
-  // Any conferring since the step ended was inside it.
+  owes_validation_ = !score && stopping();
+  // The ranks have gathered only inside it since the step ended.
   validation_seconds_ = validating.Seconds() - checkpoint_seconds_;
   return score;
 }
@@ -268,7 +274,7 @@ absl::Status TrainingLoop::RedoValidation() {
 absl::Status TrainingLoop::ValidateAtStart() {
   ASSIGN_OR_RETURN(std::optional<ValidationScore> score, Validate());
   validation_seconds_ = checkpoint_seconds_ = 0;
-  if (wishes_.stop) return absl::CancelledError("Stopped before any step.");
+  if (stopping()) return absl::CancelledError("Stopped before any step.");
   if (score) initial_validation_loss_ = score->loss;
   return absl::OkStatus();
 }
@@ -296,7 +302,7 @@ absl::Status TrainingLoop::Save(bool last) {
   const StepTracer::HostSpan stalled(tracer_, "checkpoint");
   RETURN_IF_ERROR(last ? saver_.SaveLast(step_) : saver_.Begin(step_));
   checkpoint_seconds_ += stalled.Seconds();
-  wishes_.save = false;
+  requests_.NoteSaveBegun();
   since_save_.Lap();
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/batch_loader.h"
+#include "worker/control/request_agreement.h"
 #include "worker/coordinator_link.h"
 #include "worker/job_inputs.h"
 #include "worker/step_tracer.h"
@@ -47,13 +48,14 @@ class TrainingLoop {
 
   bool IsOutOfPatience() const;
 
-  // The step's own collective carries this vote, so that the ranks confer only
-  // when one has something to say. The trainer asks on a stream's thread.
+  // Whether this rank has something to tell the others after the step. The
+  // trainer asks on a stream's thread.
   bool WantsToConfer() const;
 
  private:
-  CheckpointSaver::Wishes OwnWishes() const;
-  absl::Status ConferIf(bool voted);
+  Requests OwnRequests() const;
+  absl::Status AgreeOnRequestsIf(bool voted);
+  bool stopping() const { return requests_.agreed().stop; }
   absl::StatusOr<v1::StepMetrics> Step(BatchLoader& loader);
   absl::StatusOr<Batch> AwaitBatch(BatchLoader& loader,
                                    v1::StepMetrics& metrics);
@@ -81,9 +83,9 @@ class TrainingLoop {
   const OutputFolder* const output_;
   MetricsFile* const metrics_file_;
   StepTracer tracer_;
+  RequestAgreement requests_;
   std::optional<Validation> validation_;
-  int step_;                        // The last that began.
-  CheckpointSaver::Wishes wishes_;  // The gang's.
+  int step_;  // The last that began.
   bool owes_validation_;
   ValidationHistory validations_;                  // The same on every rank.
   std::optional<double> initial_validation_loss_;  // Until it is reported.

@@ -40,7 +40,7 @@ struct ValidationScore {
 // Ownership: borrows the spec, the data and the trainer.
 class Validation {
  public:
-  // Told whether any rank voted to confer, and says whether to go on.
+  // Told whether any rank voted to gather, and says whether to go on.
   using AfterBatch = std::function<absl::StatusOr<bool>(bool voted)>;
 
   static absl::StatusOr<Validation> Create(const v1::JobSpec& spec, int rank,

@@ -307,10 +307,10 @@ bool GangSupervisor::ChargeFailure(JobRecord& record) {
   const v1::Failure& cause = record.attempt().cause();
   NodeRecord* node = nodes_.Find(cause.node());
   const int used = record.stored.restarts_since_checkpoint();
-  const bool hopeless =
+  const bool failed_for_good =
       record.attempt().cause_kind() == WorkerOutcome::UNABLE &&
       node != nullptr && !HasRoomWithout(record, nodes_, *node);
-  if (hopeless || used >= record.resources().max_restarts()) {
+  if (failed_for_good || used >= record.resources().max_restarts()) {
     // What fails wherever it goes is no evidence against a node.
     if (record.stored.suspect_nodes_size() > 1) {
       for (const std::string& name : record.stored.suspect_nodes()) {
@@ -320,11 +320,12 @@ bool GangSupervisor::ChargeFailure(JobRecord& record) {
     }
     jobs_.End(
         record, Job::FAILED,
-        hopeless ? cause.message()
-                 : fmt::format("{} It has used its {} (resources.max_restarts) "
-                               "without saving a newer checkpoint. Start the "
-                               "job again to resume from its last one.",
-                               cause.message(), Plural(used, "restart")));
+        failed_for_good
+            ? cause.message()
+            : fmt::format("{} It has used its {} (resources.max_restarts) "
+                          "without saving a newer checkpoint. Start the "
+                          "job again to resume from its last one.",
+                          cause.message(), Plural(used, "restart")));
     return false;
   }
   record.stored.set_restarts_since_checkpoint(used + 1);

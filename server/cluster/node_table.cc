@@ -31,21 +31,21 @@ void NodeTable::Admit(NodeRecord& node, v1::Node description) {
   Dismiss(node);
   google::protobuf::RepeatedPtrField<v1::Gpu> offered;
   offered.Swap(description.mutable_gpus());
-  std::string rival;
+  std::string other_owner;
   for (const v1::Gpu& gpu : offered) {
     const auto [owner, ours] =
         gpu_owners_.try_emplace(gpu.uuid(), description.name());
     if (ours) {
       *description.add_gpus() = gpu;
     } else {
-      rival = owner->second;
+      other_owner = owner->second;
     }
   }
-  if (!rival.empty()) {
+  if (!other_owner.empty()) {
     description.set_gpu_problem(fmt::format(
         "GPUs that the agent {} already offers are left out. Run one agent on "
         "a machine, or give each its own CUDA_VISIBLE_DEVICES.",
-        rival));
+        other_owner));
   }
   *node.stored.mutable_node() = std::move(description);
   node.stored.set_present(true);

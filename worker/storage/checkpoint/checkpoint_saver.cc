@@ -9,20 +9,6 @@
 #include "worker/storage/checkpoint/replica_check.h"
 
 namespace lockstep {
-namespace {
-
-constexpr int kMostFailuresInARow = 3;
-
-}  // namespace
-
-// What one rank tells the others.
-struct CheckpointSaver::News {
-  Wishes wishes;
-  bool done;
-  bool failed;
-  bool hopeless;  // A later save would fare no better.
-  std::array<char, 17> checksum;
-};
 
 absl::StatusOr<std::unique_ptr<CheckpointSaver>> CheckpointSaver::Create(
     Trainer& trainer, Device& device, Options options) {
@@ -60,24 +46,23 @@ void CheckpointSaver::Reserve(Device& device) {
       options_.rank, FormatBytes(share_.bytes())));
 }
 
-absl::StatusOr<CheckpointSaver::Wishes> CheckpointSaver::Confer(Wishes own) {
-  News ours{.wishes = own, .done = TaskIsDone()};
-  if (ours.done) {
-    ours.failed = !result_.ok();
-    ours.hopeless = absl::IsFailedPrecondition(result_);
-    checksum_.copy(ours.checksum.data(), ours.checksum.size() - 1);
-  }
-  ASSIGN_OR_RETURN(const std::vector<News> news,
-                   ExchangeValues(trainer_, ours));
-  Wishes all;
-  for (const News& theirs : news) {
-    all.stop |= theirs.wishes.stop;
-    all.save |= theirs.wishes.save;
-    all.trace |= theirs.wishes.trace;
-  }
-  if (stage_ != Stage::kIdle && std::ranges::all_of(news, &News::done))
-    RETURN_IF_ERROR(Advance(news));
-  return all;
+SaveStatus CheckpointSaver::TakeStatus() {
+  if (has_new_status_.exchange(false) && task_.valid()) result_ = task_.get();
+  if (task_.valid()) return {};
+  SaveStatus status{.done = true,
+                    .failed = !result_.ok(),
+                    .failed_for_good = absl::IsFailedPrecondition(result_)};
+  checksum_.copy(status.checksum.data(), status.checksum.size() - 1);
+  return status;
+}
+
+absl::Status CheckpointSaver::Advance(std::span<const SaveStatus> statuses) {
+  const SaveProtocol::Decision decision = protocol_.Advance(statuses);
+  if (decision.failed_rank >= 0) return Drop(decision);
+  if (decision.action == SaveProtocol::Action::kPublish &&
+      options_.output != nullptr)
+    LaunchPublish(statuses);
+  return absl::OkStatus();
 }
 
 absl::Status CheckpointSaver::CompareWeights(int step) {
@@ -91,11 +76,13 @@ absl::Status CheckpointSaver::Begin(int step) {
 }
 
 absl::Status CheckpointSaver::Finish() {
-  while (stage_ != Stage::kIdle) {
+  while (protocol_.in_flight()) {
     options_.on_disk_wait(true);
     if (task_.valid()) task_.wait();
     options_.on_disk_wait(false);
-    RETURN_IF_ERROR(Confer({}).status());
+    ASSIGN_OR_RETURN(const std::vector<SaveStatus> statuses,
+                     ExchangeValues(trainer_, TakeStatus()));
+    RETURN_IF_ERROR(Advance(statuses));
   }
   return absl::OkStatus();
 }
@@ -109,9 +96,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
   RETURN_IF_ERROR(Finish());
   RETURN_IF_ERROR(CompareWeights(step));
   RETURN_IF_ERROR(options_.claim.Check());
-  stage_ = Stage::kWriting;
-  step_ = step;
-  last_ = last;
+  protocol_.Begin(step, last);
   state_ = trainer_.update_state();
   fp8_magnitudes_ = trainer_.fp8_magnitudes();
   folder_ = CheckpointPath(options_.claim.folder(), step);
@@ -124,7 +109,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
     options_.on_disk_wait(true);
     result_ = keep_checksum(share_.WriteFromDevice(trainer_, staging_.get(),
                                                    folder_, options_.rank));
-    has_news_ = true;
+    has_new_status_ = true;
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(share_.CopyTo(trainer_, snapshot_.get()));
@@ -138,48 +123,35 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
 void CheckpointSaver::Launch(std::function<absl::Status()> work) {
   task_ = std::async(std::launch::async, [this, work = std::move(work)] {
     absl::Status status = work();
-    has_news_ = true;
+    has_new_status_ = true;
     return status;
   });
 }
 
-bool CheckpointSaver::TaskIsDone() {
-  if (has_news_.exchange(false) && task_.valid()) result_ = task_.get();
-  return !task_.valid();
-}
-
-absl::Status CheckpointSaver::Advance(const std::vector<News>& news) {
-  if (std::ranges::any_of(news, &News::failed)) return Drop(news);
-  if (stage_ == Stage::kPublishing) {
-    stage_ = Stage::kIdle;
-    failures_in_a_row_ = 0;
-    return absl::OkStatus();
-  }
-  stage_ = Stage::kPublishing;
-  if (options_.output == nullptr) return absl::OkStatus();
+void CheckpointSaver::LaunchPublish(std::span<const SaveStatus> statuses) {
   std::vector<std::string> checksums;
-  checksums.reserve(news.size());
-  for (const News& rank : news) checksums.emplace_back(rank.checksum.data());
+  checksums.reserve(statuses.size());
+  for (const SaveStatus& rank : statuses)
+    checksums.emplace_back(rank.checksum.data());
   const OutputFolder::Retention retention{options_.keep, options_.keep_best,
                                           options_.metrics->validations(),
                                           options_.metrics->known_from_step()};
   Launch([this, checksums, retention, flushed = options_.metrics->Flush()] {
     return flushed.ok() ? Publish(checksums, retention) : flushed;
   });
-  return absl::OkStatus();
 }
 
 absl::Status CheckpointSaver::Publish(
     const std::vector<std::string>& checksums,
     const OutputFolder::Retention& retention) {
+  const int step = protocol_.step();
   RETURN_IF_ERROR(options_.metrics->Sync());
   RETURN_IF_ERROR(options_.output->CheckCurrent());
   RETURN_IF_ERROR(PublishCheckpoint(
-      folder_,
-      {step_, options_.sequences_through(step_), options_.output->id()}, state_,
-      fp8_magnitudes_, checksums));
-  LogInfo("Saved a checkpoint of step {}.", step_);
-  options_.on_saved(step_);
+      folder_, {step, options_.sequences_through(step), options_.output->id()},
+      state_, fp8_magnitudes_, checksums));
+  LogInfo("Saved a checkpoint of step {}.", step);
+  options_.on_saved(step);
   // The checkpoint is safe, so this must not be taken for its failure.
   if (const absl::Status pruned = options_.output->Prune(retention);
       !pruned.ok())
@@ -187,20 +159,15 @@ absl::Status CheckpointSaver::Publish(
   return absl::OkStatus();
 }
 
-absl::Status CheckpointSaver::Drop(const std::vector<News>& news) {
-  stage_ = Stage::kIdle;
-  dropped_steps_.push_back(step_);
+absl::Status CheckpointSaver::Drop(const SaveProtocol::Decision& decision) {
   // What is at that path may now be another job's.
   RETURN_IF_ERROR(options_.claim.Check());
   if (options_.output != nullptr) RemoveCheckpoint(folder_).IgnoreError();
-  const bool fatal = ++failures_in_a_row_ == kMostFailuresInARow || last_ ||
-                     std::ranges::any_of(news, &News::hopeless);
-  const bool ours =
-      std::ranges::find_if(news, &News::failed) - news.begin() == options_.rank;
+  const bool ours = decision.failed_rank == options_.rank;
   const std::string problem = fmt::format(
       "The checkpoint of step {} was not saved. {} Earlier ones are kept",
-      step_, MessageOf(std::exchange(result_, absl::OkStatus())));
-  if (!fatal) {
+      protocol_.step(), MessageOf(std::exchange(result_, absl::OkStatus())));
+  if (decision.action == SaveProtocol::Action::kDrop) {
     if (ours) options_.notify(problem + ", and training goes on.");
     return absl::OkStatus();
   }

@@ -3,8 +3,10 @@
 #include <atomic>
 #include <functional>
 #include <future>
+#include <span>
 #include <string>
 
+#include "worker/control/save_protocol.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/metrics/metrics_file.h"
 #include "worker/storage/output_folder.h"
@@ -13,9 +15,9 @@ namespace lockstep {
 
 // Saves a gang's checkpoints while it trains, one at a time: each rank copies
 // its share and writes it on a thread, and rank 0 then publishes and prunes.
-// The ranks learn how far the others are by conferring between steps.
+// The caller gathers the ranks' statuses between steps, for Advance.
 // Threading: all ranks call the same methods in the same order, but for the
-// constructor, Reserve and has_news.
+// constructor, Reserve and has_new_status.
 // Errors: a save that fails is dropped with a notice, unless it is the last one
 // or the third in a row. The rank at fault then gets FAILED_PRECONDITION, and
 // the others UNAVAILABLE.
@@ -38,12 +40,6 @@ class CheckpointSaver {
     std::function<void(const std::string&)> notify;
     std::function<void(int step)> on_saved;
   };
-  // What any rank wants, all do.
-  struct Wishes {
-    bool stop = false;
-    bool save = false;
-    bool trace = false;
-  };
 
   static absl::StatusOr<std::unique_ptr<CheckpointSaver>> Create(
       Trainer& trainer, Device& device, Options options);
@@ -52,12 +48,16 @@ class CheckpointSaver {
   // Without it, training waits while this rank writes.
   void Reserve(Device& device);
 
-  // Whether this rank wants the gang to confer. Any thread may ask.
-  bool has_news() const { return has_news_; }
-  absl::StatusOr<Wishes> Confer(Wishes own);
+  // Whether its status has changed since it was last taken. Any thread may ask.
+  bool has_new_status() const { return has_new_status_; }
+  SaveStatus TakeStatus();
+  // Goes on with the save in flight, given every rank's status.
+  absl::Status Advance(std::span<const SaveStatus> statuses);
 
   // Those whose saves were dropped. The same on every rank.
-  const std::vector<int>& dropped_steps() const { return dropped_steps_; }
+  const std::vector<int>& dropped_steps() const {
+    return protocol_.dropped_steps();
+  }
 
   absl::Status CompareWeights(int step);
   // Waits for the save before it, if that is still going.
@@ -71,37 +71,28 @@ class CheckpointSaver {
   }
 
  private:
-  enum class Stage { kIdle, kWriting, kPublishing };
-  struct News;
-
   CheckpointSaver(Trainer& trainer, Options options, Memory staging);
 
   absl::Status Write(int step, bool last);
   void Launch(std::function<absl::Status()> work);
-  bool TaskIsDone();
-  absl::Status Advance(const std::vector<News>& news);
+  void LaunchPublish(std::span<const SaveStatus> statuses);
   absl::Status Publish(const std::vector<std::string>& checksums,
                        const OutputFolder::Retention& retention);
-  absl::Status Drop(const std::vector<News>& news);
+  absl::Status Drop(const SaveProtocol::Decision& decision);
 
   Trainer& trainer_;
   const Options options_;
   const CheckpointShare share_;
   const Memory staging_;
   Memory snapshot_;
-  // These five are the same on every rank.
-  Stage stage_ = Stage::kIdle;
-  int step_ = 0;
-  bool last_ = false;
-  int failures_in_a_row_ = 0;
-  std::vector<int> dropped_steps_;
+  SaveProtocol protocol_;
 
   UpdateState state_;
   std::vector<float> fp8_magnitudes_;
   std::string folder_;
   std::string checksum_;
   absl::Status result_;  // Of this rank's part in the stage, once it is done.
-  std::atomic<bool> has_news_ = false;
+  std::atomic<bool> has_new_status_ = false;
   std::future<absl::Status> task_;
 };
 
