@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "data/chat/named_templates.h"
+#include "data/chat/reasoning_field.h"
 #include "data/chat/tool_arguments.h"
 
 namespace lockstep {
@@ -107,7 +108,16 @@ bool ChatTemplate::Reads(std::string_view variable) const {
 }
 
 const std::string& ChatTemplate::end_of_turn() const {
-  return compiled_->usual.end_of_turn();
+  return compiled_->usual.layout().end_of_turn();
+}
+
+std::vector<std::string> ChatTemplate::stop_texts() const {
+  return compiled_->usual.layout().stop_texts();
+}
+
+std::optional<std::string_view> ChatTemplate::AnswerIn(
+    std::string_view reply) const {
+  return compiled_->usual.layout().AnswerIn(reply);
 }
 
 absl::StatusOr<const TemplateProgram*> ChatTemplate::ProgramFor(
@@ -121,7 +131,10 @@ absl::StatusOr<const TemplateProgram*> ChatTemplate::ProgramFor(
 absl::StatusOr<TrainingText> ChatTemplate::RenderForTraining(
     const Conversation& conversation) const {
   ASSIGN_OR_RETURN(const TemplateProgram* program, ProgramFor(conversation));
-  return RenderWithSuitedArguments(*program, conversation);
+  if (!program->layout().has_channels())
+    return RenderWithSuitedArguments(*program, conversation);
+  return RenderWithSuitedArguments(*program,
+                                   WithReasoningInItsField(conversation));
 }
 
 absl::StatusOr<std::string> ChatTemplate::Render(

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/status.h"
 #include "data/chat/template_program.h"
@@ -39,11 +40,18 @@ class ChatTemplate {
   bool Reads(std::string_view variable) const;
   // The text that ends an assistant turn, such as "<|im_end|>". Never empty.
   const std::string& end_of_turn() const;
+  // The texts at which generation stops. end_of_turn is not among them where it
+  // also ends reasoning, as Harmony's "<|end|>" does. Never empty.
+  std::vector<std::string> stop_texts() const;
+  // What of a generated reply is the message's content. That is all of it,
+  // unless the template has channels: then nullopt before the answer's begins.
+  std::optional<std::string_view> AnswerIn(std::string_view reply) const;
 
   // Trains each assistant turn from after its header through its terminator,
   // or else the {% generation %} blocks if the template has any. Tool calls'
-  // arguments take the form that the template prints rightly. The findings say
-  // what did not reach the text.
+  // arguments take the form that the template prints rightly, and reasoning
+  // goes to its channel if there is one. The findings say what did not reach
+  // the text.
   absl::StatusOr<TrainingText> RenderForTraining(
       const Conversation& conversation) const;
 

@@ -34,7 +34,7 @@ class TemplateProgram {
   static absl::StatusOr<TemplateProgram> Compile(const TemplateSource& source,
                                                  TemplateInputs inputs);
 
-  const std::string& end_of_turn() const { return layout_.end_of_turn(); }
+  const TurnLayout& layout() const { return layout_; }
   bool Reads(std::string_view variable) const {
     return program_.slots.contains(variable);
   }

@@ -59,22 +59,40 @@ Value ProbeValue(std::string_view json) {
   return ParseValue(json, "").value_or(Value());
 }
 
+Message ProbeReasoning(const char* answer) {
+  static const Value kFields =
+      ProbeValue(R"({"reasoning_content": "ProbeWords"})");
+  return {"assistant", answer, kFields};
+}
+
+Message ProbeCall() {
+  static const Value kFields =
+      ProbeValue(R"({"tool_calls": [{"id": "probe0001", "type": "function",
+          "function": {"name": "ProbeWords", "arguments": {}}}]})");
+  return {"assistant", "", kFields};
+}
+
+// What follows "ProbeWords" in the turn of `reply`; "" if they are not printed.
+std::string ClosingOf(const Message& reply, const Value& tools,
+                      const TurnLayout::Renderer& render) {
+  const auto rendering =
+      render({{{"user", "ProbeQuestion"}, reply}, tools}, false);
+  const auto turn =
+      rendering.ok() ? CutTurn(*rendering, 1, "ProbeWords") : std::nullopt;
+  return turn ? std::string(StripRight(turn->closing)) : "";
+}
+
 // A template that cannot print reasoning or a call has no header for it.
 std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
                                       const Value& tools,
                                       std::string_view prompt) {
-  static const Value kWithReasoning =
-      ProbeValue(R"({"reasoning_content": "ProbeWords"})");
-  static const Value kWithCall =
-      ProbeValue(R"({"tool_calls": [{"id": "probe0001", "type": "function",
-          "function": {"name": "ProbeWords", "arguments": {}}}]})");
   static const Value kWithCallId =
       ProbeValue(R"({"name": "ProbeWords", "tool_call_id": "probe0001"})");
   const Message question = {"user", "ProbeQuestion"};
-  const Message call = {"assistant", "", kWithCall};
+  const Message call = ProbeCall();
   std::vector<std::string> headers;
   for (const std::vector<Message>& messages :
-       {std::vector<Message>{question, {"assistant", "", kWithReasoning}},
+       {std::vector<Message>{question, ProbeReasoning("")},
         {question, call},
         {question,
          call,
@@ -166,6 +184,9 @@ absl::StatusOr<TurnLayout> TurnLayout::ProbeWith(const Value& tools,
     layout.end_of_turn_ = ending;
     if (last->closing.find(ending) == kNowhere) {
       layout.end_of_chat_ = Strip(last->closing);
+      layout.ProbeChannels(
+          tools, render,
+          middle->opening.substr(HeaderOf(middle->opening, prompt).size()));
     }
     return layout;
   }
@@ -177,6 +198,34 @@ absl::StatusOr<TurnLayout> TurnLayout::ProbeWith(const Value& tools,
       "learn to stop. End the turn with a token such as eos_token, and check "
       "that the tokenizer has one.",
       name);
+}
+
+void TurnLayout::ProbeChannels(const Value& tools, const Renderer& render,
+                               std::string_view answer_opening) {
+  if (end_of_chat_.empty() || answer_opening.empty() ||
+      !ClosingOf(ProbeReasoning("ProbeAnswer"), tools, render)
+           .starts_with(end_of_turn_))
+    return;
+  answer_opening_ = answer_opening;
+  const std::string call = ClosingOf(ProbeCall(), tools, render);
+  if (const size_t tag = call.rfind('<');
+      tag != kNowhere && call.ends_with('>'))
+    end_of_call_ = call.substr(tag);
+}
+
+std::vector<std::string> TurnLayout::stop_texts() const {
+  std::vector<std::string> texts = {has_channels() ? "" : end_of_turn_,
+                                    end_of_chat_, end_of_call_};
+  std::erase(texts, "");
+  return texts;
+}
+
+std::optional<std::string_view> TurnLayout::AnswerIn(
+    std::string_view reply) const {
+  if (!has_channels()) return reply;
+  const size_t at = reply.rfind(answer_opening_);
+  if (at == kNowhere) return std::nullopt;
+  return reply.substr(at + answer_opening_.size());
 }
 
 std::optional<Range> TurnLayout::Reply(std::string_view text,
@@ -195,9 +244,9 @@ std::optional<Range> TurnLayout::Reply(std::string_view text,
                  turn.end + std::ssize(LeadingTag(text.substr(turn.end)))};
   const std::string_view trimmed = StripRight(reply);
   const Range whole = {begin, begin + std::ssize(trimmed)};
-  if (trimmed.ends_with(end_of_turn_) ||
-      (!end_of_chat_.empty() && trimmed.ends_with(end_of_chat_))) {
-    return whole;
+  for (const std::string* ending :
+       {&end_of_turn_, &end_of_chat_, &end_of_call_}) {
+    if (!ending->empty() && trimmed.ends_with(*ending)) return whole;
   }
   const int64_t terminator = std::ssize(end_of_turn_);
   if (text.substr(turn.end).starts_with(end_of_turn_)) {

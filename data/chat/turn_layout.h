@@ -31,6 +31,13 @@ class TurnLayout {
   // Whether a turn is ended only by the tag that opens the next, as in GLM's
   // template. Nothing then ends the last one.
   bool is_ended_by_next_turn() const { return is_ended_by_next_turn_; }
+  // Whether reasoning is a message of its own, which ends as a turn does, as in
+  // Harmony. A reply's last message then ends with another token.
+  bool has_channels() const { return !answer_opening_.empty(); }
+
+  // ChatTemplate describes these two.
+  std::vector<std::string> stop_texts() const;
+  std::optional<std::string_view> AnswerIn(std::string_view reply) const;
 
   // The part of an assistant's `turn` of `text` from after its header through
   // its terminator, or nullopt if it is not laid out as the probes were.
@@ -40,6 +47,8 @@ class TurnLayout {
   static absl::StatusOr<TurnLayout> ProbeWith(const Value& tools,
                                               const Renderer& render,
                                               std::string_view name);
+  void ProbeChannels(const Value& tools, const Renderer& render,
+                     std::string_view answer_opening);
 
   // Longest first. The last turn's may differ from the others'.
   std::vector<std::string> headers_;
@@ -49,6 +58,9 @@ class TurnLayout {
   std::string end_of_turn_;
   // What ends the last turn instead, if that lacks end_of_turn_.
   std::string end_of_chat_;
+  // Both are empty without channels. The first follows the header.
+  std::string answer_opening_;
+  std::string end_of_call_;
   bool is_ended_by_next_turn_ = false;
 };
 

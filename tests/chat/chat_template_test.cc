@@ -102,7 +102,8 @@ TEST_P(GoldenTest, LeavesOutUntrainedTurns) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Templates, GoldenTest,
-                         ::testing::Values("brackets", "headers", "reasoning"),
+                         ::testing::Values("brackets", "headers", "reasoning",
+                                           "with_channels"),
                          [](const auto& test) { return test.param; });
 
 TEST(ChatTemplateTest, ProbesTheEndOfTurn) {

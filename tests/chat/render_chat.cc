@@ -53,8 +53,12 @@ absl::Status Run(const std::vector<std::string>& arguments) {
                    Open(arguments[0], {arguments[1], arguments[2]}));
   ASSIGN_OR_RETURN(const std::string jsonl, ReadFile(arguments[3], 1 << 30));
   ASSIGN_OR_RETURN(const std::vector<Value> cases, ParseCases(jsonl));
-  fmt::print("{{\"source\": {}, \"end_of_turn\": {}}}\n", Quoted(chat.source()),
-             Quoted(chat.end_of_turn()));
+  std::string endings = Quoted(chat.end_of_turn());
+  for (const std::string& stop : chat.stop_texts()) {
+    if (stop != chat.end_of_turn()) endings += ", " + Quoted(stop);
+  }
+  fmt::print("{{\"source\": {}, \"endings\": [{}]}}\n", Quoted(chat.source()),
+             endings);
   for (const Value& row : cases) fmt::print("{{{}}}\n", Outcome(chat, row));
   return absl::OkStatus();
 }

@@ -91,6 +91,19 @@ def make_cases(seed: int, count: int) -> list[Json]:
     return [make_case(rng) for _ in range(count)]
 
 
+def ending_in_a_call(case: Json) -> list[Json]:
+    """The case up to its first call, if it has one. Some templates print reasoning only there."""
+    for index, message in enumerate(case["messages"]):
+        if "tool_calls" in message:
+            reasoned = {**message, "content": "", "thinking": "Hm.", "reasoning_content": "Hm."}
+            start = case["messages"][:index]
+            return [
+                {**case, "messages": [*start, last], "add_generation_prompt": False}
+                for last in (message, reasoned)
+            ]
+    return []
+
+
 @dataclass
 class Rendered:
     text: str

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chat_cases import BOS, EOS, Json, Rendered, make_cases, render
+from chat_cases import BOS, EOS, Json, Rendered, ending_in_a_call, make_cases, render
 from transformers import AutoTokenizer
 
 
@@ -27,7 +27,9 @@ def locate(name: str, scratch: Path) -> tuple[str, str | None]:
     return name, tokenizer.get_chat_template()
 
 
-def span_problem(source: str, case: Json, want: Rendered, got: Json, ending: str) -> str | None:
+def span_problem(
+    source: str, case: Json, want: Rendered, got: Json, endings: list[str]
+) -> str | None:
     if want.generated:
         return None if got["trained"] == want.generated else f"spans should be {want.generated}"
     # transformers has no spans for this template, so check what must hold of them.
@@ -40,7 +42,7 @@ def span_problem(source: str, case: Json, want: Rendered, got: Json, ending: str
         words = (message["content"] or "").split("</think>")[-1].strip()
         if "tool_calls" in message:
             words = message["tool_calls"][0]["function"]["name"]
-        if words not in reply or not reply.endswith(ending):
+        if words not in reply or not reply.endswith(tuple(endings)):
             return f"the span {reply!r} lacks its content or terminator"
         before = {**case, "messages": case["messages"][:index], "add_generation_prompt": True}
         prompt = render(source, before).text.encode()
@@ -49,7 +51,9 @@ def span_problem(source: str, case: Json, want: Rendered, got: Json, ending: str
     return None
 
 
-def compare(name: str, renderer: Path, cases: list[Json], scratch: Path) -> bool:
+def compare(
+    name: str, renderer: Path, cases: list[Json], scratch: Path, marked: str | None
+) -> bool:
     target, source = locate(name, scratch)
     path = scratch / "cases.jsonl"
     path.write_text("".join(json.dumps(case) + "\n" for case in cases))
@@ -71,7 +75,9 @@ def compare(name: str, renderer: Path, cases: list[Json], scratch: Path) -> bool
             problem = None if got.get("text") == want.text else f"text should be {want.text!r}"
             if problem is None and "trained" in got and not case["add_generation_prompt"]:
                 with_spans += 1
-                problem = span_problem(source, case, want, got, head["end_of_turn"])
+                if marked is not None:
+                    want = render(marked, case)
+                problem = span_problem(source, case, want, got, head["endings"])
             elif problem is None and "error" in got and "would drop" not in got["error"]:
                 problem = "it cannot be trained on"
         if problem is not None:
@@ -79,7 +85,7 @@ def compare(name: str, renderer: Path, cases: list[Json], scratch: Path) -> bool
             return False
     print(
         f"{'ok  ' if with_spans else 'FAIL'} {name}: {same} equal ({with_spans} with spans), "
-        f"{both_refuse} refused by both; turns end in {head['end_of_turn']!r}"
+        f"{both_refuse} refused by both; turns end in {' or '.join(head['endings'])}"
     )
     return with_spans > 0
 
@@ -90,12 +96,17 @@ def main() -> int:
     parser.add_argument("--renderer", type=Path, default=Path("build/bin/render_chat"))
     parser.add_argument("--cases", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--spans-from", type=Path, help="the same template with {%% generation %%} blocks"
+    )
     args = parser.parse_args()
+    marked = args.spans_from.read_text(encoding="utf-8") if args.spans_from else None
     cases = make_cases(args.seed, args.cases)
+    cases += [cut for case in cases for cut in ending_in_a_call(case)]
     failures = 0
     for name in args.templates:
         with tempfile.TemporaryDirectory() as scratch:
-            failures += not compare(name, args.renderer, cases, Path(scratch))
+            failures += not compare(name, args.renderer, cases, Path(scratch), marked)
     return 1 if failures else 0
 
 

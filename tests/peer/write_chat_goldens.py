@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-from chat_cases import Json, make_cases, render
+from chat_cases import Json, ending_in_a_call, make_cases, render
 
 FOLDER = Path(__file__).resolve().parents[1] / "chat"
 CASES_PER_TEMPLATE = 14
@@ -91,6 +91,8 @@ def main() -> None:
         source = path.read_text(encoding="utf-8")
         marked = re.sub(r"\{#- ((?:end)?generation) #\}", r"{%- \1 %}", source)
         rows = make_cases(seed, CASES_PER_TEMPLATE)
+        if path.stem == "with_channels":
+            rows += [cut for row in rows for cut in ending_in_a_call(row)]
         for row in rows:
             row["text"] = render(source, row).text
             row["trained"] = render(marked, row).generated

@@ -24,6 +24,14 @@ LLAMA3_REGEX = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_REGEX = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{CONTRACTION}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 FIXED_TEXTS = [
     "",
     " ",
@@ -121,6 +129,14 @@ def qwen2() -> Tokenizer:
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    return tokenizer
+
+
+def gpt_oss() -> Tokenizer:
+    tokens, _ = train_bytes()
+    model = build(tokens, every_merge(tokens), ignore_merges=True)
+    tokenizer = with_bytes(model, split_by(O200K_REGEX))
+    tokenizer.add_special_tokens(["<|return|>", "<|channel|>", "<|start|>", "<|end|>"])
     return tokenizer
 
 
@@ -248,6 +264,7 @@ def main() -> None:
     write("split_in_steps", split_in_steps())
     write("falcon", falcon())
     write("dolma", dolma())
+    write("gpt_oss", gpt_oss())
     write("gemma", gemma())
     write("llama2", llama2())
     write("llama2_old", llama2(normalized=True))

@@ -101,13 +101,12 @@ INSTANTIATE_TEST_SUITE_P(All, FamilyTest,
 
 using AnyPipelineTest = FamilyTest;
 
-INSTANTIATE_TEST_SUITE_P(All, AnyPipelineTest,
-                         ::testing::Values("gpt2", "smollm2", "llama3", "qwen2",
-                                           "qwen2_extended", "llama2",
-                                           "llama2_old", "mistral",
-                                           "mistral_extended", "dolma", "gemma",
-                                           "falcon", "split_in_steps"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(
+    All, AnyPipelineTest,
+    ::testing::Values("gpt2", "smollm2", "llama3", "qwen2", "qwen2_extended",
+                      "llama2", "llama2_old", "mistral", "mistral_extended",
+                      "dolma", "gemma", "falcon", "gpt_oss", "split_in_steps"),
+    [](const auto& test) { return test.param; });
 
 TEST_P(AnyPipelineTest, GivesTheReferenceIdsAndText) {
   const Json golden =

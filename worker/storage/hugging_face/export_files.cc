@@ -118,11 +118,12 @@ absl::Status AddGenerationConfig(const JobData& data, const TextSettings& text,
                        : absl::StatusOr<Json>(Json::object()));
   const Json before = config;
   const Tokenizer& tokenizer = *data.codec->tokenizer;
-  const auto end_of_turn = data.has_chats
-                               ? tokenizer.IdOf(data.codec->chat->end_of_turn())
-                               : std::nullopt;
-  for (const std::optional<int32_t>& id :
-       {tokenizer.end_of_text(), end_of_turn}) {
+  std::vector<std::optional<int32_t>> stop_ids = {tokenizer.end_of_text()};
+  if (data.has_chats) {
+    for (const std::string& stop : data.codec->chat->stop_texts())
+      stop_ids.push_back(tokenizer.IdOf(stop));
+  }
+  for (const std::optional<int32_t>& id : stop_ids) {
     Json ids = Member(config, "eos_token_id");
     if (ids.is_number()) ids = Json::array({ids});
     if (!id || std::find(ids.begin(), ids.end(), *id) != ids.end()) continue;
