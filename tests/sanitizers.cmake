@@ -46,7 +46,7 @@ function(lockstep_sanitize preset program)
 endfunction()
 
 set(sanitized "[]")
-foreach(name base chat config data jinja kernels cuda_kernels safetensors step_loop tokenizer)
+foreach(name base chat config control data jinja kernels cuda_kernels safetensors step_loop tokenizer)
   lockstep_sanitize(asan ${name}_test)
 endforeach()
 lockstep_sanitize(asan records_test RUNS lockstep-tables)
