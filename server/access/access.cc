@@ -20,9 +20,9 @@ Role LeastRoleFor(std::string_view method) {
   constexpr std::array kReads = {"GetJob",    "ListJobs",   "WatchJob",
                                  "ReadLogs",  "ListNodes",  "DiagnoseJob",
                                  "ListUsage", "ListChanges"};
-  constexpr std::array kOwnJobs = {"CreateJob", "CancelJob", "PauseJob",
-                                   "ResumeJob", "DeleteJob", "MoveJob",
-                                   "TraceJob"};
+  constexpr std::array kOwnJobs = {"CreateJob", "CancelJob",   "PauseJob",
+                                   "ResumeJob", "DeleteJob",   "MoveJob",
+                                   "TraceJob",  "CreateSweep", "StepJob"};
   if (method.starts_with("/lockstep.internal.")) return Role::kAgent;
   if (method.starts_with("/grpc.reflection.")) return Role::kReader;
   if (!method.starts_with(kService)) return Role::kAdmin;
