@@ -8,9 +8,11 @@ lockstep_library(cuda_host
 
 set(sources activation.cu attention/decode.cu attention/document_table.cu
             attention/flash_backward.cu attention/flash_forward.cu attention/key_parts.cu
-            attention/plain_attention.cu attention/schedule.cu cross_entropy.cu
+            attention/plain_attention.cu attention/schedule.cu attention/sinks.cu cross_entropy.cu
+            experts/balance_loss.cu experts/combine.cu experts/copy_stack.cu
+            experts/route_tokens.cu experts/sort_picks.cu
             dequantize.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
-            optimizer.cu preference.cu rope.cu pending.cu matmul/pending_grouped.cu)
+            optimizer.cu preference.cu rope.cu matmul/pending_grouped.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu
                    matmul/hopper_matmul.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

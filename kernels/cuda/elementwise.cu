@@ -1,3 +1,4 @@
+#include "kernels/cuda/experts/groups.h"
 #include "kernels/cuda/launch.h"
 
 namespace lockstep::cuda {
@@ -49,6 +50,7 @@ struct AddRowsArgs {
   Matrix<Out> out;
   int64_t rows;
   int64_t cols;
+  const int32_t* ends = nullptr;  // Of the experts' groups, if there are any.
 };
 
 // out += in, for one long row: a rank's share of a bucket.
@@ -72,30 +74,47 @@ constexpr int kRowWarps = kBlockThreads / kWarpSize;
 
 // A block sums 32·V columns over one of gridDim.y slices of the rows, and adds
 // that to `out` if it is the only slice, or else stores it as the slice's row.
+// With groups, each is a slice, and is added to its own row of `out`.
 template <typename T, int V>
 __global__ void __launch_bounds__(kBlockThreads)
     SumRowsKernel(const AddRowsArgs<T> a) {
   const int64_t first_col = int64_t{blockIdx.x} * kWarpSize * V;
   const int64_t col = first_col + threadIdx.x * V;
+  const bool grouped = a.ends != nullptr;
+  const Range rows = grouped ? RowsOfExpert(a.ends, blockIdx.y)
+                             : Range{int64_t{blockIdx.y} * kRowWarps, a.rows};
+  const int64_t step = (grouped ? 1 : gridDim.y) * kRowWarps;
   Floats<V> sum{};
   if (col < a.cols) {
 #pragma unroll 4
-    for (int64_t row = blockIdx.y * kRowWarps + threadIdx.y; row < a.rows;
-         row += gridDim.y * kRowWarps) {
+    for (int64_t row = rows.begin + threadIdx.y; row < rows.end; row += step)
       sum = sum + a.in.template Read<V>(row, col);
-    }
   }
   auto* sums = reinterpret_cast<Floats<V>*>(SharedMemory());
   const unsigned thread = threadIdx.y * kWarpSize + threadIdx.x;
   sums[thread] = sum;
   __syncthreads();
   if (thread >= kWarpSize * V || first_col + thread >= a.cols) return;
-  Floats<1> total = gridDim.y == 1
-                        ? a.out.template Read<1>(0, first_col + thread)
+  Floats<1> total = grouped || gridDim.y == 1
+                        ? a.out.template Read<1>(blockIdx.y, first_col + thread)
                         : Floats<1>{};
   for (int warp = 0; warp < kRowWarps; ++warp)
     total[0] += sums[warp * kWarpSize + thread / V][thread % V];
   a.out.Write(blockIdx.y, first_col + thread, total);
+}
+
+// `out` has a row for each slice.
+template <typename T, int V>
+cudaError_t SumSlices(const Tensor& in, const Tensor& out, const Tensor& ends,
+                      const Queue& queue) {
+  return Launch(queue, SumRowsKernel<T, V>,
+                {.blocks = CeilDiv(in.cols, kWarpSize * V),
+                 .blocks_y = out.rows,
+                 .threads = kWarpSize,
+                 .threads_y = kRowWarps,
+                 .shared_bytes = kBlockThreads * sizeof(Floats<V>)},
+                {Matrix<T>::Of(in), Matrix<float>::Of(out), in.rows, in.cols,
+                 ends.As<int32_t>()});
 }
 
 template <typename T, int V>
@@ -109,14 +128,7 @@ cudaError_t SumRows(const AddRows& op, const Queue& queue) {
   const Tensor out = slices == 1 ? op.out
                                  : Tensor::Dense(queue.scratch, DType::kF32,
                                                  slices, op.in.cols);
-  const cudaError_t error = Launch(
-      queue, SumRowsKernel<T, V>,
-      {.blocks = blocks,
-       .blocks_y = slices,
-       .threads = kWarpSize,
-       .threads_y = kRowWarps,
-       .shared_bytes = kBlockThreads * sizeof(Floats<V>)},
-      {Matrix<T>::Of(op.in), Matrix<float>::Of(out), op.in.rows, op.in.cols});
+  const cudaError_t error = SumSlices<T, V>(op.in, out, {}, queue);
   if (error != cudaSuccess || slices == 1) return error;
   Queue rest = queue;
   rest.scratch += RoundUp(out.bytes(), 256);
@@ -175,6 +187,13 @@ cudaError_t Run(const AddRows& op, const Queue& queue) {
                                   [&]<typename T, int V>(Instance<T, V>) {
                                     return AddRow<T, float, V>(op, queue);
                                   });
+}
+
+cudaError_t Run(const GroupedAddRows& op, const Queue& queue) {
+  return WithVectors<kMostlyCompute>(
+      op.in.dtype, {op.in}, [&]<typename T, int V>(Instance<T, V>) {
+        return SumSlices<T, V>(op.in, op.out, op.ends, queue);
+      });
 }
 
 }  // namespace lockstep::cuda

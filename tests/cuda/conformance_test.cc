@@ -1,4 +1,5 @@
 // The conformance suite on the CUDA back end, under the harness.
+#include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/suite.h"
 #include "tests/cuda/emulated_gpu.h"
@@ -125,6 +126,14 @@ TEST(CudaKernels, FitTheGpusWithTheLeastSharedMemory) {
        Attention(DType::kBF16, {1, 9, 1, 1, 256, 0, 0}),
        Attention(DType::kF32, {1, 9, 1, 1, cuda::kMaxHeadSize, 0, 0}),
        Classifier(DType::kBF16, 1, 60'000, true)},
+      {gpu.get()}));
+}
+
+// Only at such sizes do the runs of picks and the chunks of tokens grow.
+TEST(CudaKernels, SortAndBalanceAHundredThousandTokens) {
+  const auto gpu = EmulatedGpu();
+  EXPECT_OK(CheckScenarios(
+      {Sorting({100'000, 128, 3}, 120), Balancing({1, 100'000, 0, 150}, 4, 1)},
       {gpu.get()}));
 }
 

@@ -148,6 +148,59 @@ TEST_F(LargeIndexes, RowsFarApart) {
   }
 }
 
+TEST_F(LargeIndexes, Experts) {
+  // Only the last of 64 experts has any rows, and just one.
+  constexpr int64_t kExperts = 64;
+  const Tensor all = Huge(DType::kBF16, 0);
+  const TensorStack stack = TensorStack::Of(all, kExperts);
+  const Tensor ends =
+      tensors_.Fill(tensors_.New(DType::kI32, 1, kExperts),
+                    [](int64_t i) { return (i + 1) / kExperts; });
+  EXPECT_THAT(
+      After(DequantizeStack{DequantizeStack::Format::kMxfp4, ends,
+                            Huge(DType::kU8, 0x55, kRows, kWidth / 2),
+                            Huge(DType::kU8, 128, kRows, kWidth / 32), stack},
+            all),
+      Each(6));
+  const Tensor in = Huge(DType::kBF16, 0);
+  EXPECT_THAT(After(CopyStack{stack, TensorStack::Of(in, kExperts)}, in),
+              Each(6));
+
+  const Tensor rows = Huge(DType::kI32, kRows - 1, kRows, 1);
+  const Tensor weights = Huge(DType::kF32, 2, kRows, 1);
+  // Every block that runs needs a row to go to.
+  for (const Range tokens : {Range{0, 16}, Range{kRows - 16, kRows - 1}})
+    tensors_.stream().Run(Zero{rows.Rows(tokens)});
+  EXPECT_THAT(After(CombineExperts{in, rows, weights, all, all}, all),
+              Each(18));
+  EXPECT_THAT(After(CombineExpertsBackward{in, rows, weights, all, in,
+                                           Huge(DType::kF32, 0, kRows, 1)},
+                    in),
+              Each(36));
+
+  const Tensor sums = Small(DType::kF32, 0, 2, 64);
+  const Tensor last_row_alone = tensors_.Fill(tensors_.New(DType::kI32, 1, 2),
+                                              [](int64_t i) { return i + 1; });
+  const Tensor far_apart{in.data, in.dtype, 2, 64, (kRows - 1) * kWidth};
+  EXPECT_THAT(After(GroupedAddRows{last_row_alone, far_apart, sums}, sums),
+              Each(36));
+}
+
+TEST_F(LargeIndexes, RoutingAndSinks) {
+  const Tensor scores = Huge(DType::kF32, 3);
+  EXPECT_THAT(After(RouteTokens{.logits = scores,
+                                .probabilities = scores,
+                                .picks = Huge(DType::kI32, 0, kRows, 1),
+                                .weights = Huge(DType::kF32, 0, kRows, 1)},
+                    scores),
+              Each(1.0 / kWidth));
+  const Tensor out = Huge(DType::kBF16, 6);
+  EXPECT_THAT(After(ApplySinks{Small(DType::kBF16, 1, 1, 4), out,
+                               Huge(DType::kF32, 1, kRows, 4)},
+                    out),
+              Each(3));
+}
+
 TEST_F(LargeIndexes, Optimizer) {
   const Tensor gradients = Huge(DType::kF32, 2);
   const Tensor master = Huge(DType::kF32, 5);

@@ -171,6 +171,74 @@ TEST_F(KernelTraffic, SumsAndOptimizer) {
       16 * kElements, 14 * kElements);
 }
 
+TEST_F(KernelTraffic, Sinks) {
+  const ApplySinks op{Half(1, 12), Half(), Wide(kTokens, 12)};
+  // A warp's four heads use only part of a sector of each statistic.
+  ExpectMoves(op, 2 * kElements, 2 * kElements, /*slack=*/0.07);
+  ExpectMoves(SinkGradient{op, Half(), Wide(1, 12)}, 4 * kElements, 0,
+              /*slack=*/0.06);
+}
+
+class ExpertTraffic : public KernelTraffic {
+ protected:
+  static constexpr int64_t kPicks = 8;
+  static constexpr int64_t kExperts = 128;
+  static constexpr int64_t kScores = kTokens * kExperts;
+
+  Tensor Scores() { return Wide(kTokens, kExperts); }
+  Tensor Indexes(int64_t period) {
+    return Tensor::Dense(Counting(kTokens * kPicks, period).data, DType::kI32,
+                         kTokens, kPicks);
+  }
+};
+
+TEST_F(ExpertTraffic, Routing) {
+  const RouteTokens op{.logits = Scores(),
+                       .probabilities = Scores(),
+                       .picks = Indexes(1),
+                       .weights = Wide(kTokens, kPicks)};
+  constexpr int64_t kOfPicks = 4 * kTokens * kPicks;
+  ExpectMoves(op, 4 * kScores, 4 * kScores + 2 * kOfPicks, 0);
+  ExpectMoves(RouteTokensBackward{op, op.weights, {}, Half(kTokens, kExperts)},
+              4 * kScores + 3 * kOfPicks, 2 * kScores, 0);
+}
+
+TEST_F(ExpertTraffic, BalanceLossReadsOneLongDocumentOnce) {
+  constexpr int64_t kLength = 1024;
+  const Tensor positions = Counting(kLength, kLength);
+  ExpectMoves(BalanceLoss{positions, positions, Wide(kLength, kExperts),
+                          Wide(kLength, kExperts), 1, Wide(1, kLength)},
+              8 * kLength * kExperts, 0, /*slack=*/0.06);
+}
+
+// Backward, a token's gradient is read for each pick, but from the cache.
+TEST_F(ExpertTraffic, Combining) {
+  const Tensor in = Half(kTokens * kPicks);
+  const Tensor rows = Indexes(in.rows);
+  const Tensor weights = Wide(kTokens, kPicks);
+  ExpectMoves(CombineExperts{in, rows, weights, {}, Half()}, in.bytes(),
+              2 * kElements, /*slack=*/0.12);
+  ExpectMoves(CombineExpertsBackward{in, rows, weights, Half(), in,
+                                     Wide(kTokens, kPicks)},
+              2 * in.bytes(), in.bytes());
+}
+
+TEST_F(ExpertTraffic, StacksAndGroups) {
+  const auto stack = [&] { return TensorStack::Of(Half(), 4); };
+  // Two of the four groups are empty.
+  const Tensor ends =
+      tensors_.Fill(tensors_.New(DType::kI32, 1, 4),
+                    [](int64_t i) { return (i + 1) / 2 * kTokens / 2; });
+  ExpectMoves(CopyStack{stack(), stack()}, 2 * kElements, 2 * kElements, 0);
+  ExpectMoves(
+      DequantizeStack{DequantizeStack::Format::kMxfp4, ends,
+                      tensors_.New(DType::kU8, kTokens, kWidth / 2),
+                      tensors_.New(DType::kU8, kTokens, kWidth / 32), stack()},
+      kElements / 2 * 17 / 32, kElements, /*slack=*/0.1);
+  ExpectMoves(GroupedAddRows{ends, Half(), Wide(4)},
+              2 * kElements + 16 * kWidth, 16 * kWidth, /*slack=*/0.05);
+}
+
 class AttentionTraffic : public KernelTraffic,
                          public testing::WithParamInterface<int64_t> {
  protected:

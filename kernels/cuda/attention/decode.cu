@@ -16,6 +16,7 @@ constexpr int kKeysAtOnce = 4;
 template <typename T>
 struct DecodeArgs {
   Matrix<T> q, k, v, out;
+  Matrix<float> log_sum_exp;
   // A row for each team: its part's output, and the logarithm of its weight.
   // Absent where each query has one part.
   Matrix<float> part_out;
@@ -96,8 +97,13 @@ __global__ void __launch_bounds__(kBlockThreads)
       a.out.Write(query, head * a.head_size + col, out[i]);
     }
   });
-  if (a.part_out.present() && width > 0 && threadIdx.x == 0)
-    Store(a.part_log2_sum + team, largest + log2f(sum));
+  if (width == 0 || threadIdx.x > 0) return;
+  const float log2_sum = largest + log2f(sum);
+  if (a.part_out.present()) {
+    Store(a.part_log2_sum + team, log2_sum);
+  } else if (a.log_sum_exp.present()) {
+    Store(a.log_sum_exp.At(query, head), log2_sum * (1 / kLog2E));
+  }
 }
 
 // A block for each head of each query, and a thread for each of its columns.
@@ -123,6 +129,8 @@ __global__ void __launch_bounds__(kMaxHeadSize)
     out += weight * Load(a.part_out.At(team(part), col));
   }
   a.out.Write(query, head * a.head_size + col, Floats<1>{__fdividef(out, sum)});
+  if (a.log_sum_exp.present() && col == 0)
+    Store(a.log_sum_exp.At(query, head), (largest + log2f(sum)) * (1 / kLog2E));
 }
 
 // The cut depends on the shape alone, so that every GPU gives the same bits.
@@ -150,6 +158,7 @@ cudaError_t Decode(const DecodeAttention& op, const Queue& queue) {
       .k = Matrix<T>::Of(op.k),
       .v = Matrix<T>::Of(op.v),
       .out = Matrix<T>::Of(op.out),
+      .log_sum_exp = Matrix<float>::Of(op.log_sum_exp),
       .part_out = {parts > 1 ? scratch : nullptr, op.head_size},
       .part_log2_sum = parts > 1 ? scratch + teams * op.head_size : nullptr,
       .queries = static_cast<int>(op.q.rows),
