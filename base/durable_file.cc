@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "base/allowed_paths.h"
+#include "base/folder_entry.h"
 
 namespace lockstep {
 namespace {
@@ -21,7 +21,7 @@ absl::StatusOr<DurableFile> DurableFile::Create(const std::string& path) {
 }
 
 DurableFile::~DurableFile() {
-  if (fd_.valid()) unlink(PartialPath(path_).c_str());
+  if (fd_.valid()) RemoveRecursively(PartialPath(path_)).IgnoreError();
 }
 
 absl::Status DurableFile::Append(std::string_view bytes) {
@@ -59,22 +59,23 @@ absl::Status SyncFolder(const std::string& path) {
 }
 
 absl::Status RenameDurably(const std::string& from, const std::string& to) {
-  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(from)));
-  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(to)));
-  if (std::rename(from.c_str(), to.c_str()) != 0) {
-    return SystemError("put in place", to);
-  }
+  constexpr std::string_view kAction = "put in place";
+  ASSIGN_OR_RETURN(const FolderEntry target, FolderEntry::Of(to, kAction));
+  ASSIGN_OR_RETURN(const FolderEntry source, FolderEntry::Of(from, kAction));
+  if (renameat(source.folder.get(), source.name.c_str(), target.folder.get(),
+               target.name.c_str()) != 0)
+    return SystemError(kAction, to);
   return SyncFolder(ParentFolder(to));
 }
 
 absl::Status ReplaceSymlink(const std::string& link,
                             const std::string& target) {
-  RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(link)));
+  constexpr std::string_view kAction = "create the link";
   const std::string partial = PartialPath(link);
-  unlink(partial.c_str());
-  if (symlink(target.c_str(), partial.c_str()) != 0) {
-    return SystemError("create the link", link);
-  }
+  ASSIGN_OR_RETURN(const FolderEntry entry, FolderEntry::Of(partial, kAction));
+  unlinkat(entry.folder.get(), entry.name.c_str(), 0);
+  if (symlinkat(target.c_str(), entry.folder.get(), entry.name.c_str()) != 0)
+    return SystemError(kAction, link);
   return RenameDurably(partial, link);
 }
 

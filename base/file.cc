@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "base/allowed_paths.h"
+#include "base/folder_entry.h"
 #include "base/units.h"
 
 namespace lockstep {
@@ -23,6 +24,22 @@ absl::Status ToStatus(std::error_code error, std::string_view action,
   return SystemError(action, path);
 }
 
+// Creating a file is a change, so it cannot be checked afterwards.
+absl::StatusOr<UniqueFd> OpenOrCreate(const std::string& path, int flags) {
+  UniqueFd fd;
+  if ((flags & O_CREAT) == 0 || FileConfinement().folders().empty()) {
+    fd = UniqueFd(open(path.c_str(), flags, 0666));
+    if (!fd.valid()) return SystemError("open", path);
+    return fd;
+  }
+  ASSIGN_OR_RETURN(const FolderEntry entry,
+                   FolderEntry::Of(RealPath(path), "open"));
+  fd = UniqueFd(
+      openat(entry.folder.get(), entry.name.c_str(), flags | O_NOFOLLOW, 0666));
+  if (!fd.valid()) return SystemError("open", path);
+  return fd;
+}
+
 }  // namespace
 
 UniqueFd::~UniqueFd() {
@@ -31,8 +48,8 @@ UniqueFd::~UniqueFd() {
 
 absl::StatusOr<UniqueFd> OpenFile(const std::string& path, int flags) {
   RETURN_IF_ERROR(FileConfinement().Check(path));
-  UniqueFd fd(open(path.c_str(), (flags & ~O_TRUNC) | O_CLOEXEC, 0666));
-  if (!fd.valid()) return SystemError("open", path);
+  ASSIGN_OR_RETURN(UniqueFd fd,
+                   OpenOrCreate(path, (flags & ~O_TRUNC) | O_CLOEXEC));
   // A link may have been swapped in since, so nothing is cut before this.
   RETURN_IF_ERROR(FileConfinement().CheckOpened(fd.get(), path));
   if ((flags & O_TRUNC) != 0 && ftruncate(fd.get(), 0) != 0)
@@ -141,7 +158,7 @@ bool IsFolder(const std::string& path) {
 }
 
 absl::Status CreateFolders(const std::string& path) {
-  RETURN_IF_ERROR(FileConfinement().Check(path));
+  if (!FileConfinement().folders().empty()) return CreateConfinedFolders(path);
   std::error_code error;
   fs::create_directories(path, error);
   return ToStatus(error, "create the folder", path);
@@ -149,32 +166,28 @@ absl::Status CreateFolders(const std::string& path) {
 
 absl::Status CreateFolder(const std::string& path) {
   RETURN_IF_ERROR(FileConfinement().Check(path));
-  std::error_code error;
-  fs::create_directory(path, error);
-  return ToStatus(error, "create the folder", path);
+  absl::Status created = CreateNewFolder(path, "create the folder");
+  return created.ok() || IsFolder(path) ? absl::OkStatus() : std::move(created);
 }
 
 absl::Status RemoveRecursively(const std::string& path) {
   // A link is removed, and not followed.
   RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(path)));
-  std::error_code error;
-  fs::remove_all(path, error);
-  return ToStatus(error, "remove", path);
+  const absl::StatusOr<FolderEntry> entry = FolderEntry::Of(path, "remove");
+  if (entry.ok()) return RemoveFromFolder(entry->folder, entry->name, path);
+  const bool is_absent =
+      absl::IsNotFound(entry.status()) ||
+      (PathExists(ParentFolder(path)) && !IsFolder(ParentFolder(path)));
+  return is_absent ? absl::OkStatus() : entry.status();
 }
 
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder) {
   RETURN_IF_ERROR(FileConfinement().Check(folder));
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error != std::errc::no_such_file_or_directory) {
-    RETURN_IF_ERROR(ToStatus(error, "list", folder));
-  }
-  std::sort(names.begin(), names.end());
-  return names;
+  const UniqueFd fd(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!fd.valid() && errno == ENOENT) return std::vector<std::string>();
+  if (!fd.valid()) return SystemError("list", folder);
+  RETURN_IF_ERROR(FileConfinement().CheckOpened(fd.get(), folder));
+  return ListOpenFolder(fd, folder);
 }
 
 }  // namespace lockstep

@@ -6,9 +6,25 @@
 #include <cerrno>
 #include <thread>
 
+#include "base/file_stamp.h"
 #include "base/stopwatch.h"
 
 namespace lockstep {
+namespace {
+
+absl::StatusOr<UniqueFd> TakeLockFile(const std::string& path, int operation) {
+  while (true) {
+    ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDWR | O_CREAT));
+    if (flock(fd.get(), operation) != 0) return SystemError("lock", path);
+    if (IsFileAt(fd, path)) return fd;
+  }
+}
+
+bool IsLockedByAnother(const UniqueFd& fd, int operation) {
+  return flock(fd.get(), operation | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
+}  // namespace
 
 absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
                                     std::string_view holder) {
@@ -28,9 +44,25 @@ absl::StatusOr<UniqueFd> LockFolder(const std::string& folder,
 }
 
 absl::StatusOr<UniqueFd> WaitForLock(const std::string& path) {
-  ASSIGN_OR_RETURN(UniqueFd fd, OpenFile(path, O_RDWR | O_CREAT));
-  if (flock(fd.get(), LOCK_EX) != 0) return SystemError("lock", path);
-  return fd;
+  return TakeLockFile(path, LOCK_EX);
+}
+
+absl::StatusOr<UniqueFd> TryLock(const std::string& path) {
+  return TakeLockFile(path, LOCK_EX | LOCK_NB);
+}
+
+absl::StatusOr<UniqueFd> HoldFile(const std::string& path) {
+  ASSIGN_OR_RETURN(UniqueFd fd, OpenToRead(path));
+  if (!IsLockedByAnother(fd, LOCK_SH) && IsFileAt(fd, path)) return fd;
+  return Error(absl::StatusCode::kNotFound, "{} was removed just now.", path);
+}
+
+absl::StatusOr<bool> RemoveFileUnlessHeld(const std::string& path) {
+  // NFS locks only files that are open for writing.
+  const absl::StatusOr<UniqueFd> fd = OpenFile(path, O_RDWR | O_NONBLOCK);
+  if (fd.ok() && IsLockedByAnother(*fd, LOCK_EX)) return false;
+  RETURN_IF_ERROR(RemoveRecursively(path));
+  return true;
 }
 
 }  // namespace lockstep

@@ -16,6 +16,7 @@
 #include "model/hf_config.h"
 #include "model/peft.h"
 #include "model/presets.h"
+#include "output/exports.h"
 #include "proto/step_size.h"
 
 namespace lockstep {
@@ -176,6 +177,11 @@ absl::Status CheckConsistent(const JobSpec& spec) {
         "data.packing is false, but under dpo it changes no step: a batch "
         "counts pairs. Remove it.");
   RETURN_IF_ERROR(CheckTuning(spec));
+  if (!ExportsMergedModel(spec) && !spec.model().has_lora() &&
+      spec.model().adapter().empty())
+    return InvalidArgument(
+        "export.merged is false, but the job has no adapter, so it would "
+        "export nothing. Remove it, or add model.lora.");
   if (!spec.model().adapter().empty())
     RETURN_IF_ERROR(CheckAbsolute("model.adapter", spec.model().adapter()));
   if (spec.resources().min_workers() > spec.resources().workers()) {
@@ -262,6 +268,7 @@ absl::StatusOr<ModelConfig> ResolveModel(const std::function<bool()>& cancelled,
     return AtKey("model.hub",
                  ReadHubConfig(model.hub(), cancelled, resolution));
   RETURN_IF_ERROR(CheckAbsolute("model.path", model.path()));
+  RETURN_IF_ERROR(WithContext("model.path", CheckNotAdapterOnly(model.path())));
   return AtKey("model.path", ReadModelConfig(model.path()));
 }
 

@@ -10,7 +10,7 @@ lockstep_library(batches
 
 # From users' files to tokens on disk.
 lockstep_library(data
-  SOURCES cache_entry.cc corpus_encoder.cc finding_log.cc first_records.cc
+  SOURCES cache_entry.cc cache_pruning.cc corpus_encoder.cc finding_log.cc first_records.cc
           job_data.cc job_length.cc job_size.cc open_source.cc record_encoder.cc shard_writer.cc
           source_settings.cc text_codec.cc token_cache.cc validation_split.cc
   DEPS lockstep_batches lockstep_chat lockstep_messages lockstep_records

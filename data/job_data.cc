@@ -128,6 +128,7 @@ class SourceOpener {
           Describe(settings.FileNameAt(i), cached.checksums[i]));
     source.counts = counts;
     source.index = cached.entry.index;
+    source.cache_hold = cached.hold;
     RETURN_IF_ERROR(LayOut(cached.entry, source));
     const std::vector<std::string> notices =
         cached.entry.findings.Notices(corpus.paths);

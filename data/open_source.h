@@ -31,6 +31,7 @@ struct OpenSource {
   std::optional<CorpusCounts> counts;
   std::optional<RecordIndex> index;
   std::vector<internal::StoredFile> files;
+  std::shared_ptr<const UniqueFd> cache_hold;  // See CachedCorpus.
 };
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "base/environment.h"
 #include "base/file_lock.h"
 #include "base/file_stamp.h"
+#include "data/cache_pruning.h"
 #include "data/jinja/value_printer.h"
 
 namespace lockstep {
@@ -50,13 +51,23 @@ struct FileStates {
   std::vector<std::string> checksums;
 };
 
-// A checksum of all that decides the tokens.
-absl::StatusOr<std::string> EntryName(
+struct EntryKeys {
+  std::string name;  // A checksum of all that decides the tokens.
+  // The same with the files' paths for their contents, so that edits keep it.
+  std::string origin;
+};
+
+absl::StatusOr<EntryKeys> KeysOfEntry(
     const Corpus& corpus, const TextCodec& codec, const RowLayout& layout,
     const std::vector<std::string>& checksums) {
   Checksum key;
+  Checksum origin;
+  const auto add_to = [](Checksum& checksum, std::string_view part) {
+    checksum.Add(fmt::format("{}:", part.size())).Add(part);
+  };
   const auto add = [&](std::string_view part) {
-    key.Add(fmt::format("{}:", part.size())).Add(part);
+    add_to(key, part);
+    add_to(origin, part);
   };
   add(codec.tokenizer->fingerprint());
   add(fmt::format("{} {}", codec.tokenizer->end_of_text().value_or(-1),
@@ -69,7 +80,8 @@ absl::StatusOr<std::string> EntryName(
   for (size_t i = 0; i < checksums.size(); ++i) {
     ASSIGN_OR_RETURN(const RecordReader reader,
                      RecordReader::Open(corpus.paths[i], corpus.options));
-    add(checksums[i]);
+    add_to(key, checksums[i]);
+    add_to(origin, RealPath(corpus.paths[i]));
     if (reader.is_plain_text()) continue;
     if (IsTableName(corpus.paths[i]))
       add(ExtensionOf(corpus.paths[i]) + corpus.options.separator);
@@ -91,7 +103,8 @@ absl::StatusOr<std::string> EntryName(
       add(source.text);
     }
   }
-  return fmt::format("v{}-{}", kCacheVersion, key.Hex());
+  return EntryKeys{fmt::format("v{}-{}", kCacheVersion, key.Hex()),
+                   origin.Hex()};
 }
 
 // Tokens give away the text of files that other users may not read.
@@ -130,18 +143,27 @@ absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
                                             int threads,
                                             const Progress& progress) {
   ASSIGN_OR_RETURN(const FileStates files, FileStates::Of(corpus.paths));
-  ASSIGN_OR_RETURN(const std::string name,
-                   EntryName(corpus, codec, layout, files.checksums));
-  const std::string path = JoinPath(CacheFolder(), "tokens/" + name);
-  absl::StatusOr<CacheEntry> entry = CacheEntry::Read(path);
-  if (entry.ok()) return CachedCorpus{*std::move(entry), files.checksums};
+  ASSIGN_OR_RETURN(const EntryKeys keys,
+                   KeysOfEntry(corpus, codec, layout, files.checksums));
+  const std::string path = JoinPath(CacheFolder(), "tokens/" + keys.name);
+  const auto open_entry = [&]() -> absl::StatusOr<CachedCorpus> {
+    ASSIGN_OR_RETURN(UniqueFd hold, HoldFile(path));
+    ASSIGN_OR_RETURN(CacheEntry entry, CacheEntry::Read(path));
+    NoteCacheUse(path, keys.origin);
+    return CachedCorpus{std::move(entry), files.checksums,
+                        std::make_shared<const UniqueFd>(std::move(hold))};
+  };
+  absl::StatusOr<CachedCorpus> cached = open_entry();
+  if (cached.ok()) return cached;
 
   RETURN_IF_ERROR(AsCacheFault(CreatePrivateFolders(ParentFolder(path))));
   const absl::StatusOr<UniqueFd> lock = WaitForLock(path + ".lock");
   RETURN_IF_ERROR(AsCacheFault(lock.status()));
   RETURN_IF_ERROR(AsCacheFault(MakePrivate(path + ".lock")));
-  entry = CacheEntry::Read(path);
-  if (entry.ok()) return CachedCorpus{*std::move(entry), files.checksums};
+  cached = open_entry();
+  if (cached.ok()) return cached;
+  RETURN_IF_ERROR(
+      PruneTokenCache(ParentFolder(path), kCacheVersion, keys.origin));
   absl::StatusOr<DurableFile> file = DurableFile::Create(path);
   RETURN_IF_ERROR(AsCacheFault(file.status()));
   RETURN_IF_ERROR(AsCacheFault(MakePrivate(path + ".partial")));
@@ -154,9 +176,9 @@ absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
     RETURN_IF_ERROR(files.CheckUnchanged(corpus.paths));
   RETURN_IF_ERROR(encoded);
   RETURN_IF_ERROR(writer.Commit());
-  entry = CacheEntry::Read(path);
-  RETURN_IF_ERROR(AsCacheFault(entry.status()));
-  return CachedCorpus{*std::move(entry), files.checksums};
+  cached = open_entry();
+  RETURN_IF_ERROR(AsCacheFault(cached.status()));
+  return cached;
 }
 
 }  // namespace lockstep

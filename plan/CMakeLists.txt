@@ -5,5 +5,5 @@ lockstep_library(memory_plan
 
 # Above the engine's layers, whose ops it counts.
 lockstep_library(plan
-  SOURCES fit.cc hardware.cc layout_choice.cc remedy.cc step_model.cc step_ops.cc
+  SOURCES disk_plan.cc fit.cc hardware.cc layout_choice.cc remedy.cc step_model.cc step_ops.cc
   DEPS lockstep_layers)

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "plan/layout_choice.h"
 #include "plan/remedy.h"
+#include "proto/export_spec.h"
 
 namespace lockstep {
 namespace {
@@ -20,26 +21,19 @@ double CheckpointBytes(const MemoryPlan& memory) {
   return bytes;
 }
 
-// The merged model, and any adapter in FP32.
-double ExportBytes(const ModelDescription& model, const v1::JobSpec& spec) {
-  const int64_t adapter =
-      spec.model().has_lora() ? model.TrainedParameterCount() : 0;
-  return static_cast<double>(
-      model.ParameterCount() *
-          SizeOf(ComputeType(spec.training().precision())) +
-      adapter * SizeOf(DType::kF32));
+// An adapter is exported in FP32.
+double AdapterBytes(const v1::JobSpec& spec, double trained_parameters) {
+  return spec.model().has_lora() ? trained_parameters * sizeof(float) : 0;
 }
 
-// The most that the output folder holds in a job of at most `saves` saves. An
-// old checkpoint goes only once its successor is whole.
-double DiskBytes(const v1::JobSpec& spec, double saves, const v1::Plan& plan) {
-  const int best = std::max(spec.checkpoint().keep_best(),
-                            spec.evaluation().has_patience() ? 1 : 0);
-  const double kept = spec.checkpoint().keep() + best;
-  if (best > 0) saves = INFINITY;
-  return std::max(std::min(saves, kept + 1) * plan.checkpoint_bytes(),
-                  std::min(saves, kept) * plan.checkpoint_bytes() +
-                      (best > 0 ? 2 : 1) * plan.export_bytes());
+DiskSizes CountDiskSizes(const ModelDescription& model, const v1::JobSpec& spec,
+                         const MemoryPlan& memory) {
+  const int64_t merged =
+      model.ParameterCount() * SizeOf(ComputeType(spec.training().precision()));
+  return {.checkpoint = CheckpointBytes(memory),
+          .merged = ExportsMergedModel(spec) ? static_cast<double>(merged) : 0,
+          .adapter = AdapterBytes(
+              spec, static_cast<double>(model.TrainedParameterCount()))};
 }
 
 // Loading and exporting take a few pieces of a tensor at a time, never a model.
@@ -76,9 +70,10 @@ void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
   plan.set_available_bytes_per_worker(
       AvailableBytes(hardware, spec.resources().workers()));
   plan.set_host_bytes_per_worker(HostBytes(spec, buffers, hardware));
-  plan.set_checkpoint_bytes(CheckpointBytes(buffers));
-  plan.set_export_bytes(ExportBytes(model, spec));
-  plan.set_disk_bytes(DiskBytes(spec, INFINITY, plan));
+  const DiskSizes sizes = CountDiskSizes(model, spec, buffers);
+  plan.set_checkpoint_bytes(sizes.checkpoint);
+  plan.set_export_bytes(sizes.merged + sizes.adapter);
+  plan.set_disk_bytes(DiskSpaceFor(spec, sizes, {0, INT32_MAX}, 0).most);
 }
 
 void EstimateSpeed(const ModelDescription& model, const v1::JobSpec& spec,
@@ -117,13 +112,17 @@ void PlanWholeJob(const v1::JobSpec& spec, int steps, v1::Plan& plan) {
   const int to_take = std::max(0, steps - spec.branch_from().step());
   plan.set_steps(to_take);
   plan.set_estimated_job_seconds(to_take * plan.estimated_step_seconds());
-  const v1::CheckpointSpec& when = spec.checkpoint();
-  if (when.every_minutes() > 0 || when.every_epochs() > 0) return;
-  // The last step is always saved, and so is a branch's first.
-  const int64_t saves =
-      (when.every_steps() > 0 ? CeilDiv(steps, when.every_steps()) : 1) +
-      (spec.has_branch_from() ? 1 : 0);
-  plan.set_disk_bytes(DiskBytes(spec, static_cast<double>(saves), plan));
+  const double adapter = AdapterBytes(spec, plan.trained_parameters());
+  const DiskSizes sizes{plan.checkpoint_bytes(), plan.export_bytes() - adapter,
+                        adapter};
+  plan.set_disk_bytes(
+      DiskSpaceFor(spec, sizes, {steps - to_take, steps}, 0).most);
+}
+
+DiskSizes PlanDiskSizes(const v1::ResolvedJob& job) {
+  const ModelDescription model(job);
+  return CountDiskSizes(model, job.spec(),
+                        MemoryPlan(model, WorkloadOf(job.spec())));
 }
 
 v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {

@@ -3,6 +3,7 @@
 #include "lockstep/v1/job_spec.pb.h"
 #include "lockstep/v1/plan.pb.h"
 #include "model/description.h"
+#include "plan/disk_plan.h"
 #include "plan/hardware.h"
 
 namespace lockstep {
@@ -20,5 +21,8 @@ bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
 // Fills in the whole job's time and disk space. FitJob has done so, unless the
 // job is in epochs: its steps depend on its data.
 void PlanWholeJob(const v1::JobSpec& spec, int steps, v1::Plan& plan);
+
+// For a job that has been fitted.
+DiskSizes PlanDiskSizes(const v1::ResolvedJob& job);
 
 }  // namespace lockstep

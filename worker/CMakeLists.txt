@@ -5,7 +5,7 @@ add_subdirectory(inference)
 # A worker, but for its back end.
 lockstep_library(worker
   SOURCES attempt.cc coordinator_link.cc gang.cc gang_output.cc gpu_readiness.cc
-          final_exports.cc job_inputs.cc job_sizing.cc
+          disk_check.cc final_exports.cc job_inputs.cc job_sizing.cc
           main.cc outcome.cc reference_gaps.cc run_notices.cc step_tracer.cc training_loop.cc
           untrained_tokens.cc validation.cc
   DEPS lockstep_inference)

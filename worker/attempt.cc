@@ -11,6 +11,7 @@
 #include "config/spec_fields.h"
 #include "output/output_layout.h"
 #include "output/saved_job.h"
+#include "worker/disk_check.h"
 #include "worker/final_exports.h"
 #include "worker/gang.h"
 #include "worker/gang_output.h"
@@ -56,6 +57,7 @@ class Attempt {
       link_.Enter(Progress::CONFERRING);
       RETURN_IF_ERROR(saver_->SaveLast(step_));
     }
+    branch_point_ = {};
     ASSIGN_OR_RETURN(TrainingLoop::Past past, SharePast());
     loop_.emplace(ReadyRank{task_, inputs_, device_, *trainer_, *saver_, link_,
                             output_.folder ? &*output_.folder : nullptr,
@@ -99,6 +101,7 @@ class Attempt {
 
  private:
   absl::Status Prepare() {
+    branch_point_ = HoldBranchPoint(task_);
     ASSIGN_OR_RETURN(inputs_, OpenJobInputs(task_, link_));
     RETURN_IF_ERROR(AddTrainedTokens(inputs_));
     *task_.mutable_job()->mutable_shape() = inputs_.recorded_job.shape();
@@ -107,6 +110,8 @@ class Attempt {
     }
     ASSIGN_OR_RETURN(output_, OpenGangOutput(task_, inputs_, link_));
     RETURN_IF_ERROR(FindStart());
+    if (rank_ == 0)
+      RETURN_IF_ERROR(CheckDiskSpace(task_, inputs_, step_, link_));
     return PrepareKernels();
   }
 
@@ -390,6 +395,7 @@ class Attempt {
   Backend& backend_;
   Device& device_;
   CoordinatorLink link_;
+  UniqueFd branch_point_;
   JobInputs inputs_;
   GangOutput output_;
   bool may_fuse_ = true;

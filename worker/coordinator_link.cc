@@ -67,18 +67,32 @@ absl::StatusOr<std::string> CoordinatorLink::Get(const std::string& key) {
       return absl::UnavailableError(
           "The attempt ended before the workers met.");
     }
-  } while (KeepIfTraceRequest(answer));
+  } while (KeepIfUnasked(answer));
   return answer.value();
 }
 
 std::vector<internal::TraceRequest> CoordinatorLink::TakeTraceRequests() {
-  internal::SharedValue value;
-  while (LinkIsReadable(0) && ReceiveMessage(kWorkerLinkFd, value))
-    KeepIfTraceRequest(value);
+  Poll();
   return std::exchange(trace_requests_, {});
 }
 
-bool CoordinatorLink::KeepIfTraceRequest(const internal::SharedValue& value) {
+void CoordinatorLink::Poll() {
+  internal::SharedValue value;
+  while (LinkIsReadable(0) && ReceiveMessage(kWorkerLinkFd, value))
+    KeepIfUnasked(value);
+}
+
+std::optional<internal::NeededOutputs> CoordinatorLink::needed_outputs() {
+  const std::lock_guard lock(mutex_);
+  return needed_outputs_;
+}
+
+bool CoordinatorLink::KeepIfUnasked(const internal::SharedValue& value) {
+  if (value.key() == "needed") {
+    const std::lock_guard lock(mutex_);
+    needed_outputs_.emplace().ParseFromString(value.value());
+    return true;
+  }
   if (value.key() != "trace") return false;
   if (internal::TraceRequest request; request.ParseFromString(value.value()))
     trace_requests_.push_back(std::move(request));

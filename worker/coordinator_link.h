@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -16,7 +17,7 @@ namespace lockstep {
 // sends the reports, so that no step waits for either, and with them the
 // worker's progress. The process dies with its agent from here on, even while
 // it is stopped. Threading: any thread may call any method, but only one may
-// call Get and TakeTraceRequests.
+// call Get, Poll and TakeTraceRequests.
 class CoordinatorLink final : public Rendezvous {
  public:
   explicit CoordinatorLink(bool on_gpu);
@@ -36,6 +37,10 @@ class CoordinatorLink final : public Rendezvous {
 
   // Those that have arrived since the last call. It does not wait.
   std::vector<internal::TraceRequest> TakeTraceRequests();
+  // Takes in what has arrived unasked, without waiting.
+  void Poll();
+  // The last that was taken in, if any has come since the task.
+  std::optional<internal::NeededOutputs> needed_outputs();
 
   void ReportReady(int step, int total_steps);
   void ReportSize(const v1::JobSpec& sized);
@@ -62,8 +67,8 @@ class CoordinatorLink final : public Rendezvous {
   };
 
   static Usage MeasureUsage();
-  // Keeps `value` if it is a request for a trace, and says whether it was.
-  bool KeepIfTraceRequest(const internal::SharedValue& value);
+  // Keeps `value` if it answers no Get, and says whether it did so.
+  bool KeepIfUnasked(const internal::SharedValue& value);
   void Queue(internal::WorkerReport report);
   void Send();
   internal::WorkerReport NextBeat();
@@ -74,6 +79,7 @@ class CoordinatorLink final : public Rendezvous {
   std::condition_variable changed_;
   std::deque<internal::WorkerReport> queue_;
   internal::Progress progress_;
+  std::optional<internal::NeededOutputs> needed_outputs_;
   Usage usage_;
   bool closing_ = false;
   bool sent_all_ = false;

@@ -4,29 +4,51 @@
 #include <map>
 
 #include "config/defaults.h"
+#include "output/exports.h"
 #include "output/output_layout.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/hugging_face/hf_export.h"
+#include "worker/storage/job_exports.h"
 
 namespace lockstep {
 namespace {
 
 class FinalExporter {
  public:
-  explicit FinalExporter(const FinishedJob& job) : job_(job) {}
+  explicit FinalExporter(const FinishedJob& job)
+      : job_(job),
+        exports_(job.folder),
+        merges_(ExportsMergedModel(job.spec)) {}
 
   absl::StatusOr<int> Publish() {
     std::optional<ValidationHistory::Entry> best;
     if (BestStepsKept(job_.spec) > 0) {
-      ASSIGN_OR_RETURN(best, ExportBest());
+      ASSIGN_OR_RETURN(best, FindBestStep());
     }
-    if (best && job_.spec.checkpoint().keep_best() > 0)
-      RETURN_IF_ERROR(PublishBest(best->step));
     const bool delivers_best = best && job_.spec.evaluation().has_patience();
     const int step = delivers_best ? best->step : job_.last_step;
-    ASSIGN_OR_RETURN(const std::string model, ExportOf(step));
-    // Last, since a job is done once it has `model`.
-    RETURN_IF_ERROR(job_.folder.PointModelAt(model));
+    ASSIGN_OR_RETURN(const Step* delivered, Inspect(step));
+    // So that no failure of the far larger model costs the adapter.
+    const bool adapter_first =
+        merges_ && job_.spec.model().has_lora() && delivered->exported.empty();
+    if (adapter_first) {
+      ASSIGN_OR_RETURN(const std::string adapter,
+                       Write(step, /*adapter_only=*/true));
+      RETURN_IF_ERROR(exports_.PointAdapterAt(adapter));
+    }
+    const absl::Status published = PublishModels(
+        step, job_.spec.checkpoint().keep_best() > 0 && best ? best->step : 0);
+    if (!published.ok() && adapter_first)
+      return WithContext(
+          fmt::format("The adapter is in {}, but the merged model was not "
+                      "written. Run the job again to write it, or set "
+                      "export.merged to false",
+                      JoinPath(job_.folder.path(), kAdapterLink)),
+          published);
+    RETURN_IF_ERROR(published);
+    job_.link.Poll();
+    if (const absl::Status pruned = exports_.RemoveSuperseded(); !pruned.ok())
+      job_.link.Notify("Older exports stay for now. " + MessageOf(pruned));
     if (step != job_.last_step)
       job_.link.Warn(fmt::format(
           "The model is that of step {}, whose validation loss is {:.4f}, and "
@@ -36,13 +58,19 @@ class FinalExporter {
   }
 
  private:
+  // What a step can be delivered from. Either may be empty.
+  struct Step {
+    std::string exported;  // Whole, and with all that the job asks for.
+    std::string checkpoint;
+  };
+
   // The best step that can be exported, which a failed save rules out.
-  absl::StatusOr<std::optional<ValidationHistory::Entry>> ExportBest() {
+  absl::StatusOr<std::optional<ValidationHistory::Entry>> FindBestStep() {
     const std::vector<ValidationHistory::Entry> ranked =
         job_.metrics.validations().BestFirst();
     for (const ValidationHistory::Entry& entry : ranked) {
-      ASSIGN_OR_RETURN(const std::string model, ExportOf(entry.step));
-      if (model.empty()) continue;
+      ASSIGN_OR_RETURN(const Step* found, Inspect(entry.step));
+      if (found->exported.empty() && found->checkpoint.empty()) continue;
       if (entry.step != ranked.front().step)
         job_.link.Warn(fmt::format(
             "Step {} had the lowest validation loss, {:.4f}, but has no sound "
@@ -53,54 +81,79 @@ class FinalExporter {
     return std::nullopt;
   }
 
+  absl::Status PublishModels(int step, int best_step) {
+    if (best_step > 0) RETURN_IF_ERROR(PublishBest(best_step));
+    ASSIGN_OR_RETURN(const std::string exported, ExportOf(step));
+    // Last, since a job is done once it has `model`.
+    return exports_.PointResultsAt(exported);
+  }
+
   absl::Status PublishBest(int step) {
+    ASSIGN_OR_RETURN(const std::string exported, ExportOf(step));
     std::string place = JoinPath(job_.folder.path(), kBestLink);
     std::error_code error;
     // Its owner may have put a folder of their own there.
     if (PathExists(place) && !std::filesystem::is_symlink(place, error)) {
       job_.link.Warn(place + " is not a link, so it is left as it is.");
-      place = exports_.at(step);
+      place = exported;
     } else {
-      RETURN_IF_ERROR(job_.folder.PointBestAt(exports_.at(step)));
+      RETURN_IF_ERROR(exports_.PointBestAt(exported));
     }
     job_.link.Notify(
         fmt::format("The best model, of step {}, is in {}", step, place));
     return absl::OkStatus();
   }
 
-  // Its folder, or "" if the step has neither an export nor a checkpoint.
-  absl::StatusOr<std::string> ExportOf(int step) {
-    if (exports_.contains(step)) return exports_.at(step);
-    const std::string found = job_.folder.FindModel(step);
-    const absl::Status whole =
-        found.empty() ? absl::OkStatus() : VerifyExport(found);
-    if (!found.empty() && whole.ok()) return exports_[step] = found;
-    std::string path = job_.last_checkpoint;
-    if (step != job_.last_step) {
-      ASSIGN_OR_RETURN(path, job_.folder.FindCheckpointOf(step));
-      if (path.empty()) return path;
+  absl::StatusOr<const Step*> Inspect(int step) {
+    if (steps_.contains(step)) return &steps_.at(step);
+    Step& found = steps_[step];
+    absl::Status damage;
+    for (const std::string& exported : exports_.Find(step)) {
+      if (merges_ && JobExports::IsAdapterOnly(exported)) continue;
+      const absl::Status whole = VerifyExport(exported);
+      damage.Update(whole);
+      if (!whole.ok()) continue;
+      found.exported = exported;
+      return &found;
     }
-    if (!whole.ok())
-      job_.link.Warn(MessageOf(whole) +
+    found.checkpoint = job_.last_checkpoint;
+    if (step != job_.last_step) {
+      ASSIGN_OR_RETURN(found.checkpoint, job_.folder.FindCheckpointOf(step));
+    }
+    if (!damage.ok() && !found.checkpoint.empty())
+      job_.link.Warn(MessageOf(damage) +
                      " The model is exported again from its checkpoint.");
+    return &found;
+  }
+
+  // These two take a step that has been inspected.
+  absl::StatusOr<std::string> ExportOf(int step) {
+    std::string& exported = steps_.at(step).exported;
+    if (exported.empty()) {
+      ASSIGN_OR_RETURN(exported, Write(step, /*adapter_only=*/!merges_));
+    }
+    return exported;
+  }
+
+  absl::StatusOr<std::string> Write(int step, bool adapter_only) {
     // From the checkpoint, since no one rank need hold all the weights.
-    ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                     OpenCheckpoint(path, Verify::kStructure));
-    const JobInputs& inputs = job_.inputs;
     ASSIGN_OR_RETURN(
-        const std::string written,
-        job_.folder.WriteExport(step, [&](const std::string& folder) {
-          return ExportModel(
-              {.start = inputs.weights.all,
-               .trained = checkpoint.saved(AdamWRule::kMasterName),
-               .wrapping = inputs.weights.model.wrapping},
-              inputs.recorded_job, inputs.export_files, {}, folder);
-        }));
-    return exports_[step] = written;
+        const Checkpoint checkpoint,
+        OpenCheckpoint(steps_.at(step).checkpoint, Verify::kStructure));
+    const JobInputs& inputs = job_.inputs;
+    return exports_.Write(step, adapter_only, [&](const std::string& folder) {
+      return ExportModel({.start = inputs.weights.all,
+                          .trained = checkpoint.saved(AdamWRule::kMasterName),
+                          .wrapping = inputs.weights.model.wrapping},
+                         inputs.recorded_job, inputs.export_files,
+                         {.adapter_only = adapter_only}, folder);
+    });
   }
 
   const FinishedJob& job_;
-  std::map<int, std::string> exports_;  // By step; all are whole.
+  const JobExports exports_;
+  const bool merges_;
+  std::map<int, Step> steps_;
 };
 
 }  // namespace

@@ -20,8 +20,9 @@ struct FinishedJob {
 };
 
 // Exports `model`, which under a patience is the best step's, and `best`, which
-// keep_best asks for. An export that is there already is only checked. Returns
-// the step that `model` is of.
+// keep_best asks for. `adapter` comes first, and under `export.merged: false`
+// takes the place of `model`. An export that is there already is only checked,
+// and those that are superseded are removed. Returns the step that it delivers.
 absl::StatusOr<int> PublishFinalExports(const FinishedJob& job);
 
 }  // namespace lockstep

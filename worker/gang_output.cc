@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/allowed_paths.h"
+#include "base/file_lock.h"
 #include "base/secrets.h"
 #include "base/signals.h"
 #include "base/stopwatch.h"
@@ -12,6 +14,7 @@
 #include "output/output_record.h"
 #include "output/saved_job.h"
 #include "worker/storage/checkpoint/checkpoint.h"
+#include "worker/storage/job_exports.h"
 #include "worker/storage/job_identity.h"
 
 namespace lockstep {
@@ -163,10 +166,18 @@ absl::StatusOr<GangOutput> ClaimOutput(const internal::TrainTask& task,
     ASSIGN_OR_RETURN(branch,
                      FindBranchPoint(spec.branch_from(), identity, link));
   }
+  const OutputFolder::Claimant claimant{
+      .job_id = task.id().job_id(),
+      .attempt = task.id().attempt(),
+      .folder_id = task.folder_id(),
+      .owner = task.owner(),
+      .is_admin = task.by_admin(),
+      .needed = [&link, at_start = task.needed()] {
+        return link.needed_outputs().value_or(at_start);
+      }};
   ASSIGN_OR_RETURN(output.folder,
-                   OutputFolder::Claim(spec.output_dir(), identity,
-                                       {task.id().job_id(), task.id().attempt(),
-                                        task.folder_id(), task.owner()}));
+                   OutputFolder::Claim(spec.output_dir(), identity, claimant));
+  RETURN_IF_ERROR(JobExports(*output.folder).RemoveUnfinished());
   link.ReportFolder(output.folder->id());
   if (!output.folder->correction().empty())
     link.Warn(output.folder->correction());
@@ -221,6 +232,19 @@ absl::StatusOr<GangOutput> JoinOutput(const internal::TrainTask& task,
 }
 
 }  // namespace
+
+UniqueFd HoldBranchPoint(const internal::TrainTask& task) {
+  const v1::JobSpec& spec = task.job().spec();
+  if (task.id().rank() != 0 || !spec.has_branch_from()) return {};
+  const ScopedFileConfinement confinement{AllowedPaths(std::vector<std::string>(
+      task.allowed_paths().begin(), task.allowed_paths().end()))};
+  if (ListKeptCheckpoints(spec.output_dir()).ok()) return {};
+  // If it is gone, FindBranchPoint says so.
+  const auto kept = FindKeptCheckpoint(spec.branch_from().output_dir(),
+                                       spec.branch_from().step());
+  return kept.ok() ? HoldFile(ManifestPath(kept->path)).value_or(UniqueFd())
+                   : UniqueFd();
+}
 
 absl::StatusOr<GangOutput> OpenGangOutput(const internal::TrainTask& task,
                                           const JobInputs& inputs,

@@ -18,6 +18,10 @@ struct GangOutput {
   std::optional<int64_t> branch_sequences;
 };
 
+// Keeps a running parent from pruning the checkpoint that a new branch starts
+// from, while the descriptor is open. Other jobs and ranks get none.
+UniqueFd HoldBranchPoint(const internal::TrainTask& task);
+
 // Every rank calls this. Rank 0 claims the folder and picks the checkpoint. It
 // returns once each node has shown that it reads and writes the same folder,
 // and sees the same data and starting weights.

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "config/hub_dataset.h"
 #include "hub/hub_download.h"
+#include "output/exports.h"
 #include "output/output_record.h"
 #include "proto/step_size.h"
 #include "worker/job_sizing.h"
@@ -31,6 +32,17 @@ absl::StatusOr<Downloads> DownloadInputs(v1::ResolvedJob& job,
   // A snapshot's files are links to its repository's blobs.
   downloads.caches.push_back(ParentFolder(ParentFolder(downloads.model_dir)));
   return downloads;
+}
+
+// This job's checkpoints and adapter will name them.
+void KeepExportsNamedBy(const v1::JobSpec& spec, CoordinatorLink& link) {
+  for (const std::string& path : ModelPathsOf(spec)) {
+    if (const absl::Status kept = KeepExportAt(path); !kept.ok())
+      link.Warn(fmt::format(
+          "{} will be removed if its own job trains on, since this job cannot "
+          "mark it as used. Start from a copy of it to be safe. {}",
+          path, MessageOf(kept)));
+  }
 }
 
 }  // namespace
@@ -90,6 +102,8 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
   if (!spec.model().path().empty())
     inputs.recorded_job.mutable_spec()->mutable_model()->set_path(
         LastingModelPath(model_dir));
+  if (task.id().rank() == 0)
+    KeepExportsNamedBy(inputs.recorded_job.spec(), link);
   ASSIGN_OR_RETURN(inputs.weights, StartingWeights::Open(job, model_dir));
   // One rank on a node tokenizes while the others wait, so it may use every
   // core.

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/logging.h"
+#include "base/signals.h"
 #include "proto/message_io.h"
 #include "proto/worker_probe.h"
 #include "worker/attempt.h"
@@ -13,7 +14,7 @@
 #include "worker/inference/inference.h"
 #include "worker/outcome.h"
 #include "worker/self_test.h"
-#include "worker/storage/kept_model.h"
+#include "worker/storage/export_command.h"
 
 namespace lockstep {
 namespace {
@@ -21,9 +22,13 @@ namespace {
 using internal::WorkerTask;
 
 // The control socket closes when the parent dies, however it dies.
-void ExitWithParent() {
-  std::thread([] {
+void ExitWithParent(bool cleans_up) {
+  std::thread([cleans_up] {
     ReadUpTo(kWorkerControlFd, 1, "").IgnoreError();
+    if (cleans_up) {
+      kill(getpid(), SIGTERM);
+      std::this_thread::sleep_for(std::chrono::minutes(1));
+    }
     _exit(1);
   }).detach();
 }
@@ -58,7 +63,9 @@ int Main(const std::vector<std::string>& arguments) {
                "`lockstep --help`.\n");
     return 2;
   }
-  ExitWithParent();
+  // An export removes what it has written before it stops.
+  if (task.has_export_model()) BlockStopSignals();
+  ExitWithParent(/*cleans_up=*/task.has_export_model());
   std::signal(SIGPIPE, SIG_IGN);
   SetUpLogging("worker", LogLevel::kInfo);
   return Perform(task);

@@ -1,1 +1,1 @@
-lockstep_test(base SOURCES base_test.cc layering_test.cc DEPS lockstep_base)
+lockstep_test(base SOURCES base_test.cc folder_entry_test.cc layering_test.cc DEPS lockstep_base)

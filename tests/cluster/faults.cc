@@ -133,15 +133,18 @@ int fsync(int fd) {
 
 int fdatasync(int fd) { return fsync(fd); }
 
-int rename(const char* from, const char* to) noexcept {
-  return Intercept("rename", to, [&] {
-    return Real<int(const char*, const char*)>("rename")(from, to);
+int renameat(int from_folder, const char* from, int to_folder,
+             const char* to) noexcept {
+  return Intercept("rename", PathOf(to_folder) + "/" + to, [&] {
+    return Real<int(int, const char*, int, const char*)>("renameat")(
+        from_folder, from, to_folder, to);
   });
 }
 
-int remove(const char* path) noexcept {
-  return Intercept("remove", path,
-                   [&] { return Real<int(const char*)>("remove")(path); });
+int unlinkat(int folder, const char* name, int flags) noexcept {
+  return Intercept("remove", PathOf(folder) + "/" + name, [&] {
+    return Real<int(int, const char*, int)>("unlinkat")(folder, name, flags);
+  });
 }
 
 int clock_gettime(clockid_t clock, timespec* time) noexcept {

@@ -120,6 +120,19 @@ class Hosts(ClusterCase):
         (out / "ballast").unlink()
         self.assert_recovers(self.cluster.submit(), restarts=0)
 
+    def test_a_disk_that_is_too_small_is_found_before_the_first_step(self) -> None:
+        cluster, out = self.cluster, self.cluster.shared / "out"
+        lora = ["model.lora={rank: 1, targets: [q_proj]}", "training.steps=2"]
+        out.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=80k", "none", out], check=True)
+        self.addCleanup(lambda: subprocess.run(["umount", "--lazy", out]))
+        result = cluster.run("run", *cluster.job_arguments(*lora))
+        self.assert_exits(result, 1, "free, but the job needs", "export.merged")
+        self.assertEqual(cluster.metrics(), [])
+        result = cluster.run("run", *cluster.job_arguments(*lora, "export.merged=false"))
+        self.assert_exits(result, 0)
+        self.assertTrue((out / "adapter/adapter_model.safetensors").exists())
+
 
 if __name__ == "__main__":
     if not enter_namespaces():

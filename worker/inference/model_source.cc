@@ -10,6 +10,7 @@
 #include "model/hf_config.h"
 #include "model/peft.h"
 #include "output/checkpoint_folders.h"
+#include "output/exports.h"
 #include "output/output_layout.h"
 #include "plan/workload.h"
 #include "worker/storage/hugging_face/merged_parameters.h"
@@ -67,6 +68,7 @@ absl::StatusOr<std::string> FolderOf(const std::string& name) {
 }
 
 absl::StatusOr<ModelSource> OpenPlainModel(const std::string& name) {
+  RETURN_IF_ERROR(CheckNotAdapterOnly(name));
   ASSIGN_OR_RETURN(const std::string folder, FolderOf(name));
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
   ASSIGN_OR_RETURN(const HfWeights weights,
@@ -124,6 +126,10 @@ absl::StatusOr<ModelSource> OpenKeptModel(
   ModelSource source =
       MergedModel(kept.job, kept.values,
                   ComputeType(kept.job.spec().training().precision()));
+  source.weights = [weights = source.weights, hold = kept.hold](
+                       const Parameter& parameter, Range elements, float* out) {
+    return weights(parameter, elements, out);
+  };
   source.text.model_dir = SavedFilesFolder(output_dir);
   source.job = kept.job.spec();
   return source;
@@ -131,10 +137,14 @@ absl::StatusOr<ModelSource> OpenKeptModel(
 
 absl::StatusOr<ModelSource> OpenByKind(
     const internal::InferenceOptions& options) {
-  const std::string& name = options.model_dir();
+  std::string name = options.model_dir();
   const auto holds = [&](const char* file) {
     return PathExists(JoinPath(name, file));
   };
+  // An export without the merged model.
+  if (holds(kExportedJobPath) && holds(kExportedAdapterPath) &&
+      !holds("config.json"))
+    name = JoinPath(name, kExportedAdapterPath);
   const bool is_adapter = holds(kPeftConfigName) && !holds("config.json");
   const bool chooses =
       options.checkpoint().best() || options.checkpoint().step() > 0;

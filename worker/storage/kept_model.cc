@@ -1,9 +1,6 @@
 #include "worker/storage/kept_model.h"
 
-#include "absl/cleanup/cleanup.h"
-#include "base/durable_file.h"
-#include "base/secrets.h"
-#include "base/text.h"
+#include "base/file_lock.h"
 #include "hub/hub_download.h"
 #include "output/metrics_lines.h"
 #include "output/output_layout.h"
@@ -34,6 +31,27 @@ absl::StatusOr<CheckpointFolder> FindBest(const std::string& output_dir,
   return FailedPrecondition(
       "No step that {} keeps was validated, so none is the best. Use --step.",
       output_dir);
+}
+
+// A running job may prune the choice before it is held, and then has a newer.
+absl::StatusOr<CheckpointFolder> ChooseAndHold(
+    const std::string& output_dir, const internal::CheckpointChoice& choice,
+    KeptModel& kept) {
+  constexpr int kMostTries = 100;
+  for (int tries = 1;; ++tries) {
+    kept.notice.clear();
+    absl::StatusOr<CheckpointFolder> folder =
+        choice.best() ? FindBest(output_dir, kept.notice)
+                      : FindKeptCheckpoint(output_dir, choice.step());
+    // Listing is no snapshot: it can miss both the old one and the new.
+    if (!folder.ok() && tries >= 3) return folder;
+    if (!folder.ok()) continue;
+    absl::StatusOr<UniqueFd> hold = HoldFile(ManifestPath(folder->path));
+    if (absl::IsNotFound(hold.status()) && tries < kMostTries) continue;
+    RETURN_IF_ERROR(hold.status());
+    kept.hold = std::make_shared<const UniqueFd>(*std::move(hold));
+    return folder;
+  }
 }
 
 // A checkpoint holds only what trains.
@@ -75,9 +93,7 @@ absl::StatusOr<KeptModel> KeptModel::Open(
     const std::string& output_dir, const internal::CheckpointChoice& choice) {
   KeptModel kept;
   ASSIGN_OR_RETURN(const CheckpointFolder folder,
-                   choice.best()
-                       ? FindBest(output_dir, kept.notice)
-                       : FindKeptCheckpoint(output_dir, choice.step()));
+                   ChooseAndHold(output_dir, choice, kept));
   ASSIGN_OR_RETURN(const Checkpoint checkpoint,
                    OpenCheckpoint(folder.path, Verify::kChecksums));
   ASSIGN_OR_RETURN(const auto record, ReadOutputRecord(output_dir));
@@ -92,29 +108,6 @@ absl::StatusOr<KeptModel> KeptModel::Open(
   ASSIGN_OR_RETURN(kept.files.contents, ReadSavedFiles(output_dir, saved));
   RETURN_IF_ERROR(OpenFrozenWeights(output_dir, *record, kept));
   return kept;
-}
-
-absl::Status ExportCheckpoint(const internal::ExportTask& task) {
-  const std::string to = RealPath(task.to());
-  if (PathExists(to) &&
-      !(IsFolder(to) &&
-        ListFolder(to).value_or(std::vector<std::string>(1)).empty()))
-    return FailedPrecondition(
-        "{} exists, and is not an empty folder. Choose another --to.",
-        task.to());
-  ASSIGN_OR_RETURN(const KeptModel kept,
-                   KeptModel::Open(task.output_dir(), task.checkpoint()));
-  if (!kept.notice.empty()) fmt::print(stderr, "{}\n", kept.notice);
-  const std::string partial = fmt::format("{}.partial-{}", to, RandomHex(4));
-  RETURN_IF_ERROR(CreateFolders(partial));
-  const absl::Cleanup remove = [&] {
-    RemoveRecursively(partial).IgnoreError();
-  };
-  RETURN_IF_ERROR(ExportModel(kept.values, kept.job, kept.files, {}, partial));
-  RETURN_IF_ERROR(RenameDurably(partial, to));
-  fmt::print(stderr, "The model of step {} is in {}\n", kept.step,
-             OneLine(task.to()));
-  return absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "lockstep/internal/worker_task.pb.h"
@@ -7,8 +8,8 @@
 
 namespace lockstep {
 
-// The model in one of an output folder's checkpoints. It takes no lock, and
-// stays readable if the job prunes that checkpoint.
+// The model in one of an output folder's checkpoints. The job does not prune
+// that checkpoint while this lives.
 struct KeptModel {
   static absl::StatusOr<KeptModel> Open(
       const std::string& output_dir, const internal::CheckpointChoice& choice);
@@ -18,9 +19,7 @@ struct KeptModel {
   v1::ResolvedJob job;
   ExportFiles files;
   ExportedValues values;
+  std::shared_ptr<const UniqueFd> hold;
 };
-
-// Writes the task's folder whole, or not at all.
-absl::Status ExportCheckpoint(const internal::ExportTask& task);
 
 }  // namespace lockstep

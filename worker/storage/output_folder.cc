@@ -1,7 +1,6 @@
 #include "worker/storage/output_folder.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,19 +10,16 @@
 #include "base/allowed_paths.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
+#include "base/folder_entry.h"
 #include "base/secrets.h"
+#include "output/folder_owners.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
 #include "worker/storage/checkpoint/checkpoint.h"
-#include "worker/storage/hugging_face/hf_export.h"
 #include "worker/storage/reading_change.h"
 
 namespace lockstep {
 namespace {
-
-std::string ModelPrefix(int step) {
-  return fmt::format("{}/step-{:08}-", kExportsFolder, step);
-}
 
 // As against a checkpoint that may be sound, but that this process cannot read.
 bool IsDamage(const absl::Status& status) {
@@ -58,11 +54,26 @@ absl::Status CheckIsUnused(const std::string& path,
   return absl::OkStatus();
 }
 
+// The coordinator checked this too, but a folder may have been moved since.
+absl::Status CheckMayWrite(const std::string& path,
+                           const OutputFolder::Claimant& claimant) {
+  if (claimant.owner.empty() || claimant.is_admin) return absl::OkStatus();
+  for (const auto& [folder, owner] : FoldersWrittenBy(RealPath(path))) {
+    if (owner.empty() || owner == claimant.owner) continue;
+    return Error(absl::StatusCode::kPermissionDenied,
+                 "The output folder {} belongs to {}. Only they or an admin "
+                 "may reuse it. Choose another output_dir.",
+                 folder, owner);
+  }
+  return absl::OkStatus();
+}
+
 // Gives the folder's record, if it has one. `reading_notice` is set if the
 // job's data may now read differently.
 absl::StatusOr<std::optional<internal::OutputRecord>> CheckOwner(
     const std::string& path, const JobIdentity& identity,
     const OutputFolder::Claimant& claimant, std::string& reading_notice) {
+  RETURN_IF_ERROR(CheckMayWrite(path, claimant));
   ASSIGN_OR_RETURN(std::optional<internal::OutputRecord> stored,
                    ReadOutputRecord(path));
   if (!claimant.folder_id.empty() &&
@@ -199,9 +210,9 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
   folder.other_validation_through_step_ =
       record.other_validation_through_step();
   folder.correction_ = reading_notice;
+  folder.needed_ = claimant.needed;
   // Exclusive, for file systems whose locks do not reach other machines.
-  if (mkdir(folder.AttemptFolder().c_str(), 0777) != 0)
-    return SystemError("claim", folder.AttemptFolder());
+  RETURN_IF_ERROR(CreateNewFolder(folder.AttemptFolder(), "claim"));
   folder.claim_ = {JoinPath(folder.AttemptFolder(), ".claim-" + RandomHex(8))};
   RETURN_IF_ERROR(
       OpenFile(folder.claim_.marker, O_WRONLY | O_CREAT | O_EXCL).status());
@@ -269,6 +280,15 @@ absl::StatusOr<std::string> OutputFolder::FindCheckpoint(
     damaged_.insert(folder);
     first_damage.Update(status);
   }
+  if (first_damage.ok() &&
+      IsAtOrUnder(RealPath(JoinPath(path_, kAdapterLink)),
+                  RealPath(JoinPath(path_, kExportsFolder))) &&
+      !PathExists(JoinPath(path_, kModelLink))) {
+    return FailedPrecondition(
+        "{} holds a finished adapter, but no checkpoint to go on from. Choose "
+        "another output_dir, with that adapter as model.adapter.",
+        path_);
+  }
   if (first_damage.ok() && PathExists(JoinPath(path_, kModelLink))) {
     return FailedPrecondition(
         "{} holds a finished model, but no checkpoint to go on from. Choose "
@@ -314,18 +334,27 @@ absl::Status OutputFolder::Prune(const Retention& retention) const {
     if (losses.contains(step) && is_sound(folder))
       saved.Add(step, losses.at(step));
   }
+  const internal::NeededOutputs needed = NeededByOthers();
   int newer = 0;
   std::set<int> attempts_in_use = {attempt_};
   for (const auto& [folder, attempt, step] : folders) {
     const bool may_be_best =
         saved.IsAmongBest(step, retention.best) ||
         (retention.best > 0 && step < retention.known_from_step);
+    const bool is_needed = std::ranges::count(needed.steps(), step) > 0;
     // Other ranks may already be writing the next one.
-    if (is_sound(folder) ? newer++ < retention.newest || may_be_best
-                         : newer == 0) {
+    bool stays = is_sound(folder)
+                     ? newer++ < retention.newest || may_be_best || is_needed
+                     : newer == 0;
+    if (!stays) {
+      ASSIGN_OR_RETURN(const bool unpublished,
+                       RemoveFileUnlessHeld(ManifestPath(folder)));
+      stays = !unpublished;
+    }
+    if (stays) {
       attempts_in_use.insert(attempt);
     } else {
-      RETURN_IF_ERROR(RemoveCheckpoint(folder));
+      RETURN_IF_ERROR(RemoveRecursively(folder));
     }
   }
   ASSIGN_OR_RETURN(const std::vector<int> attempts, ListAttempts(path_));
@@ -334,55 +363,6 @@ absl::Status OutputFolder::Prune(const Retention& retention) const {
       RETURN_IF_ERROR(RemoveRecursively(AttemptPath(path_, attempt)));
   }
   return absl::OkStatus();
-}
-
-std::string OutputFolder::FindModel(int step) const {
-  std::error_code error;
-  for (const char* link : {kModelLink, kBestLink}) {
-    const std::string target =
-        std::filesystem::read_symlink(JoinPath(path_, link), error);
-    if (target.starts_with(ModelPrefix(step))) return JoinPath(path_, target);
-  }
-  return "";
-}
-
-absl::StatusOr<std::string> OutputFolder::WriteExport(
-    int step,
-    const std::function<absl::Status(const std::string&)>& write) const {
-  const std::string name =
-      fmt::format("{}attempt-{:04}", ModelPrefix(step), attempt_);
-  const std::string models = JoinPath(path_, kExportsFolder);
-  const std::string partial =
-      JoinPath(models, fmt::format(".partial-{}-{}", attempt_, id_));
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(models));
-  RETURN_IF_ERROR(CheckCurrent());
-  for (const std::string& left_over : names) {
-    if (left_over.starts_with(".partial"))
-      RETURN_IF_ERROR(RemoveRecursively(JoinPath(models, left_over)));
-  }
-  RETURN_IF_ERROR(CreateFolder(models));
-  RETURN_IF_ERROR(CreateFolder(partial));
-  const absl::Status written = write(partial);
-  RETURN_IF_ERROR(CheckCurrent());
-  RETURN_IF_ERROR(written);
-  RETURN_IF_ERROR(RenameDurably(partial, JoinPath(path_, name)));
-  return JoinPath(path_, name);
-}
-
-absl::Status OutputFolder::PointBestAt(const std::string& exported) const {
-  RETURN_IF_ERROR(CheckCurrent());
-  return ReplaceSymlink(JoinPath(path_, kBestLink),
-                        JoinPath(kExportsFolder, FileName(exported)));
-}
-
-absl::Status OutputFolder::PointModelAt(const std::string& exported) const {
-  RETURN_IF_ERROR(CheckCurrent());
-  const std::string name = JoinPath(kExportsFolder, FileName(exported));
-  // First, since a job is done once it has `model`.
-  if (const std::string adapter = JoinPath(name, kExportedAdapterPath);
-      IsFolder(JoinPath(path_, adapter)))
-    RETURN_IF_ERROR(ReplaceSymlink(JoinPath(path_, kAdapterLink), adapter));
-  return ReplaceSymlink(JoinPath(path_, kModelLink), name);
 }
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "lockstep/internal/worker_task.pb.h"
 #include "output/checkpoint_folders.h"
 #include "output/validation_history.h"
 #include "worker/storage/attempt_claim.h"
@@ -25,6 +26,9 @@ class OutputFolder {
     // Of the folder that the job's earlier starts used, if any did.
     std::string folder_id;
     std::string owner;
+    bool is_admin;
+    // What other jobs need of the folder just now. Any thread may call it.
+    std::function<internal::NeededOutputs()> needed;
   };
 
   // The checkpoints that stay.
@@ -79,20 +83,12 @@ class OutputFolder {
   absl::Status CheckCurrent() const;
 
   // Removes the other checkpoints, with those found damaged and saves that
-  // never ended.
+  // never ended. Those that are needed or held stay.
   absl::Status Prune(const Retention& retention) const;
 
-  // The export of this step, if `model` or `best` points at one; or "".
-  std::string FindModel(int step) const;
-
-  // Has `write` fill a new folder, and returns its path.
-  absl::StatusOr<std::string> WriteExport(
-      int step,
-      const std::function<absl::Status(const std::string& folder)>& write)
-      const;
-  // Also points `adapter` at any adapter in the export.
-  absl::Status PointModelAt(const std::string& exported) const;
-  absl::Status PointBestAt(const std::string& exported) const;
+  internal::NeededOutputs NeededByOthers() const {
+    return needed_ ? needed_() : internal::NeededOutputs();
+  }
 
  private:
   OutputFolder(std::string path, UniqueFd lock, int attempt)
@@ -113,6 +109,7 @@ class OutputFolder {
   int other_validation_through_step_ = 0;
   std::string correction_;
   std::set<std::string> damaged_;
+  std::function<internal::NeededOutputs()> needed_;
 };
 
 }  // namespace lockstep

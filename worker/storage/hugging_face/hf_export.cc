@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 
 #include "absl/strings/str_split.h"
 #include "base/durable_file.h"
@@ -214,17 +215,19 @@ absl::Status ExportModel(const ExportedValues& values,
   // A branch on the Hub moves on, and an adapter fits only what it trained on.
   if (!job.hub_snapshot().empty())
     spec.mutable_model()->set_hub(job.hub_snapshot());
-  const DType dtype = ComputeType(spec.training().precision());
-  ASSIGN_OR_RETURN(const std::string config,
-                   ExportModelConfig(job.model_config(), job.shape(), dtype));
-  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, "config.json"), config));
-  RETURN_IF_ERROR(WriteFiles(files, folder));
-  RETURN_IF_ERROR(
-      WriteWeights(MergedParameters(values.start, values.trained, dtype), model,
-                   values.wrapping, dtype, options.max_file_bytes, folder));
   if (spec.model().has_lora())
     RETURN_IF_ERROR(WriteAdapter(values, model, spec.model(), files,
                                  JoinPath(folder, kExportedAdapterPath)));
+  if (!options.adapter_only) {
+    const DType dtype = ComputeType(spec.training().precision());
+    ASSIGN_OR_RETURN(const std::string config,
+                     ExportModelConfig(job.model_config(), job.shape(), dtype));
+    RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, "config.json"), config));
+    RETURN_IF_ERROR(WriteFiles(files, folder));
+    RETURN_IF_ERROR(WriteWeights(
+        MergedParameters(values.start, values.trained, dtype), model,
+        values.wrapping, dtype, options.max_file_bytes, folder));
+  }
   RETURN_IF_ERROR(WriteProvenance(spec, folder));
   return SyncFolder(folder);
 }
@@ -242,6 +245,21 @@ absl::Status VerifyExport(const std::string& folder) {
       return DataLoss("{} has changed since it was written.", path);
   }
   return absl::OkStatus();
+}
+
+bool HoldsOnlyExportedFiles(const std::string& folder) {
+  const auto sums = ReadFile(JoinPath(folder, kSumsPath), 1 << 20);
+  if (!sums.ok()) return false;
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator entry(folder, error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().lexically_relative(folder);
+    if (!IsFolder(entry->path()) && name != kSumsPath &&
+        name != kExportedJobPath &&
+        sums->find("  " + name + "\n") == std::string::npos)
+      return false;
+  }
+  return !error;
 }
 
 }  // namespace lockstep

@@ -20,6 +20,8 @@ struct ExportedValues {
 struct ExportOptions {
   // Weights are split into files of about this size.
   int64_t max_file_bytes = int64_t{5} << 30;
+  // Leaves out the merged model. The job must have an adapter.
+  bool adapter_only = false;
 };
 
 // Fills the empty `folder` with the model as transformers loads it: the weights
@@ -33,5 +35,8 @@ absl::Status ExportModel(const ExportedValues& values,
 
 // Reads an export through, and names a file that is missing or has changed.
 absl::Status VerifyExport(const std::string& folder);
+
+// Whether it holds only the files that it was written with.
+bool HoldsOnlyExportedFiles(const std::string& folder);
 
 }  // namespace lockstep
