@@ -8,6 +8,7 @@
 
 #include "base/environment.h"
 #include "base/file.h"
+#include "base/terminal_output.h"
 #include "base/text.h"
 #include "config/job_file.h"
 
@@ -23,7 +24,9 @@ void Write(int fd, std::string_view text) {
 
 }  // namespace
 
-void PrintResult(std::string_view text) { Write(STDOUT_FILENO, text); }
+void PrintResult(std::string_view text) {
+  WriteStandardOutput(text).IgnoreError();
+}
 
 void PrintError(const absl::Status& status) {
   for (const std::string& error : ErrorsListedIn(status))

@@ -10,7 +10,7 @@
 
 namespace lockstep::cli {
 
-// Results go to standard output as they are, and at once.
+// Results go to standard output at once, and to a pipe or a file as they are.
 void PrintResult(std::string_view text);
 
 // A line for each error that `status` lists.

@@ -1,6 +1,15 @@
+import re
+
 import grpc
 
 from lockstep.v1.job_pb2 import Job
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def _printable(text: str) -> str:
+    """A traceback goes to a terminal, which a server's or a dataset's text must not drive."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class Error(Exception):
@@ -15,7 +24,7 @@ class RequestError(Error):
     """The coordinator refused a call, or could not be reached."""
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN) -> None:
-        super().__init__(message)
+        super().__init__(_printable(message))
         self.code = code
 
 
@@ -28,4 +37,4 @@ class JobFailedError(Error):
 
     def __str__(self) -> str:
         verb = "failed" if self.job.state == Job.FAILED else "was cancelled"
-        return f"{self.job.id} {verb}. {self.job.message}"
+        return _printable(f"{self.job.id} {verb}. {self.job.message}")

@@ -5,8 +5,8 @@
 #include <iostream>
 #include <numeric>
 
-#include "base/file.h"
 #include "base/random.h"
+#include "base/terminal_output.h"
 #include "base/text.h"
 #include "worker/inference/inference.h"
 #include "worker/inference/loaded_model.h"
@@ -14,10 +14,6 @@
 
 namespace lockstep {
 namespace {
-
-absl::Status Print(std::string_view text) {
-  return WriteAll(STDOUT_FILENO, text, "standard output");
-}
 
 int32_t Choose(const std::vector<float>& logits,
                const internal::SampleTask& task, Random& random) {
@@ -69,7 +65,7 @@ class Sampler {
           ids.size(), name_, source_.shape.max_positions());
     }
     RETURN_IF_ERROR(Load(std::ssize(ids) + task_.max_tokens()));
-    if (!task_.chat()) RETURN_IF_ERROR(Print(task_.prompt()));
+    if (!task_.chat()) RETURN_IF_ERROR(WriteStandardOutput(task_.prompt()));
     return Continue(std::move(ids)).status();
   }
 
@@ -173,11 +169,11 @@ class Sampler {
       const std::string text = tokenizer.Decode(ids).substr(printed);
       const size_t whole = text.size() - UnfinishedUtf8Bytes(text);
       const std::string piece = RepairUtf8(text.substr(0, whole));
-      RETURN_IF_ERROR(Print(piece));
+      RETURN_IF_ERROR(WriteStandardOutput(piece));
       reply += piece;
       printed += whole;
     }
-    RETURN_IF_ERROR(Print("\n"));
+    RETURN_IF_ERROR(WriteStandardOutput("\n"));
     return reply;
   }
 
