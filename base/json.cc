@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include "base/json_size.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
 
@@ -8,30 +9,22 @@ namespace {
 
 constexpr int kMaxJsonDepth = 64;
 constexpr int64_t kMaxJsonBytes = 128 << 20;
-
-// Copying or printing a Json recurses, so depth is bounded before parsing.
-bool NestsTooDeeply(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxJsonDepth; ++i) {
-    if (text[i] == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (text[i] == '\\') ++i;
-    } else if (text[i] == '[' || text[i] == '{') {
-      ++depth;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    }
-  }
-  return depth > kMaxJsonDepth;
-}
+// A tokenizer of 262,144 tokens has about 2,000,000.
+constexpr int64_t kMaxJsonValues = 8'000'000;
 
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text,
                                      std::string_view path) {
-  if (NestsTooDeeply(text)) {
+  const JsonSize size = MeasureJson(text);
+  if (size.values > kMaxJsonValues) {
+    return InvalidArgument(
+        "{} is over the limit of {} JSON values. Check that it is the file you "
+        "meant.",
+        path, kMaxJsonValues);
+  }
+  // Copying or printing a Json recurses.
+  if (size.depth > kMaxJsonDepth) {
     return InvalidArgument("{} nests JSON more than {} levels deep.", path,
                            kMaxJsonDepth);
   }

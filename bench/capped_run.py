@@ -14,6 +14,7 @@ from pathlib import Path
 class Caps:
     seconds: float
     memory_bytes: int
+    poll_seconds: float = 0.2
 
 
 @dataclass
@@ -47,7 +48,7 @@ def run_capped(command: list[str | Path], caps: Caps) -> Result:
         process = subprocess.Popen(command, stdout=output, stderr=errors, process_group=0)
         try:
             while process.poll() is None and not result.problem:
-                time.sleep(0.2)
+                time.sleep(caps.poll_seconds)
                 held = sum(map(peak_bytes_of, family_of(process.pid)))
                 result.peak_bytes = max(result.peak_bytes, held)
                 if held > caps.memory_bytes:

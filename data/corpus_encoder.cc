@@ -14,6 +14,9 @@ namespace {
 constexpr size_t kTaskBytes = 1 << 19;
 // Text is cut between words, so this is in effect the longest word.
 constexpr size_t kMaxUncutBytes = 256 << 20;
+// So that huge records are not encoded on every thread at once.
+constexpr size_t kRunningBytesPerThread = 2 << 20;
+constexpr size_t kLeastRunningBytes = 32 << 20;
 
 struct TaskResult {
   std::vector<MarkedToken> tokens;
@@ -71,22 +74,33 @@ class TaskQueue {
   }
 
  private:
+  struct Task {
+    size_t bytes;
+    std::future<absl::StatusOr<TaskResult>> result;
+  };
+
   absl::Status Launch() {
     // One more than the threads, so that none idles while results are written.
     if (running_.size() > threads_) RETURN_IF_ERROR(Collect());
+    const size_t most_bytes =
+        std::max(kLeastRunningBytes, threads_ * kRunningBytesPerThread);
+    while (!running_.empty() && running_bytes_ + bytes_ > most_bytes)
+      RETURN_IF_ERROR(Collect());
     const size_t slot = launched_++ % (threads_ + 1);
     if (slot == encoders_.size()) encoders_.emplace_back(corpus_, codec_);
-    running_.push_back(std::async(
+    auto result = std::async(
         std::launch::async,
         [&encoder = encoders_[slot], items = std::exchange(items_, {})] {
           return EncodeAll(encoder, items);
-        }));
-    bytes_ = 0;
+        });
+    running_.push_back({bytes_, std::move(result)});
+    running_bytes_ += std::exchange(bytes_, 0);
     return absl::OkStatus();
   }
 
   absl::Status Collect() {
-    const absl::StatusOr<TaskResult> result = running_.front().get();
+    const absl::StatusOr<TaskResult> result = running_.front().result.get();
+    running_bytes_ -= running_.front().bytes;
     running_.pop_front();
     RETURN_IF_ERROR(result.status());
     for (const EncodedPiece& piece : result->pieces)
@@ -104,7 +118,8 @@ class TaskQueue {
   int64_t records_ = 0;
   size_t launched_ = 0;
   std::deque<RecordEncoder> encoders_;
-  std::deque<std::future<absl::StatusOr<TaskResult>>> running_;
+  std::deque<Task> running_;
+  size_t running_bytes_ = 0;
 };
 
 absl::Status QueueFile(const Corpus& corpus, size_t file,
@@ -124,6 +139,10 @@ absl::Status QueueFile(const Corpus& corpus, size_t file,
       continue;
     }
     const size_t searched = uncut.record.bytes.size();
+    // Growing by copies would hold it twice. What is only reserved is free.
+    if (searched > kMaxUncutBytes / 4)
+      uncut.record.bytes.reserve(kMaxUncutBytes +
+                                 4 * RecordReader::kPieceBytes);
     std::string& text = uncut.record.bytes += record->bytes;
     if (const size_t cut = tokenizer.SafeCut(text, searched); cut > 0) {
       std::string rest = text.substr(cut);

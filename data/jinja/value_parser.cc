@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/json.h"
+#include "base/json_size.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -67,10 +68,7 @@ class ValueBuilder final : public Json::json_sax_t {
 
   bool Add(Value value) {
     open_.back().items.push_back(std::move(value));
-    if (++count_ <= kMaxValueCount) return true;
-    problem_ = fmt::format("the JSON holds more than {} values. Split it up",
-                           kMaxValueCount);
-    return false;
+    return true;
   }
 
   bool Open() {
@@ -88,7 +86,6 @@ class ValueBuilder final : public Json::json_sax_t {
   }
 
   std::vector<Level> open_ = std::vector<Level>(1);
-  int64_t count_ = 0;
   std::string problem_;
   size_t problem_offset_ = 0;
   std::string repeated_key_;
@@ -99,6 +96,12 @@ class ValueBuilder final : public Json::json_sax_t {
 absl::StatusOr<Value> ParseValue(std::string_view json, std::string_view path,
                                  int64_t first_line,
                                  std::string* repeated_key) {
+  if (std::ssize(json) > kMaxValueCount &&
+      MeasureJson(json).values > kMaxValueCount) {
+    return InvalidArgument(
+        "{}:{}: the JSON holds more than {} values. Split it up.", path,
+        first_line, kMaxValueCount);
+  }
   ValueBuilder builder;
   if (Json::sax_parse(json, &builder)) {
     if (repeated_key != nullptr) *repeated_key = builder.repeated_key();

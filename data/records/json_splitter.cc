@@ -12,7 +12,15 @@ absl::StatusOr<std::optional<RawRecord>> JsonSplitter::Split(
   if (in_damage_) SkipDamage(text);
   if (in_damage_) return std::nullopt;
   if (depth_ == 0) {
+    const size_t before = text.size();
     const absl::Status skipped = SkipToRecord(text);
+    gap_bytes_ = text.empty() ? gap_bytes_ + before : 0;
+    if (gap_bytes_ > kMaxRecordBytes) {
+      return InvalidArgument(
+          "{}:{}: the blank space between records is over the limit of {}. "
+          "Remove it.",
+          path_, line_, FormatBytes(kMaxRecordBytes));
+    }
     record_ = {.line = line_};
     if (!skipped.ok()) return GiveUpRecord(skipped);
     if (text.empty()) return std::nullopt;

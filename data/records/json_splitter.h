@@ -45,7 +45,8 @@ class JsonSplitter {
   bool skips_damage_;
   RawRecord record_;
   int64_t line_ = 1;
-  int depth_ = 0;  // Within the record.
+  size_t gap_bytes_ = 0;  // Since the last record.
+  int depth_ = 0;         // Within the record.
   bool in_array_ = false;
   bool in_string_ = false;
   bool escaped_ = false;

@@ -39,7 +39,7 @@ absl::StatusOr<std::string_view> TableRows::NextLine() {
   while (end == std::string::npos) {
     buffer_.erase(0, std::exchange(used_, 0));
     const size_t held = buffer_.size();
-    if (std::cmp_greater(held, kMaxRecordBytes))
+    if (held > kMaxRecordBytes + kReadBytes)
       return InvalidArgument(
           "{} has a row over the limit of {}. Split it into several.", path_,
           FormatBytes(kMaxRecordBytes));
@@ -62,7 +62,7 @@ absl::StatusOr<std::optional<RawRecord>> TableRows::Next() {
   if (ended_) return std::nullopt;
   if (!converter_) RETURN_IF_ERROR(Start());
   ASSIGN_OR_RETURN(const std::string_view line, NextLine());
-  const std::vector<std::string> parts = absl::StrSplit(
+  std::vector<std::string> parts = absl::StrSplit(
       absl::string_view(line.data(), line.size()), absl::MaxSplits(' ', 3));
   RawRecord record;
   if (parts.size() != 4 || !absl::SimpleAtoi(parts[1], &record.line) ||
@@ -71,7 +71,7 @@ absl::StatusOr<std::optional<RawRecord>> TableRows::Next() {
         "lockstep-tables is of another release. Install Lockstep again.");
   const auto kind = static_cast<TableLine>(line[0]);
   if (kind == TableLine::kRecord) {
-    record.bytes = parts[3];
+    record.bytes = std::move(parts[3]);
     record.is_csv = is_csv_;
     return record;
   }

@@ -11,7 +11,8 @@ if(NOT arrow_libraries)
   message(FATAL_ERROR "Apache Arrow's libraries are not in ${wheels}. Run scripts/install-arrow.sh.")
 endif()
 
-add_executable(lockstep-tables binary_tables.cc cell_json.cc csv_header.cc csv_table.cc main.cc)
+add_executable(lockstep-tables arrow_table.cc cell_json.cc csv_header.cc csv_table.cc main.cc
+               memory_limits.cc parquet_table.cc row_size.cc)
 target_include_directories(lockstep-tables SYSTEM PRIVATE ${wheels}/pyarrow/include)
 target_link_libraries(lockstep-tables PRIVATE lockstep_records ${arrow_libraries})
 set_target_properties(lockstep-tables PROPERTIES INSTALL_RPATH $ORIGIN/../lib/lockstep UNITY_BUILD ON)

@@ -5,6 +5,8 @@
 #include <arrow/util/key_value_metadata.h>
 #include <arrow/visit_array_inline.h>
 
+#include <unordered_map>
+
 #include "absl/strings/str_split.h"
 #include "base/text.h"
 
@@ -75,8 +77,8 @@ class CellReader {
       cell = column.Value(row_);
     } else if constexpr (arrow::is_base_binary_type<Type>::value ||
                          arrow::is_binary_view_like_type<Type>::value) {
-      const std::string text(column.GetView(row_));
-      cell = Type::is_utf8 || RepairUtf8(text) == text
+      const std::string_view text = column.GetView(row_);
+      cell = Type::is_utf8 || TextBytes(text) == text.size()
                  ? OrderedJson(text)
                  : OrderedJson{{"bytes", text.size()}};
     } else if constexpr (std::is_same_v<Type, arrow::MapType>) {
@@ -138,11 +140,18 @@ class CellReader {
 
   void ReadMap(const arrow::MapArray& column) {
     cell = OrderedJson::object();
+    // Its own look-up is linear, and a map may have a million keys.
+    auto& members = cell.get_ref<OrderedJson::object_t&>();
+    members.reserve(column.value_length(row_));
+    std::unordered_map<std::string, OrderedJson*> values;
     for (int64_t i = column.value_offset(row_);
          i < column.value_offset(row_ + 1); ++i) {
       const OrderedJson key = NestedAsJson(*column.keys(), i, notes_);
-      cell[key.is_string() ? key.get<std::string>() : key.dump()] =
-          NestedAsJson(*column.items(), i, notes_);
+      const std::string name =
+          key.is_string() ? key.get<std::string>() : key.dump();
+      OrderedJson*& value = values[name];
+      if (value == nullptr) value = &members.emplace_back(name, nullptr).second;
+      *value = NestedAsJson(*column.items(), i, notes_);
     }
   }
 
@@ -182,10 +191,11 @@ TableNotes::TableNotes(const arrow::Schema& schema,
 
 OrderedJson CellAsJson(const arrow::Array& column, int64_t row,
                        const CellNotes& notes) {
-  const OrderedJson text = JsonTextOf(column, row, notes);
+  OrderedJson text = JsonTextOf(column, row, notes);
   if (!text.is_string()) return NestedAsJson(column, row, notes);
   // The rest may be text that looks like JSON. As in a CSV file, the record's
   // parser unwraps it where it expects more than text.
+  if (text.get_ref<const std::string&>().find_first_of("[{") == 0) return text;
   const OrderedJson value = ParseJsonText(text);
   return value.is_string() || value.is_null() ? value : text;
 }

@@ -1,14 +1,12 @@
-#include <arrow/array.h>
-#include <arrow/buffer.h>
-#include <arrow/csv/reader.h>
-#include <arrow/io/interfaces.h>
+// Uses Arrow's parser of blocks. Its reader of whole files reads far ahead, and
+// cannot take a row that is longer than its block.
+#include <arrow/csv/parser.h>
+#include <arrow/memory_pool.h>
 
 #include <algorithm>
-#include <atomic>
-#include <map>
-#include <mutex>
 
 #include "base/units.h"
+#include "data/records/json_splitter.h"
 #include "data/records/text_stream.h"
 #include "data/tables/csv_header.h"
 #include "data/tables/table.h"
@@ -16,142 +14,182 @@
 namespace lockstep {
 namespace {
 
-constexpr int kLongestRowBytes = 4 << 20;
-// Arrow lets a quote that is never closed swallow the rest of the file. It
-// would swallow this last line too.
-constexpr std::string_view kLastLine = "\x1Flockstep: the end\x1F";
+constexpr size_t kMaxHeaderBytes = 2 << 20;
+// A spreadsheet may pad its rows out to a million.
+constexpr int64_t kMaxBlankBytes = 256 << 20;
 
-// A file's text and then kLastLine. Arrow reads it on a thread of its own.
-class CsvText final : public arrow::io::InputStream {
- public:
-  CsvText(TextStream text, std::string start)
-      : text_(std::move(text)), unread_(std::move(start)) {}
-
-  arrow::Result<std::shared_ptr<arrow::Buffer>> Read(int64_t bytes) override {
-    while (!at_end_ && std::ssize(unread_) < bytes) {
-      const absl::StatusOr<std::string> more = text_.Read();
-      if (!more.ok()) return arrow::Status::IOError(MessageOf(more.status()));
-      at_end_ = more->empty();
-      unread_ += at_end_ ? fmt::format("\n{}\n", kLastLine) : *more;
-      progress_ = text_.progress();
-    }
-    std::string taken = unread_.substr(0, bytes);
-    unread_.erase(0, taken.size());
-    return arrow::Buffer::FromString(std::move(taken));
+// Row by row. They point into the parser.
+std::vector<std::string_view> CellsOf(const arrow::csv::BlockParser& parser) {
+  const size_t columns = parser.num_cols();
+  std::vector<std::string_view> cells(parser.num_rows() * columns);
+  for (size_t column = 0; column < columns && !cells.empty(); ++column) {
+    size_t at = column;
+    ARROW_UNUSED(parser.VisitColumn(
+        column, [&](const uint8_t* data, uint32_t size, auto... /*flags*/) {
+          cells[at] = {reinterpret_cast<const char*>(data), size};
+          at += columns;
+          return arrow::Status::OK();
+        }));
   }
-  arrow::Result<int64_t> Read(int64_t bytes, void* out) override {
-    ARROW_ASSIGN_OR_RAISE(const auto buffer, Read(bytes));
-    std::copy_n(buffer->data(), buffer->size(), static_cast<uint8_t*>(out));
-    return buffer->size();
-  }
-  arrow::Status Close() override { return arrow::Status::OK(); }
-  arrow::Result<int64_t> Tell() const override {
-    return arrow::Status::NotImplemented("a position in decoded text");
-  }
-  bool closed() const override { return false; }
-
-  double progress() const { return progress_; }
-
- private:
-  TextStream text_;
-  std::string unread_;
-  bool at_end_ = false;
-  std::atomic<double> progress_ = 0;
-};
-
-// Joining files with `cat` leaves their headers, and their byte-order marks,
-// between the rows.
-bool RepeatsHeader(const arrow::RecordBatch& batch, int64_t row) {
-  for (int i = 0; i < batch.num_columns(); ++i) {
-    std::string_view cell =
-        static_cast<const arrow::StringArray&>(*batch.column(i)).GetView(row);
-    if (cell.starts_with("\uFEFF")) cell.remove_prefix(3);
-    if (cell != batch.column_name(i)) return false;
-  }
-  return batch.num_columns() > 1;
+  return cells;
 }
 
-// Passes rows on in order, since Arrow reports the bad ones ahead of the
-// others.
-class CsvRows {
+// Ownership: borrows `path` and `sink`.
+class CsvTable {
  public:
-  CsvRows(RowSink& sink, int64_t header_row)
-      : sink_(sink), header_row_(header_row), number_(header_row + 1) {}
-
-  void NoteBad(const arrow::csv::InvalidRow& row) {
-    const std::lock_guard lock(mutex_);
-    const int64_t number = header_row_ - 1 + row.number;
-    const bool closes_markdown_fence = row.text == "```";
-    if (row.text == kLastLine) {
-      ended_ = true;
-    } else if (IsBlankCell(row.text) || closes_markdown_fence) {
-      bad_[number] = "";
-    } else {
-      bad_[number] =
-          row.text.find(kLastLine) != std::string_view::npos
-              ? kOpenQuote
-              : fmt::format(
-                    "it has {}, but the header has {}. Put a cell that holds "
-                    "the separator in double quotes{}.",
-                    Plural(row.actual_columns, "cell"), row.expected_columns,
-                    row.expected_columns == 1
-                        ? ", or remove any title or Markdown fence above the "
-                          "header"
-                        : "");
-    }
+  // `start` has been read from `stream`, and begins at the header.
+  CsvTable(TextStream stream, std::string start, const CsvHeader& header,
+           const std::string& path, RowSink& sink)
+      : stream_(std::move(stream)),
+        unparsed_(std::move(start)),
+        number_(header.row),
+        path_(path),
+        sink_(sink) {
+    options_.delimiter = header.separator;
+    options_.newlines_in_values = true;
   }
 
-  absl::Status Add(const arrow::RecordBatch& batch, double progress) {
-    const std::lock_guard lock(mutex_);
-    for (int64_t i = 0; i < batch.num_rows(); ++i, ++number_) {
-      RETURN_IF_ERROR(PassBadRows());
-      const auto cell = [&](const std::shared_ptr<arrow::Array>& column) {
-        return static_cast<const arrow::StringArray&>(*column).GetView(i);
-      };
-      const std::string_view last = cell(batch.columns().back());
-      if (last == kLastLine) {
-        ended_ = true;
-      } else if (last.find(kLastLine) != std::string_view::npos) {
-        bad_[number_--] = kOpenQuote;
-      } else if (!std::ranges::all_of(batch.columns(), IsBlankCell, cell) &&
-                 !RepeatsHeader(batch, i)) {
-        RETURN_IF_ERROR(sink_.Row(number_, batch, i, progress));
+  absl::Status Read() {
+    while (true) {
+      if (headers_.empty()) RETURN_IF_ERROR(ParseHeader());
+      if (!headers_.empty()) RETURN_IF_ERROR(ParseRows());
+      if (at_end_) break;
+      RETURN_IF_ERROR(CheckLimits());
+      RETURN_IF_ERROR(ReadMore());
+    }
+    if (unparsed_.find_first_not_of('\n') == std::string::npos)
+      return absl::OkStatus();
+    // To skip that row would be to skip all after it.
+    return InvalidArgument(
+        "{}, row {}: a quote is never closed. Close it, and write a quote "
+        "inside a cell as two.",
+        path_, number_);
+  }
+
+ private:
+  // A row with another number of cells than the header.
+  struct UnevenRow {
+    int32_t index;  // Among the rows of its block.
+    int32_t cells;  // 0 if it is passed over.
+  };
+
+  absl::Status CheckLimits() const {
+    const size_t limit = headers_.empty() ? kMaxHeaderBytes : kMaxRecordBytes;
+    if (unparsed_.size() > limit) {
+      return InvalidArgument(
+          "{}, row {}: a quote is never closed, or the {} is over the limit of "
+          "{}. Close the quote, or shorten the row.",
+          path_, number_, headers_.empty() ? "header" : "row",
+          FormatBytes(limit));
+    }
+    if (blank_bytes_ <= kMaxBlankBytes) return absl::OkStatus();
+    return InvalidArgument(
+        "{} has a run of blank rows over the limit of {}. Remove them.", path_,
+        FormatBytes(kMaxBlankBytes));
+  }
+
+  // An unfinished row is parsed from its start again, so the steps grow.
+  absl::Status ReadMore() {
+    constexpr size_t kLargestStep = 4 << 20;
+    const size_t wanted =
+        unparsed_.size() + std::min(unparsed_.size(), kLargestStep);
+    do {
+      ASSIGN_OR_RETURN(const std::string more, stream_.Read());
+      at_end_ = more.empty();
+      unparsed_ += at_end_ ? "\n" : more;
+    } while (!at_end_ && unparsed_.size() < wanted);
+    return absl::OkStatus();
+  }
+
+  // Leaves `headers_` empty if the header is unfinished.
+  absl::Status ParseHeader() {
+    arrow::csv::BlockParser parser(arrow::system_memory_pool(), options_,
+                                   /*num_cols=*/-1, /*first_row=*/0,
+                                   /*max_num_rows=*/1);
+    uint32_t parsed = 0;
+    if (!parser.Parse(unparsed_, &parsed).ok()) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckColumnCount(path_, parser.num_cols()));
+    for (const std::string_view cell : CellsOf(parser))
+      headers_.emplace_back(cell);
+    unparsed_.erase(0, parsed);
+    ++number_;
+    return absl::OkStatus();
+  }
+
+  // Leaves only an unfinished row in `unparsed_`.
+  absl::Status ParseRows() {
+    std::vector<UnevenRow> uneven;
+    arrow::csv::ParseOptions options = options_;
+    options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
+      const bool closes_markdown_fence = row.text == "```";
+      uneven.push_back({static_cast<int32_t>(row.number),
+                        IsBlankCell(row.text) || closes_markdown_fence
+                            ? 0
+                            : row.actual_columns});
+      return arrow::csv::InvalidRowResult::Skip;
+    };
+    arrow::csv::BlockParser parser(arrow::system_memory_pool(), options,
+                                   std::ssize(headers_), /*first_row=*/0,
+                                   /*max_num_rows=*/INT32_MAX);
+    uint32_t parsed = 0;
+    if (const arrow::Status status = parser.Parse(unparsed_, &parsed);
+        !status.ok())
+      return DamagedTable(path_, number_ - 1, status);
+    unparsed_.erase(0, parsed);
+    blank_bytes_ += parsed;
+    const std::vector<std::string_view> all_cells = CellsOf(parser);
+    std::span<const std::string_view> cells = all_cells;
+    auto next_uneven = uneven.begin();
+    for (int32_t i = 0; i < parser.total_num_rows(); ++i, ++number_) {
+      if (next_uneven != uneven.end() && next_uneven->index == i) {
+        RETURN_IF_ERROR(PassUneven(*next_uneven++));
+      } else {
+        RETURN_IF_ERROR(Pass(cells.first(headers_.size())));
+        cells = cells.subspan(headers_.size());
       }
     }
     return absl::OkStatus();
   }
 
-  absl::Status Finish(const std::string& path) {
-    const std::lock_guard lock(mutex_);
-    // To skip that row would be to skip all after it.
-    if (!ended_)
-      return InvalidArgument("{}, row {}: {}", path,
-                             bad_.empty() ? header_row_ : bad_.rbegin()->first,
-                             kOpenQuote);
-    return PassBadRows();
+  absl::Status Pass(std::span<const std::string_view> cells) {
+    if (std::ranges::all_of(cells, IsBlankCell) || RepeatsHeader(cells))
+      return absl::OkStatus();
+    blank_bytes_ = 0;
+    return sink_.CsvRow(number_, headers_, cells, stream_.progress());
   }
 
-  int64_t number() const { return number_; }
-
- private:
-  static constexpr const char* kOpenQuote =
-      "a quote is never closed. Close it, and write a quote inside a cell as "
-      "two.";
-
-  absl::Status PassBadRows() {
-    for (; bad_.contains(number_); ++number_) {
-      const std::string problem = bad_.extract(number_).mapped();
-      if (!problem.empty()) RETURN_IF_ERROR(sink_.BadRow(number_, problem));
-    }
-    return absl::OkStatus();
+  absl::Status PassUneven(const UnevenRow& row) {
+    if (row.cells == 0) return absl::OkStatus();
+    blank_bytes_ = 0;
+    return sink_.BadRow(
+        number_,
+        fmt::format("it has {}, but the header has {}. Put a cell that holds "
+                    "the separator in double quotes{}.",
+                    Plural(row.cells, "cell"), headers_.size(),
+                    headers_.size() == 1 ? ", or remove any title or Markdown "
+                                           "fence above the header"
+                                         : ""));
   }
 
+  // Joining files with `cat` leaves their headers, and their byte-order marks,
+  // between the rows.
+  bool RepeatsHeader(std::span<const std::string_view> cells) const {
+    const auto without_mark = [](std::string_view cell) {
+      return cell.substr(cell.starts_with("\uFEFF") ? 3 : 0);
+    };
+    return cells.size() > 1 &&
+           std::ranges::equal(cells, headers_, std::equal_to<>(), without_mark);
+  }
+
+  TextStream stream_;
+  std::string unparsed_;
+  int64_t number_;  // Of the row that `unparsed_` starts with.
+  const std::string& path_;
   RowSink& sink_;
-  const int64_t header_row_;
-  std::mutex mutex_;
-  std::map<int64_t, std::string> bad_;  // "" for a blank line.
-  int64_t number_;
-  bool ended_ = false;
+  arrow::csv::ParseOptions options_;
+  std::vector<std::string> headers_;
+  int64_t blank_bytes_ = 0;  // Since the last block that gave a row.
+  bool at_end_ = false;
 };
 
 }  // namespace
@@ -168,37 +206,8 @@ absl::Status ReadCsv(UniqueFd file, const std::string& path,
     return absl::OkStatus();
   const CsvHeader header = FindCsvHeader(start, separators, mapped_paths);
   start.erase(0, header.offset);
-  CsvRows rows(sink, header.row);
-  auto reading = arrow::csv::ReadOptions::Defaults();
-  reading.use_threads = false;
-  reading.block_size = kLongestRowBytes;
-  auto parsing = arrow::csv::ParseOptions::Defaults();
-  parsing.delimiter = header.separator;
-  parsing.newlines_in_values = true;
-  parsing.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
-    rows.NoteBad(row);
-    return arrow::csv::InvalidRowResult::Skip;
-  };
-  auto converting = arrow::csv::ConvertOptions::Defaults();
-  converting.default_column_type = arrow::utf8();
-  const auto text =
-      std::make_shared<CsvText>(std::move(stream), std::move(start));
-  const auto reader = arrow::csv::StreamingReader::Make(
-      arrow::io::default_io_context(), text, reading, parsing, converting);
-  while (true) {
-    const auto batch =
-        reader.Map([](const auto& opened) { return opened->Next(); });
-    if (batch.status().IsIOError())
-      return absl::InvalidArgumentError(batch.status().message());
-    if (!batch.ok()) {
-      return InvalidArgument(
-          "{}, after row {}: a quote is never closed, or a row is over the "
-          "limit of {}. Close it, or use JSONL.",
-          path, rows.number() - 1, FormatBytes(kLongestRowBytes));
-    }
-    if (*batch == nullptr) return rows.Finish(path);
-    RETURN_IF_ERROR(rows.Add(**batch, text->progress()));
-  }
+  return CsvTable(std::move(stream), std::move(start), header, path, sink)
+      .Read();
 }
 
 }  // namespace lockstep

@@ -6,9 +6,12 @@
 #include <cstdio>
 #include <optional>
 
+#include "base/units.h"
+#include "data/records/json_splitter.h"
 #include "data/records/table_rows.h"
 #include "data/tables/cell_json.h"
 #include "data/tables/csv_header.h"
+#include "data/tables/row_size.h"
 #include "data/tables/table.h"
 
 namespace lockstep {
@@ -16,11 +19,13 @@ namespace {
 
 absl::Status WriteLine(TableLine kind, int64_t row, double progress,
                        std::string_view text) {
-  const std::string line = fmt::format(
-      "{} {} {:.4f} {}\n", static_cast<char>(kind), row, progress, text);
-  return std::fwrite(line.data(), 1, line.size(), stdout) == line.size()
-             ? absl::OkStatus()
-             : absl::CancelledError();
+  const std::string start =
+      fmt::format("{} {} {:.4f} ", static_cast<char>(kind), row, progress);
+  for (const std::string_view part : {std::string_view(start), text, {"\n"}}) {
+    if (std::fwrite(part.data(), 1, part.size(), stdout) != part.size())
+      return absl::CancelledError();
+  }
+  return absl::OkStatus();
 }
 
 std::string Dump(const OrderedJson& value) {
@@ -28,45 +33,83 @@ std::string Dump(const OrderedJson& value) {
                     OrderedJson::error_handler_t::replace);
 }
 
+// Member by member, so that two columns of one name are both seen.
+void AddMember(const std::string& key, const OrderedJson& cell,
+               std::string& record) {
+  if (cell.is_null() && IsBlankCell(key)) return;
+  if (record.size() > 1) record += ',';
+  record += Dump(key) + ':';
+  record += Dump(cell);
+}
+
 class RecordWriter final : public RowSink {
  public:
-  RecordWriter(bool is_csv, const std::vector<std::string>& mapped_paths)
-      : is_csv_(is_csv), mapped_paths_(mapped_paths) {}
+  explicit RecordWriter(const std::vector<std::string>& mapped_paths)
+      : mapped_paths_(mapped_paths) {}
 
-  // Member by member, so that two columns of one name are both seen.
   absl::Status Row(int64_t number, const arrow::RecordBatch& batch,
                    int64_t index, double progress) override {
     progress_ = progress;
+    RowSize size;
+    for (int i = 0; i < batch.num_columns(); ++i) {
+      size.Add(*batch.column(i), index);
+      if (!size.fits())
+        return BadRow(number, size.Problem(batch.column_name(i)));
+    }
     if (!notes_) notes_.emplace(*batch.schema(), mapped_paths_);
-    std::string record;
+    std::string record = "{";
     for (int i = 0; i < batch.num_columns(); ++i) {
       const std::string& header = batch.column_name(i);
-      OrderedJson cell =
-          CellAsJson(*batch.column(i), index, notes_->OfColumn(header));
+      AddMember(header,
+                CellAsJson(*batch.column(i), index, notes_->OfColumn(header)),
+                record);
+    }
+    return Finish(number, record);
+  }
+
+  absl::Status CsvRow(int64_t number, std::span<const std::string> headers,
+                      std::span<const std::string_view> cells,
+                      double progress) override {
+    progress_ = progress;
+    RowSize size;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      size.AddText(cells[i]);
+      if (!size.fits()) return BadRow(number, size.Problem(headers[i]));
+    }
+    std::string record = "{";
+    for (size_t i = 0; i < cells.size(); ++i) {
+      std::string_view text = cells[i];
       // The header shows that this separator is followed by a space.
-      if (is_csv_ && i > 0 && header.starts_with(' ')) {
-        auto& text = cell.get_ref<std::string&>();
+      if (i > 0 && headers[i].starts_with(' ')) {
         if (text.starts_with(" \""))
           return BadRow(number,
                         "a space stands before a cell's opening quote. Remove "
                         "the spaces after the separators.");
-        if (text.starts_with(' ')) text.erase(0, 1);
+        if (text.starts_with(' ')) text.remove_prefix(1);
       }
-      if (is_csv_ && IsBlankCell(cell.get_ref<std::string&>())) cell = nullptr;
-      if (cell.is_null() && IsBlankCell(header)) continue;
-      record +=
-          fmt::format("{}{}:{}", record.empty() ? "" : ",",
-                      Dump(is_csv_ ? KeyOfHeader(header) : header), Dump(cell));
+      AddMember(KeyOfHeader(headers[i]),
+                IsBlankCell(text) ? OrderedJson() : OrderedJson(text), record);
     }
-    return WriteLine(TableLine::kRecord, number, progress, "{" + record + "}");
+    return Finish(number, record);
   }
 
   absl::Status BadRow(int64_t number, const std::string& problem) override {
-    return WriteLine(TableLine::kBadRow, number, progress_, Dump(problem));
+    RETURN_IF_ERROR(
+        WriteLine(TableLine::kBadRow, number, progress_, Dump(problem)));
+    // It may end the job, and the rows after it may be as slow to refuse.
+    return std::fflush(stdout) == 0 ? absl::OkStatus() : absl::CancelledError();
   }
 
  private:
-  const bool is_csv_;
+  absl::Status Finish(int64_t number, std::string& record) {
+    record += '}';
+    if (std::ssize(record) <= kMaxRecordBytes)
+      return WriteLine(TableLine::kRecord, number, progress_, record);
+    return BadRow(number, fmt::format("as JSON it is over the limit of {}. "
+                                      "Split it into several.",
+                                      FormatBytes(kMaxRecordBytes)));
+  }
+
   const std::vector<std::string>& mapped_paths_;
   std::optional<TableNotes> notes_;
   double progress_ = 0;
@@ -76,7 +119,7 @@ absl::Status Convert(const std::string& path, std::string_view separators,
                      const std::vector<std::string>& mapped_paths) {
   const std::string extension = ExtensionOf(path);
   UniqueFd file(STDIN_FILENO);
-  RecordWriter writer(IsCsvName(path), mapped_paths);
+  RecordWriter writer(mapped_paths);
   if (extension == ".parquet")
     return ReadParquet(std::move(file), path, writer);
   if (extension == ".arrow") return ReadArrow(std::move(file), path, writer);
@@ -98,6 +141,5 @@ int main(int argc, char** argv) {
   const absl::Status written =
       lockstep::WriteLine(status.ok() ? TableLine::kEnd : TableLine::kError, 0,
                           1, lockstep::Dump(lockstep::MessageOf(status)));
-  // Arrow's thread may still be reading.
-  _exit(written.ok() && std::fflush(stdout) == 0 ? 0 : 1);
+  return written.ok() && std::fflush(stdout) == 0 ? 0 : 1;
 }

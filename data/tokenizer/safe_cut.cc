@@ -1,6 +1,7 @@
 #include "data/tokenizer/safe_cut.h"
 
 #include <algorithm>
+#include <array>
 
 #include "data/tokenizer/characters.h"
 
@@ -65,14 +66,23 @@ size_t LastSafeCut(const Pipeline& pipeline, std::string_view text,
                    size_t from) {
   // Nothing is known of how far their patterns look.
   if (pipeline.HasSplitters()) return 0;
+  // Pairs that were found to join, so that an endless word is scanned quickly.
+  std::array<uint64_t, 4096> joined;
+  joined.fill(UINT64_MAX);
   // The end is never safe, since what follows it is unknown.
   for (size_t cut = text.empty() ? 0 : text.size() - 1; cut > from; --cut) {
     const Character after = CharacterAt(text, cut);
     if (after.size == 0) continue;
-    const Character before = CharacterBefore(text, cut);
-    if (before.size > 0 && AreIndependent(pipeline, before, after) &&
-        !pipeline.raw_tokens.MayTouch(text, cut) &&
-        !MayTouchNormalizedToken(pipeline, text, cut)) {
+    const auto last = static_cast<uint8_t>(text[cut - 1]);
+    const Character before =
+        last < 0x80 ? Character{last, 1} : CharacterBefore(text, cut);
+    const uint64_t pair = uint64_t{before.code} << 32 | after.code;
+    uint64_t& known = joined[(before.code * 67 + after.code) % joined.size()];
+    if (before.size == 0 || known == pair) continue;
+    if (!AreIndependent(pipeline, before, after)) {
+      known = pair;
+    } else if (!pipeline.raw_tokens.MayTouch(text, cut) &&
+               !MayTouchNormalizedToken(pipeline, text, cut)) {
       return cut;
     }
   }
