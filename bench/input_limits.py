@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 from capped_run import Caps, Result, run_capped
-from cluster import LOCKSTEP
+from cluster import LOCKSTEP, ROOT
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/data"))
 from oversized_inputs import (
@@ -27,6 +27,9 @@ from oversized_inputs import (
     wide_table,
     zstd,
 )
+
+# Unlike the byte tokenizer, it cannot cut a word.
+BPE = ROOT / "tests/tokenizer/golden/gpt2"
 
 # Too slow to write or to read for the tests.
 HUGE = [
@@ -57,11 +60,11 @@ HUGE = [
 ]
 
 
-def tokenize(path: Path, caps: Caps) -> tuple[Result, float]:
+def tokenize(path: Path, tokenizer: str | Path, caps: Caps) -> tuple[Result, float]:
     shard = path.with_name("tokens.bin")
     start = time.monotonic()
     result = run_capped(
-        [LOCKSTEP, "tokenize", path, "--tokenizer", "bytes", "--output", shard], caps
+        [LOCKSTEP, "tokenize", path, "--tokenizer", tokenizer, "--output", shard], caps
     )
     seconds = time.monotonic() - start
     path.unlink()
@@ -73,7 +76,7 @@ def check_refusals(folder: Path) -> bool:
     passed = True
     for case in OVERSIZED + HUGE:
         case.write(folder / case.name)
-        result, seconds = tokenize(folder / case.name, Caps(5, 512 * MIB, poll_seconds=0.01))
+        result, seconds = tokenize(folder / case.name, BPE, Caps(5, 512 * MIB, poll_seconds=0.01))
         refused = re.search(case.name + case.complaint, result.problem) is not None
         verdict = "refused" if refused else f"FAILED: {result.problem or 'accepted'}"
         print(f"{case.name:20} {seconds:4.1f} s {result.peak_bytes // MIB:4} MiB  {verdict}")
@@ -108,7 +111,9 @@ def check_growth(folder: Path, usual_mib: int) -> bool:
         peaks = []
         for mib in [usual_mib, 10 * usual_mib]:
             write(folder / name, pa.chunked_array([one_mib] * mib))
-            result, seconds = tokenize(folder / name, Caps(600, 512 * MIB, poll_seconds=0.01))
+            result, seconds = tokenize(
+                folder / name, "bytes", Caps(600, 512 * MIB, poll_seconds=0.01)
+            )
             peaks.append(result.peak_bytes // MIB)
             print(f"{name:16} {mib:5} MiB in {seconds:5.1f} s: {peaks[-1]:4} MiB {result.problem}")
             passed &= not result.problem
