@@ -80,8 +80,10 @@ class Sampler {
         return InvalidArgument("A line of standard input is not UTF-8 text.");
       chat_.messages.push_back({"user", line});
       ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeWhatFits());
-      ASSIGN_OR_RETURN(std::string reply, Continue(std::move(ids)));
-      chat_.messages.push_back({"assistant", std::move(reply)});
+      ASSIGN_OR_RETURN(const std::string reply, Continue(std::move(ids)));
+      chat_.messages.push_back(
+          {"assistant",
+           std::string(codec_.chat->AnswerIn(reply).value_or(""))});
     }
   }
 
@@ -141,12 +143,21 @@ class Sampler {
     }
   }
 
+  bool EndsReply(int32_t id, std::string_view reply) const {
+    const Tokenizer& tokenizer = *codec_.tokenizer;
+    if (id == tokenizer.end_of_text()) return true;
+    if (!task_.chat()) return false;
+    // It may also end the reasoning before an answer.
+    if (id == tokenizer.IdOf(codec_.chat->end_of_turn()))
+      return codec_.chat->AnswerIn(reply).has_value();
+    return std::ranges::any_of(
+        codec_.chat->stop_texts(),
+        [&](const std::string& stop) { return id == tokenizer.IdOf(stop); });
+  }
+
   // Prints what the model adds as it comes, and returns it.
   absl::StatusOr<std::string> Continue(std::vector<int32_t> ids) {
     const Tokenizer& tokenizer = *codec_.tokenizer;
-    const auto end_of_turn = task_.chat()
-                                 ? tokenizer.IdOf(codec_.chat->end_of_turn())
-                                 : std::nullopt;
     size_t printed = tokenizer.Decode(ids).size();
     std::string reply;
     for (int count = 0; count < task_.max_tokens(); ++count) {
@@ -163,7 +174,7 @@ class Sampler {
       logits.resize(
           std::min(source_.shape.vocab_size(), tokenizer.vocab_size()));
       const int32_t id = Choose(logits, task_, random_);
-      if (id == tokenizer.end_of_text() || id == end_of_turn) break;
+      if (EndsReply(id, reply)) break;
       ids.push_back(id);
       // A character can span tokens, and is held back until it is whole.
       const std::string text = tokenizer.Decode(ids).substr(printed);
