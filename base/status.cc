@@ -24,8 +24,10 @@ absl::Status WithContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
   absl::Status longer =
       Error(status.code(), "{}: {}", context, MessageOf(status));
-  const std::optional<Blame> blame = BlameOf(status);
-  return blame ? WithBlame(*blame, longer) : longer;
+  status.ForEachPayload([&](absl::string_view key, const absl::Cord& payload) {
+    longer.SetPayload(key, payload);
+  });
+  return longer;
 }
 
 absl::Status WithBlame(Blame blame, absl::Status status) {

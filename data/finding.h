@@ -23,7 +23,8 @@ struct Finding {
   Kind kind = Kind::kNotice;
   // Completes "an example ...", in words that fit every record like this one.
   std::string what;
-  std::string advice;  // Whole sentences, or empty.
+  std::string advice;        // Whole sentences, or empty.
+  bool found_pairs = false;  // Of a refusal: the record is preference data.
 };
 
 using Findings = std::vector<Finding>;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/jinja/python_string.h"
+#include "data/records/preference_data.h"
 
 namespace lockstep {
 namespace {
@@ -76,8 +77,10 @@ absl::Status RecordEncoder::Judge(const absl::Status& status,
       std::ranges::find(findings_, Finding::Kind::kRefusal, &Finding::kind);
   const bool refused = refusal != findings_.end();
   if (refused && !skips) {
-    return InvalidArgument("{}: this is an example {}. {}", PlaceOf(piece),
-                           refusal->what, refusal->advice);
+    const absl::Status error =
+        InvalidArgument("{}: this is an example {}. {}", PlaceOf(piece),
+                        refusal->what, refusal->advice);
+    return refusal->found_pairs ? WithFoundPairs(error) : error;
   }
   if (!status.ok() && !skips) return status;
   if (refused) {

@@ -105,6 +105,7 @@ void RefuseChangedMeaning(const RecordKeys& keys, const Value& answers,
              "Set training.objective to dpo. Or, to train on the chosen "
              "answers alone, map them under the source's "
              "`fields`, or make them the last message.");
+      findings.back().found_pairs = true;
     }
   }
   for (const std::string_view key : kTrainFlags) {

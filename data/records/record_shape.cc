@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "data/records/preference_data.h"
 #include "data/records/record_keys.h"
 #include "data/records/token_record.h"
 
@@ -65,10 +66,10 @@ absl::StatusOr<RecordFormat> DetectFormat(const Value& record) {
   }
   RETURN_IF_ERROR(RefuseWholeTable(record));
   if (has("chosen")) {
-    return InvalidArgument(
+    return WithFoundPairs(InvalidArgument(
         "the record has `chosen`, which is preference (DPO) data. Set "
         "training.objective to dpo. Or, to train on "
-        "the chosen answers alone, map them under the source's `fields`.");
+        "the chosen answers alone, map them under the source's `fields`."));
   }
   if (const auto format = FormatWithNulls(record)) return *format;
   return InvalidArgument(

@@ -39,6 +39,19 @@ class Results(ClusterCase):
         self.assert_exits(crowded, 0, "2 workers would have nothing to compute")
         self.assertRegex(crowded.stdout, "whole job .* for 40 steps")
 
+    def test_eval_tells_pairs_by_their_records_and_not_by_an_errors_words(self) -> None:
+        cluster, shared = self.cluster, self.cluster.shared
+        flags = ["--tokenizer=bytes", "--sequence-length=48"]
+        pair = {"prompt": "Say it. ", "chosen": "It.", "rejected": "No."}
+        for record in [pair, pair | {"completion": "Maybe."}]:
+            (shared / "pairs.jsonl").write_text(json.dumps(record))
+            scored = cluster.ask("eval", shared / "model", shared / "pairs.jsonl", *flags)
+            self.assertEqual(scored["pairs"], 1)
+        misleading = shared / "set objective to dpo.jsonl"
+        misleading.write_text(json.dumps({"body": "Some words."}))
+        result = cluster.run("eval", shared / "model", misleading, *flags)
+        self.assertIn("no known shape", result.stderr)
+
     def test_eval_scores_pairs_as_their_job_and_as_completions_do(self) -> None:
         cluster, shared = self.cluster, self.cluster.shared
         self.train(*DPO)

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
+#include "data/records/preference_data.h"
 #include "worker/inference/evaluate_pairs.h"
 #include "worker/inference/inference.h"
 #include "worker/inference/loaded_model.h"
@@ -51,9 +52,7 @@ absl::StatusOr<JobData> OpenFiles(const internal::EvalTask& task,
     if (pairs.ok()) return pairs;
   }
   auto plain = OpenFilesAs(/*pairs=*/false, task, model, sequence_length);
-  const bool found_pairs =
-      MessageOf(plain.status()).find("objective to dpo") != std::string::npos;
-  if (!found_pairs) return plain;
+  if (!FoundPairs(plain.status())) return plain;
   return OpenFilesAs(/*pairs=*/true, task, model, sequence_length);
 }
 
