@@ -1,14 +1,16 @@
 """YAML and mappings to JobSpec. It knows no key: their rules are options in the API's protos."""
 
 import difflib
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import yaml
+from google.protobuf.descriptor_pb2 import DescriptorProto
 
 from lockstep.v1.job_key_pb2 import job_key
 from lockstep.v1.job_spec_pb2 import JobSpec
@@ -17,6 +19,7 @@ from ._errors import JobFileError
 
 JobSource: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | JobSpec
 
+_MOST_UNKNOWN_KEYS = 200
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -30,14 +33,19 @@ def load_job(job: JobSource, overrides: Mapping[str, object] | None = None) -> J
     if isinstance(job, JobSpec):
         spec.CopyFrom(job)
     elif isinstance(job, Mapping):
-        _Reader(os.getcwd()).read_message(job, "", spec)
+        _Reader(os.getcwd()).read_job(job, spec)
     else:
         path = os.fspath(job)
-        _Reader(os.path.dirname(path), path).read_message(_parse(path), "", spec)
+        _Reader(os.path.dirname(path), path).read_job(_parse(path), spec)
+    reader = _Reader(os.getcwd(), overrides=True)
+    changes = []
     for key, value in (overrides or {}).items():
         for name in reversed(key.split(".")):
             value = {name: value}
-        _Reader(os.getcwd(), overrides=True).read_message(value, "", spec)
+        changes.append(value)
+    reader.check_keys(changes)
+    for change in changes:
+        reader.read_message(change, "", spec)
     return spec
 
 
@@ -103,6 +111,22 @@ def _free_value(value: object) -> object:
     return _unwrap(value)
 
 
+def _entries(value: object) -> list[tuple[object, object]] | None:
+    """A mapping's keys and values, or None for anything else."""
+    if isinstance(value, yaml.MappingNode):
+        return list(value.value)
+    return list(value.items()) if isinstance(value, Mapping) else None
+
+
+def _advise_on_key(descriptor: Any, prefix: str, name: str) -> str:
+    declared = DescriptorProto()
+    descriptor.CopyToProto(declared)
+    if name in declared.reserved_name:
+        return "It was removed, so delete it. CHANGELOG.md has the upgrade step."
+    (nearest,) = difflib.get_close_matches(name, list(descriptor.fields_by_name), n=1, cutoff=0)
+    return f"The nearest is {prefix}{nearest}."
+
+
 @dataclass
 class _Reader:
     folder: str
@@ -114,15 +138,34 @@ class _Reader:
             return JobFileError(f"{self.file}:{where.start_mark.line + 1}: {problem}")
         return JobFileError(problem)
 
+    def read_job(self, job: object, spec: JobSpec) -> None:
+        self.check_keys([job])
+        self.read_message(job, "", spec)
+
+    def check_keys(self, jobs: Iterable[object]) -> None:
+        """Unknown keys come first, and together: another trainer's file has dozens."""
+        found = (line for job in jobs for line in self.unknown_keys(job, "", JobSpec.DESCRIPTOR))
+        if lines := list(itertools.islice(found, _MOST_UNKNOWN_KEYS)):
+            raise JobFileError("\n".join(lines))
+
+    def unknown_keys(self, value: object, prefix: str, descriptor: Any) -> Iterator[str]:
+        for label, item in _entries(value) or []:
+            name = str(_unwrap(label))
+            if (field := descriptor.fields_by_name.get(name)) is None:
+                advice = _advise_on_key(descriptor, prefix, name)
+                yield str(self.fail(label, f"{prefix}{name} is not a job key. {advice}"))
+            elif field.message_type is not None and field.message_type.name != "Struct":
+                items = _unwrap(item)
+                for i, entry in enumerate(items if isinstance(items, list | tuple) else [item]):
+                    key = f"{prefix}{name}[{i}]" if _is_repeated(field) else prefix + name
+                    yield from self.unknown_keys(entry, f"{key}.", field.message_type)
+
     def read_message(self, value: object, key: str, message: Any) -> None:
-        if isinstance(value, yaml.MappingNode):
-            entries = value.value
-        elif isinstance(value, Mapping):
-            entries = value.items()
-        elif _rules(first := message.DESCRIPTOR.fields[0]).is_shorthand:
+        """All of its keys are known."""
+        if (entries := _entries(value)) is None:
+            if not _rules(first := message.DESCRIPTOR.fields[0]).is_shorthand:
+                raise self.fail(value, f"{key or 'A job'} must be a mapping.")
             entries = [(first.name, value)]
-        else:
-            raise self.fail(value, f"{key or 'A job'} must be a mapping.")
         fields = message.DESCRIPTOR.fields_by_name
         prefix = f"{key}." if key else ""
         for label, item in entries if self.overrides else []:
@@ -132,11 +175,6 @@ class _Reader:
         seen = set()
         for label, item in entries:
             name = str(_unwrap(label))
-            if name not in fields:
-                (nearest,) = difflib.get_close_matches(name, list(fields), n=1, cutoff=0)
-                raise self.fail(
-                    label, f"{prefix}{name} is not a job key. The nearest is {prefix}{nearest}."
-                )
             if name in seen:
                 raise self.fail(label, f"{prefix}{name} is given twice. Keep one.")
             seen.add(name)
