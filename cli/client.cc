@@ -1,5 +1,6 @@
 #include "cli/client.h"
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -31,6 +32,20 @@ Request RequestFor(const std::string& id) {
   Request request;
   request.set_id(id);
   return request;
+}
+
+// A sweep's error starts with the name of the job at fault, and then its key.
+absl::Status LocateInSweep(const std::vector<JobFile>& files,
+                           const absl::Status& error) {
+  const std::string message = MessageOf(error);
+  const auto is_named = [&](const JobFile& file) {
+    return message.starts_with(file.spec().name() + ": ");
+  };
+  if (std::ranges::count_if(files, is_named) != 1) return error;
+  const JobFile& file = *std::ranges::find_if(files, is_named);
+  const std::string& name = file.spec().name();
+  return WithContext(
+      name, file.Locate({error.code(), message.substr(name.size() + 2)}));
 }
 
 }  // namespace
@@ -69,6 +84,14 @@ struct Client::Connection {
               "--ca-file "
               "is theirs, and that they were made for this host name."
             : "If it has --credentials, give --ca-file and --token-file.");
+  }
+
+  absl::Status LostWhileQueueing(std::string_view what,
+                                 const std::string& request_id) const {
+    return Error(absl::StatusCode::kUnavailable,
+                 "The coordinator at {} was lost, and may or may not have the "
+                 "{}. Submit it with --request-id {} to get it exactly once.",
+                 endpoint.address, what, request_id);
   }
 
   // Every call here is safe to repeat.
@@ -138,13 +161,26 @@ absl::StatusOr<v1::Job> Client::CreateJob(const JobFile& file,
   auto job =
       connection_->Call(&Stub::CreateJob, request, std::chrono::minutes(10));
   if (absl::IsInvalidArgument(job.status())) return file.Locate(job.status());
-  if (absl::IsUnavailable(job.status()) && connection_->reached) {
-    return Error(absl::StatusCode::kUnavailable,
-                 "The coordinator at {} was lost, and may or may not have the "
-                 "job. Submit it with --request-id {} to get it exactly once.",
-                 connection_->endpoint.address, request.request_id());
-  }
+  if (absl::IsUnavailable(job.status()) && connection_->reached)
+    return connection_->LostWhileQueueing("job", request.request_id());
   return job;
+}
+
+absl::StatusOr<v1::Sweep> Client::CreateSweep(
+    const std::vector<JobFile>& files, v1::CreateSweepRequest request) const {
+  for (const JobFile& file : files) *request.add_specs() = file.spec();
+  if (request.request_id().empty()) request.set_request_id(RandomHex(16));
+  // The coordinator reads each job's tokenizer and first records in turn.
+  auto sweep = connection_->Call(
+      &Stub::CreateSweep, request,
+      std::chrono::minutes(10) + std::chrono::seconds(30) * std::ssize(files));
+  if (absl::IsInvalidArgument(sweep.status()))
+    return LocateInSweep(files, sweep.status());
+  if (absl::IsUnavailable(sweep.status()) && connection_->reached)
+    return connection_->LostWhileQueueing("sweep", request.request_id());
+  if (absl::IsResourceExhausted(sweep.status()))
+    return WithContext("The sweep is too large, so vary less", sweep.status());
+  return sweep;
 }
 
 absl::StatusOr<v1::Job> Client::GetJob(const std::string& id) const {

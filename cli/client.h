@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
 #include "config/job_file.h"
@@ -23,6 +24,9 @@ class Client {
   // spec, and gets a random id if it has none.
   absl::StatusOr<v1::Job> CreateJob(const JobFile& file,
                                     v1::CreateJobRequest request = {}) const;
+  // The same for several jobs, of which it queues all or none.
+  absl::StatusOr<v1::Sweep> CreateSweep(const std::vector<JobFile>& files,
+                                        v1::CreateSweepRequest request) const;
   absl::StatusOr<v1::Job> GetJob(const std::string& id) const;
   absl::StatusOr<v1::Job> CancelJob(const std::string& id) const;
   absl::StatusOr<v1::Job> PauseJob(const std::string& id) const;

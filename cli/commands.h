@@ -43,6 +43,7 @@ struct SubmitArguments {
 struct ListArguments {
   std::vector<std::string> states;
   std::string name;
+  std::string sweep;
   int page_size = 0;  // 0 for all.
   std::string page_token;
 };
@@ -162,7 +163,7 @@ absl::Status Submit(const ClientArguments& client, const JobArguments& job,
 absl::Status Sweep(const ClientArguments& client, const JobArguments& job,
                    const SubmitArguments& arguments,
                    const std::vector<std::string>& axes);
-// Each of `runs` is a job's id or an output folder.
+// Each of `runs` is a job's id, a sweep's, or an output folder.
 absl::Status Compare(const ClientArguments& client,
                      const std::vector<std::string>& runs);
 absl::Status ShowUsage(const ClientArguments& arguments);
@@ -173,9 +174,12 @@ absl::Status ListNodes(const ClientArguments& arguments, bool all);
 absl::Status Drain(const ClientArguments& arguments, bool undo);
 absl::Status ShowStatus(const ClientArguments& arguments);
 absl::Status Watch(const ClientArguments& arguments);
-absl::Status Wait(const ClientArguments& arguments);
 absl::Status ShowLogs(const ClientArguments& arguments, bool follow);
-absl::Status Cancel(const ClientArguments& arguments);
+// For these two, each of `ids` is a job's or a sweep's.
+absl::Status Wait(const ClientArguments& client,
+                  const std::vector<std::string>& ids);
+absl::Status Cancel(const ClientArguments& client,
+                    const std::vector<std::string>& ids);
 absl::Status Pause(const ClientArguments& arguments);
 absl::Status Resume(const ClientArguments& arguments);
 absl::Status Delete(const ClientArguments& arguments);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/api_output.h"
+#include "cli/job_selection.h"
 #include "config/spec_fields.h"
 #include "output/metrics_lines.h"
 #include "output/output_layout.h"
@@ -29,12 +30,8 @@ absl::StatusOr<ComparedRun> ReadRunFolder(const std::string& folder) {
                               folder, kOutputRecordName);
   ComparedRun run{folder};
   v1::Job& job = run.job;
-  const absl::StatusOr<internal::SavedJob> saved = ReadSavedJob(folder);
-  // An earlier release kept the job only in its export.
-  const std::optional<v1::JobSpec> exported =
-      ExportedJob(JoinPath(folder, kModelLink));
-  if (!saved.ok() && !exported) return saved.status();
-  *job.mutable_spec() = saved.ok() ? saved->job().spec() : *exported;
+  ASSIGN_OR_RETURN(const internal::SavedJob saved, ReadSavedJob(folder));
+  *job.mutable_spec() = saved.job().spec();
   job.set_name(job.spec().name());
   job.set_owner(record->owner());
   ASSIGN_OR_RETURN(const MetricsDigest metrics, MetricsDigest::Read(folder));
@@ -51,12 +48,23 @@ absl::StatusOr<ComparedRun> ReadRunFolder(const std::string& folder) {
   return run;
 }
 
-absl::StatusOr<ComparedRun> ReadRun(const ClientArguments& client,
-                                    const std::string& name) {
-  if (PathExists(name) || !name.starts_with("job-")) return ReadRunFolder(name);
+// A folder wins over a job or a sweep of the same name.
+absl::Status ReadRuns(const ClientArguments& client, const std::string& name,
+                      std::vector<ComparedRun>& runs) {
+  if (PathExists(name) || !(name.starts_with("job-") || IsSweepId(name))) {
+    ASSIGN_OR_RETURN(runs.emplace_back(), ReadRunFolder(name));
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const Client api, Connect(client));
-  ASSIGN_OR_RETURN(v1::Job job, api.GetJob(name));
-  return ComparedRun{name, std::move(job)};
+  ASSIGN_OR_RETURN(std::vector<SelectedJob> selection, SelectJobs(api, {name}));
+  for (SelectedJob& selected : selection) {
+    v1::Job& job = selected.job;
+    if (!job.has_spec()) {
+      ASSIGN_OR_RETURN(job, api.GetJob(job.id()));
+    }
+    runs.push_back({job.id(), job});
+  }
+  return absl::OkStatus();
 }
 
 std::set<std::string> DifferingKeys(const std::vector<ComparedRun>& runs) {
@@ -193,10 +201,9 @@ absl::Status PrintComparisonJson(const std::vector<ComparedRun>& runs,
 absl::Status Compare(const ClientArguments& client,
                      const std::vector<std::string>& runs) {
   std::vector<ComparedRun> compared;
-  for (const std::string& name : runs) {
-    ASSIGN_OR_RETURN(compared.emplace_back(), ReadRun(client, name));
-    compared.back().settings = Flatten(compared.back().job.spec(), "");
-  }
+  for (const std::string& name : runs)
+    RETURN_IF_ERROR(ReadRuns(client, name, compared));
+  for (ComparedRun& run : compared) run.settings = Flatten(run.job.spec(), "");
   const std::set<std::string> keys = DifferingKeys(compared);
   if (const std::string remark = DescribeValidationData(compared);
       !remark.empty())
@@ -223,7 +230,7 @@ absl::Status Compare(const ClientArguments& client,
          BestOf(job), speed ? FormatCount(*speed) : "-"});
   }
   AddPairColumns(compared, rows);
-  if (keys.empty() && runs.size() > 1)
+  if (keys.empty() && compared.size() > 1)
     PrintRemark("Their settings are the same.");
   return PrintTable(rows);
 }

@@ -126,6 +126,7 @@ absl::Status ListJobs(const ClientArguments& client,
     request.add_states(state);
   }
   request.set_name(RepairUtf8(arguments.name));
+  request.set_sweep(RepairUtf8(arguments.sweep));
   request.set_page_size(arguments.page_size);
   request.set_page_token(RepairUtf8(arguments.page_token));
   ASSIGN_OR_RETURN(const Client api, Connect(client));
@@ -196,6 +197,7 @@ absl::Status ShowStatus(const ClientArguments& arguments) {
   if (job.best_step() > 0) rows.push_back({"best", BestOf(job)});
   AddPairFigures(job, rows);
   if (!job.owner().empty()) rows.push_back({"owner", job.owner()});
+  if (!job.sweep().empty()) rows.push_back({"sweep", job.sweep()});
   if (job.has_metrics())
     rows.push_back(
         {"tokens/s", FormatCount(job.metrics().tokens_per_second())});
@@ -231,17 +233,6 @@ absl::Status Watch(const ClientArguments& arguments) {
   return StatusOfEnded(job);
 }
 
-absl::Status Wait(const ClientArguments& arguments) {
-  ASSIGN_OR_RETURN(const Client api, Connect(arguments));
-  // No event is after that cursor, so only the end is sent.
-  ASSIGN_OR_RETURN(
-      const v1::Job job,
-      api.WatchJob(arguments.id, std::numeric_limits<int64_t>::max(),
-                   [](const v1::JobEvent&) {}));
-  if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
-  return StatusOfEnded(job);
-}
-
 absl::Status ShowLogs(const ClientArguments& arguments, bool follow) {
   ASSIGN_OR_RETURN(const Client api, Connect(arguments));
   return api.ReadLogs(
@@ -251,10 +242,6 @@ absl::Status ShowLogs(const ClientArguments& arguments, bool follow) {
                                    : fmt::format("[rank {}] {}\n", line.rank(),
                                                  Printable(line.text())));
       });
-}
-
-absl::Status Cancel(const ClientArguments& arguments) {
-  return Change(arguments, &Client::CancelJob);
 }
 
 absl::Status Pause(const ClientArguments& arguments) {

@@ -187,6 +187,13 @@ class CommandLine {
     return WithJson(WithCoordinator(WithBareId(command)));
   }
 
+  CLI::App& WithIds(CLI::App& command) {
+    command.add_option("ID", ids_, "Jobs' or sweeps' ids")
+        ->required()
+        ->type_name("");
+    return WithJson(WithCoordinator(command));
+  }
+
   CLI::App& WithCheckpoint(CLI::App& command) {
     command
         .add_option(
@@ -540,7 +547,7 @@ class CommandLine {
         WithCoordinator(Add("compare", "Show how runs differ, and how each did",
                             {"job-3f2a91c4 runs/notes"},
                             [this] { return Compare(client_, runs_); })))
-        .add_option("RUN", runs_, "Jobs' ids or output folders")
+        .add_option("RUN", runs_, "Jobs' or sweeps' ids, or output folders")
         ->required()
         ->type_name("");
     WithJson(WithCoordinator(
@@ -555,6 +562,7 @@ class CommandLine {
     jobs.add_option("--state", list_.states, "Only jobs in these states")
         ->delimiter(',');
     jobs.add_option("--name", list_.name, "Only jobs with this name");
+    jobs.add_option("--sweep", list_.sweep, "Only the jobs of this sweep");
     jobs.add_option("--page-size", list_.page_size, "Default: all")
         ->check(Between(1, 1000));
     jobs.add_option("--page-token", list_.page_token, "From the page before");
@@ -576,15 +584,16 @@ class CommandLine {
     WithCursor(
         WithId(Add("watch", "Show a job's progress until it ends",
                    {"job-3f2a91c4"}, [this] { return Watch(client_); })));
-    WithId(Add("wait", "Wait for a job, and exit as it ended",
-               {"\"$(lockstep submit job.yaml)\""},
-               [this] { return Wait(client_); }));
+    WithIds(Add("wait", "Wait for jobs, and fail unless all succeed",
+                {"\"$(lockstep submit job.yaml)\"", "sweep-5d1c07b2e9a4"},
+                [this] { return Wait(client_, ids_); }));
     WithCursor(WithId(Add("logs", "Print what a job's workers wrote",
                           {"job-3f2a91c4 --follow"},
                           [this] { return ShowLogs(client_, follow_); })))
         .add_flag("-f,--follow", follow_, "Go on until the job ends");
-    WithId(Add("cancel", "Stop a job after its step, with a checkpoint",
-               {"job-3f2a91c4"}, [this] { return Cancel(client_); }));
+    WithIds(Add("cancel", "Stop jobs after their step, with a checkpoint",
+                {"job-3f2a91c4", "sweep-5d1c07b2e9a4"},
+                [this] { return Cancel(client_, ids_); }));
     WithId(Add("pause", "Save a job, and free its devices until it is resumed",
                {"job-3f2a91c4"}, [this] { return Pause(client_); }));
     WithId(Add("resume", "Queue a paused job again", {"job-3f2a91c4"},
@@ -633,6 +642,7 @@ class CommandLine {
   CredentialsArguments credentials_;
   std::vector<std::string> axes_;
   std::vector<std::string> runs_;
+  std::vector<std::string> ids_;
   std::string export_to_;
   ModelArguments model_;
   SampleArguments sample_;

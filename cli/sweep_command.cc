@@ -11,38 +11,32 @@ absl::Status Sweep(const ClientArguments& client, const JobArguments& job,
   ASSIGN_OR_RETURN(const std::vector<JobFile> files,
                    ExpandSweep(job.file, job.overrides, axes));
   ASSIGN_OR_RETURN(const Client api, Connect(client));
-  v1::CreateJobRequest request;
+  v1::CreateSweepRequest request;
+  request.set_request_id(RepairUtf8(arguments.request_id));
+  request.set_validate_only(arguments.validate_only);
   request.set_after(RepairUtf8(arguments.after));
-  const auto create = [&](size_t i) {
-    if (!arguments.request_id.empty())
-      request.set_request_id(
-          fmt::format("{}/{}", RepairUtf8(arguments.request_id), i));
-    return api.CreateJob(files[i], request);
-  };
-  // All are checked before any is queued. A folder may be in use by the same
-  // job of an earlier try, which only its request id can tell.
-  request.set_validate_only(true);
-  for (size_t i = 0; i < files.size(); ++i) {
-    const absl::Status valid = create(i).status();
-    if (arguments.validate_only || arguments.request_id.empty() ||
-        absl::IsInvalidArgument(valid))
-      RETURN_IF_ERROR(WithContext(files[i].spec().name(), valid));
-  }
+  ASSIGN_OR_RETURN(v1::Sweep sweep, api.CreateSweep(files, request));
   if (arguments.validate_only) {
     PrintRemark(fmt::format("The sweep has {}, all valid. None was queued.",
                             Plural(std::ssize(files), "job")));
     return absl::OkStatus();
   }
-  request.set_validate_only(false);
-  v1::ListJobsResponse queued;
-  for (size_t i = 0; i < files.size(); ++i) {
-    ASSIGN_OR_RETURN(*queued.add_jobs(), create(i));
-    const v1::Job& created = queued.jobs(static_cast<int>(i));
-    PrintRemark(fmt::format("{} is {}.", created.id(), created.name()));
-    for (const std::string& notice : created.notices()) PrintRemark(notice);
-    if (!client.json) PrintResult(created.id() + "\n");
+  for (v1::Job& queued : *sweep.mutable_jobs()) {
+    PrintRemark(fmt::format("{} is {}.", queued.id(), queued.name()));
+    for (const std::string& notice : queued.notices()) PrintRemark(notice);
+    if (client.json) {
+      // With its spec. The job is queued even if this fails.
+      queued = api.GetJob(queued.id()).value_or(queued);
+    } else {
+      PrintResult(queued.id() + "\n");
+    }
   }
-  return client.json ? PrintJson(queued) : absl::OkStatus();
+  if (!sweep.id().empty()) {
+    PrintRemark(fmt::format(
+        "The sweep is {}, which `wait`, `cancel` and `compare` take.",
+        sweep.id()));
+  }
+  return client.json ? PrintJson(sweep) : absl::OkStatus();
 }
 
 }  // namespace lockstep::cli

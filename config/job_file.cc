@@ -57,6 +57,8 @@ bool LookAlike(const std::string& a, const std::string& b) {
 // What to do about `name`, which `type` does not have.
 std::string AdviseOnKey(const Descriptor& type, const std::string& parent,
                         const std::string& name) {
+  if (type.IsReservedName(name))
+    return "It was removed, so delete it. CHANGELOG.md has the upgrade step.";
   if (KeysWithNoEquivalent().contains(name))
     return KeysWithNoEquivalent().at(name) + ". Remove it.";
   if (ForeignKeys().contains(name))

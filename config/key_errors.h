@@ -14,12 +14,14 @@ absl::StatusOr<T> AtKey(std::string_view key, absl::StatusOr<T> result) {
   if (absl::IsPermissionDenied(result.status()) &&
       MessageOf(result.status()).find("--allow-path") != std::string::npos)
     return WithContext(key, result.status());
+  const std::string message =
+      fmt::format("{}: {}", key, MessageOf(result.status()));
   // A Hub that cannot be reached is no fault of the job's.
-  return Error(
-      absl::IsUnavailable(result.status()) || absl::IsCancelled(result.status())
-          ? absl::StatusCode::kFailedPrecondition
-          : absl::StatusCode::kInvalidArgument,
-      "{}: {}", key, MessageOf(result.status()));
+  if (absl::IsUnavailable(result.status()))
+    return WithBlame(Blame::kNobody, absl::FailedPreconditionError(message));
+  return absl::IsCancelled(result.status())
+             ? absl::FailedPreconditionError(message)
+             : absl::InvalidArgumentError(message);
 }
 
 inline absl::Status CheckAbsolute(std::string_view key,

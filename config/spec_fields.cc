@@ -170,7 +170,12 @@ std::map<std::string, std::string> Flatten(const Message& message,
 }
 
 absl::Status CheckAllKnown(const Message& message) {
-  bool known = message.GetReflection()->GetUnknownFields(message).empty();
+  bool known = true;
+  const auto& unknown = message.GetReflection()->GetUnknownFields(message);
+  // A job in a coordinator's database may hold a key that was removed since.
+  for (int i = 0; i < unknown.field_count(); ++i)
+    known = known && message.GetDescriptor()->IsReservedNumber(
+                         unknown.field(i).number());
   for (const FieldDescriptor* field : SetFields(message)) {
     if (field->enum_type() != nullptr) {
       const int number = message.GetReflection()->GetEnumValue(message, field);

@@ -1,5 +1,7 @@
 #include "config/sweep.h"
 
+#include <google/protobuf/util/message_differencer.h>
+
 #include <algorithm>
 #include <set>
 
@@ -75,6 +77,46 @@ absl::StatusOr<SweepAxis> ParseAxis(const std::string& text) {
   return axis;
 }
 
+// A --set, or one value of a --vary.
+struct SweepSetting {
+  std::string flag;
+  std::string assignment;
+};
+
+// Whether applying it again would change nothing. That sees through the many
+// ways to write a key: in a mapping, as a shorthand, or by its alternative.
+bool IsInForce(const SweepSetting& setting, const JobFile& job) {
+  JobFile again = job;
+  return again.Override(setting.flag, setting.assignment).ok() &&
+         google::protobuf::util::MessageDifferencer::Equals(again.spec(),
+                                                            job.spec());
+}
+
+// A section may be cleared, and then have one of its keys varied.
+bool ClearsSectionOf(const SweepSetting& setting, const std::string& key) {
+  const size_t sign = setting.assignment.find('=');
+  const std::string value = setting.assignment.substr(sign + 1);
+  return (value.empty() || value == "null") &&
+         key.starts_with(setting.assignment.substr(0, sign) + ".");
+}
+
+// Adds it to `given`, unless it undoes one of those.
+absl::Status ApplyAxisValue(const std::string& key, const std::string& value,
+                            std::vector<SweepSetting>& given, JobFile& job) {
+  const SweepSetting varied{"--vary", key + "=" + value};
+  const JobFile before = job;
+  RETURN_IF_ERROR(job.Override(varied.flag, varied.assignment));
+  for (const SweepSetting& earlier : given) {
+    if (ClearsSectionOf(earlier, key) || IsInForce(earlier, job) ||
+        !IsInForce(earlier, before))
+      continue;
+    return InvalidArgument("--vary {} would override {} {}. Keep one of them.",
+                           key, earlier.flag, Excerpt(earlier.assignment, 100));
+  }
+  given.push_back(varied);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<JobFile>> ExpandSweep(
@@ -95,16 +137,21 @@ absl::StatusOr<std::vector<JobFile>> ExpandSweep(
     parsed.push_back(axis);
   }
   ASSIGN_OR_RETURN(const JobFile base, JobFile::Read(path, overrides));
+  std::vector<SweepSetting> fixed;
+  fixed.reserve(overrides.size());
+  for (const std::string& assignment : overrides)
+    fixed.push_back({"--set", assignment});
   std::vector<JobFile> jobs(count, base);
   for (size_t index = 0; index < count; ++index) {
     JobFile& job = jobs[index];
     std::vector<std::string> labels;
+    std::vector<SweepSetting> given = fixed;
     size_t stride = count;
     for (const SweepAxis& axis : parsed) {
       stride /= axis.values.size();
       const size_t chosen = index / stride % axis.values.size();
       RETURN_IF_ERROR(
-          job.Override("--vary", axis.key + "=" + axis.values[chosen]));
+          ApplyAxisValue(axis.key, axis.values[chosen], given, job));
       labels.push_back(axis.labels[chosen]);
     }
     const std::string label = absl::StrJoin(labels, ",");

@@ -62,7 +62,8 @@ lockstep_library(server
   SOURCES agent/agent.cc agent/outbox.cc agent/worker_process.cc
           agent/worker_set.cc
           coordinator/cluster_service.cc coordinator/coordinator.cc
-          coordinator/database.cc coordinator/job_admission.cc coordinator/job_api.cc
+          coordinator/database.cc coordinator/deferred_resolver.cc
+          coordinator/job_admission.cc coordinator/job_api.cc
           coordinator/job_histories.cc coordinator/job_service.cc
           coordinator/output_check.cc
           coordinator/page_routes.cc coordinator/rendezvous_table.cc

@@ -1,12 +1,15 @@
 import os
+import time
 import uuid
 from collections.abc import Generator, Iterable, Mapping
+
+import grpc
 
 from lockstep.v1 import job_service_pb2 as api
 from lockstep.v1.job_pb2 import Job, JobEvent, LogLine, Node
 
 from ._connection import Connection, FileName
-from ._errors import JobFailedError
+from ._errors import JobFailedError, RequestError
 from ._job_file import JobSource, load_job
 
 
@@ -81,6 +84,48 @@ class Client:
         """A running job finishes its step and saves first, so it may still be STOPPING."""
         return self._connection.call("CancelJob", api.CancelJobRequest(id=job_id), Job)
 
+    def wait_all(self, *ids: str, timeout: float | None = None, check: bool = True) -> list[Job]:
+        """The same as `wait`, for jobs' and sweeps' ids. It checks only once all have ended."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        ended = []
+        for job in self._select(ids):
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            ended.append(self.wait(job.id, timeout=left, check=False))
+        for job in ended:
+            if check and job.state != Job.SUCCEEDED:
+                raise JobFailedError(job)
+        return ended
+
+    def cancel_all(self, *ids: str) -> list[Job]:
+        """The same as `cancel`, for jobs' and sweeps' ids. A sweep's ended jobs stay as they are.
+
+        A refusal is raised once the other jobs have been cancelled.
+        """
+        jobs = {job.id: job for job in self._select(ids)}
+        refusals = []
+        # Those that wait go first, or they would start on the others' devices.
+        for job in sorted(jobs.values(), key=lambda job: job.state != Job.QUEUED):
+            try:
+                jobs[job.id] = self.cancel(job.id)
+            except RequestError as error:
+                if error.code == grpc.StatusCode.UNAVAILABLE:
+                    raise
+                if job.id in ids or error.code != grpc.StatusCode.FAILED_PRECONDITION:
+                    refusals.append(error)
+        if refusals:
+            raise RequestError("\n".join(map(str, refusals)), refusals[0].code)
+        return list(jobs.values())
+
+    def _select(self, ids: Iterable[str]) -> list[Job]:
+        """Each job once, in the order given. An unknown id fails the whole selection."""
+        selected: dict[str, Job] = {}
+        for one in ids:
+            jobs = self.jobs(sweep=one) if one.startswith("sweep-") else [self.get(one)]
+            if not jobs:
+                raise RequestError(f'There is no sweep "{one}".', grpc.StatusCode.NOT_FOUND)
+            selected |= {job.id: job for job in jobs}
+        return list(selected.values())
+
     def pause(self, job_id: str) -> Job:
         return self._connection.call("PauseJob", api.PauseJobRequest(id=job_id), Job)
 
@@ -94,9 +139,11 @@ class Client:
     def get(self, job_id: str) -> Job:
         return self._connection.call("GetJob", api.GetJobRequest(id=job_id), Job)
 
-    def jobs(self, *, states: Iterable[Job.State] = (), name: str = "") -> list[Job]:
+    def jobs(
+        self, *, states: Iterable[Job.State] = (), name: str = "", sweep: str = ""
+    ) -> list[Job]:
         """Oldest first, and without their specs."""
-        request = api.ListJobsRequest(states=states, name=name)
+        request = api.ListJobsRequest(states=states, name=name, sweep=sweep)
         return list(self._connection.call("ListJobs", request, api.ListJobsResponse).jobs)
 
     def logs(

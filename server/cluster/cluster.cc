@@ -80,6 +80,11 @@ absl::Status Cluster::CheckPrerequisite(const std::string& id) const {
       id);
 }
 
+absl::Status Cluster::CheckSubmission(const event::JobSubmitted& event) const {
+  RETURN_IF_ERROR(jobs_.CheckOutputIsFree(event.real_output_dir));
+  return CheckPrerequisite(event.after);
+}
+
 v1::Job Cluster::Describe(const JobRecord& record) const {
   Job job = Summarize(record);
   *job.mutable_spec() = record.stored.spec();
@@ -97,6 +102,8 @@ v1::Job Cluster::Summarize(const JobRecord& record) const {
 
 std::string Cluster::ExplainQueued(const JobRecord& record) const {
   if (record.is_deferred()) {
+    if (!record.hub_problem.empty())
+      return "It waits for the Hub, and keeps trying. " + record.hub_problem;
     return record.stored.prerequisite() == StoredJob::MET
                ? "It waits for its model to be read."
                : fmt::format("It waits for {} to succeed.",
@@ -111,14 +118,8 @@ std::string Cluster::ExplainQueued(const JobRecord& record) const {
 }
 
 absl::Status Cluster::On(event::JobSubmitted& event) {
-  if (jobs_.waiting() >= kMaxWaitingJobs) {
-    return Error(absl::StatusCode::kResourceExhausted,
-                 "{} jobs are queued or paused, which is the limit. Cancel "
-                 "some, or wait.",
-                 kMaxWaitingJobs);
-  }
-  RETURN_IF_ERROR(jobs_.CheckOutputIsFree(event.real_output_dir));
-  RETURN_IF_ERROR(CheckPrerequisite(event.after));
+  RETURN_IF_ERROR(jobs_.CheckRoomFor(1));
+  RETURN_IF_ERROR(CheckSubmission(event));
   StoredJob stored;
   *stored.mutable_spec() = std::move(event.fitted);
   stored.set_request_id(event.request_id);
@@ -132,6 +133,7 @@ absl::Status Cluster::On(event::JobSubmitted& event) {
   job.set_name(stored.spec().name());
   job.set_owner(event.owner);
   job.set_after(event.after);
+  job.set_sweep(event.sweep);
   job.set_state(Job::QUEUED);
   job.set_total_steps(stored.spec().training().steps());
   *job.mutable_create_time() = transition_.time();
@@ -146,6 +148,12 @@ absl::Status Cluster::On(event::JobResolved& event) {
   JobRecord* record = jobs_.Find(event.id);
   if (record == nullptr || record->job().has_end_time())
     return absl::OkStatus();
+  if (BlameOf(event.status) == Blame::kNobody) {
+    const std::string problem = MessageOf(event.status);
+    if (std::exchange(record->hub_problem, problem) != problem)
+      transition_.NoteQueued(event.id);
+    return absl::OkStatus();
+  }
   if (!event.status.ok()) {
     jobs_.End(*record, Job::FAILED, MessageOf(event.status));
     return absl::OkStatus();

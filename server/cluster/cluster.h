@@ -42,6 +42,8 @@ class Cluster {
   bool IsCurrent(const internal::WorkerId& id) const;
   // Refuses a prerequisite that is unknown, or can no longer succeed.
   absl::Status CheckPrerequisite(const std::string& id) const;
+  // All for which Apply would refuse the job, but for a full queue.
+  absl::Status CheckSubmission(const event::JobSubmitted& event) const;
 
   // As the API shows it; a summary lacks the spec, shape and older failures.
   v1::Job Describe(const JobRecord& record) const;

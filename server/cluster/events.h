@@ -31,8 +31,10 @@ struct JobSubmitted {
   bool by_admin = false;
   // With this, `job` holds only the spec as it was sent.
   std::string after;
+  std::string sweep;
 };
-// For a job whose prerequisite is met. An error fails it.
+// For a job whose prerequisite is met. An error fails it, unless nobody is to
+// blame: it then goes on waiting.
 struct JobResolved {
   std::string id;
   absl::Status status;

@@ -58,6 +58,7 @@ struct JobRecord {
 
   // The rest is not stored.
   std::vector<PoolFit> fits;  // By pool, as far as they were needed.
+  std::string hub_problem;    // Why it could not be resolved yet.
   Seconds starts_after{};
   bool awaits_room = false;  // Stopping jobs will leave it enough.
   // FairShare's, as of the last time that it ordered the line.

@@ -117,11 +117,21 @@ JobRecord* JobTable::FindLive(const internal::WorkerId& id) {
              : nullptr;
 }
 
-const JobRecord* JobTable::NextToResolve() const {
+std::vector<std::string> JobTable::ReadyToResolve() const {
+  std::vector<std::string> ids;
   for (const auto& [age, record] : deferred_) {
-    if (record->stored.prerequisite() == StoredJob::MET) return record;
+    if (record->stored.prerequisite() == StoredJob::MET)
+      ids.push_back(record->id());
   }
-  return nullptr;
+  return ids;
+}
+
+absl::Status JobTable::CheckRoomFor(size_t jobs) const {
+  if (jobs == 0 || waiting() + jobs <= kMaxWaitingJobs) return absl::OkStatus();
+  return Error(absl::StatusCode::kResourceExhausted,
+               "{} jobs are queued or paused, and the limit is {}. Cancel "
+               "some, or wait.",
+               waiting(), kMaxWaitingJobs);
 }
 
 absl::Status JobTable::CheckOutputIsFree(

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "server/cluster/transition.h"
 
@@ -37,8 +38,12 @@ class JobTable {
   const JobRecord* FindRequest(const std::string& request_id) const;
   // The job of a worker that has not exited.
   JobRecord* FindLive(const internal::WorkerId& id);
-  const JobRecord* NextToResolve() const;
 
+  // The ids of the jobs whose prerequisite is met, oldest first.
+  std::vector<std::string> ReadyToResolve() const;
+
+  // Refuses more waiting jobs than the limit.
+  absl::Status CheckRoomFor(size_t jobs) const;
   // Refuses the folder of a job that has not ended, unless it is being
   // cancelled.
   absl::Status CheckOutputIsFree(const std::string& real_output_dir) const;

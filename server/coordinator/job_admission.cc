@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 
 #include "base/checksum.h"
 #include "base/file.h"
@@ -10,6 +11,7 @@
 #include "config/defaults.h"
 #include "config/key_errors.h"
 #include "config/resolve.h"
+#include "config/sweep.h"
 #include "data/first_records.h"
 #include "data/job_size.h"
 #include "hub/hub_download.h"
@@ -22,6 +24,8 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMaxRequestIdBytes = 128;
+// Less the "/999" of its last job.
+constexpr size_t kMaxSweepRequestIdBytes = kMaxRequestIdBytes - 4;
 
 // Errors quote what was read, and a link in a tokenizer's folder can lead
 // anywhere.
@@ -143,6 +147,12 @@ absl::Status PinHubCommits(const v1::ResolvedJob& found,
   return absl::OkStatus();
 }
 
+absl::Status CheckRequestId(const std::string& id, size_t most_bytes) {
+  if (id.size() <= most_bytes) return absl::OkStatus();
+  return InvalidArgument("request_id is over {} bytes long. Shorten it.",
+                         most_bytes);
+}
+
 v1::Job PreviewOf(const event::JobSubmitted& submitted) {
   v1::Job preview;
   preview.set_name(submitted.fitted.name());
@@ -156,18 +166,102 @@ v1::Job PreviewOf(const event::JobSubmitted& submitted) {
 
 }  // namespace
 
+// A job that has been read and checked, as far as that needs no lock.
+struct JobAdmission::Submission {
+  // The job that an earlier request with the same id made, or null if this one
+  // may be queued.
+  absl::StatusOr<const JobRecord*> Check(const Caller& caller,
+                                         const Cluster& cluster) const {
+    if (const JobRecord* first =
+            cluster.jobs().FindRequest(submitted.request_id)) {
+      RETURN_IF_ERROR(CheckIsRepeat(*first, submitted, caller));
+      return first;
+    }
+    if (is_repeat)
+      return absl::UnavailableError(
+          "That request's job was deleted just now. Send it again.");
+    RETURN_IF_ERROR(CheckOwnsFolders(caller, folders, cluster.jobs()));
+    RETURN_IF_ERROR(cluster.CheckSubmission(submitted));
+    RETURN_IF_ERROR(folder_is_ours);
+    return nullptr;
+  }
+
+  event::JobSubmitted submitted;
+  bool is_repeat = false;
+  FolderOwners folders;
+  absl::Status folder_is_ours;  // Only the folder's owner is told.
+  std::string label;            // Within a sweep, for errors.
+};
+
 JobAdmission::JobAdmission(Coordinator& coordinator, Policy policy)
     : coordinator_(coordinator),
       policy_(std::move(policy)),
       is_closed_([this] { return !coordinator_.CheckReady().ok(); }),
-      resolver_([this] { ResolveDeferredJobs(); }) {}
+      resolver_(coordinator,
+                std::bind_front(&JobAdmission::ResolveDeferred, this)) {}
 
 absl::StatusOr<v1::Job> JobAdmission::CreateJob(
     const Caller& caller, const v1::CreateJobRequest& request) {
-  if (request.request_id().size() > kMaxRequestIdBytes) {
-    return InvalidArgument("request_id is over {} bytes long. Shorten it.",
-                           kMaxRequestIdBytes);
+  RETURN_IF_ERROR(CheckRequestId(request.request_id(), kMaxRequestIdBytes));
+  std::vector<Submission> one;
+  ASSIGN_OR_RETURN(one.emplace_back(),
+                   Prepare(caller, request, request.validate_only()));
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs,
+                   Queue(caller, std::move(one), request.validate_only()));
+  return std::move(jobs.front());
+}
+
+absl::StatusOr<v1::Sweep> JobAdmission::CreateSweep(
+    const Caller& caller, const v1::CreateSweepRequest& request,
+    const std::function<bool()>& abandoned) {
+  RETURN_IF_ERROR(
+      CheckRequestId(request.request_id(), kMaxSweepRequestIdBytes));
+  if (request.specs().empty() || request.specs_size() > int{kMaxSweepJobs})
+    return InvalidArgument("specs has {} jobs, but must have from 1 to {}.",
+                           request.specs_size(), kMaxSweepJobs);
+  const std::string sweep_id = "sweep-" + RandomHex(6);
+  std::vector<Submission> submissions;
+  std::set<std::string> outputs;
+  v1::CreateJobRequest one;
+  one.set_validate_only(request.validate_only());
+  one.set_after(request.after());
+  for (int i = 0; i < request.specs_size(); ++i) {
+    const v1::JobSpec& spec = *one.mutable_spec() = request.specs(i);
+    if (!request.request_id().empty())
+      one.set_request_id(fmt::format("{}/{}", request.request_id(), i));
+    const std::string label = spec.name().empty() ? fmt::format("specs[{}]", i)
+                                                  : Excerpt(spec.name(), 128);
+    absl::StatusOr<Submission> prepared =
+        Prepare(caller, one, /*checks_folder=*/true);
+    RETURN_IF_ERROR(WithContext(label, prepared.status()));
+    if (!prepared->is_repeat &&
+        !outputs.insert(prepared->submitted.real_output_dir).second) {
+      return InvalidArgument(
+          "{}: output_dir {} is also another job's in this sweep. Give each "
+          "its own.",
+          label, spec.output_dir());
+    }
+    if (abandoned()) return absl::CancelledError("The caller has gone.");
+    prepared->label = label;
+    prepared->submitted.sweep = sweep_id;
+    submissions.push_back(*std::move(prepared));
   }
+  ASSIGN_OR_RETURN(
+      std::vector<v1::Job> jobs,
+      Queue(caller, std::move(submissions), request.validate_only()));
+  v1::Sweep sweep;
+  for (v1::Job& job : jobs) {
+    if (sweep.id().empty()) sweep.set_id(job.sweep());
+    job.clear_spec();
+    job.clear_shape();
+    *sweep.add_jobs() = std::move(job);
+  }
+  return sweep;
+}
+
+absl::StatusOr<JobAdmission::Submission> JobAdmission::Prepare(
+    const Caller& caller, const v1::CreateJobRequest& request,
+    bool checks_folder) {
   event::JobSubmitted submitted{
       .request_id = request.validate_only() ? "" : request.request_id(),
       .request_checksum = Checksum()
@@ -186,69 +280,85 @@ absl::StatusOr<v1::Job> JobAdmission::CreateJob(
         RETURN_IF_ERROR(cluster.CheckPrerequisite(request.after()));
         return false;
       }));
-  FolderOwners folders;
-  if (!is_repeat) {
-    if (policy_.users)
-      RETURN_IF_ERROR(policy_.users->CheckJob(request.spec(), caller.name,
-                                              caller.is_admin()));
-    const internal::UserLimits limits =
-        policy_.LimitsOf(caller.name, caller.is_admin());
-    ASSIGN_OR_RETURN(event::JobResolved resolved,
-                     request.after().empty()
-                         ? Resolve(request.spec(), limits, kDefaultsVersion)
-                         : ResolveInAdvance(request.spec(), limits));
-    submitted.job = std::move(resolved.job);
-    submitted.fitted = std::move(resolved.fitted);
-    submitted.notices = std::move(resolved.notices);
-    submitted.real_output_dir =
-        RepairUtf8(RealPath(submitted.fitted.output_dir()));
-    folders = FoldersWrittenBy(submitted.real_output_dir);
+  if (is_repeat)
+    return Submission{.submitted = std::move(submitted), .is_repeat = true};
+  if (policy_.users)
+    RETURN_IF_ERROR(policy_.users->CheckJob(request.spec(), caller.name,
+                                            caller.is_admin()));
+  const internal::UserLimits limits =
+      policy_.LimitsOf(caller.name, caller.is_admin());
+  ASSIGN_OR_RETURN(
+      event::JobResolved resolved,
+      request.after().empty()
+          ? Resolve(request.spec(), limits, kDefaultsVersion, is_closed_)
+          : ResolveInAdvance(request.spec(), limits));
+  submitted.job = std::move(resolved.job);
+  submitted.fitted = std::move(resolved.fitted);
+  submitted.notices = std::move(resolved.notices);
+  submitted.real_output_dir =
+      RepairUtf8(RealPath(submitted.fitted.output_dir()));
+  Submission submission{.submitted = std::move(submitted)};
+  submission.folders = FoldersWrittenBy(submission.submitted.real_output_dir);
+  if (checks_folder) {
+    const ScopedFileConfinement confinement{
+        AllowedPaths(policy_.FoldersFor(limits))};
+    submission.folder_is_ours =
+        CheckOutputHoldsNoOtherJob(submission.submitted.job);
   }
-  // It reads files, so not under the lock. Only the folder's owner is told.
-  absl::Status folder_is_ours;
-  if (request.validate_only()) {
-    const ScopedFileConfinement confinement{AllowedPaths(
-        policy_.FoldersFor(policy_.LimitsOf(caller.name, caller.is_admin())))};
-    folder_is_ours = CheckOutputHoldsNoOtherJob(submitted.job);
-  }
-  v1::Job job;
+  return submission;
+}
+
+absl::StatusOr<std::vector<v1::Job>> JobAdmission::Queue(
+    const Caller& caller, std::vector<Submission> submissions,
+    bool validate_only) {
+  std::vector<v1::Job> jobs(submissions.size());
   RETURN_IF_ERROR(coordinator_.Commit([&](Coordinator::Transaction& held) {
     const Cluster& cluster = held.cluster();
-    if (const JobRecord* first =
-            cluster.jobs().FindRequest(submitted.request_id)) {
-      job = cluster.Describe(*first);
-      return CheckIsRepeat(*first, submitted, caller);
+    std::vector<size_t> fresh;
+    // A sweep that is sent again, with more jobs, is still the same sweep.
+    std::string earlier_sweep;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      const Submission& submission = submissions[i];
+      const absl::StatusOr<const JobRecord*> first =
+          submission.Check(caller, cluster);
+      if (!first.ok())
+        return submission.label.empty()
+                   ? first.status()
+                   : WithContext(submission.label, first.status());
+      if (*first != nullptr) {
+        jobs[i] = cluster.Describe(**first);
+        earlier_sweep = jobs[i].sweep();
+      } else if (validate_only) {
+        jobs[i] = PreviewOf(submission.submitted);
+      } else {
+        fresh.push_back(i);
+      }
     }
-    if (is_repeat)
-      return absl::UnavailableError(
-          "That request's job was deleted just now. Send it again.");
-    RETURN_IF_ERROR(CheckOwnsFolders(caller, folders, cluster.jobs()));
-    if (request.validate_only()) {
-      job = PreviewOf(submitted);
-      RETURN_IF_ERROR(
-          cluster.jobs().CheckOutputIsFree(submitted.real_output_dir));
-      return folder_is_ours;
+    RETURN_IF_ERROR(cluster.jobs().CheckRoomFor(fresh.size()));
+    for (const size_t i : fresh) {
+      event::JobSubmitted& submitted = submissions[i].submitted;
+      if (!earlier_sweep.empty()) submitted.sweep = earlier_sweep;
+      // Random, so that another coordinator's workers do not pass for ours.
+      std::string id;
+      while (id.empty() || cluster.FindJob(id).ok()) id = "job-" + RandomHex(4);
+      submitted.id = id;
+      RETURN_IF_ERROR(held.Apply(std::move(submitted)));
+      held.RecordChange(caller.name, "submit", id);
+      jobs[i] = cluster.Describe(*cluster.jobs().Find(id));
     }
-    // Random, so that another coordinator's workers are not mistaken for ours.
-    std::string id;
-    while (id.empty() || cluster.FindJob(id).ok()) id = "job-" + RandomHex(4);
-    submitted.id = id;
-    RETURN_IF_ERROR(held.Apply(std::move(submitted)));
-    held.RecordChange(caller.name, "submit", id);
-    job = cluster.Describe(*cluster.jobs().Find(id));
     return absl::OkStatus();
   }));
-  return job;
+  return jobs;
 }
 
 absl::StatusOr<event::JobResolved> JobAdmission::Resolve(
     const v1::JobSpec& spec, const internal::UserLimits& limits,
-    int defaults_version) {
+    int defaults_version, const std::function<bool()>& cancelled) {
   const bool is_current = defaults_version == kDefaultsVersion;
   const AllowedPaths allowed(policy_.FoldersFor(limits));
   ASSIGN_OR_RETURN(Resolution resolution,
                    ResolveJob(is_current ? spec : WithFormerDefaults(spec),
-                              ResolveFor::kTraining, allowed, is_closed_));
+                              ResolveFor::kTraining, allowed, cancelled));
   if (!is_current) resolution.job.clear_chooses_length();
   if (policy_.checks_first_records)
     RETURN_IF_ERROR(CheckFirstRecordsWithin(allowed, resolution));
@@ -279,38 +389,18 @@ absl::StatusOr<event::JobResolved> JobAdmission::ResolveInAdvance(
   return resolved;
 }
 
-void JobAdmission::ResolveDeferredJobs() {
-  while (!is_closed_()) {
-    std::string id;
-    v1::JobSpec spec;
-    int defaults_version = 0;
-    internal::UserLimits limits;
-    coordinator_
-        .Transact([&](Coordinator::Transaction& held) {
-          if (const JobRecord* record = held.cluster().jobs().NextToResolve()) {
-            id = record->id();
-            spec = record->resolved.spec();
-            defaults_version = record->resolved.defaults_version();
-            limits = policy_.LimitsOf(record->stored);
-          }
-          return absl::OkStatus();
-        })
-        .IgnoreError();
-    if (id.empty()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(100));
-      continue;
-    }
-    absl::StatusOr<event::JobResolved> resolved =
-        Resolve(spec, limits, defaults_version);
-    if (!resolved.ok())
-      resolved = event::JobResolved{.status = resolved.status()};
-    resolved->id = id;
-    coordinator_
-        .Commit([&](Coordinator::Transaction& held) {
-          return held.Apply(*std::move(resolved));
-        })
-        .IgnoreError();
-  }
+absl::StatusOr<event::JobResolved> JobAdmission::ResolveDeferred(
+    const std::string& id, const std::function<bool()>& cancelled) {
+  v1::ResolvedJob sent;
+  internal::UserLimits limits;
+  RETURN_IF_ERROR(coordinator_.Transact(
+      [&](Coordinator::Transaction& held) -> absl::Status {
+        ASSIGN_OR_RETURN(const JobRecord* record, held.cluster().FindJob(id));
+        sent = record->resolved;
+        limits = policy_.LimitsOf(record->stored);
+        return absl::OkStatus();
+      }));
+  return Resolve(sent.spec(), limits, sent.defaults_version(), cancelled);
 }
 
 }  // namespace lockstep

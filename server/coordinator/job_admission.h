@@ -2,17 +2,16 @@
 
 #include <functional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "server/access/access.h"
 #include "server/coordinator/coordinator.h"
+#include "server/coordinator/deferred_resolver.h"
 
 namespace lockstep {
 
 // Takes new jobs: checks them, reads their models and queues them. One that is
-// to follow another is read only once that has succeeded, on a thread of its
-// own.
+// to follow another is read only once that has succeeded.
 // Ownership: borrows the coordinator, which must be closed before this ends.
 // Threading: any thread may call any method.
 class JobAdmission {
@@ -21,20 +20,35 @@ class JobAdmission {
 
   absl::StatusOr<v1::Job> CreateJob(const Caller& caller,
                                     const v1::CreateJobRequest& request);
+  // Queues nothing if `abandoned` turns true while the jobs are being checked.
+  absl::StatusOr<v1::Sweep> CreateSweep(const Caller& caller,
+                                        const v1::CreateSweepRequest& request,
+                                        const std::function<bool()>& abandoned);
 
  private:
-  // These two read files, and may ask the Hub.
-  absl::StatusOr<event::JobResolved> Resolve(const v1::JobSpec& spec,
-                                             const internal::UserLimits& limits,
-                                             int defaults_version);
+  struct Submission;
+
+  // These four read files, and may ask the Hub.
+  absl::StatusOr<Submission> Prepare(const Caller& caller,
+                                     const v1::CreateJobRequest& request,
+                                     bool checks_folder);
+  absl::StatusOr<event::JobResolved> Resolve(
+      const v1::JobSpec& spec, const internal::UserLimits& limits,
+      int defaults_version, const std::function<bool()>& cancelled);
   absl::StatusOr<event::JobResolved> ResolveInAdvance(
       const v1::JobSpec& spec, const internal::UserLimits& limits);
-  void ResolveDeferredJobs();
+  absl::StatusOr<event::JobResolved> ResolveDeferred(
+      const std::string& id, const std::function<bool()>& cancelled);
+
+  // Queues all of them or none, and returns their jobs in order.
+  absl::StatusOr<std::vector<v1::Job>> Queue(
+      const Caller& caller, std::vector<Submission> submissions,
+      bool validate_only);
 
   Coordinator& coordinator_;
   const Policy policy_;
   const std::function<bool()> is_closed_;
-  std::jthread resolver_;
+  DeferredResolver resolver_;
 };
 
 }  // namespace lockstep

@@ -21,6 +21,7 @@ constexpr int kJobsListedAtOnce = 200;
 
 bool PassesFilter(const v1::Job& job, const v1::ListJobsRequest& request) {
   return (request.name().empty() || job.name() == request.name()) &&
+         (request.sweep().empty() || job.sweep() == request.sweep()) &&
          (request.states().empty() ||
           std::ranges::count(request.states(), job.state()) > 0);
 }

@@ -123,6 +123,16 @@ class JobService final : public JobServiceBase {
     return Reply(admission_.CreateJob(*caller, *request), response);
   }
 
+  grpc::Status CreateSweep(ServerContext* context,
+                           const v1::CreateSweepRequest* request,
+                           v1::Sweep* response) override {
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    return Reply(admission_.CreateSweep(*caller, *request,
+                                        [&] { return context->IsCancelled(); }),
+                 response);
+  }
+
   grpc::Status GetJob(ServerContext* /*context*/,
                       const v1::GetJobRequest* request,
                       v1::Job* response) override {

@@ -13,6 +13,7 @@ ADMINS = {"admin", "submitter"}
 # Each call, by the command that makes it, and who may make it about the owner's job.
 CALLS = {
     "CreateJob": ("submit FILE --validate-only", EVERYONE - {"reader"}),
+    "CreateSweep": ("sweep FILE --vary=training.seed=1,2 --validate-only", EVERYONE - {"reader"}),
     "GetJob": ("status JOB", EVERYONE),
     "ListJobs": ("jobs", EVERYONE),
     "WatchJob": ("wait JOB", EVERYONE),

@@ -1,66 +1,16 @@
 """What is settled and checked when a job is submitted, before it runs."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from cluster import ROOT
 from cluster_case import ClusterCase, main
-
-FIRST, SECOND = "1" * 40, "2" * 40
-
-
-class MovingHub(ThreadingHTTPServer):
-    """One model and one dataset, whose `main` is `head`."""
-
-    def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.head = FIRST
-        self.commits_read: set[str] = set()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-
-class Handler(BaseHTTPRequestHandler):
-    server: MovingHub
-
-    def do_GET(self) -> None:
-        model = ROOT / "tests/golden/llama"
-        files = (
-            {"train.jsonl": json.dumps({"text": "Some words. " * 50}).encode()}
-            if "/datasets/" in self.path
-            else {
-                name: (model / name).read_bytes() for name in ["config.json", "model.safetensors"]
-            }
-        )
-        *_, commit, name = self.path.split("/")
-        if self.path.startswith("/api/"):
-            sha = self.server.head if name == "main" else name
-            body = json.dumps({"sha": sha, "siblings": [{"rfilename": f} for f in files]}).encode()
-        else:
-            self.server.commits_read.add(commit)
-            body = files[name]
-        self.send_response(200)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
+from moving_hub import FIRST, SECOND, MovingHub
 
 
 class Submission(ClusterCase):
     def test_jobs_train_on_the_commits_of_their_submission_and_exports_name_them(self) -> None:
         cluster, hub = self.cluster, MovingHub()
-        self.addCleanup(hub.server_close)
-        self.addCleanup(hub.shutdown)
-        cluster.environment |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_CACHE": str(cluster.folder / "hub"),
-            "HF_HUB_OFFLINE": "0",
-            "no_proxy": "*",
-        }
+        self.addCleanup(hub.close)
+        cluster.environment |= hub.environment(cluster.folder / "hub")
         settings = [
             "model={hub: org/model, lora: {rank: 2}}",
             "data={train: {hub: org/words}, tokenizer: bytes}",

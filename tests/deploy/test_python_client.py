@@ -134,6 +134,41 @@ class PythonClientTest(ClusterCase):
         self.client.delete(job.id)
         self.assert_refused(grpc.StatusCode.NOT_FOUND, job.id, self.client.get, job.id)
 
+    def test_several_jobs_and_a_sweep_are_cancelled_and_awaited(self) -> None:
+        client, states = self.client, self.lockstep.Job
+        sweep = self.cluster.ask("sweep", self.cluster.job_file, "--vary=training.seed=1,2")
+        swept = [job["id"] for job in sweep["jobs"]]
+        alone = client.submit(self.cluster.job_file).id
+        self.assertEqual([job.id for job in client.jobs(sweep=sweep["id"])], swept)
+        with self.assertRaises(TimeoutError):
+            client.wait_all(sweep["id"], timeout=0.2)
+        self.assert_refused(
+            grpc.StatusCode.NOT_FOUND, "sweep-0", client.cancel_all, alone, "sweep-0"
+        )
+        self.assertEqual(client.get(alone).state, states.QUEUED)
+        cancelled = client.cancel_all(alone, sweep["id"], swept[0])
+        self.assertEqual([job.id for job in cancelled], [alone, *swept])
+        ended = client.wait_all(sweep["id"], alone, check=False)
+        self.assertEqual([job.state for job in ended], [states.CANCELLED] * 3)
+        with self.assertRaisesRegex(self.lockstep.JobFailedError, swept[0]):
+            client.wait_all(sweep["id"], alone)
+
+    def test_it_names_every_unknown_key_as_the_command_does(self) -> None:
+        file = self.cluster.shared / "unknown.yaml"
+        file.write_text(
+            "training: {steps: many, stepz: 1}\n"
+            "data: {train: [a, {pth: b}], template_variables: {own: 1}}\n"
+            "tuning: {measure_buckets: true}\n"
+            "outptu_dir: out\n"
+        )
+        with self.assertRaises(self.lockstep.JobFileError) as raised:
+            self.lockstep.load_job(file)
+        said = self.cluster.run("submit", file).stderr.splitlines()
+        self.assertEqual(len(said), 4)
+        self.assertEqual([f"error: {line}" for line in str(raised.exception).splitlines()], said)
+        with self.assertRaisesRegex(self.lockstep.JobFileError, "training.stepz .*\nnaem "):
+            self.lockstep.load_job({}, {"training.stepz": 1, "naem": "x"})
+
     def test_refusals_say_why(self) -> None:
         file, codes = self.cluster.job_file, grpc.StatusCode
         self.assert_refused(codes.PERMISSION_DENIED, "reader", self.connect("reader").submit, file)

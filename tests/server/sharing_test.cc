@@ -108,13 +108,13 @@ TEST_F(Sharing, AChainOfJobsIsCancelledFromTheOneThatFails) {
   QueueAfter("a3", "a2");
   QueueAfter("a4", "a3");
   EXPECT_EQ(JobOf("a2").message(), "It waits for a1 to succeed.");
-  EXPECT_EQ(cluster_.jobs().NextToResolve(), nullptr);
+  EXPECT_THAT(cluster_.jobs().ReadyToResolve(), IsEmpty());
   ExitAll("a1", WorkerOutcome::COMPLETED);
-  EXPECT_EQ(cluster_.jobs().NextToResolve()->id(), "a2");
+  EXPECT_THAT(cluster_.jobs().ReadyToResolve(), ElementsAre("a2"));
   Apply(event::JobResolved{"a2", absl::InvalidArgumentError("no model")});
   EXPECT_EQ(JobOf("a2").state(), v1::Job::FAILED);
   EXPECT_EQ(JobOf("a4").state(), v1::Job::CANCELLED);
-  EXPECT_EQ(cluster_.jobs().NextToResolve(), nullptr);
+  EXPECT_THAT(cluster_.jobs().ReadyToResolve(), IsEmpty());
 }
 
 // The jobs are small enough for the rarer GPU model, which has 56 GPUs.
