@@ -169,6 +169,12 @@ class PythonClientTest(ClusterCase):
         with self.assertRaisesRegex(self.lockstep.JobFileError, "training.stepz .*\nnaem "):
             self.lockstep.load_job({}, {"training.stepz": 1, "naem": "x"})
 
+    def test_an_error_cannot_drive_a_terminal(self) -> None:
+        text = "found '\x1b[2J\u202e'\nin é.jsonl"
+        job = importlib.import_module("lockstep.v1.job_pb2").Job(message=text)
+        for error in [self.lockstep.RequestError(text), self.lockstep.JobFailedError(job)]:
+            self.assertIn("found '\\x1b[2J\\u202e'\nin é.jsonl", str(error))
+
     def test_refusals_say_why(self) -> None:
         file, codes = self.cluster.job_file, grpc.StatusCode
         self.assert_refused(codes.PERMISSION_DENIED, "reader", self.connect("reader").submit, file)
