@@ -9,10 +9,10 @@ lockstep_library(cluster
   SOURCES cluster/cluster.cc cluster/fair_share.cc cluster/gang_launcher.cc
           cluster/gang_supervisor.cc cluster/hang_detector.cc cluster/job_fit.cc
           cluster/job_mover.cc cluster/job_observer.cc cluster/job_table.cc
-          cluster/membership.cc cluster/node_table.cc cluster/placement.cc
-          cluster/price_list.cc cluster/quarantine.cc cluster/scheduler.cc
-          cluster/transition.cc cluster/usage_ledger.cc cluster/usage_meter.cc
-          cluster/user_policy.cc
+          cluster/membership.cc cluster/node_table.cc cluster/output_needs.cc
+          cluster/placement.cc cluster/price_list.cc cluster/quarantine.cc
+          cluster/scheduler.cc cluster/transition.cc cluster/usage_ledger.cc
+          cluster/usage_meter.cc cluster/user_policy.cc
   DEPS lockstep_diagnosis)
 
 lockstep_library(access
@@ -61,7 +61,7 @@ add_dependencies(lockstep_monitor page_literals)
 lockstep_library(server
   SOURCES agent/agent.cc agent/outbox.cc agent/worker_process.cc
           agent/worker_set.cc
-          coordinator/cluster_service.cc coordinator/coordinator.cc
+          coordinator/branch_holds.cc coordinator/cluster_service.cc coordinator/coordinator.cc
           coordinator/database.cc coordinator/deferred_resolver.cc
           coordinator/job_admission.cc coordinator/job_api.cc
           coordinator/job_histories.cc coordinator/job_service.cc

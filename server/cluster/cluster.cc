@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "base/file.h"
+#include "output/exports.h"
+#include "output/output_layout.h"
+
 namespace lockstep {
 
 using event::Verb;
@@ -26,6 +30,7 @@ Cluster::Cluster(Policy policy, StoredCluster state, Seconds uptime)
     record.pool = nodes_.PoolOf(record.attempt().gpu_model());
     // The first version of the database had no accounts.
     ledger_.Charge(record);
+    needs_.Add(record);
     if (!record.attempt().live_ranks().empty()) gangs_.Inherit(record);
   }
 }
@@ -34,6 +39,7 @@ absl::StatusOr<ClusterActions> Cluster::Apply(ClusterEvent event,
                                               const Moment& now) {
   transition_.Begin(now);
   RETURN_IF_ERROR(std::visit([this](auto& typed) { return On(typed); }, event));
+  needs_.Update();
   if (transition_.TakeReschedule()) Schedule();
   for (const std::string& id : transition_.TakeQueued()) {
     const JobRecord& record = *jobs_.Find(id);
@@ -82,7 +88,18 @@ absl::Status Cluster::CheckPrerequisite(const std::string& id) const {
 
 absl::Status Cluster::CheckSubmission(const event::JobSubmitted& event) const {
   RETURN_IF_ERROR(jobs_.CheckOutputIsFree(event.real_output_dir));
-  return CheckPrerequisite(event.after);
+  RETURN_IF_ERROR(CheckPrerequisite(event.after));
+  if (event.after.empty()) return absl::OkStatus();
+  const v1::JobSpec& earlier = jobs_.Find(event.after)->stored.spec();
+  const std::string& model = event.fitted.model().path();
+  if (ExportsMergedModel(earlier) ||
+      (model != JoinPath(earlier.output_dir(), kModelLink) &&
+       model != JoinPath(earlier.output_dir(), kBestLink)))
+    return absl::OkStatus();
+  return InvalidArgument(
+      "model.path is {}, but {} has export.merged: false, so it writes no "
+      "model. Name its base model, and set model.adapter to {}.",
+      model, event.after, ResultPath(earlier));
 }
 
 v1::Job Cluster::Describe(const JobRecord& record) const {
@@ -169,6 +186,7 @@ absl::Status Cluster::On(event::JobResolved& event) {
 
 void Cluster::Admit(JobRecord& record,
                     const std::vector<std::string>& notices) {
+  needs_.Add(record);
   transition_.Add(action::InputsChanged{record.id()});
   transition_.Add(action::JobChanged{record.id()});
   for (const std::string& notice : notices)
@@ -219,11 +237,14 @@ absl::Status Cluster::On(const event::MoveRequest& request) {
 
 absl::Status Cluster::On(const event::AgentSaid& event) {
   RETURN_IF_ERROR(members_.On(event));
-  if (event.message.has_hello()) DecideDevices();
+  if (!event.message.has_hello()) return absl::OkStatus();
+  DecideDevices();
+  needs_.Repeat();
   return absl::OkStatus();
 }
 
 absl::Status Cluster::On(const event::Tick& /*tick*/) {
+  needs_.Reconsider();
   members_.CheckNodes();
   gangs_.CheckGangs();
   mover_.CheckStragglers(jobs_.gangs(), transition_.uptime());

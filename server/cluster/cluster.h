@@ -34,6 +34,7 @@ class Cluster {
   // Pointers are valid until the next Apply.
   absl::StatusOr<const JobRecord*> FindJob(const std::string& id) const;
   const JobTable& jobs() const { return jobs_; }
+  const OutputNeeds& output_needs() const { return needs_; }
   const NodeTable& nodes() const { return nodes_; }
   const UsageLedger& ledger() const { return ledger_; }
   // Those that a present node has devices in.
@@ -78,11 +79,12 @@ class Cluster {
   Transition transition_;
   NodeTable nodes_;
   JobTable jobs_{transition_};
+  OutputNeeds needs_{jobs_, transition_};
   UsageLedger ledger_;
   FairShare fair_share_{policy_, ledger_};
   Quarantine quarantine_{nodes_, transition_};
   JobObserver observer_{policy_, nodes_, ledger_, transition_};
-  GangLauncher launcher_{policy_, nodes_, transition_};
+  GangLauncher launcher_{policy_, nodes_, needs_, transition_};
   GangSupervisor gangs_{policy_,   nodes_,      jobs_,
                         observer_, quarantine_, transition_};
   Membership members_{policy_, nodes_, jobs_, gangs_, quarantine_, transition_};

@@ -140,6 +140,8 @@ void GangLauncher::SendTasks(JobRecord& record, const v1::JobSpec& spec,
     task.set_first_on_node(rank == first);
     task.set_folder_id(record.stored.folder_id());
     task.set_owner(record.job().owner());
+    task.set_by_admin(record.stored.by_admin());
+    if (rank == 0) *task.mutable_needed() = needs_.Of(record);
     task.mutable_allowed_paths()->Add(folders.begin(), folders.end());
     task.set_storage_wait_seconds(1.5 * policy_.hang.count());
     if (gpus.empty()) continue;

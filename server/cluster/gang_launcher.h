@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "server/cluster/output_needs.h"
 #include "server/cluster/scheduler.h"
 #include "server/cluster/transition.h"
 
@@ -12,8 +13,12 @@ namespace lockstep {
 // Ownership: borrows all that it is given.
 class GangLauncher {
  public:
-  GangLauncher(const Policy& policy, NodeTable& nodes, Transition& transition)
-      : policy_(policy), nodes_(nodes), transition_(transition) {}
+  GangLauncher(const Policy& policy, NodeTable& nodes, const OutputNeeds& needs,
+               Transition& transition)
+      : policy_(policy),
+        nodes_(nodes),
+        needs_(needs),
+        transition_(transition) {}
 
   void Start(const Decisions::Start& start);
 
@@ -31,6 +36,7 @@ class GangLauncher {
 
   const Policy& policy_;
   NodeTable& nodes_;
+  const OutputNeeds& needs_;
   Transition& transition_;
 };
 

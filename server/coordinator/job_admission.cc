@@ -1,7 +1,6 @@
 #include "server/coordinator/job_admission.h"
 
 #include <filesystem>
-#include <map>
 #include <set>
 
 #include "base/checksum.h"
@@ -15,7 +14,7 @@
 #include "data/first_records.h"
 #include "data/job_size.h"
 #include "hub/hub_download.h"
-#include "output/output_layout.h"
+#include "output/folder_owners.h"
 #include "output/output_record.h"
 #include "proto/message_io.h"
 #include "server/coordinator/output_check.h"
@@ -95,22 +94,6 @@ absl::Status CheckIsRepeat(const JobRecord& first,
                first.id(), is_theirs ? "spec" : "owner");
 }
 
-// By output folder, the owner that its record names, or "".
-using FolderOwners = std::map<std::string, std::string>;
-
-// The job's own, and any whose files it would lie among: an output_dir of
-// OTHER/checkpoints/attempt-0009 would stop the job in OTHER.
-FolderOwners FoldersWrittenBy(const std::string& real_output_dir) {
-  FolderOwners owners;
-  for (std::string folder = real_output_dir;; folder = ParentFolder(folder)) {
-    if (folder == real_output_dir || IsWrittenByJob(real_output_dir, folder)) {
-      const auto record = ReadOutputRecord(folder).value_or(std::nullopt);
-      owners[folder] = record ? record->owner() : "";
-    }
-    if (folder == ParentFolder(folder)) return owners;
-  }
-}
-
 // A folder's own record outlasts the coordinator's memory of its jobs.
 absl::Status CheckOwnsFolders(const Caller& caller, const FolderOwners& owners,
                               const JobTable& jobs) {
@@ -120,6 +103,22 @@ absl::Status CheckOwnsFolders(const Caller& caller, const FolderOwners& owners,
     RETURN_IF_ERROR(caller.CheckOwns(
         "The output folder " + folder,
         recorded.empty() ? first->job().owner() : recorded, "reuse"));
+  }
+  return absl::OkStatus();
+}
+
+// A job that has yet to start has no record that would keep its folder its own.
+absl::Status CheckEnclosesNoOthersJob(const Caller& caller,
+                                      const std::string& real_output_dir,
+                                      const JobTable& jobs) {
+  if (caller.is_admin()) return absl::OkStatus();
+  for (const auto& [age, record] : jobs.by_age()) {
+    const std::string& folder = record->stored.real_output_dir();
+    if (record->job().has_end_time() || !record->stored.folder_id().empty() ||
+        !IsAmongFilesOfJob(folder, real_output_dir))
+      continue;
+    RETURN_IF_ERROR(caller.CheckOwns("The output folder " + folder,
+                                     record->job().owner(), "write around"));
   }
   return absl::OkStatus();
 }
@@ -181,6 +180,8 @@ struct JobAdmission::Submission {
       return absl::UnavailableError(
           "That request's job was deleted just now. Send it again.");
     RETURN_IF_ERROR(CheckOwnsFolders(caller, folders, cluster.jobs()));
+    RETURN_IF_ERROR(CheckEnclosesNoOthersJob(caller, submitted.real_output_dir,
+                                             cluster.jobs()));
     RETURN_IF_ERROR(cluster.CheckSubmission(submitted));
     RETURN_IF_ERROR(folder_is_ours);
     return nullptr;
@@ -197,6 +198,7 @@ JobAdmission::JobAdmission(Coordinator& coordinator, Policy policy)
     : coordinator_(coordinator),
       policy_(std::move(policy)),
       is_closed_([this] { return !coordinator_.CheckReady().ok(); }),
+      branch_holds_(coordinator, AllowedPaths(policy_.allowed_paths)),
       resolver_(coordinator,
                 std::bind_front(&JobAdmission::ResolveDeferred, this)) {}
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "server/access/access.h"
+#include "server/coordinator/branch_holds.h"
 #include "server/coordinator/coordinator.h"
 #include "server/coordinator/deferred_resolver.h"
 
@@ -48,6 +49,7 @@ class JobAdmission {
   Coordinator& coordinator_;
   const Policy policy_;
   const std::function<bool()> is_closed_;
+  BranchHolds branch_holds_;
   DeferredResolver resolver_;
 };
 

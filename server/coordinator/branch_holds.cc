@@ -1,0 +1,41 @@
+#include "server/coordinator/branch_holds.h"
+
+#include <set>
+
+#include "base/file_lock.h"
+#include "output/checkpoint_folders.h"
+
+namespace lockstep {
+
+BranchHolds::BranchHolds(Coordinator& coordinator, AllowedPaths allowed)
+    : coordinator_(coordinator),
+      thread_([this, paths = std::move(allowed)](const std::stop_token& stop) {
+        const ScopedFileConfinement confinement(paths);
+        while (!stop.stop_requested()) {
+          Update();
+          std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        }
+      }) {}
+
+void BranchHolds::Update() {
+  const auto wanted = coordinator_.Read([](const Cluster& cluster) {
+    std::set<FolderAndStep> points;
+    for (const auto& [folder, needed] : cluster.output_needs().by_folder()) {
+      for (const int step : needed.steps()) points.emplace(folder, step);
+    }
+    return absl::StatusOr<std::set<FolderAndStep>>(std::move(points));
+  });
+  if (!wanted.ok()) return;
+  std::erase_if(
+      holds_, [&](const auto& hold) { return !wanted->contains(hold.first); });
+  for (const FolderAndStep& point : *wanted) {
+    if (holds_.contains(point)) continue;
+    // The parent may have yet to reach that step.
+    const auto kept = FindKeptCheckpoint(point.first, point.second);
+    if (!kept.ok()) continue;
+    absl::StatusOr<UniqueFd> hold = HoldFile(ManifestPath(kept->path));
+    if (hold.ok()) holds_[point] = *std::move(hold);
+  }
+}
+
+}  // namespace lockstep
