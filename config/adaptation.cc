@@ -158,8 +158,8 @@ absl::Status ResolveSavedTables(const PeftAdapter& adapter,
   v1::ModelShape& shape = *resolution.job.mutable_shape();
   const auto& [name, table] = *adapter.tables.begin();
   if (spec.model().init() == v1::ModelSpec::INIT_RANDOM ||
-      table.shape.size() != 2 || table.shape[1] != shape.width() ||
-      table.shape[0] < 1 ||
+      table.shape.size() != 2 ||
+      table.shape[1] != Architecture::Of(shape).width || table.shape[0] < 1 ||
       table.shape[0] > shape.vocab_size() + kMostAddedTokens) {
     return InvalidArgument(
         "model.adapter holds a {} that is not for this model. Use the "

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "config/precision.h"
 #include "config/spec_fields.h"
+#include "model/layer_spec.h"
 #include "output/output_record.h"
 #include "proto/step_size.h"
 
@@ -209,7 +210,7 @@ JobSpec WithRecordedSettings(const JobSpec& given) {
 
 void FitRateToShape(const JobSpec& given, v1::ResolvedJob& job) {
   if (RatesFor(given) != kPreferenceRates ||
-      job.shape().width() >= kNarrowBelowWidth ||
+      Architecture::Of(job.shape()).width >= kNarrowBelowWidth ||
       WithRecordedSettings(given).optimizer().adamw().has_learning_rate())
     return;
   job.mutable_spec()->mutable_optimizer()->mutable_adamw()->set_learning_rate(

@@ -1,6 +1,7 @@
 #include "config/precision.h"
 
 #include "base/fp8.h"
+#include "model/description.h"
 #include "output/output_record.h"
 
 namespace lockstep {
@@ -21,11 +22,11 @@ absl::Status CheckCompactState(const v1::JobSpec& spec) {
 }
 
 absl::Status CheckFp8Sizes(const v1::ResolvedJob& job) {
-  const v1::ModelShape& shape = job.shape();
-  const int queries = shape.heads() * shape.head_size();
-  const int keys = shape.key_value_heads() * shape.head_size();
-  for (const int side :
-       {shape.width(), shape.mlp_width(), queries, queries + 2 * keys}) {
+  const ModelDescription model(job.shape());
+  for (const LinearLayer* layer : model.Fp8Layers()) {
+    const Parameter& weight = *layer->weight;
+    const int64_t side =
+        weight.cols % kFp8Multiple != 0 ? weight.cols : weight.rows;
     if (side % kFp8Multiple == 0) continue;
     return InvalidArgument(
         "training.precision is fp8, which needs the sides of the model's "

@@ -90,6 +90,7 @@ struct Batch {
   // step's trained_tokens and input_tokens.
   const float* sampler_logprobs = nullptr;
   const float* advantages = nullptr;
+  int64_t step_documents = 0;  // Then, the whole step's rollouts.
 };
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include "model/config_keys.h"
 #include "model/hf_config.h"
+#include "model/hf_tensor.h"
 
 namespace lockstep {
 
@@ -27,6 +28,11 @@ struct ModuleNames {
   std::string mlp_out;
   std::string after_attention_norm;
   std::string after_mlp_norm;
+  std::string sinks;
+  std::string router;
+  std::vector<std::string> experts_in;
+  std::string experts_out;
+  Module::Form experts_form = Module::Form::kEachExpert;
 };
 
 struct Family {
@@ -47,14 +53,17 @@ struct Family {
 
 Family Gemma3Family();
 Family Gpt2Family();
+Family GptOssFamily();
 Family GraniteFamily();
 Family LlamaFamily();
 Family MistralFamily();
+Family MixtralFamily();
 Family Olmo2Family();
 Family Olmo3Family();
 Family Phi3Family();
 Family Qwen2Family();
 Family Qwen3Family();
+Family Qwen3MoeFamily();
 Family SmolLm3Family();
 
 const std::vector<Family>& Families();

@@ -28,7 +28,7 @@ void RefuseFamily(const ConfigKeys& keys) {
   std::string reason;
   if (model["num_experts"] > 0 || model["num_local_experts"] > 0 ||
       model["n_routed_experts"] > 0)
-    reason = "mixtures of experts are not supported: ";
+    reason = "this mixture of experts is not supported: ";
   if (!model["linear_num_value_heads"].is_null())
     reason = "linear attention is not supported: ";
   keys.Refuse("model_type", reason + "it must be " + ListAlternatives(names));
@@ -69,8 +69,9 @@ void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
 // An upper bound in floating point, which shows that integers will not
 // overflow.
 double RoughParameterCount(const ModelShape& shape) {
-  const double block =
-      4.0 * shape.heads() * shape.head_size() + 3.0 * shape.mlp_width();
+  const double block = 4.0 * shape.heads() * shape.head_size() +
+                       3.0 * shape.mlp_width() +
+                       4.0 * shape.experts().count() * shape.experts().width();
   return shape.width() * (block * shape.layers() + 2.0 * shape.vocab_size() +
                           (shape.has_rope() ? 0 : shape.max_positions()));
 }

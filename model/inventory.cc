@@ -14,11 +14,11 @@ namespace {
 
 // Whole Tensor Core tiles, and rows of 16 bytes.
 constexpr int64_t kVocabMultiple = 64;
-constexpr int64_t kMarginMultiple = 8;
+constexpr int64_t kLoraColsMultiple = 8;
 
-// "blocks.3.qkv"
-std::string LayerOf(const Parameter& parameter) {
-  return parameter.name.substr(0, parameter.name.rfind('.'));
+// "blocks.3.qkv" of "blocks.3.qkv.weight".
+std::string LayerOf(const std::string& name) {
+  return name.substr(0, name.rfind('.'));
 }
 
 std::vector<Range> TrainedTokenRuns(const v1::ModelShape& shape) {
@@ -30,6 +30,20 @@ std::vector<Range> TrainedTokenRuns(const v1::ModelShape& shape) {
   return runs;
 }
 
+void SizeFor(const std::vector<Module>& modules, Parameter& parameter) {
+  int64_t outputs = 0;
+  for (const Module& module : modules) {
+    parameter.parts.push_back({outputs, outputs + module.outputs});
+    outputs += module.outputs;
+  }
+  outputs *= parameter.matrices();
+  parameter.rows = parameter.is_vector() ? 1 : outputs;
+  if (parameter.is_vector()) parameter.cols = outputs;
+  parameter.padded_rows = parameter.has_row_for_each_token
+                              ? RoundUp(outputs, kVocabMultiple)
+                              : parameter.rows;
+}
+
 }  // namespace
 
 Inventory::Inventory(v1::ModelSpec spec, const v1::ModelShape& shape)
@@ -39,58 +53,44 @@ Inventory::Inventory(v1::ModelSpec spec, const v1::ModelShape& shape)
       new_tokens_(Range{0, shape.added_tokens().count()}.Shifted(
           shape.added_tokens().first_id())),
       adapter_holds_tables_(shape.adapter_holds_tables()),
-      stores_transposed_(FindFamily(shape.family())->stores_transposed) {}
+      stores_transposed_(FindFamily(shape.family())->stores_transposed),
+      experts_in_mxfp4_(shape.experts().in_mxfp4()),
+      shared_adapter_rank_(shape.experts().shared_adapter_rank()) {}
 
 const Parameter* Inventory::Add(Parameter parameter,
                                 const std::vector<Module>& modules) {
   Parameter& added = Register(std::move(parameter));
+  SizeFor(modules, added);
   const bool in_linear_layer =
       added.role == ParameterRole::kLinear && block_ >= 0;
-  const int64_t per_output = added.is_vector() ? 1 : added.cols;
-  std::vector<Range> trained_parts;
-  int64_t outputs = 0;
-  for (const Module& module : modules) {
-    const Range part{outputs * per_output,
-                     (outputs + module.outputs) * per_output};
-    const std::string name =
-        module.name +
-        (added.role == ParameterRole::kBias ? ".bias" : ".weight");
-    // A bias follows its own module's weight.
-    const auto place =
-        added.role == ParameterRole::kBias
-            ? std::ranges::find(model_tensors_.rbegin(), model_tensors_.rend(),
-                                module.name + ".weight", &HfTensor::name)
-                  .base()
-            : model_tensors_.end();
-    model_tensors_.insert(
-        place, {name, &added, part, in_linear_layer && stores_transposed_});
-    added.parts.push_back(part);
-    if (!spec_.has_lora() && !IsFrozenByName(name))
-      trained_parts.push_back(part);
-    if (in_linear_layer) linear_modules_.push_back(module.name);
-    outputs += module.outputs;
+  std::vector<size_t> trained;
+  for (size_t i = 0; i < modules.size(); ++i) {
+    const std::vector<HfTensor> tensors =
+        TensorsOf(modules[i], added, added.parts[i],
+                  in_linear_layer && stores_transposed_);
+    AddModelTensors(tensors);
+    if (in_linear_layer) linear_modules_.push_back(modules[i].NameFor(0));
+    if ((in_linear_layer || !spec_.has_lora()) && Trains(modules[i], tensors))
+      trained.push_back(i);
   }
-  added.rows = added.is_vector() ? 1 : outputs;
-  if (added.is_vector()) added.cols = outputs;
-  added.padded_rows = added.has_row_for_each_token
-                          ? RoundUp(outputs, kVocabMultiple)
-                          : added.rows;
-  if (trained_parts.size() == modules.size()) return &added;
+  if (!spec_.has_lora() && trained.size() == modules.size()) return &added;
 
-  added.storage =
-      in_linear_layer && spec_.quantize() == v1::ModelSpec::QUANTIZE_NF4
-          ? Storage::kNf4
-          : Storage::kFrozen;
-  for (const Range part : trained_parts)
-    AddSlice(added, fmt::format("from_{}", part.begin), part);
+  added.storage = FrozenStorageOf(added);
+  if (!spec_.has_lora()) {
+    for (const size_t i : trained) {
+      const Range elements = added.ElementsOf(added.parts[i]);
+      AddSlice(added, fmt::format("from_{}", elements.begin), elements);
+    }
+  } else if (!trained.empty()) {
+    AddAdapters(added, modules, trained);
+  }
   if (added.has_row_for_each_token) AddTokenRows(added, modules[0].name);
-  if (in_linear_layer && spec_.has_lora()) AddAdapters(added, modules);
   return &added;
 }
 
 BufferId Inventory::Add(TokenBuffer buffer) {
   buffer.block = block_;
-  buffers_.push_back(buffer);
+  buffers_.push_back(std::move(buffer));
   return {static_cast<int>(buffers_.size()) - 1};
 }
 
@@ -100,6 +100,43 @@ Parameter& Inventory::Register(Parameter parameter) {
   parameter.stage = stage_;
   parameter.padded_rows = parameter.rows;
   return parameters_.emplace_back(std::move(parameter));
+}
+
+void Inventory::AddModelTensors(const std::vector<HfTensor>& tensors) {
+  auto place = model_tensors_.end();
+  // A bias follows its own module's weight.
+  if (const std::string& name = tensors.front().name; name.ends_with(".bias"))
+    place = std::ranges::find(model_tensors_.rbegin(), model_tensors_.rend(),
+                              LayerOf(name) + ".weight", &HfTensor::name)
+                .base();
+  model_tensors_.insert(place, tensors.begin(), tensors.end());
+}
+
+bool Inventory::Trains(const Module& module,
+                       const std::vector<HfTensor>& tensors) {
+  const auto trains = [&](int64_t expert) {
+    const HfTensor& tensor = tensors[expert];
+    return !IsFrozenByName(tensor.name) &&
+           (!spec_.has_lora() ||
+            IsTargeted(spec_.lora(), module.NameFor(expert),
+                       /*in_all_linear=*/!tensor.parameter->is_router));
+  };
+  const bool first_trains = trains(0);
+  for (int64_t expert = 1;
+       expert < std::ssize(tensors) && singled_out_expert_.empty(); ++expert) {
+    if (trains(expert) != first_trains)
+      singled_out_expert_ = module.NameFor(expert);
+  }
+  return first_trains;
+}
+
+Storage Inventory::FrozenStorageOf(const Parameter& parameter) const {
+  if (parameter.role != ParameterRole::kLinear || parameter.block < 0 ||
+      parameter.is_router)
+    return Storage::kFrozen;
+  if (parameter.experts > 0 && experts_in_mxfp4_) return Storage::kMxfp4;
+  return spec_.quantize() == v1::ModelSpec::QUANTIZE_NF4 ? Storage::kNf4
+                                                         : Storage::kFrozen;
 }
 
 bool Inventory::IsFrozenByName(const std::string& tensor) const {
@@ -117,8 +154,9 @@ Parameter& Inventory::AddSlice(Parameter& frozen, const std::string& suffix,
   }
   Parameter& slice = Register({.name = frozen.name + "." + suffix,
                                .role = frozen.role,
-                               .rows = overlay.rows.size(),
+                               .rows = frozen.matrices() * overlay.rows.size(),
                                .cols = overlay.cols.size(),
+                               .experts = frozen.experts,
                                .is_multiplied = frozen.is_multiplied,
                                .slice_of = &frozen,
                                .slice_begin = elements.begin});
@@ -129,8 +167,7 @@ Parameter& Inventory::AddSlice(Parameter& frozen, const std::string& suffix,
 
 void Inventory::AddTokenRows(Parameter& frozen, const std::string& module) {
   const auto add = [&](const std::string& suffix, Range ids) -> Parameter& {
-    return AddSlice(frozen, suffix,
-                    {ids.begin * frozen.cols, ids.end * frozen.cols});
+    return AddSlice(frozen, suffix, frozen.ElementsOf(ids));
   };
   for (const Range ids : trained_tokens_)
     add(fmt::format("tokens_from_{}", ids.begin), ids).has_raised_rate = true;
@@ -151,48 +188,41 @@ void Inventory::AddTokenRows(Parameter& frozen, const std::string& module) {
 // The modules' As are stacked below the matrix. Each B lies beside its own
 // module's rows, in the columns that answer to its A.
 void Inventory::AddAdapters(Parameter& frozen,
-                            const std::vector<Module>& modules) {
+                            const std::vector<Module>& modules,
+                            const std::vector<size_t>& adapted) {
   const v1::ModelSpec::Lora& lora = spec_.lora();
-  const int64_t rank = lora.rank();
-  std::vector<size_t> adapted;
-  for (size_t i = 0; i < modules.size(); ++i) {
-    if (IsTargeted(lora, modules[i].name) &&
-        !IsFrozenByName(modules[i].name + ".weight"))
-      adapted.push_back(i);
-  }
-  if (adapted.empty()) return;
-  const int64_t stacked = std::ssize(adapted) * rank;
-  frozen.margin = RoundUp(stacked, kMarginMultiple);
+  const bool shares_a = shared_adapter_rank_ > 0 && frozen.experts > 0 &&
+                        (modules.size() > 1 || modules[0].interleaves);
+  const int64_t rank = shares_a ? shared_adapter_rank_ : lora.rank();
+  const int64_t stacked = shares_a ? rank : std::ssize(adapted) * rank;
+  frozen.lora_cols = RoundUp(stacked, kLoraColsMultiple);
   frozen.adapter_scale = static_cast<float>(
-      lora.alpha() /
-      (lora.rslora() ? std::sqrt(rank) : static_cast<double>(rank)));
-  const Parameter& a = Register({.name = LayerOf(frozen) + ".lora_a",
+      lora.alpha() / (lora.rslora() ? std::sqrt(lora.rank()) : lora.rank()));
+  const Parameter& a = Register({.name = LayerOf(frozen.name) + ".lora_a",
                                  .role = ParameterRole::kAdapter,
-                                 .rows = stacked,
+                                 .rows = frozen.matrices() * stacked,
                                  .cols = frozen.cols,
+                                 .experts = frozen.experts,
                                  .is_multiplied = true,
                                  .initializer = {Initializer::Kind::kUniform,
                                                  1 / std::sqrt(frozen.cols)}});
   frozen.overlays.push_back(
-      {&a, Range{0, stacked}.Shifted(frozen.rows), {0, frozen.cols}});
+      {&a, Range{0, stacked}.Shifted(frozen.outputs()), {0, frozen.cols}});
   Range ranks{0, rank};
   for (const size_t i : adapted) {
-    const Range rows{frozen.parts[i].begin / frozen.cols,
-                     frozen.parts[i].end / frozen.cols};
+    const Range rows = frozen.parts[i];
     const Parameter& b =
-        Register({.name = fmt::format("{}.lora_b.{}", LayerOf(frozen), i),
+        Register({.name = fmt::format("{}.lora_b.{}", LayerOf(frozen.name), i),
                   .role = ParameterRole::kAdapter,
-                  .rows = rows.size(),
+                  .rows = frozen.matrices() * rows.size(),
                   .cols = rank,
+                  .experts = frozen.experts,
                   .is_multiplied = true});
     frozen.overlays.push_back({&b, rows, ranks.Shifted(frozen.cols)});
-    const std::string& module = adapted_modules_.emplace_back(modules[i].name);
-    adapter_tensors_.push_back({PeftTensorName(module, kPeftA),
-                                &a,
-                                {ranks.begin * a.cols, ranks.end * a.cols}});
-    adapter_tensors_.push_back(
-        {PeftTensorName(module, kPeftB), &b, {0, b.size()}});
-    ranks = ranks.Shifted(rank);
+    adapted_modules_.push_back(modules[i].NameFor(0));
+    std::ranges::move(AdapterTensorsOf(modules[i], a, ranks, b),
+                      std::back_inserter(adapter_tensors_));
+    if (!shares_a) ranks = ranks.Shifted(rank);
   }
 }
 

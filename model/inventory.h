@@ -5,48 +5,10 @@
 #include <vector>
 
 #include "lockstep/v1/job_spec.pb.h"
-#include "model/parameter.h"
+#include "model/hf_tensor.h"
+#include "model/token_buffer.h"
 
 namespace lockstep {
-
-// A buffer with a row for each token of a micro-batch.
-struct TokenBuffer {
-  enum class Type : uint8_t {
-    kCompute,
-    kFp32,
-    kResidual,  // Either of those, as the job says.
-    kFp8,       // Only under FP8.
-  };
-  // Blocks share a buffer unless each must keep its own until backward.
-  enum class Keep : uint8_t {
-    kNever,
-    kOnGpu,  // The CPU's backward makes it again, while its inputs are in
-             // cache.
-    kUnlessActivationsRecomputed,
-    kUnlessMlpRecomputed,
-    kUnlessBlockRecomputed,
-    kAlways,
-  };
-
-  Type type = Type::kCompute;
-  Keep keep = Keep::kNever;
-  int64_t cols = 0;
-  int64_t margin = 0;  // Spare columns, for an adapter's low-rank values.
-  bool only_for_backward = false;
-  bool has_fp8_copy = false;  // Under FP8, backward reads that instead.
-  int block = -1;
-};
-
-// An index into the inventory's buffers. The default stands for none.
-struct BufferId {
-  int index = -1;
-};
-
-// One of transformers' modules: all of a layer's outputs, or some.
-struct Module {
-  std::string name;
-  int64_t outputs = 0;
-};
 
 // All that a model's layers have declared. As they declare it, it applies the
 // job's `freeze`, `lora`, `quantize`, and trained and added tokens.
@@ -74,27 +36,39 @@ class Inventory {
   const std::vector<HfTensor>& adapter_tensors() const {
     return adapter_tensors_;
   }
-  // The modules that could have an adapter, and those that do.
+  // The modules that could have an adapter, and those that do. The first
+  // expert's stand for all.
   const std::vector<std::string>& linear_modules() const {
     return linear_modules_;
   }
   const std::vector<std::string>& adapted_modules() const {
     return adapted_modules_;
   }
+  // Experts train alike. This is one of their modules that the job's `freeze`
+  // or `lora.targets` treat otherwise than the first expert's, or "".
+  const std::string& singled_out_expert() const { return singled_out_expert_; }
 
  private:
   Parameter& Register(Parameter parameter);
+  void AddModelTensors(const std::vector<HfTensor>& tensors);
   bool IsFrozenByName(const std::string& tensor) const;
+  // Whether the job trains the module itself, or else an adapter for it.
+  bool Trains(const Module& module, const std::vector<HfTensor>& tensors);
+  Storage FrozenStorageOf(const Parameter& parameter) const;
   Parameter& AddSlice(Parameter& frozen, const std::string& suffix,
                       Range elements);
   void AddTokenRows(Parameter& frozen, const std::string& module);
-  void AddAdapters(Parameter& frozen, const std::vector<Module>& modules);
+  // `adapted` are indexes into `modules`.
+  void AddAdapters(Parameter& frozen, const std::vector<Module>& modules,
+                   const std::vector<size_t>& adapted);
 
   v1::ModelSpec spec_;
   std::vector<Range> trained_tokens_;  // Runs of consecutive ids.
   Range new_tokens_;
   bool adapter_holds_tables_;
   bool stores_transposed_;
+  bool experts_in_mxfp4_;
+  int64_t shared_adapter_rank_;
   int stage_ = 0;
   int block_ = -1;
   std::deque<Parameter> parameters_;
@@ -103,6 +77,7 @@ class Inventory {
   std::vector<HfTensor> adapter_tensors_;
   std::vector<std::string> linear_modules_;
   std::vector<std::string> adapted_modules_;
+  std::string singled_out_expert_;
 };
 
 // Whether an entry of model.freeze names a tensor.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ enum class Storage : uint8_t {
   kTrainable,
   kFrozen,  // In the job's precision, with no gradient or optimizer state.
   kNf4,     // The same, in 4 bits.
+  kMxfp4,
 };
 
 // The values of a model that starts from nothing.
@@ -34,16 +36,25 @@ struct Initializer {
 struct Parameter;
 
 // A trained rectangle of a frozen parameter. It is a parameter of its own, and
-// is copied into place before the frozen one is used.
+// is copied into place before the frozen one is used. Experts all have the
+// same rectangle.
 struct Overlay {
   const Parameter* parameter = nullptr;
   Range rows;
   Range cols;
 };
 
-// A vector is one row.
+// A vector is one row. Experts' matrices, or vectors, follow one another.
 struct Parameter {
   int64_t size() const { return rows * cols; }
+  int64_t matrices() const { return std::max<int64_t>(1, experts); }
+  // Of one expert, or of a layer that has none.
+  int64_t outputs() const { return (is_vector() ? cols : rows) / matrices(); }
+  // Those of some of its outputs.
+  Range ElementsOf(Range some) const {
+    return is_vector() ? some : Range{some.begin * cols, some.end * cols};
+  }
+  bool is_quantized() const { return storage >= Storage::kNf4; }
   bool is_vector() const {
     return role == ParameterRole::kGain || role == ParameterRole::kBias;
   }
@@ -63,50 +74,37 @@ struct Parameter {
   Storage storage = Storage::kTrainable;
   int64_t rows = 0;
   int64_t cols = 0;
+  int64_t experts = 0;
   // The vocabulary's rows are padded with zeros that never get a gradient.
   int64_t padded_rows = 0;
   bool has_row_for_each_token = false;
   // A matmul writes all of its gradient. Not so a table that is only looked up.
   bool is_multiplied = false;
+  // It is never quantized, and "all-linear" leaves it out.
+  bool is_router = false;
   Initializer initializer;
 
   int index = 0;   // In the description's list.
   int block = -1;  // -1 outside the blocks.
   int stage = 0;   // Its layer's place in the forward pass.
 
-  // The elements of each of transformers' tensors that it fuses.
+  // The outputs of each of transformers' modules that it fuses.
   std::vector<Range> parts;
   std::vector<Overlay> overlays;
-  // LoRA widens a matrix W by so many rows and columns, to [[W, B], [A, 0]].
-  int64_t margin = 0;
+  // LoRA widens a matrix W by so many columns and rows, to [[W, B], [A, 0]].
+  int64_t lora_cols = 0;
   float adapter_scale = 1;
-  // For an overlay that replaces some of a frozen parameter's own elements.
+  // For an overlay that replaces some of a frozen parameter's own elements, or
+  // of each expert's.
   const Parameter* slice_of = nullptr;
   int64_t slice_begin = 0;
   // For the rows of the shape's trained_tokens, which learn faster.
   bool has_raised_rate = false;
 };
 
-// Of a matrix with a margin. Its rows stay as aligned as they were without.
-constexpr int64_t StrideOf(int64_t cols, int64_t margin) {
-  return cols + RoundUp(margin, 64);
+// With LoRA's columns, a matrix's rows stay as aligned as they were without.
+constexpr int64_t StrideOf(int64_t cols, int64_t lora_cols) {
+  return cols + RoundUp(lora_cols, 64);
 }
-
-// One of transformers' or PEFT's tensors, and its place in our parameter.
-// Neighbours in a list that have one name are the rows of one tensor.
-struct HfTensor {
-  // As the file has it.
-  std::vector<int64_t> Shape() const {
-    if (parameter->is_vector()) return {elements.size()};
-    const int64_t rows = elements.size() / parameter->cols;
-    return transposed ? std::vector{parameter->cols, rows}
-                      : std::vector{rows, parameter->cols};
-  }
-
-  std::string name;
-  const Parameter* parameter = nullptr;
-  Range elements;
-  bool transposed = false;
-};
 
 }  // namespace lockstep

@@ -131,9 +131,10 @@ bool MatchesTarget(const std::string& target, const std::string& module) {
           module[module.size() - target.size() - 1] == '.');
 }
 
-bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module) {
+bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module,
+                bool in_all_linear) {
   return std::ranges::any_of(lora.targets(), [&](const std::string& target) {
-    return MatchesTarget(target, module);
+    return target == kAllLinear ? in_all_linear : MatchesTarget(target, module);
   });
 }
 

@@ -33,7 +33,8 @@ std::string PeftTensorName(const std::string& module, std::string_view suffix);
 
 // By PEFT's rule: the target is the module's name, or its last dotted parts.
 bool MatchesTarget(const std::string& target, const std::string& module);
-bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module);
+bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module,
+                bool in_all_linear);
 
 struct PeftAdapter {
   // Its targets are the modules that the folder has tensors for.

@@ -7,6 +7,7 @@
 #include "plan/layout_choice.h"
 #include "plan/remedy.h"
 #include "proto/export_spec.h"
+#include "worker/engine/worker_plan.h"
 
 namespace lockstep {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 double CheckpointBytes(const MemoryPlan& memory) {
   double bytes = 0;
   for (const BucketBuffers& buffers : memory.buckets) {
-    const int64_t tensors = 1 + std::ssize(buffers.moments);
+    const int64_t tensors = 1 + std::ssize(buffers.rule_state);
     bytes += static_cast<double>(tensors * buffers.bucket.extent.size() *
                                  SizeOf(buffers.gradients.dtype));
   }
@@ -54,7 +55,7 @@ double HostBytes(const v1::JobSpec& spec, const MemoryPlan& memory,
 
 void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
                  const Hardware& hardware, v1::Plan& plan) {
-  const MemoryPlan buffers(model, WorkloadOf(spec));
+  const MemoryPlan buffers = PlanMemory(model, WorkloadOf(spec));
   const auto bytes = [&](MemoryPart part) {
     return static_cast<double>(buffers.BytesOf(part));
   };
@@ -122,7 +123,7 @@ void PlanWholeJob(const v1::JobSpec& spec, int steps, v1::Plan& plan) {
 DiskSizes PlanDiskSizes(const v1::ResolvedJob& job) {
   const ModelDescription model(job);
   return CountDiskSizes(model, job.spec(),
-                        MemoryPlan(model, WorkloadOf(job.spec())));
+                        PlanMemory(model, WorkloadOf(job.spec())));
 }
 
 v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {

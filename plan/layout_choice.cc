@@ -5,6 +5,8 @@
 #include <numeric>
 #include <optional>
 
+#include "worker/engine/worker_plan.h"
+
 namespace lockstep {
 namespace {
 
@@ -169,7 +171,7 @@ bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
     for (const int size : sizes) {
       spec.mutable_training()->set_micro_batch_size(size);
       const Workload work = WorkloadOf(spec);
-      if (static_cast<double>(MemoryPlan(model, work).bytes()) > room) continue;
+      if (static_cast<double>(PlanMemory(model, work).bytes()) > room) continue;
       const StepSpeeds speeds =
           AssumedSpeeds(CountStepOps(model, work), work, hardware);
       const double seconds =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 namespace lockstep {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 // The classifier takes as many tokens at once as have this many logits. Each
 // chunk reads the whole classifier and its gradient, so fewer would be slower.
 constexpr int64_t kLogitsPerChunk = int64_t{1} << 25;
-// A GPU needs thousands of tokens for that reading to hide behind the products.
+// A GPU needs thousands of tokens for that reading to hide behind the matmuls.
 constexpr int64_t kLogitsPerGpuChunk = int64_t{1} << 30;
 
 int64_t ClassifierChunks(int64_t tokens, int64_t vocab, bool on_gpu) {
@@ -20,34 +21,40 @@ int64_t ClassifierChunks(int64_t tokens, int64_t vocab, bool on_gpu) {
                 : chunks;
 }
 
+// The first setting under which backward pays the cost.
+std::optional<Recompute> LeastRecomputeFor(TokenBuffer::Cost cost,
+                                           const Workload& work) {
+  switch (cost) {
+    case TokenBuffer::Cost::kFusedIntoBackward:
+      return work.keeps_mlp_activations() ? Recompute::kActivations
+                                          : Recompute::kNone;
+    case TokenBuffer::Cost::kElementwise:
+      return Recompute::kActivations;
+    case TokenBuffer::Cost::kMlpMatMul:
+      return Recompute::kMlp;
+    case TokenBuffer::Cost::kWholeBlock:
+      return Recompute::kBlocks;
+    case TokenBuffer::Cost::kCannotRecompute:
+      break;
+  }
+  return std::nullopt;
+}
+
 // Whether its block needs a copy of its own.
 bool IsKept(const TokenBuffer& buffer, const ModelDescription& model,
             const Workload& work) {
-  using Keep = TokenBuffer::Keep;
-  if (buffer.block < 0) return true;
-  if (buffer.block < model.first_backward_block ||
+  if (buffer.lifetime != TokenBuffer::Lifetime::kUntilBackward ||
+      buffer.block < model.first_backward_block ||
       (work.fp8 && buffer.has_fp8_copy))
     return false;
-  switch (buffer.keep) {
-    case Keep::kNever:
-      return false;
-    case Keep::kOnGpu:
-      return work.keeps_mlp_activations();
-    case Keep::kUnlessActivationsRecomputed:
-      return work.recompute < Recompute::kActivations;
-    case Keep::kUnlessMlpRecomputed:
-      return work.recompute < Recompute::kMlp;
-    case Keep::kUnlessBlockRecomputed:
-      return work.recompute < Recompute::kBlocks;
-    case Keep::kAlways:
-      break;
-  }
-  return true;
+  const std::optional<Recompute> least = LeastRecomputeFor(buffer.cost, work);
+  return !least || work.recompute < *least;
 }
 
 DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
   using Type = TokenBuffer::Type;
   if (buffer.type == Type::kFp8) return DType::kU8;
+  if (buffer.type == Type::kIndex) return DType::kI32;
   const bool is_wide =
       buffer.type == Type::kFp32 ||
       (buffer.type == Type::kResidual && !work.narrow_residual);
@@ -56,9 +63,11 @@ DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
 
 }  // namespace
 
-MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
+MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work,
+                       std::span<const char* const> state_names)
     : trained(ParameterLayout::OfTrained(model, work.workers)),
-      frozen(ParameterLayout::OfFrozen(model, work.compute, work.shard_group)) {
+      frozen(ParameterLayout::OfFrozen(model, work.compute, work.shard_group)),
+      rule_state_names(state_names) {
   AddTrained(work);
   AddFrozen(model, work);
   if (work.fp8) AddFp8(model, work);
@@ -73,18 +82,12 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work)
           CeilDiv(tokens, ClassifierChunks(tokens, vocab, work.on_gpu)), vocab);
   losses = Add(kPart, work.fp32(), 1, tokens);
   AddRope(model, work);
-  for (Buffer* scalars : {&totals, &step_inputs, &update_state})
+  AddTotals(model.routing);
+  for (Buffer* scalars : {&step_inputs, &update_state})
     *scalars = Add(kPart, DType::kF64, 1, 16);
   exchange = Add(kPart, DType::kF64, work.workers, 8);
   batch = Add(kPart, DType::kI32, 3, work.batch_size * work.sequence_length);
   trained_rows = Add(kPart, DType::kI32, 3, batch.cols);
-  if (work.dpo_beta) {
-    pair_bounds = Add(kPart, DType::kI32, work.batch_size, 3);
-    reference_gaps = Add(kPart, DType::kF32, 1, work.batch_size);
-    pair_scores = Add(kPart, DType::kF32, 4, work.batch_size);
-    for (Buffer* by_token : {&token_losses, &token_weights})
-      *by_token = Add(kPart, DType::kF32, 1, batch.cols);
-  }
   if (work.shard_weights)
     idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
 }
@@ -103,17 +106,30 @@ Buffer MemoryPlan::Add(MemoryPart part, DType dtype, int64_t rows,
   return buffer;
 }
 
+void MemoryPlan::AddTotals(const RoutingTally& routing) {
+  constexpr DType kType = DType::kF64;
+  const int64_t loads = routing.layers * routing.experts;
+  totals = Add(MemoryPart::kActivations, kType, 1,
+               kDoublesInStepTotals + (loads > 0 ? 1 + loads : 0));
+  if (loads == 0) return;
+  balance_loss = {totals.offset + kDoublesInStepTotals * SizeOf(kType), kType,
+                  1, 1, 1};
+  expert_loads = {balance_loss.offset + SizeOf(kType), kType, routing.layers,
+                  routing.experts, routing.experts};
+  documents = Add(MemoryPart::kActivations, kType, 1, 1);
+}
+
 void MemoryPlan::AddRope(const ModelDescription& model, const Workload& work) {
   constexpr MemoryPart kPart = MemoryPart::kActivations;
   const int64_t longest = work.longest_document();
-  for (const v1::ModelShape::Rope& rope : model.ropes) {
-    if (!rope.short_factors().empty() && longest > rope.original_positions())
-      short_rope_positions = rope.original_positions();
+  for (const RopeSpec& rope : model.architecture.ropes) {
+    const int64_t original = rope.frequencies.original_positions();
+    if (!rope.frequencies.short_factors().empty() && longest > original)
+      short_rope_positions = original;
   }
-  for (const v1::ModelShape::Rope& rope : model.ropes)
-    rope_tables.push_back(Add(kPart, work.fp32(),
-                              longest + short_rope_positions,
-                              model.shape.head_size() - rope.unrotated()));
+  for (const RopeSpec& rope : model.architecture.ropes)
+    rope_tables.push_back(
+        Add(kPart, work.fp32(), longest + short_rope_positions, rope.rotated));
   if (short_rope_positions > 0)
     rope_rows =
         Add(kPart, DType::kI32, 1, work.batch_size * work.sequence_length);
@@ -141,8 +157,9 @@ void MemoryPlan::AddTrained(const Workload& work) {
                           bucket.fetched_with >= 0 ? shard : size);
     if (state != work.compute)
       buffers.master = Add(MemoryPart::kOptimizer, state, 1, shard);
-    for (Buffer& moment : buffers.moments)
-      moment = Add(MemoryPart::kOptimizer, state, 1, shard);
+    while (buffers.rule_state.size() < rule_state_names.size())
+      buffers.rule_state.push_back(
+          Add(MemoryPart::kOptimizer, state, 1, shard));
     if (index < slots.size()) {
       buffers.gradients = {
           ring.offset + slots[index].first_element * SizeOf(state), state, 1,
@@ -165,7 +182,7 @@ void MemoryPlan::AddFrozen(const ModelDescription& model,
   constexpr MemoryPart kPart = MemoryPart::kWeights;
   int64_t resident = frozen.size();
   int64_t largest_block = 0;
-  for (int block = 0; work.shard_weights && block < model.shape.layers();
+  for (int block = 0; work.shard_weights && block < model.block_count();
        ++block) {
     const int64_t bytes = frozen.ExtentOfBlock(block).size();
     frozen_shards.push_back(
@@ -179,23 +196,21 @@ void MemoryPlan::AddFrozen(const ModelDescription& model,
   fetched_blocks = Add(kPart, DType::kU8, 2, largest_block);
   int64_t largest_quantized = 0;
   for (const Parameter* parameter : frozen.parameters()) {
-    if (parameter->storage == Storage::kNf4)
+    if (parameter->is_quantized())
       largest_quantized =
-          std::max(largest_quantized, ElementsWithMargin(*parameter));
+          std::max(largest_quantized, StoredElementsOf(*parameter));
   }
   dequantized = Add(kPart, work.compute, 1, largest_quantized);
 }
 
-// Keeping the codes takes two bytes a parameter. It gains nothing in a step of
-// one pass, and a job that is short of memory has better uses for them.
+// Keeping the weights in FP8 takes two bytes a parameter. It gains nothing in a
+// step of one pass, and a job that is short of memory has better uses for them.
 void MemoryPlan::AddFp8(const ModelDescription& model, const Workload& work) {
   keeps_fp8_weights = work.passes() > 1 && work.recompute == Recompute::kNone &&
                       !work.shard_weights && !dequantized.present();
   std::vector<int64_t> sizes;
-  for (const TransformerBlock& block : model.blocks) {
-    for (const LinearLayer* layer : block.linear_layers())
-      sizes.push_back(layer->weight->size());
-  }
+  for (const LinearLayer* layer : model.Fp8Layers())
+    sizes.push_back(layer->weight->size());
   if (keeps_fp8_weights) {
     for (const int64_t size : sizes)
       fp8_weights.push_back(Add(MemoryPart::kWeights, DType::kU8, 2, size));
@@ -210,37 +225,32 @@ void MemoryPlan::AddFp8(const ModelDescription& model, const Workload& work) {
                      std::ssize(sizes) * kFp8Operands * kFloatsInAnFp8Scaling);
 }
 
-// The blocks that do not keep their n-th buffer share one, of the largest size.
+// The blocks that do not keep a buffer share one, of the largest size.
 void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
                                  const Workload& work) {
   const int64_t tokens = work.micro_batch_size * work.sequence_length;
-  std::map<int, int> count_by_block;
-  std::map<int, std::vector<size_t>> sharers_by_place;
+  std::map<std::string, std::vector<size_t>> sharers_by_name;
   for (const TokenBuffer& wanted : model.inventory.buffers()) {
-    const int place = count_by_block[wanted.block]++;
     Buffer& buffer = token_buffers_.emplace_back(
         Buffer{.dtype = TypeOf(wanted, work),
-               .rows = tokens,
+               .rows = wanted.rows.For(tokens),
                .cols = wanted.cols,
-               .stride = StrideOf(wanted.cols, wanted.margin)});
+               .stride = StrideOf(wanted.cols, wanted.lora_cols)});
     if ((wanted.only_for_backward && buckets.empty()) ||
         (wanted.type == TokenBuffer::Type::kFp8 && !work.fp8))
       continue;
     if (IsKept(wanted, model, work)) {
       buffer.offset =
-          Add(MemoryPart::kActivations, buffer.dtype, tokens, buffer.stride)
-              .offset;
+          Add(MemoryPart::kActivations, DType::kU8, 1, buffer.bytes()).offset;
     } else {
-      sharers_by_place[place].push_back(token_buffers_.size() - 1);
+      sharers_by_name[wanted.name].push_back(token_buffers_.size() - 1);
     }
   }
-  for (const auto& [place, sharers] : sharers_by_place) {
-    int64_t row_bytes = 0;
+  for (const auto& [name, sharers] : sharers_by_name) {
+    int64_t bytes = 0;
     for (const size_t i : sharers)
-      row_bytes = std::max(row_bytes, token_buffers_[i].stride *
-                                          SizeOf(token_buffers_[i].dtype));
-    const Buffer shared =
-        Add(MemoryPart::kActivations, DType::kU8, tokens, row_bytes);
+      bytes = std::max(bytes, token_buffers_[i].bytes());
+    const Buffer shared = Add(MemoryPart::kActivations, DType::kU8, 1, bytes);
     for (const size_t i : sharers) token_buffers_[i].offset = shared.offset;
   }
 }

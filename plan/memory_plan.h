@@ -1,9 +1,9 @@
 // Every buffer that a worker holds on its device, known before it starts.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "plan/bucket_plan.h"
@@ -27,9 +27,15 @@ constexpr DType Fp8FormatOf(Fp8Operand operand) {
   return operand == Fp8Operand::kOutputGradient ? DType::kE5M2 : DType::kE4M3;
 }
 
+inline constexpr int kDoublesInStepTotals = 7;
+
 // A matrix in the worker's arena. The default stands for none.
 struct Buffer {
   bool present() const { return offset >= 0; }
+  int64_t bytes() const { return rows * stride * SizeOf(dtype); }
+  Buffer Row(int64_t row) const {
+    return {offset + row * stride * SizeOf(dtype), dtype, 1, cols, stride};
+  }
 
   int64_t offset = -1;  // In bytes.
   DType dtype = DType::kF32;
@@ -44,26 +50,33 @@ struct BucketBuffers {
   Buffer weights;  // Whole; but only the shard, if they are fetched.
   // These cover the shard. Without `master`, the weights serve.
   Buffer master;
-  std::array<Buffer, 2> moments;
-  Buffer gradients;       // Whole.
-  Buffer gradient_shard;  // Only where gradients are sharded.
-  int follows = -1;       // As in RingSlot, if `gradients` lie in the ring.
+  std::vector<Buffer> rule_state;  // As the plan's `rule_state_names`.
+  Buffer gradients;                // Whole.
+  Buffer gradient_shard;           // Only where gradients are sharded.
+  int follows = -1;  // As in RingSlot, if `gradients` lie in the ring.
 };
 
 // The worker's arena is cut as this says, so the two cannot drift apart.
 // Ownership: borrows the description's parameters.
 class MemoryPlan {
  public:
-  MemoryPlan(const ModelDescription& model, const Workload& work);
+  // The update rule keeps a tensor of each of `state_names` beside the master
+  // weights. PlanMemory, in the engine, makes a worker's whole plan.
+  MemoryPlan(const ModelDescription& model, const Workload& work,
+             std::span<const char* const> state_names);
+
+  // For an objective's own buffers.
+  Buffer Add(MemoryPart part, DType dtype, int64_t rows, int64_t cols);
 
   int64_t bytes() const { return bytes_; }
   int64_t BytesOf(MemoryPart part) const;
   Buffer operator[](BufferId id) const {
-    return id.index < 0 ? Buffer() : token_buffers_[id.index];
+    return id.present() ? token_buffers_[id.index] : Buffer();
   }
 
   ParameterLayout trained;
   ParameterLayout frozen;
+  std::span<const char* const> rule_state_names;
 
   // The arena's start, which spans all weights, gradients and optimizer state.
   Buffer parameters;
@@ -75,9 +88,9 @@ class MemoryPlan {
   // each hold a whole block, its frozen bytes first.
   std::vector<Buffer> frozen_shards;
   Buffer fetched_blocks;
-  Buffer dequantized;  // One NF4 matrix at a time.
-  // Under FP8, by LinearLayer::index: a row for the weight's codes, and one for
-  // their transpose. Unless they are kept for the step, all are the same
+  Buffer dequantized;  // One quantized parameter at a time.
+  // By LinearLayer::fp8_index: a row for the weight in FP8, and one for its
+  // transpose. Unless they are kept for the step, all are the same
   // memory.
   std::vector<Buffer> fp8_weights;
   bool keeps_fp8_weights = false;
@@ -93,22 +106,20 @@ class MemoryPlan {
   // Three rows: tokens, targets and positions.
   Buffer batch;
   Buffer trained_rows;  // The three rows of TrainedRows, for the batch.
-  // PreferenceLoss's operands under DPO, for the whole batch.
-  Buffer token_losses;
-  Buffer pair_bounds;
-  Buffer reference_gaps;
-  Buffer pair_scores;
-  Buffer token_weights;
-  Buffer idle_batch;  // For a rank with no sequence, which must still fetch.
-  // Room for the loss totals, the step's inputs and the optimizer's scalars.
+  Buffer idle_batch;    // For a rank with no sequence, which must still fetch.
+  // What one collective sums over the ranks: StepTotals, and then the next two.
   Buffer totals;
+  Buffer balance_loss;  // Its sum over the documents.
+  Buffer expert_loads;  // A row for each layer of experts.
+  Buffer documents;     // How many the global batch has.
+  // Room for the step's inputs and the optimizer's scalars.
   Buffer step_inputs;
   Buffer update_state;
-  Buffer
-      exchange;  // A row for each rank, through which they share small things.
+  // A row for each rank, through which they share small things.
+  Buffer exchange;
 
  private:
-  Buffer Add(MemoryPart part, DType dtype, int64_t rows, int64_t cols);
+  void AddTotals(const RoutingTally& routing);
   void AddTrained(const Workload& work);
   void AddFrozen(const ModelDescription& model, const Workload& work);
   void AddFp8(const ModelDescription& model, const Workload& work);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/mxfp4.h"
 #include "base/nf4.h"
 
 namespace lockstep {
@@ -38,7 +39,7 @@ ParameterLayout ParameterLayout::OfTrained(const ModelDescription& model,
     const Parameter& parameter = *order[i];
     const bool among_vectors = parameter.is_vector() && i + 1 < order.size() &&
                                order[i + 1]->is_vector();
-    layout.Append(parameter, ElementsWithMargin(parameter),
+    layout.Append(parameter, StoredElementsOf(parameter),
                   kAlignmentElements * (among_vectors ? 1 : shards));
   }
   return layout;
@@ -52,10 +53,9 @@ ParameterLayout ParameterLayout::OfFrozen(const ModelDescription& model,
   });
   ParameterLayout layout(model);
   for (const Parameter* parameter : order) {
-    const int64_t bytes =
-        parameter->storage == Storage::kNf4
-            ? Nf4PartsOf(*parameter).back().scales.end
-            : ElementsWithMargin(*parameter) * SizeOf(compute);
+    const int64_t bytes = parameter->is_quantized()
+                              ? QuantizedPartsOf(*parameter).back().scales.end
+                              : StoredElementsOf(*parameter) * SizeOf(compute);
     const int64_t multiple =
         kAlignmentBytes * (IsFetchedWithBlock(*parameter) ? shards : 1);
     layout.Append(*parameter, RoundUp(bytes, multiple), /*end_multiple=*/1);
@@ -74,19 +74,28 @@ void ParameterLayout::Append(const Parameter& parameter, int64_t size,
   block = {block.size() > 0 ? block.begin : extent.begin, extent.end};
 }
 
-std::vector<Nf4Part> Nf4PartsOf(const Parameter& parameter) {
+int64_t ScaleBytesOf(const Parameter& parameter, int64_t elements) {
+  return parameter.storage == Storage::kMxfp4
+             ? CeilDiv(elements, kMxfp4Block)
+             : CeilDiv(elements, kNf4Block) * SizeOf(DType::kF32);
+}
+
+std::vector<QuantizedPart> QuantizedPartsOf(const Parameter& parameter) {
   int64_t end = 0;
   const auto next = [&](int64_t bytes) {
     const int64_t begin = RoundUp(end, kAlignmentBytes);
     return Range{begin, end = begin + bytes};
   };
-  std::vector<Nf4Part> parts;
-  parts.reserve(parameter.parts.size());
-  for (const Range elements : parameter.parts) {
+  const std::vector<Range> outputs = parameter.experts > 0
+                                         ? std::vector{Range{0, parameter.rows}}
+                                         : parameter.parts;
+  std::vector<QuantizedPart> parts;
+  parts.reserve(outputs.size());
+  for (const Range rows : outputs) {
+    const Range elements = parameter.ElementsOf(rows);
     parts.push_back({.elements = elements,
-                     .codes = next(CeilDiv(elements.size(), 2)),
-                     .scales = next(CeilDiv(elements.size(), kNf4Block) *
-                                    SizeOf(DType::kF32))});
+                     .packed = next(CeilDiv(elements.size(), 2)),
+                     .scales = next(ScaleBytesOf(parameter, elements.size()))});
   }
   return parts;
 }

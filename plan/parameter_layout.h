@@ -50,19 +50,26 @@ inline bool IsFetchedWithBlock(const Parameter& parameter) {
 }
 
 // Each of transformers' tensors is quantized alone, as bitsandbytes would.
-struct Nf4Part {
+// Experts' rows are whole blocks, so all of theirs are one part.
+struct QuantizedPart {
   Range elements;
   // In bytes from the parameter's start.
-  Range codes;
+  Range packed;
   Range scales;
 };
 
-std::vector<Nf4Part> Nf4PartsOf(const Parameter& parameter);
+std::vector<QuantizedPart> QuantizedPartsOf(const Parameter& parameter);
+// For so many of a quantized parameter's elements.
+int64_t ScaleBytesOf(const Parameter& parameter, int64_t elements);
 
-// Of a parameter in the compute type, with its padding and its margin.
-inline int64_t ElementsWithMargin(const Parameter& parameter) {
-  return (parameter.padded_rows + parameter.margin) *
-         StrideOf(parameter.cols, parameter.margin);
+// Of a parameter in the compute type, with its padding and LoRA's rows and
+// columns.
+inline int64_t StoredRowsOf(const Parameter& parameter) {
+  return parameter.padded_rows + parameter.matrices() * parameter.lora_cols;
+}
+inline int64_t StoredElementsOf(const Parameter& parameter) {
+  return StoredRowsOf(parameter) *
+         StrideOf(parameter.cols, parameter.lora_cols);
 }
 
 }  // namespace lockstep

@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "worker/engine/worker_plan.h"
+
 namespace lockstep {
 namespace {
 
@@ -15,7 +17,7 @@ class StepPlayer {
         work_(work),
         overlap_(overlap),
         speeds_(speeds),
-        memory_(model, work),
+        memory_(PlanMemory(model, work)),
         all_{speeds.all, work.workers},
         group_{work.has_shard_groups() ? speeds.group : speeds.all,
                work.shard_group},
@@ -23,7 +25,7 @@ class StepPlayer {
                   work.replicas()},
         classifier_seconds_(speeds.classifier_seconds) {
     Range blocks{memory_.trained.size(), 0};
-    for (int i = 0; i < model.shape.layers(); ++i) {
+    for (int i = 0; i < model.block_count(); ++i) {
       const Range block = memory_.trained.ExtentOfBlock(i);
       if (block.size() > 0)
         blocks = {std::min(blocks.begin, block.begin),
@@ -128,7 +130,7 @@ class StepPlayer {
   }
 
   void Forward() {
-    const int layers = model_.shape.layers();
+    const int layers = model_.block_count();
     for (size_t i = buckets_.size(); i-- > 0;) {
       Await(buckets_[i].gathered);
       if (!work_.shard_weights) computed_ += buckets_[i].forward_seconds;
@@ -142,7 +144,7 @@ class StepPlayer {
 
   void Backward(bool last) {
     const int first_block = model_.first_backward_block;
-    int entered = model_.shape.layers();
+    int entered = model_.block_count();
     const auto descend_to = [&](int block) {
       while (work_.shard_weights && entered > block) {
         --entered;

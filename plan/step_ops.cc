@@ -5,9 +5,8 @@
 
 #include "plan/hardware.h"
 #include "worker/engine/dry_run.h"
-#include "worker/engine/objective/objective.h"
 #include "worker/engine/transformer.h"
-#include "worker/engine/update/adamw_rule.h"
+#include "worker/engine/worker_plan.h"
 
 namespace lockstep {
 namespace {
@@ -44,6 +43,14 @@ class OpCounter final : public DryRunStream {
       counted.parameter_bytes =
           ParameterBytesOf(matmul->b) +
           (matmul->accumulate ? 2 : 1) * ParameterBytesOf(matmul->out);
+    } else if (const auto* grouped = std::get_if<GroupedMatMul>(&op)) {
+      counted.parameter_bytes =
+          ParameterBytesOf(grouped->b.first) *
+          static_cast<double>(std::min(grouped->b.count, grouped->a.rows));
+    } else if (const auto* sum = std::get_if<GroupedWeightGradient>(&op)) {
+      counted.parameter_bytes = (sum->accumulate ? 2 : 1) *
+                                ParameterBytesOf(sum->out.first) *
+                                static_cast<double>(sum->out.count);
     }
   }
 
@@ -70,9 +77,10 @@ class OpCounter final : public DryRunStream {
   std::vector<CountedOp> ops_;
 };
 
-StepOps CountMicroBatch(Pass& pass, OpCounter& counter) {
-  const Workload& work = pass.work();
-  const Arena& arena = pass.arena();
+StepOps CountMicroBatch(LayerContext& context, const Objective& objective,
+                        OpCounter& counter) {
+  const Workload& work = context.work();
+  const Arena& arena = context.arena();
   const MemoryPlan& plan = arena.plan();
   const auto first = [&](int64_t tokens) {
     return MicroBatch::Over(arena[plan.batch].Cols({0, tokens}),
@@ -80,21 +88,20 @@ StepOps CountMicroBatch(Pass& pass, OpCounter& counter) {
   };
   const int64_t tokens = work.micro_batch_size * work.sequence_length;
   StepOps ops;
-  ForwardTransformer(pass, first(tokens));
+  ForwardTransformer(context, first(tokens));
   ops.forward = counter.Take();
 
   const int64_t counted =
       std::min(tokens, kMostCountedChunks * plan.logits.rows);
-  auto* total = arena[plan.totals].As<double>();
-  pass.Begin(first(counted));
-  BackwardObjective(pass, {total, total, total, total, total},
-                    arena[plan.step_inputs].As<StepInputs>(),
-                    arena[plan.update_state].As<UpdateState>());
+  context.Begin(first(counted));
+  objective.Backward(context, arena[plan.totals].As<StepTotals>(),
+                     arena[plan.step_inputs].As<StepInputs>(),
+                     arena[plan.update_state].As<UpdateState>());
   ops.classifier =
       counter.Take(static_cast<double>(tokens) / static_cast<double>(counted));
 
-  pass.Begin(first(tokens));
-  BackwardTransformer(pass);
+  context.Begin(first(tokens));
+  BackwardTransformer(context);
   ops.backward = counter.Take();
   return ops;
 }
@@ -125,15 +132,17 @@ double FlopsOf(const std::vector<CountedOp>& ops) {
 }
 
 StepOps CountStepOps(const ModelDescription& model, const Workload& work) {
-  const Arena arena(MemoryPlan(model, work), DryRunDevice::Addresses());
+  WorkerPlan plan(model, work);
+  const Arena arena(std::move(plan.memory), DryRunDevice::Addresses());
   UnplacedParameters parameters(arena, work);
   OpCounter counter(arena);
-  Pass pass(model, work, arena, parameters, &parameters, counter);
-  pass.UseFp8(arena[arena.plan().fp8_scalings].As<Fp8Scaling>());
+  LayerContext context(model, work, arena, parameters, &parameters, counter);
+  context.fp8().Use(arena[arena.plan().fp8_scalings].As<Fp8Scaling>());
   // Only a step's first micro-batch converts weights that are kept in FP8, so
   // the second is the usual one.
-  if (arena.plan().keeps_fp8_weights) CountMicroBatch(pass, counter);
-  StepOps ops = CountMicroBatch(pass, counter);
+  if (arena.plan().keeps_fp8_weights)
+    CountMicroBatch(context, *plan.objective, counter);
+  StepOps ops = CountMicroBatch(context, *plan.objective, counter);
   ops.update = CountUpdate(arena, work, counter);
   return ops;
 }
@@ -146,7 +155,7 @@ UsefulFlops::UsefulFlops(const ModelDescription& model, Workload work,
   work.micro_batch_size = work.batch_size = 1;
   work.recompute = Recompute::kNone;
   work.on_gpu = true;
-  work.dpo_beta.reset();
+  work.has_pairs = false;
   const StepOps ops = CountStepOps(model, work);
   for (const auto& [phase, phase_tokens] : {std::pair{&ops.forward, tokens},
                                             {&ops.classifier, trained_tokens},

@@ -47,32 +47,31 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
       tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_AUTO
           ? on_gpu && compute == DType::kBF16
           : tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_BF16;
-  const bool is_dpo =
+  const bool has_pairs =
       spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
-  return {
-      .compute = compute,
-      .on_gpu = on_gpu,
-      .sequence_length =
-          int64_t{spec.data().sequence_length()} * (is_dpo ? 2 : 1),
-      .micro_batch_size = spec.training().micro_batch_size(),
-      .batch_size = CeilDiv(spec.training().global_batch_size(), workers),
-      .recompute = RecomputeOf(tuning),
-      .fp8 = spec.training().precision() == v1::TrainingSpec::PRECISION_FP8,
-      .narrow_residual = narrow_residual,
-      .fuses = on_gpu && tuning.fusion() != v1::TuningSpec::FUSION_NEVER,
-      .dpo_beta = is_dpo ? std::optional(
-                               static_cast<float>(spec.training().dpo().beta()))
-                         : std::nullopt,
-      .compact_state =
-          spec.optimizer().state() == v1::OptimizerSpec::STATE_COMPACT,
-      .workers = workers,
-      .shard_optimizer = sharding >= v1::TuningSpec::SHARDING_OPTIMIZER,
-      .shard_gradients = sharding >= v1::TuningSpec::SHARDING_GRADIENTS,
-      .shard_weights = sharding >= v1::TuningSpec::SHARDING_WEIGHTS,
-      .shard_group = shard_group,
-      .bucket_bytes = static_cast<int64_t>(tuning.bucket_mib() * (1 << 20)),
-      .narrow_gradients = workers > 1 && tuning.reduce_dtype() ==
-                                             v1::TuningSpec::REDUCE_DTYPE_BF16};
+  return {.compute = compute,
+          .on_gpu = on_gpu,
+          .sequence_length =
+              int64_t{spec.data().sequence_length()} * (has_pairs ? 2 : 1),
+          .micro_batch_size = spec.training().micro_batch_size(),
+          .batch_size = CeilDiv(spec.training().global_batch_size(), workers),
+          .recompute = RecomputeOf(tuning),
+          .fp8 = spec.training().precision() == v1::TrainingSpec::PRECISION_FP8,
+          .narrow_residual = narrow_residual,
+          .fuses = on_gpu && tuning.fusion() != v1::TuningSpec::FUSION_NEVER,
+          .has_pairs = has_pairs,
+          .compact_state =
+              spec.optimizer().state() == v1::OptimizerSpec::STATE_COMPACT,
+          .workers = workers,
+          .shard_optimizer = sharding >= v1::TuningSpec::SHARDING_OPTIMIZER,
+          .shard_gradients = sharding >= v1::TuningSpec::SHARDING_GRADIENTS,
+          .shard_weights = sharding >= v1::TuningSpec::SHARDING_WEIGHTS,
+          .shard_group = shard_group,
+          .bucket_bytes = static_cast<int64_t>(tuning.bucket_mib() * (1 << 20)),
+          .narrow_gradients =
+              workers > 1 &&
+              tuning.reduce_dtype() == v1::TuningSpec::REDUCE_DTYPE_BF16,
+          .training = spec.training()};
 }
 
 }  // namespace lockstep

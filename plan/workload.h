@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
@@ -9,7 +8,7 @@
 
 namespace lockstep {
 
-// What backward makes again, so that forward need not keep it. Each includes
+// What backward computes again, so that forward need not keep it. Each includes
 // those before it.
 enum class Recompute : uint8_t { kNone, kActivations, kMlp, kBlocks };
 
@@ -28,9 +27,8 @@ struct Workload {
   bool narrow_residual = false;
   // Whether to use the ops that stand for several.
   bool fuses = false;
-  // Under DPO. A sequence is then a row for whole pairs, twice the job's
-  // length.
-  std::optional<float> dpo_beta;
+  // A sequence is a row for whole preference pairs, twice the job's length.
+  bool has_pairs = false;
   bool compact_state = false;
   int workers = 1;
   // Each needs the one before it.
@@ -42,6 +40,8 @@ struct Workload {
   int64_t bucket_bytes = 0;
   // Whether FP32 gradients are narrowed to BF16 to travel.
   bool narrow_gradients = false;
+  // For the keys of the objective, and of the router's balance loss.
+  v1::TrainingSpec training;
 
   // On the reference back end, FP64 stands in for it.
   DType fp32() const {
@@ -53,15 +53,16 @@ struct Workload {
     return compact_state && !is_vector ? compute : fp32();
   }
   int64_t longest_document() const {
-    return dpo_beta ? sequence_length / 2 : sequence_length;
+    return has_pairs ? sequence_length / 2 : sequence_length;
   }
   // Micro-batches in a step.
   int64_t passes() const { return CeilDiv(batch_size, micro_batch_size); }
   // How many ranks hold the same shard.
   int replicas() const { return workers / shard_group; }
   bool has_shard_groups() const { return shard_group > 1 && replicas() > 1; }
-  // The CPU's backward makes the MLP's activations again, over their gradient,
-  // which is in its cache. For a GPU that write is one more pass over memory.
+  // The CPU's backward computes the MLP's activations again, over their
+  // gradient, which is in its cache. For a GPU that write is one more pass over
+  // memory.
   bool keeps_mlp_activations() const {
     return on_gpu && recompute == Recompute::kNone;
   }

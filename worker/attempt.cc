@@ -71,7 +71,7 @@ class Attempt {
     if (finished && output_.folder) RETURN_IF_ERROR(Finish());
     // A rank that hung up early could fail another's last real collective. This
     // one carries nothing, so it may fail.
-    trainer_->Exchange({}).IgnoreError();
+    trainer_->exchange().Barrier().IgnoreError();
     if (finished) return absl::OkStatus();
     return Error(
         absl::StatusCode::kCancelled,

@@ -143,7 +143,7 @@ class FinalExporter {
     const JobInputs& inputs = job_.inputs;
     return exports_.Write(step, adapter_only, [&](const std::string& folder) {
       return ExportModel({.start = inputs.weights.all,
-                          .trained = checkpoint.saved(AdamWRule::kMasterName),
+                          .trained = checkpoint.saved(kMasterWeights),
                           .wrapping = inputs.weights.model.wrapping},
                          inputs.recorded_job, inputs.export_files,
                          {.adapter_only = adapter_only}, folder);

@@ -25,7 +25,7 @@ class ReferenceScorer {
     if (scoring_.folder == nullptr || IsOurs(file))
       gaps_ = std::move(file.gaps);
     ASSIGN_OR_RETURN(const auto counts,
-                     ExchangeValues(scoring_.trainer, gaps_.size()));
+                     scoring_.trainer.exchange().AllGather(gaps_.size()));
     if (std::ranges::count(counts, gaps_.size()) < workers_) gaps_.clear();
     kept_ = gaps_.size();
     return absl::OkStatus();
@@ -84,11 +84,11 @@ class ReferenceScorer {
       RETURN_IF_ERROR(trainer.Load(scoring_.inputs.weights.all, {}));
     }
     scoring_.link.BeginBatch();
-    ASSIGN_OR_RETURN(const EvaluationResult result, trainer.Evaluate(batch));
-    ASSIGN_OR_RETURN(const std::vector<float> own, trainer.PairGaps(batch));
+    ASSIGN_OR_RETURN(const StepTotals result, trainer.Evaluate(batch));
+    ASSIGN_OR_RETURN(const std::vector<float> own, trainer.RecordScores(batch));
     RETURN_IF_ERROR(Share(batch, own));
     scoring_.link.Enter(internal::Progress::RESTORING);
-    if (!result.stop) return absl::OkStatus();
+    if (result.stop_votes == 0) return absl::OkStatus();
     RETURN_IF_ERROR(Keep());
     return absl::CancelledError(
         "Stopped while scoring the pairs with the starting model.");
@@ -99,17 +99,18 @@ class ReferenceScorer {
       int32_t pair = -1;
       float gap = 0;
     };
-    using Note = std::array<Scored, sizeof(Trainer::Note) / sizeof(Scored)>;
-    constexpr size_t kAtOnce = std::tuple_size_v<Note>;
+    using Message =
+        std::array<Scored, sizeof(RankExchange::Message) / sizeof(Scored)>;
+    constexpr size_t kAtOnce = std::tuple_size_v<Message>;
     const size_t most = CeilDiv(std::ssize(batch.pair_hashes), workers_);
     for (size_t first = 0; first < most; first += kAtOnce) {
-      Note note;
+      Message message;
       for (size_t i = first; i < std::min(own.size(), first + kAtOnce); ++i)
-        note.at(i - first) = {static_cast<int32_t>(batch.pairs[i].index),
-                              own[i]};
-      ASSIGN_OR_RETURN(const std::vector<Note> notes,
-                       ExchangeValues(scoring_.trainer, note));
-      for (const Note& theirs : notes) {
+        message.at(i - first) = {static_cast<int32_t>(batch.pairs[i].index),
+                                 own[i]};
+      ASSIGN_OR_RETURN(const std::vector<Message> messages,
+                       scoring_.trainer.exchange().AllGather(message));
+      for (const Message& theirs : messages) {
         for (const auto [pair, gap] : theirs) {
           if (!std::isfinite(gap))
             return FailedPrecondition(

@@ -4,8 +4,12 @@
 
 #include "base/units.h"
 #include "kernels/selftest/fp8_scenarios.h"
+#include "kernels/selftest/grouped_scenarios.h"
+#include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
+#include "kernels/selftest/sink_scenarios.h"
 #include "kernels/selftest/suite.h"
+#include "model/layer_spec.h"
 #include "plan/workload.h"
 #include "worker/engine/layers/layer_kinds.h"
 
@@ -23,18 +27,60 @@ double MatMulNoiseOf(const v1::JobSpec& spec) {
   return spec.tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
 }
 
+// The grouped matmuls have a trial of their own.
+void AddExpertsScenarios(const ExpertsSpec& spec, int64_t width, DType compute,
+                         std::vector<Scenario>& all) {
+  const RoutingShape routing{4 * kFewTokens, spec.count, spec.per_token};
+  const std::vector<int64_t> group_rows = {3, 0, kFewTokens};
+  all.insert(all.end(),
+             {Routing(compute, routing), Sorting(routing, spec.count),
+              Combining(compute, kFewTokens, spec.per_token, width),
+              Balancing({kFewTokens, 0, 3}, spec.count, spec.per_token),
+              Nonlinearity(compute, ActivationOf(spec.expert), kFewTokens,
+                           spec.expert.width, 2),
+              SumsOfGroups(compute, group_rows, width),
+              StackCopies(compute, 3, kFewTokens, kFewTokens),
+              StackExpansions(compute, group_rows, kFewTokens, 128)});
+}
+
+// Those of the kinds of layer that the model has.
+void AddLayerScenarios(const Architecture& model, DType compute,
+                       std::vector<Scenario>& all) {
+  for (const MlpSpec& mlp : model.Distinct<MlpSpec>())
+    all.push_back(
+        Nonlinearity(compute, ActivationOf(mlp), kFewTokens, mlp.width, 2));
+  for (const ExpertsSpec& experts : model.Distinct<ExpertsSpec>())
+    AddExpertsScenarios(experts, model.width, compute, all);
+  const AttentionSpec attention = model.All<AttentionSpec>().front();
+  if (attention.qk_norm != AttentionSpec::QkNorm::kNone)
+    all.push_back(HeadNorm(compute, kFewTokens, attention.head_size));
+  if (attention.has_sinks)
+    all.push_back(
+        Sinks(compute, kFewTokens, attention.heads, attention.head_size));
+  if (model.final_norm.gain_offset != 0)
+    all.push_back(OffsetNorm(compute, kFewTokens, model.width));
+  if (model.embedding.scale || model.blocks.front().front().norm_after)
+    all.push_back(ScaledAddition(compute, kFewTokens, model.width));
+  if (model.ropes.empty()) return;
+  for (const bool inverse : {false, true})
+    all.push_back(Rotation(compute, kFewTokens, attention.head_size, inverse,
+                           attention.head_size - model.ropes.front().rotated));
+}
+
 std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   using Ending = ProductShape::Ending;
-  const v1::ModelShape& shape = job.shape();
+  const Architecture layers = Architecture::Of(job.shape());
+  const NormKind norm = NormKindOf(layers.final_norm);
   const Workload work = WorkloadOf(job.spec());
   const DType compute = work.compute;
-  const int64_t width = shape.width();
+  const int64_t width = layers.width;
   const int64_t side = std::min(width, kMostProductSide);
   const double noise = MatMulNoiseOf(job.spec());
   std::vector<Scenario> all = {
       Conversion(compute, kFewTokens, width),
-      Embedding(compute, 4 * kFewTokens, width, !shape.has_rope()),
-      ResidualNorm(compute, NormKindOf(shape), kFewTokens, width),
+      Embedding(compute, 4 * kFewTokens, width,
+                layers.embedding.learned_positions > 0),
+      ResidualNorm(compute, norm, kFewTokens, width),
       Product(compute, {side, side, side, false, true, Ending::kBias, noise}),
       Product(compute,
               {side, side, side, false, true, Ending::kCompute, noise}),
@@ -44,19 +90,16 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
               {side, side, side, true, false, Ending::kAccumulate, noise}),
       RowSum(compute, 2 * side, side),
       RowSum(work.narrow_gradients ? DType::kBF16 : DType::kF32, 1, width),
-      Nonlinearity(compute, ActivationOf(shape), kFewTokens, shape.mlp_width(),
-                   2),
-      Classifier(compute, 3, shape.vocab_size(), /*gradient=*/true),
+      Classifier(compute, 3, layers.embedding.vocab_size, /*gradient=*/true),
       RowGather(compute, kFewTokens, width),
       Sums(8192),
       Updates(compute, 1024, 2)};
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
-  if (work.dpo_beta) all.push_back(Preferences(compute, 3, kFewTokens));
+  if (work.has_pairs) all.push_back(Preferences(compute, 3, kFewTokens));
   if (work.narrow_residual)
-    all.push_back(
-        NarrowResidual(compute, NormKindOf(shape), kFewTokens, width));
+    all.push_back(NarrowResidual(compute, norm, kFewTokens, width));
   if (work.fp8)
     all.insert(all.end(), {Fp8Linear(2 * kFp8Multiple, side, side),
                            Fp8ScalingUpdates(kFewTokens)});
@@ -65,7 +108,7 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
     all.push_back(Product(
         compute, {side, 16, side, false, true, Ending::kScaled, noise}));
   if (model.has_lora() || !model.freeze().empty())
-    all.push_back(FrozenLayers(compute, NormKindOf(shape), kFewTokens, width));
+    all.push_back(FrozenLayers(compute, norm, kFewTokens, width));
   if (model.quantize() == v1::ModelSpec::QUANTIZE_NF4)
     all.push_back(Dequantization(compute, kFewTokens, width));
   if (work.compact_state) {
@@ -74,17 +117,7 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
     all.push_back(NarrowGradients(compute, 4 * kFewTokens, width));
     all.push_back(CompactUpdates(1024));
   }
-  if (shape.qk_norm())
-    all.push_back(HeadNorm(compute, kFewTokens, shape.head_size()));
-  if (shape.offset_gains())
-    all.push_back(OffsetNorm(compute, kFewTokens, width));
-  if (shape.has_embedding_scale() || shape.norms_after())
-    all.push_back(ScaledAddition(compute, kFewTokens, width));
-  for (const bool inverse : {false, true}) {
-    if (shape.has_rope())
-      all.push_back(Rotation(compute, kFewTokens, shape.head_size(), inverse,
-                             shape.rope().unrotated()));
-  }
+  AddLayerScenarios(layers, compute, all);
   return all;
 }
 
@@ -106,27 +139,39 @@ void PrintWhenBiasIsAdded(Device& device) {
 std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
   const Workload work = WorkloadOf(job.spec());
   std::vector<Scenario> all;
-  if (work.fuses && job.shape().qk_norm() && !job.shape().qk_norm_spans_heads())
+  if (!work.fuses) return all;
+  const Architecture layers = Architecture::Of(job.shape());
+  const AttentionSpec attention = layers.All<AttentionSpec>().front();
+  if (attention.qk_norm == AttentionSpec::QkNorm::kEachHead)
     all.push_back(
-        RotatedHeadNorm(work.compute, kFewTokens, job.shape().head_size()));
-  if (work.fuses && work.fp8)
-    all.push_back(SwiGluInFp8(kFp8Multiple, job.shape().mlp_width()));
+        RotatedHeadNorm(work.compute, kFewTokens, attention.head_size));
+  for (const MlpSpec& mlp : layers.Distinct<MlpSpec>()) {
+    if (work.fp8) all.push_back(SwiGluInFp8(kFp8Multiple, mlp.width));
+  }
   return all;
 }
 
 std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job) {
-  const v1::ModelShape& shape = job.shape();
+  // A window has all the cases that no window has.
+  const AttentionSpec attention =
+      std::ranges::max(Architecture::Of(job.shape()).All<AttentionSpec>(), {},
+                       &AttentionSpec::window);
   const Workload work = WorkloadOf(job.spec());
   const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
-  const bool windowed = std::ranges::max(shape.windows()) > 0;
-  const bool grouped = shape.heads() > shape.key_value_heads();
   std::vector<Scenario> all = {
-      Attention(work.compute, {1, length, grouped ? 2 : 1, 1, shape.head_size(),
-                               windowed ? length / 2 : 0, 0.005})};
+      Attention(work.compute,
+                {.sequences = 1,
+                 .length = length,
+                 .heads = attention.heads > attention.key_value_heads ? 2 : 1,
+                 .key_heads = 1,
+                 .head_size = attention.head_size,
+                 .window = attention.window > 0 ? length / 2 : 0,
+                 .chance_of_new_document = 0.005,
+                 .has_sinks = attention.has_sinks})};
   // Tensor Cores' kernels have shortcuts for whole tiles.
-  if (work.compute != DType::kF32 && shape.head_size() % 8 == 0)
+  if (work.compute != DType::kF32 && attention.head_size % 8 == 0)
     all.push_back(DocumentsAcrossEdge(
-        work.compute, shape.head_size(),
+        work.compute, attention.head_size,
         work.sequence_length > kLargestTile ? kLargestTile : kSmallestTile));
   return all;
 }
@@ -192,7 +237,8 @@ absl::Status CheckKernelsOf(const v1::ResolvedJob& job, Device& device) {
 }
 
 absl::Status CheckEpiloguesOf(const v1::ResolvedJob& job, Device& device) {
-  const int64_t side = std::min<int64_t>(job.shape().width(), kMostProductSide);
+  const int64_t side =
+      std::min<int64_t>(Architecture::Of(job.shape()).width, kMostProductSide);
   return CheckScenarios(
       {MatMulEpilogues(WorkloadOf(job.spec()).compute, side, side, side,
                        MatMulNoiseOf(job.spec()))},

@@ -24,9 +24,9 @@ StepTracer::HostSpan::~HostSpan() {
 
 absl::Status StepTracer::Start() {
   ASSIGN_OR_RETURN(const std::vector<TraceProposal> proposals,
-                   ExchangeValues(trainer_, queue_.Propose()));
+                   trainer_.exchange().AllGather(queue_.Propose()));
   const TraceProposal agreed = queue_.Choose(proposals);
-  RETURN_IF_ERROR(trainer_.BeginTrace());
+  RETURN_IF_ERROR(trainer_.streams().BeginTrace());
   since_origin_.Lap();
   steps_left_ = agreed.steps;
   trace_.set_request_id(agreed.request_id);
@@ -49,13 +49,13 @@ void StepTracer::EndStep() {
 void StepTracer::Finish() {
   if (!tracing()) return;
   AddDeviceSpans();
-  trainer_.EndTrace();
+  trainer_.streams().EndTrace();
   steps_left_ = 0;
   link_.ReportTrace(std::exchange(trace_, {}));
 }
 
 void StepTracer::AddDeviceSpans() {
-  for (const StreamSpan& span : trainer_.TakeTrace()) {
+  for (const StreamSpan& span : trainer_.streams().TakeTrace()) {
     const Activity& activity = span.activity;
     Add(TrackOf(span.stream),
         activity.bucket < 0

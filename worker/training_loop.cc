@@ -57,7 +57,7 @@ TrainingLoop::TrainingLoop(const ReadyRank& ready, Past past)
       metrics_file_(ready.metrics_file),
       tracer_(trainer_, link_),
       requests_([this](const RankStatus& own) {
-        return ExchangeValues(trainer_, own);
+        return trainer_.exchange().AllGather(own);
       }),
       step_(past.step),
       owes_validation_(past.owes_validation),
@@ -186,13 +186,9 @@ absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(BatchLoader& loader) {
   metrics.set_validation_seconds(std::exchange(validation_seconds_, 0));
   metrics.set_tokens_per_second(metrics.tokens() / metrics.step_seconds());
   Report(result.times, metrics);
-  if (trainer_.work().dpo_beta) {
+  metrics.MergeFrom(result.metrics);
+  if (trainer_.work().has_pairs)
     metrics.set_pair_tokens(static_cast<int>(batch.input_tokens));
-    metrics.set_reward_margin(result.reward_margin);
-    metrics.set_reward_accuracy(result.reward_accuracy);
-    metrics.set_chosen_logprob(result.chosen_logprob);
-    metrics.set_rejected_logprob(result.rejected_logprob);
-  }
   if (scaled_) {
     metrics.set_loss_scale(result.loss_scale);
     metrics.set_skipped(result.skipped);

@@ -203,7 +203,7 @@ absl::StatusOr<TrainedTokens> ChooseTrainedTokens(const v1::ResolvedJob& job,
   const ModelDescription model(job);
   if (shape.tied_head()) used.inputs.merge(std::exchange(used.targets, {}));
   std::set<int32_t> untrained;
-  RETURN_IF_ERROR(TwinSearch(inputs.weights.all, *model.tokens)
+  RETURN_IF_ERROR(TwinSearch(inputs.weights.all, *model.embedding.tokens)
                       .Run(used.inputs, untrained));
   RETURN_IF_ERROR(TwinSearch(inputs.weights.all, *model.head.weight)
                       .Run(used.targets, untrained));

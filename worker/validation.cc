@@ -4,20 +4,13 @@ namespace lockstep {
 namespace {
 
 struct LossSums {
-  void Add(const Batch& batch, const EvaluationResult& result) {
-    loss += result.loss_sum;
-    wins += result.reward_wins;
-    margins += result.reward_margins;
-    chosen += result.chosen_logprobs;
-    rejected += result.rejected_logprobs;
+  void Add(const Batch& batch, const StepTotals& of_batch) {
+    totals += of_batch;
     terms += static_cast<double>(batch.loss_terms());
   }
+  double Mean() const { return totals.loss_sum / terms; }
 
-  double loss = 0;
-  double wins = 0;
-  double margins = 0;
-  double chosen = 0;
-  double rejected = 0;
+  StepTotals totals;
   double terms = 0;
 };
 
@@ -49,10 +42,10 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
       ASSIGN_OR_RETURN(const Batch batch,
                        dataset_.ReadBatch(positions, rank_,
                                           spec_.resources().workers(), arrays));
-      ASSIGN_OR_RETURN(const EvaluationResult result, trainer_.Evaluate(batch));
+      ASSIGN_OR_RETURN(const StepTotals result, trainer_.Evaluate(batch));
       own.Add(batch, result);
       all.Add(batch, result);
-      ASSIGN_OR_RETURN(const bool go_on, after_batch(result.stop));
+      ASSIGN_OR_RETURN(const bool go_on, after_batch(result.stop_votes > 0));
       if (!go_on && positions.end < dataset_.size()) return std::nullopt;
     }
     first += part.size();
@@ -61,16 +54,12 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
     std::string name = part.name;
     for (int i = 2; score.by_source.contains(name); ++i)
       name = fmt::format("{} ({})", part.name, i);
-    score.by_source[name] = own.loss / own.terms;
+    score.by_source[name] = own.Mean();
   }
   if (all.terms == 0) return std::nullopt;
-  score.loss = all.loss / all.terms;
-  if (trainer_.work().dpo_beta)
-    score.pairs =
-        ValidationScore::Pairs{.reward_accuracy = all.wins / all.terms,
-                               .reward_margin = all.margins / all.terms,
-                               .chosen_logprob = all.chosen / all.terms,
-                               .rejected_logprob = all.rejected / all.terms};
+  score.loss = all.Mean();
+  trainer_.objective().ReportValidation(all.totals, all.terms,
+                                        score.of_objective);
   return score;
 }
 

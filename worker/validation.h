@@ -12,27 +12,15 @@
 namespace lockstep {
 
 struct ValidationScore {
-  // Means over the pairs.
-  struct Pairs {
-    double reward_accuracy = 0;
-    double reward_margin = 0;
-    double chosen_logprob = 0;
-    double rejected_logprob = 0;
-  };
-
   void AddTo(v1::StepMetrics& metrics) const {
     metrics.set_validation_loss(loss);
     metrics.mutable_validation_losses()->insert(by_source.begin(),
                                                 by_source.end());
-    if (!pairs) return;
-    metrics.set_validation_reward_accuracy(pairs->reward_accuracy);
-    metrics.set_validation_reward_margin(pairs->reward_margin);
-    metrics.set_validation_chosen_logprob(pairs->chosen_logprob);
-    metrics.set_validation_rejected_logprob(pairs->rejected_logprob);
+    metrics.MergeFrom(of_objective);
   }
 
   double loss = 0;
-  std::optional<Pairs> pairs;               // Under DPO.
+  v1::StepMetrics of_objective;
   std::map<std::string, double> by_source;  // Where there are several.
 };
 

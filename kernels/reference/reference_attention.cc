@@ -139,16 +139,20 @@ void Run(const AttentionBackward& op) {
   Heads d_k = Heads::ZerosLike(in.k, in.head_size);
   Heads d_v = Heads::ZerosLike(in.v, in.head_size);
   ForEachElement(in.log_sum_exp, [&](int64_t row, int64_t head) {
-    const Query query = Weigh(in, q, k, row, head);
+    Query query = Weigh(in, q, k, row, head);
+    // A sink has taken the rest.
+    const double keys_share =
+        std::exp(query.log_sum_exp - Get(in.log_sum_exp, row, head));
+    for (double& weight : query.weights) weight *= keys_share;
     const auto d_weight = [&](int64_t key) {
       return Dot(d_out(row, head), v(key, query.key_head));
     };
-    double expected = 0;
+    double delta = 0;
     for (int64_t key = query.first_key; key <= row; ++key)
-      expected += query.weights[key - query.first_key] * d_weight(key);
+      delta += query.weights[key - query.first_key] * d_weight(key);
     for (int64_t key = query.first_key; key <= row; ++key) {
       const double weight = query.weights[key - query.first_key];
-      const double d_score = weight * (d_weight(key) - expected) * in.scale;
+      const double d_score = weight * (d_weight(key) - delta) * in.scale;
       AddScaled(d_v(key, query.key_head), weight, d_out(row, head));
       AddScaled(d_q(row, head), d_score, k(key, query.key_head));
       AddScaled(d_k(key, query.key_head), d_score, q(row, head));

@@ -19,13 +19,17 @@ Tensor RandomIndexes(Workbench& bench, int64_t count, int64_t low,
 }
 
 // Adds random values, and whatever else `op` lacks after its queries and keys.
-void AttendBothWays(Workbench& bench, AttentionForward op) {
+void AttendBothWays(Workbench& bench, AttentionForward op,
+                    bool has_sinks = false) {
   const DType compute = op.q.dtype;
   const int64_t tokens = op.q.rows;
   op.v = bench.Normal(compute, tokens, op.k.cols);
   op.out = bench.Output(compute, tokens, op.q.cols);
   op.log_sum_exp = bench.Output(kFp32, tokens, op.q.cols / op.head_size);
   bench.Run(op);
+  if (has_sinks)
+    bench.Run(ApplySinks{bench.Normal(op.q.dtype, 1, op.log_sum_exp.cols),
+                         op.out, op.log_sum_exp});
   bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, op.q.cols),
                               bench.Output(compute, tokens, op.q.cols),
                               bench.Output(compute, tokens, op.k.cols),
@@ -395,7 +399,8 @@ Scenario Attention(DType compute, const AttentionCase& shape) {
          .head_size = shape.head_size,
          .window = shape.window,
          .scale = shape.scale > 0 ? shape.scale
-                                  : UsualAttentionScale(shape.head_size)});
+                                  : UsualAttentionScale(shape.head_size)},
+        shape.has_sinks);
   };
 }
 

@@ -80,6 +80,7 @@ struct AttentionCase {
   double chance_of_new_document;
   double deviation = 1;
   float scale = 0;  // 0 for the usual one.
+  bool has_sinks = false;
 };
 Scenario Attention(DType compute, const AttentionCase& shape);
 

@@ -346,6 +346,17 @@ Scenarios DecodingFromCachedKeys(DType compute) {
   return all;
 }
 
+Scenarios AttentionWithSinks(DType compute) {
+  return {Attention(compute, {.sequences = 1,
+                              .length = 136,
+                              .heads = 2,
+                              .key_heads = 1,
+                              .head_size = 64,
+                              .window = 50,
+                              .chance_of_new_document = 0.02,
+                              .has_sinks = true})};
+}
+
 Scenarios SinksJoinTheSoftmax(DType compute) {
   return {Sinks(compute, 1, 1, 1),
           Sinks(compute, 37, 3, 10),
@@ -527,6 +538,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(AttentionAtTileEdges),
           CASE(AttentionAtTileEdgesOfWideHeads),
           CASE(AttentionThatWritesFp8),
+          CASE(AttentionWithSinks),
           CASE(DecodingFromCachedKeys),
           CASE(SinksJoinTheSoftmax),
           CASE(RoutingWithTiesAndNaN),

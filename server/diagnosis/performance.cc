@@ -30,7 +30,7 @@ v1::Performance MeasurePerformance(const Inquiry& inquiry) {
   speed.set_tokens_per_second(table.Mean(0, &StepSample::tokens) / seconds);
   const v1::DataSpec& data = inquiry.spec.data();
   const bool shares_rows =
-      inquiry.work.dpo_beta || (data.has_packing() && !data.packing());
+      inquiry.work.has_pairs || (data.has_packing() && !data.packing());
   const double tokens = shares_rows ? table.Mean(0, &StepSample::input_tokens)
                                     : inquiry.model.tokens_per_step();
   if (inquiry.hardware.known_model && tokens > 0) {

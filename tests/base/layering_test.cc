@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <regex>
 #include <set>
 #include <sstream>
 
@@ -11,9 +12,9 @@
 namespace lockstep {
 namespace {
 
-// Calls `check` with each file of a folder and each thing that it includes.
+// Calls `check` with each source file of a folder and each of its lines.
 template <typename Check>
-void ForEachInclude(const std::string& folder, const Check& check) {
+void ForEachLine(const std::string& folder, const Check& check) {
   int count = 0;
   for (const auto& entry :
        std::filesystem::recursive_directory_iterator(SourcePath(folder))) {
@@ -22,13 +23,20 @@ void ForEachInclude(const std::string& folder, const Check& check) {
       continue;
     std::istringstream text(Contents(entry.path()));
     for (std::string line; std::getline(text, line);) {
-      if (!line.starts_with("#include ")) continue;
-      check(entry.path().lexically_relative(SourcePath("")).string(),
-            line.substr(10, line.find_first_of("\">", 10) - 10));
+      check(entry.path().lexically_relative(SourcePath("")).string(), line);
       ++count;
     }
   }
   EXPECT_GT(count, 0) << folder;
+}
+
+// The same, with each thing that the file includes.
+template <typename Check>
+void ForEachInclude(const std::string& folder, const Check& check) {
+  ForEachLine(folder, [&](const std::string& file, const std::string& line) {
+    if (line.starts_with("#include "))
+      check(file, line.substr(10, line.find_first_of("\">", 10) - 10));
+  });
 }
 
 TEST(Layering, TheEngineKnowsNoFilesAndLayersKnowNoStore) {
@@ -42,11 +50,39 @@ TEST(Layering, TheEngineKnowsNoFilesAndLayersKnowNoStore) {
                                header == "plan/memory_plan.h" ||
                                header == "plan/parameter_layout.h")
                        << file << " includes " << header;
-                   if (!file.starts_with("worker/engine/layers/")) return;
+                   if (!file.starts_with("worker/engine/layers/") &&
+                       !file.starts_with("worker/engine/linear/"))
+                     return;
                    EXPECT_TRUE(!header.starts_with("worker/engine/stores/") ||
                                header.ends_with("/parameter_access.h"))
                        << file << " includes " << header;
                  });
+}
+
+// The rest of a ModelShape is what a job adds to the model, or names it by.
+TEST(Layering, OnlyTheModelFolderReadsAShapesArchitecture) {
+  std::string fields;
+  std::istringstream proto(
+      Contents(SourcePath("proto/lockstep/v1/model_shape.proto")));
+  const std::set<std::string> others = {
+      "family",    "wrapper",      "vocab_size",     "max_positions",
+      "tied_head", "added_tokens", "trained_tokens", "adapter_holds_tables"};
+  const std::regex field(R"(^  \w[\w. ]* (\w+) = \d+;)");
+  for (std::string line; std::getline(proto, line);) {
+    if (std::smatch found;
+        std::regex_search(line, found, field) && !others.contains(found[1]))
+      fields += (fields.empty() ? "" : "|") + found[1].str();
+  }
+  ASSERT_THAT(fields, testing::HasSubstr("head_size"));
+  const std::regex read(R"(shape(_|\(\))?(\.|->)(has_)?()" + fields + R"()\()");
+  for (const char* folder :
+       {"cli", "config", "data", "output", "plan", "server", "worker"}) {
+    ForEachLine(folder, [&](const std::string& file, const std::string& line) {
+      EXPECT_FALSE(line.find("shape") != std::string::npos &&
+                   std::regex_search(line, read))
+          << file << ": " << line;
+    });
+  }
 }
 
 TEST(Layering, TheServersFoldersHaveNoCircle) {
@@ -103,8 +139,8 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
           std::string owner = header.substr(0, header.find('/'));
           if (owner == "lockstep") owner = "proto";
           const bool ours = allowed.contains(owner) || owner == "tests";
-          const bool dry_runs = file.starts_with("plan/step_ops.") &&
-                                header.starts_with("worker/engine/");
+          const bool dry_runs =
+              file.starts_with("plan/") && header.starts_with("worker/engine/");
           EXPECT_TRUE(!ours || dry_runs || owner == layer.first ||
                       layer.second.contains(owner))
               << file << " includes " << header;

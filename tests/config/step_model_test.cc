@@ -38,7 +38,7 @@ TEST(Buckets, ShrinkToOneMatrixAsBackwardEnds) {
     const std::vector<Bucket> buckets = PlanBuckets(layout, work);
     // The vectors and the embedding follow it.
     EXPECT_EQ(buckets.end()[-3].extent,
-              layout.ExtentOf(*model.blocks[0].attention.layer.qkv.weight));
+              layout.ExtentOf(*model.blocks[0][0].linear_layers()[0]->weight));
     EXPECT_GE(buckets.front().extent.size() * 4, 25 << 20);
   }
 }

@@ -116,7 +116,7 @@ TEST(DryRunCounts, LeaveOutOfMfuWhatIsComputedTwice) {
   const ModelDescription model = PresetModel("qwen2.5-1.5b");
   const UsefulFlops plain(model, OneSequenceOf(1024), 1000, 300);
   Workload redone = OneSequenceOf(2048);
-  redone.dpo_beta = 0.1F;
+  redone.has_pairs = true;
   redone.recompute = Recompute::kBlocks;
   redone.on_gpu = false;
   EXPECT_EQ(UsefulFlops(model, redone, 1000, 300).all, plain.all);

@@ -147,7 +147,7 @@ absl::StatusOr<Numbers> RunShortJob(
     RETURN_IF_ERROR(result.status());
     numbers.insert(numbers.end(), {result->loss, result->grad_norm});
     if (step != 2 && step != kShortJobSteps) continue;
-    ASSIGN_OR_RETURN(const EvaluationResult scored, trainer->Evaluate(batch));
+    ASSIGN_OR_RETURN(const StepTotals scored, trainer->Evaluate(batch));
     numbers.push_back(scored.loss_sum /
                       static_cast<double>(batch.trained_tokens));
   }

@@ -81,11 +81,11 @@ absl::StatusOr<Numbers> TrainOnPairs(const v1::ResolvedJob& job, Device& device,
     harness::ResetCalls();
     ASSIGN_OR_RETURN(const StepResult result, trainer->Step(batch, 2e-3));
     replays += static_cast<double>(harness::Calls().graph_launches);
-    numbers.insert(numbers.end(),
-                   {result.loss, result.grad_norm, result.reward_margin,
-                    result.reward_accuracy});
+    numbers.insert(numbers.end(), {result.loss, result.grad_norm,
+                                   result.metrics.reward_margin(),
+                                   result.metrics.reward_accuracy()});
     if (step != 6) continue;
-    ASSIGN_OR_RETURN(const EvaluationResult scored, trainer->Evaluate(batch));
+    ASSIGN_OR_RETURN(const StepTotals scored, trainer->Evaluate(batch));
     numbers.push_back(scored.loss_sum /
                       static_cast<double>(batch.loss_terms()));
   }

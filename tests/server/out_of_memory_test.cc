@@ -1,6 +1,7 @@
 // A job whose plan was too hopeful of its GPUs' memory.
 #include "plan/memory_plan.h"
 #include "tests/server/state_machine.h"
+#include "worker/engine/worker_plan.h"
 
 namespace lockstep {
 namespace {
@@ -27,7 +28,7 @@ class OutOfMemory : public StateMachine {
 
   int64_t BytesOfRunningLayout() const {
     const v1::ResolvedJob& job = running_.at({"job", 0}).task.job();
-    return MemoryPlan(ModelDescription(job), WorkloadOf(job.spec())).bytes();
+    return PlanMemory(ModelDescription(job), WorkloadOf(job.spec())).bytes();
   }
 };
 

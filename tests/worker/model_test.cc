@@ -9,10 +9,12 @@
 #include "model/presets.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
+#include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/parameter_source.h"
 #include "worker/engine/transformer.h"
 #include "worker/engine/update/schedule.h"
+#include "worker/engine/worker_plan.h"
 
 namespace lockstep {
 namespace {
@@ -23,12 +25,16 @@ class HostParameters final : public WeightAccess, public GradientAccess {
   explicit HostParameters(const ModelDescription& model) {
     Random random(1);
     for (const Parameter& parameter : model.parameters()) {
-      weights_.emplace_back(ElementsWithMargin(parameter));
-      gradients_.emplace_back(ElementsWithMargin(parameter));
-      const Tensor view = Stored(parameter);
-      for (int64_t i = 0; i < parameter.size(); ++i)
-        view.As<double>(i / parameter.cols)[i % parameter.cols] =
-            0.3 * random.Normal() + (parameter.is_vector() ? 1 : 0);
+      weights_.emplace_back(StoredElementsOf(parameter));
+      gradients_.emplace_back(StoredElementsOf(parameter));
+      const TensorStack view = TensorStack::Of(
+          Stored(parameter), parameter.is_vector() ? 1 : parameter.matrices());
+      const int64_t rows = parameter.rows / view.count;
+      for (int64_t row = 0; row < parameter.rows; ++row) {
+        for (int64_t col = 0; col < parameter.cols; ++col)
+          view[row / rows].As<double>(row % rows)[col] =
+              0.3 * random.Normal() + (parameter.is_vector() ? 1 : 0);
+      }
     }
   }
 
@@ -58,10 +64,10 @@ class HostParameters final : public WeightAccess, public GradientAccess {
 class ReferenceModel {
  public:
   ReferenceModel(const ModelDescription& model, const Workload& work)
-      : arena_(ValueOf(Arena::Allocate(*device_, MemoryPlan(model, work)))),
+      : arena_(ValueOf(Arena::Allocate(*device_, PlanMemory(model, work)))),
         parameters_(model),
-        pass_(model, work, arena_, parameters_, &parameters_, *stream_) {
-    EXPECT_OK(PrepareTransformer(pass_));
+        context_(model, work, arena_, parameters_, &parameters_, *stream_) {
+    EXPECT_OK(PrepareTransformer(context_));
     std::array<int32_t, 16> tokens = {5, 9, 5, 260, 1, 7, 7, 2,
                                       8, 5, 0, 4,   6, 9, 9, 1};
     std::array<int32_t, 16> targets = {
@@ -79,20 +85,31 @@ class ReferenceModel {
     return parameters_.Gradient(parameter).As<double>();
   }
 
+  // The sum of the cross-entropies, and the weighted balance loss.
   double Loss(bool backward) {
+    constexpr double kDocuments = 3;
+    const MemoryPlan& plan = arena_.plan();
     const StepInputs inputs;
-    const UpdateState state;
-    double loss = 0;
-    ForwardTransformer(pass_, MicroBatch::Over(arena_[arena_.plan().batch],
-                                               pass_.work().sequence_length));
+    auto* state = new (arena_[plan.update_state].data) UpdateState();
+    auto* totals = arena_[plan.totals].As<StepTotals>();
+    const bool has_experts = plan.documents.present();
+    if (has_experts) *arena_[plan.documents].As<double>() = kDocuments;
+    stream_->Run(Zero{arena_[plan.totals]});
+    ForwardTransformer(
+        context_,
+        MicroBatch::Over(arena_[plan.batch], context_.work().sequence_length));
     if (backward) {
-      BackwardNextTokens(pass_, &loss, &inputs, &state);
-      BackwardTransformer(pass_);
+      NextTokenObjective().Backward(context_, totals, &inputs, state);
+      BackwardTransformer(context_);
     } else {
-      ScoreNextTokens(pass_, &loss);
+      NextTokenObjective().Score(context_, totals);
+      BackwardBalanceLoss(context_);
     }
     EXPECT_OK(stream_->Synchronize());
-    return loss;
+    if (!has_experts) return totals->loss_sum;
+    return totals->loss_sum + context_.work().training.router_balance() *
+                                  *arena_[plan.balance_loss].As<double>() /
+                                  kDocuments;
   }
 
  private:
@@ -100,7 +117,7 @@ class ReferenceModel {
   std::unique_ptr<Stream> stream_ = device_->CreateStream(StreamRole::kCompute);
   Arena arena_;
   HostParameters parameters_;
-  Pass pass_;
+  LayerContext context_;
 };
 
 void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
@@ -193,6 +210,43 @@ TEST_P(BackwardPass, MatchesThemUnderAdaptersFreezingAndAddedTokens) {
                              .recompute = static_cast<Recompute>(trial / 2 % 4),
                              .narrow_residual = trial % 3 == 0,
                              .fuses = trial % 2 == 0});
+  }
+}
+
+// 16 tokens pick 2 of 12 experts, so some get none.
+v1::ModelShape ExpertsShape(const std::string& keys) {
+  return ValueOf(ParseModelConfig(R"({"vocab_size": 261, "hidden_size": 12,
+      "intermediate_size": 10, "moe_intermediate_size": 6, "head_dim": 4,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3,
+      "num_hidden_layers": 3, "num_local_experts": 12,
+      "num_experts_per_tok": 2, )" + keys +
+                                      "}",
+                                  "config.json"))
+      .shape;
+}
+
+TEST(ExpertsBackwardPass, MatchesFiniteDifferencesWithTheBalanceLoss) {
+  int trial = 0;
+  for (const char* keys :
+       {R"("model_type": "qwen3_moe", "mlp_only_layers": [1])",
+        R"("model_type": "mixtral")", R"("model_type": "gpt_oss")"}) {
+    for (
+        const char* text :
+        {"", R"(lora {rank: 3 alpha: 2 targets: "all-linear"})",
+         R"(lora {rank: 2 alpha: 1 targets: ["up_proj", "w3", "gate", "router", "down_proj"]})",
+         R"(freeze: ["*.gate_proj.*", "*.w1.*", "*.gate_up_proj", "*.sinks"])",
+         R"(freeze: ["*.experts.*", "*embed*", "*.0.*"])"}) {
+      SCOPED_TRACE(std::string(keys) + " " + text);
+      v1::ModelSpec spec;
+      ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec));
+      // Over the trials, each recomputation meets each kind of device.
+      Workload work{.on_gpu = trial / 4 % 2 == 0,
+                    .recompute = static_cast<Recompute>(trial % 4),
+                    .narrow_residual = trial % 3 == 0,
+                    .fuses = trial / 4 % 2 == 0};
+      work.training.set_router_balance(++trial % 7 == 0 ? 0 : 0.5);
+      ExpectFiniteDifferences(ModelDescription(ExpertsShape(keys), spec), work);
+    }
   }
 }
 

@@ -43,8 +43,8 @@ Traffic WatchOneStep(const std::string& changes) {
   const auto trainer = ValueOf(
       Trainer::Create(job, *device, communicator, [] { return false; }));
   EXPECT_OK(trainer->Load(RandomParameters(1), {}));
-  Traffic traffic{.layout_elements = trainer->layout().size()};
-  const Tensor embedding = trainer->shards().back().gradients.local;
+  Traffic traffic{.layout_elements = trainer->model().layout().size()};
+  const Tensor embedding = trainer->model().shards().back().gradients.local;
   communicator.on_bucket = [&](const Tensor& bucket) {
     traffic.sent_elements += bucket.size();
     ++traffic.buckets;

@@ -94,19 +94,19 @@ std::vector<RankRun> Train(const std::string& family,
           Batch batch = ValueOf(loader.Next());
           if (tamper) tamper(rank, step, batch, *trainer);
           if (step == traced.begin) {
-            EXPECT_OK(trainer->BeginTrace());
+            EXPECT_OK(trainer->streams().BeginTrace());
           }
-          if (step == traced.end) trainer->EndTrace();
+          if (step == traced.end) trainer->streams().EndTrace();
           run.steps.push_back(ValueOf(trainer->Step(batch, 1e-2)));
           EXPECT_TRUE(
               std::isfinite(ValueOf(trainer->Evaluate(batch)).loss_sum));
         }
-        run.trace = trainer->TakeTrace();
-        run.buckets = trainer->shards().size();
-        for (const Tensor& weights : trainer->ReplicatedWeights()) {
+        run.trace = trainer->streams().TakeTrace();
+        run.buckets = trainer->model().shards().size();
+        for (const Tensor& weights : trainer->model().ReplicatedWeights()) {
           run.weights.resize(run.weights.size() + weights.bytes());
-          EXPECT_OK(
-              trainer->Download(weights, &run.weights.end()[-weights.bytes()]));
+          EXPECT_OK(trainer->model().Download(
+              weights, &run.weights.end()[-weights.bytes()]));
         }
       });
   return runs;
@@ -185,7 +185,7 @@ TEST_P(StepLoop, OverflowOnOneRankSkipsTheStepOnAll) {
 
 TEST_P(StepLoop, NoStepDependsOnTheGradientsLeftByTheLast) {
   const auto poison = [](int, int, Batch&, const Trainer& trainer) {
-    for (const BucketShard& shard : trainer.shards()) {
+    for (const BucketShard& shard : trainer.model().shards()) {
       for (const Tensor& left : {shard.gradients.local, shard.gradients.sum})
         std::fill_n(left.As<float>(), left.cols, NAN);
     }

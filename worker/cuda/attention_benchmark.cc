@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention/cudnn_plan.h"
 #include "plan/memory_plan.h"
 #include "worker/cuda/rehearsal.h"
+#include "worker/engine/worker_plan.h"
 #include "worker/self_test.h"
 
 namespace lockstep {
@@ -19,7 +20,7 @@ absl::StatusOr<int64_t> SpareBytes(const v1::ResolvedJob& job,
   constexpr int64_t kLeastBytes = int64_t{512} << 20;
   constexpr int64_t kNcclAndGraphBytes = int64_t{2} << 30;
   ASSIGN_OR_RETURN(int64_t bytes, device.FreeBytes());
-  bytes -= MemoryPlan(ModelDescription(job), WorkloadOf(job.spec())).bytes();
+  bytes -= PlanMemory(ModelDescription(job), WorkloadOf(job.spec())).bytes();
   return std::max(kLeastBytes, bytes - kNcclAndGraphBytes);
 }
 
@@ -131,7 +132,9 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
     const int64_t window = op.forward.window;
     benchmark.kinds_.push_back(
         {timed_windows.insert(window).second
-             ? std::ranges::count(job.shape().windows(), window)
+             ? std::ranges::count(
+                   Architecture::Of(job.shape()).All<AttentionSpec>(), window,
+                   &AttentionSpec::window)
              : 0,
          std::move(trial)});
   }

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "config/spec_fields.h"
+#include "model/layer_spec.h"
 #include "plan/workload.h"
 #include "worker/cuda/attention_benchmark.h"
 #include "worker/cuda/kernel_trial.h"
@@ -74,9 +75,13 @@ class AttentionChooser {
   std::string WhyNoTensorCores() const {
     if (WorkloadOf(job_.spec()).compute == DType::kF32)
       return "training.precision is fp32, and they need bf16 or fp16";
-    if (job_.shape().head_size() % 8 == 0) return "";
-    return fmt::format("the model's heads of {} are no multiple of 8",
-                       job_.shape().head_size());
+    for (const AttentionSpec& layer :
+         Architecture::Of(job_.shape()).All<AttentionSpec>()) {
+      if (layer.head_size % 8 != 0)
+        return fmt::format("the model's heads of {} are no multiple of 8",
+                           layer.head_size);
+    }
+    return "";
   }
 
   absl::Status Refusal(const std::string& why) const {

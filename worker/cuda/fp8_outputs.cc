@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 // On one multiprocessor, so that a block takes a second piece of work.
-absl::Status CheckFp8Outputs(const v1::ModelShape& shape,
+absl::Status CheckFp8Outputs(const Architecture& model,
                              cuda::CudaDevice& device) {
   constexpr int64_t kTokens = 3 * kFp8Multiple;
   const int reserved = device.collective_multiprocessors();
@@ -23,10 +23,11 @@ absl::Status CheckFp8Outputs(const v1::ModelShape& shape,
     };
   };
   std::vector<Scenario> scenarios = {
-      crowded(NormsInFp8(NormKindOf(shape), kTokens, shape.width()))};
-  if (device.attention().WritesFp8() && shape.head_size() % 8 == 0)
+      crowded(NormsInFp8(NormKindOf(model.final_norm), kTokens, model.width))};
+  const int64_t head_size = model.All<AttentionSpec>().front().head_size;
+  if (device.attention().WritesFp8() && head_size % 8 == 0)
     scenarios.push_back(
-        crowded(AttentionInFp8(kTokens, /*heads=*/2, shape.head_size())));
+        crowded(AttentionInFp8(kTokens, /*heads=*/2, head_size)));
   absl::Status status = CheckScenarios(scenarios, {&device});
   device.SetCollectiveMultiprocessors(reserved);
   return status;
@@ -44,7 +45,7 @@ absl::Status AllowSoundFp8Outputs(const v1::ResolvedJob& job,
       {.name = "fp8 outputs", .title = "Writing FP8 from norms and attention"});
   if (!trial.WasLeftOut()) {
     const absl::Status status = trial.Run(KernelTrial::kSelfTestSeconds, [&] {
-      return CheckFp8Outputs(job.shape(), device);
+      return CheckFp8Outputs(Architecture::Of(job.shape()), device);
     });
     RETURN_IF_ERROR(device.health().status());
     if (!status.ok()) {

@@ -1,7 +1,6 @@
 #include "worker/engine/batch_feeder.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <numeric>
 #include <span>
@@ -10,34 +9,40 @@
 
 namespace lockstep {
 
-// Trained rows, under DPO the pairs' bounds and gaps, a row of padding, and
-// RoPE's rows.
-int64_t BatchFeeder::StagingBytes(const Arena& arena, const Workload& work) {
-  const MemoryPlan& plan = arena.plan();
-  return arena[plan.trained_rows].bytes() + arena[plan.pair_bounds].bytes() +
-         arena[plan.reference_gaps].bytes() +
-         arena[plan.batch].Cols({0, work.sequence_length}).bytes() +
-         arena[plan.rope_rows].bytes();
+absl::StatusOr<std::unique_ptr<BatchFeeder>> BatchFeeder::Create(
+    const Arena& arena, const Workload& work, const Objective& objective,
+    RankStreams& streams) {
+  std::unique_ptr<BatchFeeder> feeder(
+      new BatchFeeder(arena, work, objective, streams));
+  RETURN_IF_ERROR(feeder->Prepare(streams.device()));
+  return feeder;
 }
 
-BatchFeeder::BatchFeeder(Device& device, const Arena& arena,
-                         const Workload& work, Stream& compute, Memory staging)
+BatchFeeder::BatchFeeder(const Arena& arena, const Workload& work,
+                         const Objective& objective, RankStreams& streams)
     : work_(work),
-      plan_(arena.plan()),
+      arena_(arena),
+      objective_(objective),
       batch_(arena[arena.plan().batch]),
       idle_batch_(arena[arena.plan().idle_batch]),
       trained_rows_(arena[arena.plan().trained_rows]),
-      pair_bounds_(arena[arena.plan().pair_bounds]),
-      reference_gaps_(arena[arena.plan().reference_gaps]),
       rope_rows_(arena[arena.plan().rope_rows]),
-      compute_(compute),
-      staging_(std::move(staging)),
-      uploaded_(device.CreateEvent()),
-      transfer_(device, StreamRole::kTransfer) {}
+      compute_(streams.compute()),
+      transfer_(streams.transfer()),
+      uploaded_(streams.device().CreateEvent()) {}
 
-// It has no targets, so it adds nothing to the loss or to any gradient.
-absl::Status BatchFeeder::PrepareIdleBatch() {
+absl::Status BatchFeeder::Prepare(Device& device) {
+  const Tensor padding = batch_.Cols({0, work_.sequence_length});
+  const int64_t own_bytes =
+      trained_rows_.bytes() + padding.bytes() + rope_rows_.bytes();
+  ASSIGN_OR_RETURN(
+      staging_, device.AllocateStaging(own_bytes + objective_.StagingBytes()));
+  staged_trained_rows_ = reinterpret_cast<int32_t*>(staging_.get());
+  staged_padding_ = staged_trained_rows_ + trained_rows_.size();
+  staged_rope_rows_ = staged_padding_ + padding.size();
+  staged_for_objective_ = staging_.get() + own_bytes;
   if (!idle_batch_.present()) return absl::OkStatus();
+  // It has no targets, so it adds nothing to the loss or to any gradient.
   std::vector<int32_t> zeros(idle_batch_.cols);
   std::vector<int32_t> targets(idle_batch_.cols, kNoTarget);
   UploadBatch({zeros.data(), targets.data(), zeros.data()}, idle_batch_,
@@ -53,14 +58,13 @@ BatchFeeder::Shape BatchFeeder::Upload(const Batch& batch) {
   UploadBatch(batch.data, batch_.Cols({0, batch.sequences * length}),
               transfer_);
   if (shape.classified_parts < kParts) {
-    const auto found = SequenceArrays::Over(
-        reinterpret_cast<int32_t*>(staging_.get()), live.end);
+    const auto found = SequenceArrays::Over(staged_trained_rows_, live.end);
     FindTrainedRows(batch, shape, found);
     UploadBatch(found, trained_rows_.Cols(live), transfer_);
   }
   if (shape.sequences > batch.sequences)
     UploadPadding({batch.sequences, shape.sequences}, length);
-  if (work_.dpo_beta) UploadPairs(batch, shape);
+  UploadForObjective(batch, shape);
   if (rope_rows_.present()) UploadRopeRows(batch, shape);
   transfer_.Settle();
   transfer_.Record(*uploaded_);
@@ -80,9 +84,9 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   const Range tokens{own.begin * length, own.end * length};
   MicroBatch micro_batch = MicroBatch::Over(batch_.Cols(tokens), length);
   if (rope_rows_.present()) micro_batch.rope_rows = rope_rows_.Cols(tokens);
-  micro_batch.pair_scoring = {.pairs = shape.pairs,
-                              .first_token = tokens.begin,
-                              .is_last = passes_left == 1};
+  micro_batch.place = {.records = shape.records,
+                       .first_token = tokens.begin,
+                       .is_last = passes_left == 1};
   if (shape.classified_parts == kParts) return micro_batch;
   // At least one, since the head's gradient must be written. A GPU gets whole
   // vectors of them, or it would load new kernels while collectives run.
@@ -98,6 +102,16 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   return micro_batch;
 }
 
+// Pairs' bounds hold only for the batch's own shape, and with shared rows some
+// micro-batches may be all padding.
+BatchFeeder::Shape BatchFeeder::SampleOf(Shape shape) const {
+  if (shape.row_length > 0) return shape;
+  const int64_t passes = std::min<int64_t>(2, work_.passes());
+  return {
+      .sequences = std::min(shape.sequences, passes * work_.micro_batch_size),
+      .passes = passes};
+}
+
 std::vector<Range> BatchFeeder::Cut(int64_t sequences) const {
   std::vector<Range> parts(CeilDiv(sequences, work_.micro_batch_size));
   for (int64_t i = 0; i < std::ssize(parts); ++i)
@@ -109,8 +123,9 @@ std::vector<Range> BatchFeeder::Cut(int64_t sequences) const {
 // graph together. So all take the fullest rank's number, which they would wait
 // for anyway, rounded up by less than an eighth.
 BatchFeeder::Shape BatchFeeder::ShapeOf(const Batch& batch) const {
-  Shape shape{.sequences = batch.sequences, .row_length = batch.row_length};
-  if (work_.dpo_beta) shape.pairs = std::ssize(batch.pairs);
+  Shape shape{.sequences = batch.sequences,
+              .records = objective_.RecordsIn(batch),
+              .row_length = batch.row_length};
   if (!batch.trained_by_row.empty()) {
     int64_t rows = 0;
     for (const std::vector<int64_t>& of_rank : batch.trained_by_row)
@@ -157,11 +172,7 @@ int BatchFeeder::ClassifiedPartsOf(const Batch& batch, Shape shape) const {
 }
 
 void BatchFeeder::UploadPadding(Range rows, int64_t length) {
-  const auto padding = SequenceArrays::Over(
-      reinterpret_cast<int32_t*>(staging_.get() + trained_rows_.bytes() +
-                                 pair_bounds_.bytes() +
-                                 reference_gaps_.bytes()),
-      length);
+  const auto padding = SequenceArrays::Over(staged_padding_, length);
   WritePadding(length, padding);
   for (int64_t i = rows.begin; i < rows.end; ++i)
     UploadBatch(padding, batch_.Cols({i * length, (i + 1) * length}),
@@ -171,46 +182,18 @@ void BatchFeeder::UploadPadding(Range rows, int64_t length) {
 // Rows of padding keep what an earlier batch left, which is within the table.
 void BatchFeeder::UploadRopeRows(const Batch& batch, Shape shape) {
   const Tensor live = rope_rows_.Cols({0, batch.sequences * LengthOf(shape)});
-  auto* rows = reinterpret_cast<int32_t*>(
-      staging_.get() + trained_rows_.bytes() + pair_bounds_.bytes() +
-      reference_gaps_.bytes() +
-      batch_.Cols({0, work_.sequence_length}).bytes());
-  FindRopeRows(plan_, {batch.data.positions, static_cast<size_t>(live.cols)},
-               rows);
-  transfer_.Copy(rows, live.data, live.bytes());
+  FindRopeRows(arena_.plan(),
+               {batch.data.positions, static_cast<size_t>(live.cols)},
+               staged_rope_rows_);
+  transfer_.Copy(staged_rope_rows_, live.data, live.bytes());
 }
 
-// A pair's bounds count the classifier's rows, from the place of their
-// micro-batch's first token.
-void BatchFeeder::UploadPairs(const Batch& batch, Shape shape) {
-  auto* bounds =
-      reinterpret_cast<int32_t*>(staging_.get() + trained_rows_.bytes());
-  auto* gaps = reinterpret_cast<float*>(bounds + pair_bounds_.size());
-  const int32_t* targets = batch.data.targets;
-  const bool skips_untrained = shape.classified_parts < kParts;
+void BatchFeeder::UploadForObjective(const Batch& batch, Shape shape) {
   const int64_t length = LengthOf(shape);
-  int64_t i = 0;
-  for (const Range part : Cut(shape.sequences)) {
-    int64_t token = part.begin * length;
-    auto row = static_cast<int32_t>(token);
-    const auto row_of = [&](int64_t wanted) {
-      for (; token < wanted; ++token)
-        row += skips_untrained && targets[token] == kNoTarget ? 0 : 1;
-      return row;
-    };
-    for (; i < shape.pairs && batch.pairs[i].chosen.begin < part.end * length;
-         ++i) {
-      const PreferencePair& pair = batch.pairs[i];
-      std::ranges::copy(
-          std::array{row_of(pair.chosen.begin), row_of(pair.rejected.begin),
-                     row_of(pair.rejected.end)},
-          bounds + 3 * i);
-      gaps[i] = pair.reference_gap;
-    }
-  }
-  transfer_.Copy(bounds, pair_bounds_.data, pair_bounds_.Rows({0, i}).bytes());
-  transfer_.Copy(gaps, reference_gaps_.data,
-                 reference_gaps_.Cols({0, i}).bytes());
+  ClassifierLayout layout{.skips_untrained = shape.classified_parts < kParts};
+  for (const Range part : Cut(shape.sequences))
+    layout.micro_batches.push_back({part.begin * length, part.end * length});
+  objective_.Upload(batch, layout, arena_, staged_for_objective_, transfer_);
 }
 
 // `out` gets the three arrays of TrainedRows, each micro-batch's where its

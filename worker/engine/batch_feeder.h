@@ -5,14 +5,13 @@
 #include <optional>
 #include <vector>
 
-#include "comm/timed_stream.h"
-#include "worker/engine/arena.h"
-#include "worker/engine/micro_batch.h"
+#include "worker/engine/objective/objective.h"
+#include "worker/engine/rank_streams.h"
 
 namespace lockstep {
 
 // Brings a rank's batch to the device, and cuts it into micro-batches.
-// Ownership: borrows the arena and the compute stream.
+// Ownership: borrows its arguments.
 class BatchFeeder {
  public:
   // A GPU's classifier runs on a whole number of such parts of each
@@ -26,19 +25,16 @@ class BatchFeeder {
 
     int64_t sequences = 0;
     int classified_parts = kParts;  // The same on every rank.
-    int64_t pairs = 1;              // A rehearsal takes an empty one.
+    int64_t records = 1;  // The objective's. A warm-up takes an empty one.
     // Where sequences share rows, and the same on every rank. Otherwise 0, for
     // the Workload's.
     int64_t row_length = 0;
     int64_t passes = 0;
   };
 
-  static int64_t StagingBytes(const Arena& arena, const Workload& work);
-
-  BatchFeeder(Device& device, const Arena& arena, const Workload& work,
-              Stream& compute, Memory staging);
-
-  absl::Status PrepareIdleBatch();
+  static absl::StatusOr<std::unique_ptr<BatchFeeder>> Create(
+      const Arena& arena, const Workload& work, const Objective& objective,
+      RankStreams& streams);
 
   // The last batch's work must be done. What is queued from here on waits for
   // the copy.
@@ -53,36 +49,45 @@ class BatchFeeder {
   int64_t PassesOf(Shape shape) const {
     return shape.passes > 0 ? shape.passes : work_.passes();
   }
-  int64_t batch_tokens() const { return batch_.cols; }
-  TimedStream& stream() { return transfer_; }
-
- private:
-  // The sequences of each micro-batch.
-  std::vector<Range> Cut(int64_t sequences) const;
   int64_t LengthOf(Shape shape) const {
     return shape.row_length > 0 ? shape.row_length : work_.sequence_length;
   }
+  // A few of the uploaded batch's micro-batches, which are like the rest.
+  Shape SampleOf(Shape shape) const;
+  int64_t batch_tokens() const { return batch_.cols; }
+
+ private:
+  BatchFeeder(const Arena& arena, const Workload& work,
+              const Objective& objective, RankStreams& streams);
+
+  absl::Status Prepare(Device& device);
+  // The sequences of each micro-batch.
+  std::vector<Range> Cut(int64_t sequences) const;
   Shape ShapeOf(const Batch& batch) const;
   int ClassifiedPartsOf(const Batch& batch, Shape shape) const;
   void FindTrainedRows(const Batch& batch, Shape shape,
                        const SequenceArrays& out);
   void UploadPadding(Range rows, int64_t length);
-  void UploadPairs(const Batch& batch, Shape shape);
+  void UploadForObjective(const Batch& batch, Shape shape);
   void UploadRopeRows(const Batch& batch, Shape shape);
 
-  const Workload work_;
-  const MemoryPlan& plan_;
+  const Workload& work_;
+  const Arena& arena_;
+  const Objective& objective_;
   const Tensor batch_;
   const Tensor idle_batch_;
   const Tensor trained_rows_;
-  const Tensor pair_bounds_;
-  const Tensor reference_gaps_;
   const Tensor rope_rows_;
   Stream& compute_;
+  TimedStream& transfer_;
   Memory staging_;
+  // Its parts.
+  int32_t* staged_trained_rows_ = nullptr;
+  int32_t* staged_padding_ = nullptr;
+  int32_t* staged_rope_rows_ = nullptr;
+  std::byte* staged_for_objective_ = nullptr;
   std::vector<int64_t> trained_by_micro_batch_;
   std::unique_ptr<Event> uploaded_;
-  TimedStream transfer_;
 };
 
 }  // namespace lockstep

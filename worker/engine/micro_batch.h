@@ -17,9 +17,9 @@ struct TrainedRows {
   Tensor rows;     // [N]: each token's row, or -1
 };
 
-// Under DPO, a micro-batch's place in its rank's batch.
-struct PairScoring {
-  int64_t pairs = 0;  // In the whole batch.
+// A micro-batch's place in its rank's batch.
+struct PlaceInBatch {
+  int64_t records = 0;  // In the whole batch, as the objective counts them.
   int64_t first_token = 0;
   bool is_last = false;
 };
@@ -42,7 +42,7 @@ struct MicroBatch {
   Tensor positions;
   int64_t sequence_length = 0;
   std::optional<TrainedRows> trained;  // Without them, it runs on every token.
-  PairScoring pair_scoring;
+  PlaceInBatch place;
   Tensor rope_rows;  // Where the plan has them.
 };
 

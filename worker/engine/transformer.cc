@@ -1,7 +1,9 @@
 #include "worker/engine/transformer.h"
 
 #include "worker/engine/layers/attention.h"
+#include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/layers/embedding.h"
+#include "worker/engine/layers/experts.h"
 #include "worker/engine/layers/mlp.h"
 #include "worker/engine/layers/residual.h"
 #include "worker/engine/layers/rope_table.h"
@@ -9,117 +11,128 @@
 namespace lockstep {
 namespace {
 
-const LinearLayer& FirstLinearOf(const AttentionLayer& layer) {
-  return layer.qkv;
-}
-const LinearLayer& FirstLinearOf(const MlpLayer& layer) { return layer.in; }
-
-template <typename Layer>
-void ReadInput(const Branch<Layer>& branch, Pass& pass,
+void ReadInput(const Branch& branch, LayerContext& context,
                const Residual& residual) {
-  ReadResidual(branch.norm_before, pass, residual, pass[branch.layer.input],
-               FirstLinearOf(branch.layer));
+  ReadResidual(branch.norm_before, context, residual, context[branch.input()],
+               *branch.linear_layers().front());
 }
 
-// The stream goes on in `to`.
-template <typename Layer>
-Residual ForwardBranch(const Branch<Layer>& branch, Pass& pass,
+// The residual goes on in `to`.
+Residual ForwardBranch(const Branch& branch, LayerContext& context,
                        const Residual& residual, BufferId to) {
-  const BranchEnd end = BranchEnd::Of(branch);
-  const LayerOutput output = OutputFor(end, pass, to);
-  ReadInput(branch, pass, residual);
-  Forward(branch.layer, pass, output.out, output.addend);
-  return FinishBranch(end, pass, to);
+  const LayerOutput output = OutputFor(branch, context, to);
+  ReadInput(branch, context, residual);
+  std::visit(
+      [&](const auto& layer) {
+        Forward(layer, context, output.out, output.addend);
+      },
+      branch.layer);
+  return FinishBranch(branch, context, to);
 }
 
-template <typename Layer>
-void BackwardBranch(const Branch<Layer>& branch, Pass& pass,
-                    const std::optional<BranchEnd>& next) {
-  Backward(branch.layer, pass,
-           BackwardFinishBranch(BranchEnd::Of(branch), pass),
-           pass[pass.model().d_normed]);
-  BackwardReadResidual(branch.norm_before, pass, pass[branch.stream], next);
+Residual ForwardBlock(const TransformerBlock& block, LayerContext& context,
+                      Residual residual, BufferId to) {
+  for (size_t i = 0; i < block.size(); ++i)
+    residual = ForwardBranch(block[i], context, residual,
+                             i + 1 < block.size() ? block[i + 1].residual : to);
+  return residual;
 }
 
-// Nothing for a block that backward does not reach.
-std::optional<BranchEnd> EndOfBlock(const ModelDescription& model, int block) {
-  if (block < model.first_backward_block) return std::nullopt;
-  return BranchEnd::Of(model.blocks[block].mlp);
-}
-
-void RecomputeBlock(const TransformerBlock& block, Pass& pass) {
-  const Residual input{pass[block.attention.stream]};
-  Residual middle{pass[block.mlp.stream]};
-  if (pass.work().recompute == Recompute::kBlocks) {
-    middle = ForwardBranch(block.attention, pass, input, block.mlp.stream);
-  } else {
-    ReadInput(block.attention, pass, input);
-    RemakeInputs(block.attention.layer, pass);
+void RecomputeBlock(const TransformerBlock& block, LayerContext& context) {
+  const bool keeps_residuals = context.work().recompute < Recompute::kBlocks;
+  Residual residual{context[block.front().residual]};
+  for (size_t i = 0; i < block.size(); ++i) {
+    const Branch& branch = block[i];
+    if (keeps_residuals) {
+      residual = {context[branch.residual]};
+    } else if (i + 1 < block.size()) {
+      residual =
+          ForwardBranch(branch, context, residual, block[i + 1].residual);
+      continue;
+    }
+    ReadInput(branch, context, residual);
+    std::visit([&](const auto& layer) { RecomputeActivations(layer, context); },
+               branch.layer);
   }
-  ReadInput(block.mlp, pass, middle);
-  Remake(block.mlp.layer, pass);
+}
+
+// `next` is the branch that backward takes after these, or null.
+void BackwardBlock(const TransformerBlock& block, LayerContext& context,
+                   const Branch* next) {
+  const Tensor d_input = context[context.model().d_normed];
+  for (size_t i = block.size(); i-- > 0;) {
+    const Branch& branch = block[i];
+    const Tensor d_out = BackwardFinishBranch(branch, context);
+    std::visit(
+        [&](const auto& layer) { Backward(layer, context, d_out, d_input); },
+        branch.layer);
+    BackwardReadResidual(branch.norm_before, context, context[branch.residual],
+                         i > 0 ? &block[i - 1] : next);
+  }
+}
+
+// Null for a block that backward does not reach.
+const Branch* LastBranchOf(const ModelDescription& model, int block) {
+  return block < model.first_backward_block ? nullptr
+                                            : &model.blocks[block].back();
 }
 
 // The head is linear, so its input can take the factor on its logits.
-void ScaleForLogits(Pass& pass, BufferId rows) {
-  if (!pass.shape().has_logit_scale()) return;
-  pass.stream().Run(
-      Convert{.in = pass[rows],
-              .out = pass[rows],
-              .scale = static_cast<float>(pass.shape().logit_scale())});
+void ScaleForLogits(LayerContext& context, BufferId rows) {
+  if (const auto scale = context.model().architecture.head.logit_scale)
+    context.stream().Run(
+        Convert{.in = context[rows], .out = context[rows], .scale = *scale});
 }
 
 }  // namespace
 
-absl::Status PrepareTransformer(Pass& pass) {
-  const Arena& arena = pass.arena();
-  for (size_t i = 0; i < pass.model().ropes.size(); ++i)
+absl::Status PrepareTransformer(LayerContext& context) {
+  const Arena& arena = context.arena();
+  const std::vector<RopeSpec>& ropes = context.model().architecture.ropes;
+  for (size_t i = 0; i < ropes.size(); ++i)
     RETURN_IF_ERROR(UploadRopeTable(
-        pass.model().ropes[i], arena[arena.plan().rope_tables[i]],
-        arena.plan().short_rope_positions, pass.stream()));
+        ropes[i].frequencies, arena[arena.plan().rope_tables[i]],
+        arena.plan().short_rope_positions, context.stream()));
   return absl::OkStatus();
 }
 
-void ForwardTransformer(Pass& pass, const MicroBatch& batch) {
-  const ModelDescription& model = pass.model();
-  const int layers = model.shape.layers();
-  pass.Begin(batch);
-  pass.stream().BeginPhase("forward");
-  Residual residual{pass[model.blocks.front().attention.stream]};
-  ForwardEmbeddings(pass, residual.stream);
-  for (int i = 0; i < layers; ++i) {
-    const TransformerBlock& block = model.blocks[i];
-    const bool is_last = i + 1 == layers;
-    pass.EnterBlock(i, is_last ? -1 : i + 1);
-    residual = ForwardBranch(block.attention, pass, residual, block.mlp.stream);
-    residual = ForwardBranch(
-        block.mlp, pass, residual,
-        is_last ? model.final_input : model.blocks[i + 1].attention.stream);
+void ForwardTransformer(LayerContext& context, const MicroBatch& batch) {
+  const ModelDescription& model = context.model();
+  context.Begin(batch);
+  context.stream().BeginPhase("forward");
+  ClearTally(context);
+  Residual residual{context[model.blocks.front().front().residual]};
+  Forward(model.embedding, context, residual.value);
+  for (int i = 0; i < model.block_count(); ++i) {
+    const bool is_last = i + 1 == model.block_count();
+    context.weights().EnterBlock(i, is_last ? -1 : i + 1);
+    residual = ForwardBlock(
+        model.blocks[i], context, residual,
+        is_last ? model.final_input : model.blocks[i + 1].front().residual);
   }
-  ReadResidual(model.final_norm, pass, residual, pass[model.final_normed],
+  ReadResidual(model.final_norm, context, residual, context[model.final_normed],
                model.head);
-  ScaleForLogits(pass, model.final_normed);
+  ScaleForLogits(context, model.final_normed);
 }
 
-void BackwardTransformer(Pass& pass) {
-  const ModelDescription& model = pass.model();
-  const int last = model.shape.layers() - 1;
-  pass.stream().BeginPhase("backward");
-  ScaleForLogits(pass, model.d_normed);
-  BackwardReadResidual(model.final_norm, pass, pass[model.final_input],
-                       EndOfBlock(model, last),
-                       /*is_first=*/true);
+void BackwardTransformer(LayerContext& context) {
+  const ModelDescription& model = context.model();
+  const int last = model.block_count() - 1;
+  context.stream().BeginPhase("backward");
+  BackwardBalanceLoss(context);
+  ScaleForLogits(context, model.d_normed);
+  BackwardReadResidual(model.final_norm, context, context[model.final_input],
+                       LastBranchOf(model, last), /*is_first=*/true);
   for (int i = last; i >= model.first_backward_block; --i) {
-    const TransformerBlock& block = model.blocks[i];
-    pass.EnterBlock(i, i > model.first_backward_block ? i - 1 : -1);
+    context.weights().EnterBlock(i,
+                                 i > model.first_backward_block ? i - 1 : -1);
     // The last block's activations are still in the shared buffers.
-    if (pass.work().recompute != Recompute::kNone && i < last)
-      RecomputeBlock(block, pass);
-    BackwardBranch(block.mlp, pass, BranchEnd::Of(block.attention));
-    BackwardBranch(block.attention, pass, EndOfBlock(model, i - 1));
+    if (context.work().recompute != Recompute::kNone && i < last)
+      RecomputeBlock(model.blocks[i], context);
+    BackwardBlock(model.blocks[i], context, LastBranchOf(model, i - 1));
   }
-  if (model.TrainsEmbeddings())
-    BackwardEmbeddings(pass, ResidualGradient(pass));
+  if (model.embedding.Trains())
+    Backward(model.embedding, context, ResidualGradient(context));
 }
 
 }  // namespace lockstep

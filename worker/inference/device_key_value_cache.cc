@@ -7,13 +7,16 @@ DeviceKeyValueCache::Allocate(const ModelDescription& model, DType compute,
                               int64_t most_tokens, Device& device) {
   auto cache = std::make_unique<DeviceKeyValueCache>();
   for (const TransformerBlock& block : model.blocks) {
-    const AttentionLayer& layer = block.attention.layer;
-    Tensor both =
-        Tensor::Dense(nullptr, compute, 2 * most_tokens, layer.k.size());
-    ASSIGN_OR_RETURN(Memory memory, device.Allocate(both.bytes()));
-    both.data = memory.get();
-    cache->layers_[&layer] = {std::move(memory), both.Rows({0, most_tokens}),
-                              both.Rows({most_tokens, both.rows})};
+    for (const Branch& branch : block) {
+      const auto* layer = std::get_if<AttentionLayer>(&branch.layer);
+      if (layer == nullptr) continue;
+      Tensor both =
+          Tensor::Dense(nullptr, compute, 2 * most_tokens, layer->k.size());
+      ASSIGN_OR_RETURN(Memory memory, device.Allocate(both.bytes()));
+      both.data = memory.get();
+      cache->layers_[layer] = {std::move(memory), both.Rows({0, most_tokens}),
+                               both.Rows({most_tokens, both.rows})};
+    }
   }
   return cache;
 }
@@ -32,7 +35,8 @@ void DeviceKeyValueCache::Attend(const AttentionLayer& layer,
                              .head_size = op.head_size,
                              .window = op.window,
                              .out = op.out,
-                             .scale = op.scale});
+                             .scale = op.scale,
+                             .log_sum_exp = op.log_sum_exp});
 }
 
 }  // namespace lockstep

@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<PairScore>> ScoreEachPair(
                       .sequence_length = row,
                       .micro_batch_size = 1,
                       .batch_size = 1,
-                      .dpo_beta = 1.0F};
+                      .has_pairs = true};
   ASSIGN_OR_RETURN(
       const auto model,
       LoadedModel::Load(source.weights, source.shape, work, device));

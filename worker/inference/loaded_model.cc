@@ -9,6 +9,7 @@
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/stores/upload.h"
 #include "worker/engine/transformer.h"
+#include "worker/engine/worker_plan.h"
 
 namespace lockstep {
 
@@ -18,12 +19,12 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadedModel::Load(
   auto model =
       std::make_unique<const ModelDescription>(ModelDescription::Frozen(shape));
   ASSIGN_OR_RETURN(Arena arena,
-                   Arena::Allocate(device, MemoryPlan(*model, work)));
+                   Arena::Allocate(device, PlanMemory(*model, work)));
   std::unique_ptr<LoadedModel> loaded(
       new LoadedModel(std::move(model), work, std::move(arena), device));
   RETURN_IF_ERROR(UploadFrozen(weights, loaded->arena_, work, /*rank=*/0,
                                *loaded->stream_));
-  RETURN_IF_ERROR(PrepareTransformer(loaded->pass_));
+  RETURN_IF_ERROR(PrepareTransformer(loaded->context_));
   return loaded;
 }
 
@@ -34,15 +35,16 @@ LoadedModel::LoadedModel(std::unique_ptr<const ModelDescription> model,
       arena_(std::move(arena)),
       weights_(arena_, work.compute),
       stream_(device.CreateStream(StreamRole::kCompute)),
-      pass_(*model_, work, arena_, weights_, /*gradients=*/nullptr, *stream_) {}
+      context_(*model_, work, arena_, weights_, /*gradients=*/nullptr,
+               *stream_) {}
 
 absl::StatusOr<double> LoadedModel::Score(const Batch& batch) {
   const Tensor total = arena_[arena_.plan().totals];
   double loss_sum = 0;
-  pass_.UseCache(nullptr);
+  context_.UseCache(nullptr);
   stream_->Run(Zero{total});
-  Forward(batch, pass_.work().sequence_length);
-  ScoreNextTokens(pass_, total.As<double>());
+  Forward(batch, context_.work().sequence_length);
+  NextTokenObjective().Score(context_, total.As<StepTotals>());
   stream_->Copy(total.data, &loss_sum, sizeof(loss_sum));
   RETURN_IF_ERROR(stream_->Synchronize());
   return loss_sum;
@@ -51,7 +53,7 @@ absl::StatusOr<double> LoadedModel::Score(const Batch& batch) {
 absl::StatusOr<std::vector<float>> LoadedModel::TokenLosses(
     const Batch& batch) {
   RETURN_IF_ERROR(Score(batch).status());
-  std::vector<float> losses(batch.sequences * pass_.work().sequence_length);
+  std::vector<float> losses(batch.sequences * context_.work().sequence_length);
   const Tensor on_device =
       arena_[arena_.plan().losses].Cols({0, std::ssize(losses)});
   stream_->Copy(on_device.data, losses.data(), on_device.bytes());
@@ -82,10 +84,10 @@ absl::StatusOr<std::vector<float>> LoadedModel::Predict(
     cache_->KeepFirst(known);
     cached_tokens_ = std::move(tokens);
   }
-  pass_.UseCache(cache_.get());
+  context_.UseCache(cache_.get());
   Forward({.data = staged, .sequences = 1}, count);
   const Tensor logits =
-      LogitsOf(pass_, count - 1).Cols({0, model_->shape.vocab_size()});
+      LogitsOf(context_, count - 1).Cols({0, model_->shape.vocab_size()});
   stream_->Copy(logits.data, logits_staging_.get(), logits.bytes());
   RETURN_IF_ERROR(stream_->Synchronize());
   std::vector<float> values(logits.cols);
@@ -95,13 +97,14 @@ absl::StatusOr<std::vector<float>> LoadedModel::Predict(
 }
 
 absl::Status LoadedModel::PrepareToPredict() {
-  const v1::ModelShape& shape = model_->shape;
-  const Workload& work = pass_.work();
+  const int64_t head_size =
+      model_->architecture.All<AttentionSpec>().front().head_size;
+  const Workload& work = context_.work();
   // Enough keys for a GPU to cut them into parts, and then too few.
-  const absl::Status decodes = CheckScenarios(
-      {Decoding(work.compute, {2, 70, 4, 2, shape.head_size(), 66}),
-       Decoding(work.compute, {1, 9, 2, 1, shape.head_size()})},
-      {&device_});
+  const absl::Status decodes =
+      CheckScenarios({Decoding(work.compute, {2, 70, 4, 2, head_size, 66}),
+                      Decoding(work.compute, {1, 9, 2, 1, head_size})},
+                     {&device_});
   if (decodes.ok()) {
     ASSIGN_OR_RETURN(
         cache_, DeviceKeyValueCache::Allocate(*model_, work.compute,
@@ -115,9 +118,9 @@ absl::Status LoadedModel::PrepareToPredict() {
   }
   ASSIGN_OR_RETURN(batch_staging_, device_.AllocateStaging(
                                        arena_[arena_.plan().batch].bytes()));
-  ASSIGN_OR_RETURN(
-      logits_staging_,
-      device_.AllocateStaging(shape.vocab_size() * SizeOf(work.compute)));
+  ASSIGN_OR_RETURN(logits_staging_,
+                   device_.AllocateStaging(model_->shape.vocab_size() *
+                                           SizeOf(work.compute)));
   return absl::OkStatus();
 }
 
@@ -135,7 +138,7 @@ void LoadedModel::Forward(const Batch& batch, int64_t sequence_length) {
     stream_->Copy(rope_rows_.data(), micro_batch.rope_rows.data,
                   micro_batch.rope_rows.bytes());
   }
-  ForwardTransformer(pass_, micro_batch);
+  ForwardTransformer(context_, micro_batch);
 }
 
 }  // namespace lockstep

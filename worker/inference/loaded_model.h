@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "data/batch.h"
-#include "worker/engine/layers/pass.h"
+#include "worker/engine/layer_context.h"
 #include "worker/engine/parameter_source.h"
 #include "worker/engine/stores/frozen_weights.h"
 #include "worker/inference/device_key_value_cache.h"
@@ -47,7 +47,7 @@ class LoadedModel {
   Memory logits_staging_;
   std::unique_ptr<DeviceKeyValueCache> cache_;
   std::unique_ptr<Stream> stream_;
-  Pass pass_;
+  LayerContext context_;
   std::vector<int32_t> cached_tokens_;
   std::vector<int32_t> rope_rows_;  // Until the stream has copied them.
 };

@@ -104,7 +104,7 @@ absl::StatusOr<KeptModel> KeptModel::Open(
                     folder.path, JoinPath(output_dir, kOutputRecordName));
   kept.step = folder.step;
   kept.job = saved.job();
-  kept.values.trained = checkpoint.saved(AdamWRule::kMasterName);
+  kept.values.trained = checkpoint.saved(kMasterWeights);
   ASSIGN_OR_RETURN(kept.files.contents, ReadSavedFiles(output_dir, saved));
   RETURN_IF_ERROR(OpenFrozenWeights(output_dir, *record, kept));
   return kept;

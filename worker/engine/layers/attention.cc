@@ -2,8 +2,9 @@
 
 #include <array>
 
-#include "worker/engine/layers/linear.h"
 #include "worker/engine/layers/norm.h"
+#include "worker/engine/linear/fusion.h"
+#include "worker/engine/linear/linear.h"
 
 namespace lockstep {
 namespace {
@@ -13,114 +14,129 @@ std::array<std::pair<NormLayer, Range>, 2> HeadNormsOf(
   return {{{layer.q_norm, layer.q}, {layer.k_norm, layer.k}}};
 }
 
-Tensor QueriesAndKeys(const AttentionLayer& layer, const Pass& pass) {
-  return pass[pass.shape().qk_norm() ? layer.normed_qk : layer.projected];
+Tensor QueriesAndKeys(const AttentionLayer& layer,
+                      const LayerContext& context) {
+  return context[layer.q_norm.present() ? layer.normed_qk : layer.projected];
 }
 
-Tensor RopeTableOf(const AttentionLayer& layer, const Pass& pass) {
-  return layer.rope < 0
+Tensor RopeTableOf(const AttentionLayer& layer, const LayerContext& context) {
+  return layer.spec.rope < 0
              ? Tensor()
-             : pass.arena()[pass.arena().plan().rope_tables[layer.rope]];
+             : context.arena()
+                   [context.arena().plan().rope_tables[layer.spec.rope]];
 }
 
 // They can if each norm is over just what RoPE turns.
-bool NormsRotate(const AttentionLayer& layer, const Pass& pass) {
-  return pass.work().fuses && pass.shape().qk_norm() &&
-         !pass.shape().qk_norm_spans_heads() &&
-         RopeTableOf(layer, pass).cols == pass.shape().head_size();
+bool NormsRotate(const AttentionLayer& layer, const LayerContext& context) {
+  return context.work().fuses &&
+         layer.spec.qk_norm == AttentionSpec::QkNorm::kEachHead &&
+         RopeTableOf(layer, context).cols == layer.spec.head_size;
 }
 
 template <typename NormOp>
-NormOp WithFusedRotation(const AttentionLayer& layer, const Pass& pass,
-                         NormOp op) {
-  if (!NormsRotate(layer, pass)) return op;
-  op.positions = pass.batch().rope_positions();
-  op.rope_table = RopeTableOf(layer, pass);
+NormOp WithFusedRotation(const AttentionLayer& layer,
+                         const LayerContext& context, NormOp op) {
+  if (!NormsRotate(layer, context)) return op;
+  op.positions = context.batch().rope_positions();
+  op.rope_table = RopeTableOf(layer, context);
   return op;
 }
 
-void Rotate(const AttentionLayer& layer, Pass& pass, const Tensor& qk,
-            bool inverse) {
-  const Tensor table = RopeTableOf(layer, pass);
-  if (!table.present() || NormsRotate(layer, pass)) return;
-  pass.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
-                         .positions = pass.batch().rope_positions(),
-                         .table = table,
-                         .inverse = inverse,
-                         .unrotated = pass.shape().head_size() - table.cols});
+void Rotate(const AttentionLayer& layer, LayerContext& context,
+            const Tensor& qk, bool inverse) {
+  const Tensor table = RopeTableOf(layer, context);
+  if (!table.present() || NormsRotate(layer, context)) return;
+  context.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
+                            .positions = context.batch().rope_positions(),
+                            .table = table,
+                            .inverse = inverse,
+                            .unrotated = layer.spec.head_size - table.cols});
 }
 
-AttentionForward AttentionOf(const AttentionLayer& layer, const Pass& pass) {
-  const Tensor qk = QueriesAndKeys(layer, pass);
+AttentionForward AttentionOf(const AttentionLayer& layer,
+                             const LayerContext& context) {
+  const Tensor qk = QueriesAndKeys(layer, context);
   return {.q = qk.Cols(layer.q),
           .k = qk.Cols(layer.k),
-          .v = pass[layer.projected].Cols(layer.v),
-          .positions = pass.batch().positions,
-          .sequence_length = pass.batch().sequence_length,
-          .head_size = pass.shape().head_size(),
-          .window = layer.window,
-          .out = pass[layer.attended],
-          .log_sum_exp = pass[layer.log_sum_exp],
-          .scale = pass.shape().has_attention_scale()
-                       ? static_cast<float>(pass.shape().attention_scale())
-                       : UsualAttentionScale(pass.shape().head_size())};
+          .v = context[layer.projected].Cols(layer.v),
+          .positions = context.batch().positions,
+          .sequence_length = context.batch().sequence_length,
+          .head_size = layer.spec.head_size,
+          .window = layer.spec.window,
+          .out = context[layer.attended],
+          .log_sum_exp = context[layer.log_sum_exp],
+          .scale = layer.spec.scale.value_or(
+              UsualAttentionScale(layer.spec.head_size))};
+}
+
+ApplySinks SinksOf(const AttentionLayer& layer, LayerContext& context) {
+  return {context.Weight(layer.sinks), context[layer.attended],
+          context[layer.log_sum_exp]};
 }
 
 }  // namespace
 
-void Forward(const AttentionLayer& layer, Pass& pass, const Tensor& out,
-             const Tensor& addend) {
-  Forward(layer.qkv, pass,
-          {.a = pass[layer.input], .out = pass[layer.projected]});
+void Forward(const AttentionLayer& layer, LayerContext& context,
+             const Tensor& out, const Tensor& addend) {
+  Forward(layer.qkv, context,
+          {.a = context[layer.input], .out = context[layer.projected]});
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
-    if (norm.gain == nullptr) continue;
-    Forward(norm, pass,
+    if (!norm.present()) continue;
+    Forward(norm, context,
             WithFusedRotation(
-                layer, pass,
-                NormForward{.x = pass[layer.projected].Cols(cols),
-                            .out = pass[layer.normed_qk].Cols(cols)}));
+                layer, context,
+                NormForward{.x = context[layer.projected].Cols(cols),
+                            .out = context[layer.normed_qk].Cols(cols)}));
   }
-  Rotate(layer, pass, QueriesAndKeys(layer, pass), /*inverse=*/false);
-  AttentionForward op = AttentionOf(layer, pass);
-  if (pass.cache() != nullptr) {
-    pass.cache()->Attend(layer, op, pass.stream());
+  Rotate(layer, context, QueriesAndKeys(layer, context), /*inverse=*/false);
+  AttentionForward op = AttentionOf(layer, context);
+  if (context.cache() != nullptr) {
+    context.cache()->Attend(layer, op, context.stream());
   } else {
-    op.fp8 = FuseInputConversion(layer.out, pass);
-    pass.stream().Run(op);
+    // Sinks change the result afterwards.
+    if (layer.sinks == nullptr)
+      op.fp8 = FuseConversion(layer.out, context, Fp8Operand::kInput);
+    context.stream().Run(op);
   }
-  Forward(layer.out, pass,
-          {.a = pass[layer.attended], .out = out, .addend = addend});
+  if (layer.sinks != nullptr) context.stream().Run(SinksOf(layer, context));
+  Forward(layer.out, context,
+          {.a = context[layer.attended], .out = out, .addend = addend});
 }
 
-void RemakeInputs(const AttentionLayer& layer, Pass& pass) {
+void RecomputeActivations(const AttentionLayer& layer, LayerContext& context) {
   if (layer.qkv.weight->needs_gradient())
-    PrepareInput(layer.qkv, pass, pass[layer.input]);
-  if (layer.out.weight->needs_gradient() && !NeedsInputValues(layer.out, pass))
-    PrepareInput(layer.out, pass, pass[layer.attended]);
+    PrepareInput(layer.qkv, context, context[layer.input]);
+  if (layer.out.weight->needs_gradient() &&
+      !NeedsInputValues(layer.out, context))
+    PrepareInput(layer.out, context, context[layer.attended]);
 }
 
-void Backward(const AttentionLayer& layer, Pass& pass, const Tensor& d_out,
-              const Tensor& d_input) {
-  const Tensor d_projected = pass[layer.d_projected];
-  Backward(layer.out, pass, pass[layer.attended],
-           {.a = d_out, .out = pass[layer.d_attended]});
-  pass.stream().Run(AttentionBackward{.forward = AttentionOf(layer, pass),
-                                      .d_out = pass[layer.d_attended],
-                                      .d_q = d_projected.Cols(layer.q),
-                                      .d_k = d_projected.Cols(layer.k),
-                                      .d_v = d_projected.Cols(layer.v),
-                                      .workspace = pass[layer.workspace]});
-  Rotate(layer, pass, d_projected, /*inverse=*/true);
+void Backward(const AttentionLayer& layer, LayerContext& context,
+              const Tensor& d_out, const Tensor& d_input) {
+  const Tensor d_projected = context[layer.d_projected];
+  Backward(layer.out, context, context[layer.attended],
+           {.a = d_out, .out = context[layer.d_attended]});
+  if (const Tensor d_sinks = context.Gradient(layer.sinks); d_sinks.present())
+    context.stream().Run(SinkGradient{SinksOf(layer, context),
+                                      context[layer.d_attended], d_sinks});
+  context.stream().Run(
+      AttentionBackward{.forward = AttentionOf(layer, context),
+                        .d_out = context[layer.d_attended],
+                        .d_q = d_projected.Cols(layer.q),
+                        .d_k = d_projected.Cols(layer.k),
+                        .d_v = d_projected.Cols(layer.v),
+                        .workspace = context[layer.workspace]});
+  Rotate(layer, context, d_projected, /*inverse=*/true);
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
-    if (norm.gain == nullptr) continue;
+    if (!norm.present()) continue;
     Backward(
-        norm, pass,
-        WithFusedRotation(layer, pass,
-                          NormBackward{.x = pass[layer.projected].Cols(cols),
+        norm, context,
+        WithFusedRotation(layer, context,
+                          NormBackward{.x = context[layer.projected].Cols(cols),
                                        .d_out = d_projected.Cols(cols),
                                        .d_x = d_projected.Cols(cols)}));
   }
-  Backward(layer.qkv, pass, pass[layer.input],
+  Backward(layer.qkv, context, context[layer.input],
            {.a = d_projected, .out = d_input});
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "worker/engine/layers/pass.h"
+#include "worker/engine/layer_context.h"
 
 namespace lockstep {
 
-void ForwardEmbeddings(Pass& pass, const Tensor& out);
+void Forward(const EmbeddingLayer& layer, LayerContext& context,
+             const Tensor& out);
 // It may change `d_out`.
-void BackwardEmbeddings(Pass& pass, const Tensor& d_out);
+void Backward(const EmbeddingLayer& layer, LayerContext& context,
+              const Tensor& d_out);
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// The keys and values of the tokens that came before a pass's own.
+// The keys and values of the tokens that came before a micro-batch's own.
 class KeyValueCache {
  public:
   virtual ~KeyValueCache() = default;

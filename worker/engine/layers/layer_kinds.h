@@ -1,24 +1,29 @@
-// A shape's choices, as ops name them.
+// A layer's settings, as ops name them.
 #pragma once
 
 #include "kernels/ops.h"
-#include "lockstep/v1/model_shape.pb.h"
+#include "model/layer_spec.h"
 
 namespace lockstep {
 
-inline NormKind NormKindOf(const v1::ModelShape& shape) {
-  return shape.norm() == v1::ModelShape::NORM_LAYER ? NormKind::kLayerNorm
-                                                    : NormKind::kRmsNorm;
+inline NormKind NormKindOf(const NormSpec& spec) {
+  return spec.is_layer_norm ? NormKind::kLayerNorm : NormKind::kRmsNorm;
 }
 
-inline Activation ActivationOf(const v1::ModelShape& shape) {
-  if (shape.activation() == v1::ModelShape::ACTIVATION_SWIGLU)
-    return Activation::kSwiGlu;
-  if (shape.activation() == v1::ModelShape::ACTIVATION_GEGLU)
-    return Activation::kGeGlu;
-  return shape.activation() == v1::ModelShape::ACTIVATION_GELU_ERF
-             ? Activation::kGeluErf
-             : Activation::kGeluTanh;
+inline Activation ActivationOf(const MlpSpec& spec) {
+  switch (spec.activation) {
+    case MlpSpec::Function::kGeluTanh:
+      return Activation::kGeluTanh;
+    case MlpSpec::Function::kGeluErf:
+      return Activation::kGeluErf;
+    case MlpSpec::Function::kGeGlu:
+      return Activation::kGeGlu;
+    case MlpSpec::Function::kClampedSwiGlu:
+      return Activation::kClampedSwiGlu;
+    case MlpSpec::Function::kSwiGlu:
+      break;
+  }
+  return Activation::kSwiGlu;
 }
 
 }  // namespace lockstep

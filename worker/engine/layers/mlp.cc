@@ -4,160 +4,163 @@
 
 #include "kernels/unfused.h"
 #include "worker/engine/layers/layer_kinds.h"
-#include "worker/engine/layers/linear.h"
+#include "worker/engine/linear/fusion.h"
+#include "worker/engine/linear/linear.h"
 
 namespace lockstep {
 namespace {
 
-bool FusesGelu(const MlpLayer& layer, const Pass& pass) {
-  return pass.work().fuses && pass.work().keeps_mlp_activations() &&
-         !pass.IsInFp8(layer.in) &&
-         ActivationOf(pass.shape()) == Activation::kGeluTanh;
+bool FusesGelu(const MlpLayer& layer, const LayerContext& context) {
+  return ActivationOf(layer.spec) == Activation::kGeluTanh &&
+         context.work().keeps_mlp_activations() &&
+         TakesEpilogue(layer.in, context,
+                       {.epilogue = MatMul::Epilogue::kGelu});
 }
 
-// Whether SwiGLU, or its gradient, can go straight to `reader` in FP8.
-bool WritesSwiGluInFp8(const LinearLayer& reader, const Pass& pass) {
-  return pass.work().fuses && ReadsOnlyCodes(reader, pass) &&
-         ActivationOf(pass.shape()) == Activation::kSwiGlu;
+// Where the activation, or its gradient, can go straight to its reader in FP8.
+// Only SwiGLU has ops for that.
+Fp8Output StraightToFp8(const MlpLayer& layer, const LayerContext& context,
+                        Fp8Operand operand) {
+  if (ActivationOf(layer.spec) != Activation::kSwiGlu) return {};
+  return OnlyInFp8(operand == Fp8Operand::kInput ? layer.out : layer.in,
+                   context, operand);
 }
 
-// Whether a gated activation, or its gradient, can be the epilogue of
-// `writer`'s matmul. In FP8 an adapter's share is only added afterwards.
-bool FusesGate(const LinearLayer& writer, const LinearLayer& reader,
-               const Pass& pass) {
-  if (pass.IsInFp8(writer))
-    return writer.weight->overlays.empty() && WritesSwiGluInFp8(reader, pass);
-  return pass.work().fuses && IsGated(ActivationOf(pass.shape()));
+bool BackwardRecomputesActivated(const MlpLayer& layer,
+                                 const LayerContext& context) {
+  return !context.work().keeps_mlp_activations() &&
+         NeedsInputValues(layer.out, context);
 }
 
-bool BackwardRemakesActivated(const MlpLayer& layer, const Pass& pass) {
-  return !pass.work().keeps_mlp_activations() &&
-         NeedsInputValues(layer.out, pass);
-}
-
-MatMul InputToHidden(const MlpLayer& layer, const Pass& pass) {
-  return {.a = pass[layer.input],
-          .out = pass[layer.hidden],
-          .activation = ActivationOf(pass.shape())};
+MatMul InputToHidden(const MlpLayer& layer, const LayerContext& context) {
+  return {.a = context[layer.input],
+          .out = context[layer.hidden],
+          .activation = ActivationOf(layer.spec)};
 }
 
 // Leaves the activation of `hidden` prepared for the second linear layer.
-void Activate(const MlpLayer& layer, Pass& pass) {
-  const Tensor hidden = pass[layer.hidden];
-  if (WritesSwiGluInFp8(layer.out, pass))
-    return pass.stream().Run(QuantizeInto(
-        InputInFp8(layer.out, pass), {QuantizeFp8::Source::kSwiGlu, hidden}));
-  pass.stream().Run(ActivationForward{ActivationOf(pass.shape()), hidden,
-                                      pass[layer.activated]});
-  PrepareInput(layer.out, pass, pass[layer.activated]);
+void Activate(const MlpLayer& layer, LayerContext& context) {
+  const Tensor hidden = context[layer.hidden];
+  const Fp8Output fp8 = StraightToFp8(layer, context, Fp8Operand::kInput);
+  if (fp8.present())
+    return context.stream().Run(
+        QuantizeInto(fp8, {QuantizeFp8::Source::kSwiGlu, hidden}));
+  context.stream().Run(ActivationForward{ActivationOf(layer.spec), hidden,
+                                         context[layer.activated]});
+  PrepareInput(layer.out, context, context[layer.activated]);
 }
 
 // The first linear layer and Activate, as one op where they can be.
-void ExpandAndActivate(const MlpLayer& layer, Pass& pass) {
-  const Tensor activated = pass[layer.activated];
-  MatMul op = InputToHidden(layer, pass);
-  if (FusesGelu(layer, pass)) {
+void ExpandAndActivate(const MlpLayer& layer, LayerContext& context) {
+  const Tensor activated = context[layer.activated];
+  MatMul op = InputToHidden(layer, context);
+  if (layer.spec.is_gated()) {
+    MatMul fused = op;
+    fused.epilogue = MatMul::Epilogue::kGated;
+    fused.fp8 = StraightToFp8(layer, context, Fp8Operand::kInput);
+    if (!fused.fp8.present()) fused.aux = activated;
+    if (TakesEpilogue(layer.in, context, fused)) op = fused;
+  } else if (FusesGelu(layer, context)) {
     op.epilogue = MatMul::Epilogue::kGelu;
     op.aux = std::exchange(op.out, activated);
-  } else if (FusesGate(layer.in, layer.out, pass)) {
-    op.epilogue = MatMul::Epilogue::kGated;
-    if (pass.IsInFp8(layer.in)) {
-      op.fp8 = InputInFp8(layer.out, pass);
-    } else {
-      op.aux = activated;
-    }
   }
-  Forward(layer.in, pass, op);
-  if (!op.has_epilogue()) return Activate(layer, pass);
-  if (!op.fp8.present()) PrepareInput(layer.out, pass, activated);
+  Forward(layer.in, context, op);
+  if (!op.has_epilogue()) return Activate(layer, context);
+  if (!op.fp8.present()) PrepareInput(layer.out, context, activated);
 }
 
 // Goes back through the second linear layer's input and the activation, and
-// leaves the gradient over `hidden`. With `remake`, `d_activated` ends as the
-// activation itself. Returns whether the gradient was written in FP8 instead.
-bool BackwardActivation(const MlpLayer& layer, Pass& pass, const Tensor& d_out,
-                        bool remake) {
-  const Tensor hidden = pass[layer.hidden];
-  MatMul op{.a = d_out,
-            .out = pass[layer.d_activated],
-            .activation = ActivationOf(pass.shape())};
-  const bool in_fp8 = !remake && WritesSwiGluInFp8(layer.in, pass);
-  if (FusesGate(layer.out, layer.in, pass)) {
-    op.epilogue = remake ? MatMul::Epilogue::kGatedGradientAndValue
-                         : MatMul::Epilogue::kGatedGradient;
-    op.aux = hidden;
-    if (in_fp8) op.fp8 = GradientInFp8(layer.in, pass);
+// leaves the gradient over `hidden`. With `recompute`, `d_activated` ends as
+// the activation itself. Returns whether the gradient was written in FP8
+// instead.
+bool BackwardActivation(const MlpLayer& layer, LayerContext& context,
+                        const Tensor& d_out, bool recompute) {
+  const Tensor hidden = context[layer.hidden];
+  const MatMul fused{
+      .a = d_out,
+      .out = context[layer.d_activated],
+      .epilogue = recompute ? MatMul::Epilogue::kGatedGradientAndValue
+                            : MatMul::Epilogue::kGatedGradient,
+      .aux = hidden,
+      .activation = ActivationOf(layer.spec),
+      .fp8 = recompute
+                 ? Fp8Output()
+                 : StraightToFp8(layer, context, Fp8Operand::kOutputGradient)};
+  if (layer.spec.is_gated() && TakesEpilogue(layer.out, context, fused)) {
+    BackwardInput(layer.out, context, fused);
+    return fused.fp8.present();
   }
-  BackwardInput(layer.out, pass, op);
-  if (op.has_epilogue()) return in_fp8;
-  if (in_fp8) {
-    pass.stream().Run(
-        QuantizeInto(GradientInFp8(layer.in, pass),
-                     {QuantizeFp8::Source::kSwiGluGradient, hidden, op.out}));
+  BackwardInput(layer.out, context, WithoutEpilogue(fused));
+  if (fused.fp8.present()) {
+    context.stream().Run(QuantizeInto(
+        fused.fp8, {QuantizeFp8::Source::kSwiGluGradient, hidden, fused.out}));
   } else {
-    pass.stream().Run(ActivationBackward{op.activation, hidden, op.out, hidden,
-                                         remake ? op.out : Tensor()});
+    context.stream().Run(ActivationBackward{fused.activation, hidden, fused.out,
+                                            hidden,
+                                            recompute ? fused.out : Tensor()});
   }
-  return in_fp8;
+  return fused.fp8.present();
 }
 
 // Goes back through the second linear layer and the activation. Returns the
 // gradient of `hidden`, prepared for the first.
-Tensor BackwardToHidden(const MlpLayer& layer, Pass& pass,
+Tensor BackwardToHidden(const MlpLayer& layer, LayerContext& context,
                         const Tensor& d_out) {
-  const Tensor hidden = pass[layer.hidden];
-  const Tensor d_activated = pass[layer.d_activated];
-  if (FusesGelu(layer, pass)) {
-    Backward(layer.out, pass, pass[layer.activated],
+  const Tensor hidden = context[layer.hidden];
+  const Tensor d_activated = context[layer.d_activated];
+  if (FusesGelu(layer, context)) {
+    Backward(layer.out, context, context[layer.activated],
              {.a = d_out,
               .out = d_activated,
               .epilogue = MatMul::Epilogue::kGeluGradient,
               .aux = hidden});
-    PrepareGradient(layer.in, pass, d_activated);
+    PrepareGradient(layer.in, context, d_activated);
     return d_activated;
   }
-  PrepareGradient(layer.out, pass, d_out);
-  if (BackwardRemakesActivated(layer, pass)) {
-    BackwardActivation(layer, pass, d_out, /*remake=*/true);
-    ProjectInput(layer.out, pass, d_activated);
-    BackwardWeights(layer.out, pass, d_activated, d_out);
-    FinishWeights(layer.out, pass);
+  PrepareGradient(layer.out, context, d_out);
+  if (BackwardRecomputesActivated(layer, context)) {
+    BackwardActivation(layer, context, d_out, /*recompute=*/true);
+    ProjectInput(layer.out, context, d_activated);
+    BackwardWeights(layer.out, context, d_activated, d_out);
+    FinishWeights(layer.out, context);
   } else {
-    BackwardWeights(layer.out, pass, pass[layer.activated], d_out);
-    FinishWeights(layer.out, pass);
-    if (BackwardActivation(layer, pass, d_out, /*remake=*/false)) return {};
+    BackwardWeights(layer.out, context, context[layer.activated], d_out);
+    FinishWeights(layer.out, context);
+    if (BackwardActivation(layer, context, d_out, /*recompute=*/false))
+      return {};
   }
-  PrepareGradient(layer.in, pass, hidden);
+  PrepareGradient(layer.in, context, hidden);
   return hidden;
 }
 
 }  // namespace
 
-void Forward(const MlpLayer& layer, Pass& pass, const Tensor& out,
+void Forward(const MlpLayer& layer, LayerContext& context, const Tensor& out,
              const Tensor& addend) {
-  ExpandAndActivate(layer, pass);
-  ForwardOutput(layer.out, pass,
-                {.a = pass[layer.activated], .out = out, .addend = addend});
+  ExpandAndActivate(layer, context);
+  ForwardOutput(layer.out, context,
+                {.a = context[layer.activated], .out = out, .addend = addend});
 }
 
-void Remake(const MlpLayer& layer, Pass& pass) {
+void RecomputeActivations(const MlpLayer& layer, LayerContext& context) {
   const bool activates = layer.out.weight->needs_gradient() &&
-                         !BackwardRemakesActivated(layer, pass);
-  if (pass.work().recompute >= Recompute::kMlp) {
-    return activates ? ExpandAndActivate(layer, pass)
-                     : Forward(layer.in, pass, InputToHidden(layer, pass));
+                         !BackwardRecomputesActivated(layer, context);
+  if (context.work().recompute >= Recompute::kMlp) {
+    return activates
+               ? ExpandAndActivate(layer, context)
+               : Forward(layer.in, context, InputToHidden(layer, context));
   }
   if (layer.in.weight->needs_gradient())
-    PrepareInput(layer.in, pass, pass[layer.input]);
-  if (activates) Activate(layer, pass);
+    PrepareInput(layer.in, context, context[layer.input]);
+  if (activates) Activate(layer, context);
 }
 
-void Backward(const MlpLayer& layer, Pass& pass, const Tensor& d_out,
+void Backward(const MlpLayer& layer, LayerContext& context, const Tensor& d_out,
               const Tensor& d_input) {
-  const Tensor d_hidden = BackwardToHidden(layer, pass, d_out);
-  BackwardWeights(layer.in, pass, pass[layer.input], d_hidden);
-  FinishWeights(layer.in, pass);
-  BackwardInput(layer.in, pass, {.a = d_hidden, .out = d_input});
+  const Tensor d_hidden = BackwardToHidden(layer, context, d_out);
+  BackwardWeights(layer.in, context, context[layer.input], d_hidden);
+  FinishWeights(layer.in, context);
+  BackwardInput(layer.in, context, {.a = d_hidden, .out = d_input});
 }
 
 }  // namespace lockstep

@@ -4,24 +4,24 @@
 
 namespace lockstep {
 
-void Forward(const NormLayer& layer, Pass& pass, NormForward op) {
-  op.kind = NormKindOf(pass.shape());
-  op.epsilon = pass.shape().norm_epsilon();
-  op.weight = pass.Weight(layer.gain);
-  op.bias = pass.Weight(layer.bias);
-  op.weight_offset = pass.shape().offset_gains() ? 1 : 0;
-  op.stats = pass[layer.stats];
-  pass.stream().Run(op);
+void Forward(const NormLayer& layer, LayerContext& context, NormForward op) {
+  op.kind = NormKindOf(layer.spec);
+  op.epsilon = layer.spec.epsilon;
+  op.weight = context.Weight(layer.gain);
+  op.bias = context.Weight(layer.bias);
+  op.weight_offset = layer.spec.gain_offset;
+  op.stats = context[layer.stats];
+  context.stream().Run(op);
 }
 
-void Backward(const NormLayer& layer, Pass& pass, NormBackward op) {
-  op.kind = NormKindOf(pass.shape());
-  op.weight = pass.Weight(layer.gain);
-  op.weight_offset = pass.shape().offset_gains() ? 1 : 0;
-  op.stats = pass[layer.stats];
-  op.d_weight = pass.Gradient(layer.gain);
-  op.d_bias = pass.Gradient(layer.bias);
-  pass.stream().Run(op);
+void Backward(const NormLayer& layer, LayerContext& context, NormBackward op) {
+  op.kind = NormKindOf(layer.spec);
+  op.weight = context.Weight(layer.gain);
+  op.weight_offset = layer.spec.gain_offset;
+  op.stats = context[layer.stats];
+  op.d_weight = context.Gradient(layer.gain);
+  op.d_bias = context.Gradient(layer.bias);
+  context.stream().Run(op);
 }
 
 }  // namespace lockstep

@@ -1,97 +1,100 @@
 #include "worker/engine/layers/residual.h"
 
-#include "worker/engine/layers/linear.h"
+#include "worker/engine/layers/norm.h"
+#include "worker/engine/linear/fusion.h"
+#include "worker/engine/linear/linear.h"
 
 namespace lockstep {
-namespace {
 
-bool IsAddedAsIs(const BranchEnd& end, const Pass& pass) {
-  return end.norm.gain == nullptr && !pass.shape().has_branch_scale();
-}
-
-float BranchScaleOf(const Pass& pass) {
-  return pass.shape().has_branch_scale()
-             ? static_cast<float>(pass.shape().branch_scale())
-             : 1;
-}
-
-}  // namespace
-
-void ReadResidual(const NormLayer& norm, Pass& pass, const Residual& residual,
-                  const Tensor& out, const LinearLayer& reader) {
-  const auto& [stream, addend, sum] = residual;
-  if (norm.gain != nullptr) {
-    NormForward op{.x = stream, .addend = addend, .sum = sum, .out = out};
-    if (pass.work().narrow_residual) op.fp8 = FuseInputConversion(reader, pass);
-    op.only_fp8 = op.fp8.present() && !NeedsInputValues(reader, pass);
-    return Forward(norm, pass, op);
+void ReadResidual(const NormLayer& norm, LayerContext& context,
+                  const Residual& residual, const Tensor& out,
+                  const LinearLayer& reader) {
+  const auto& [value, addend, sum] = residual;
+  if (norm.present()) {
+    NormForward op{.x = value, .addend = addend, .sum = sum, .out = out};
+    if (context.work().narrow_residual)
+      op.fp8 = FuseConversion(reader, context, Fp8Operand::kInput);
+    op.only_fp8 = op.fp8.present() && !NeedsInputValues(reader, context);
+    return Forward(norm, context, op);
   }
   if (addend.present())
-    pass.stream().Run(Convert{.in = addend, .out = sum, .addend = stream});
-  pass.stream().Run(Convert{.in = addend.present() ? sum : stream, .out = out});
+    context.stream().Run(Convert{.in = addend, .out = sum, .addend = value});
+  context.stream().Run(
+      Convert{.in = addend.present() ? sum : value, .out = out});
 }
 
-void BackwardReadResidual(const NormLayer& norm, Pass& pass,
-                          const Tensor& stream,
-                          const std::optional<BranchEnd>& next, bool is_first) {
-  const Tensor d_normed = pass[pass.model().d_normed];
-  const Tensor d_branch = pass[pass.model().d_branch];
-  const Tensor d_stream = ResidualGradient(pass);
-  const bool is_narrow = pass.work().narrow_residual;
-  if (is_first && !is_narrow) pass.stream().Run(Zero{d_stream});
-  if (norm.gain != nullptr) {
-    NormBackward op{.x = stream,
+void BackwardReadResidual(const NormLayer& norm, LayerContext& context,
+                          const Tensor& residual, const Branch* next,
+                          bool is_first) {
+  const Tensor d_normed = context[context.model().d_normed];
+  const Tensor d_branch = context[context.model().d_branch];
+  const Tensor d_residual = ResidualGradient(context);
+  const bool is_narrow = context.work().narrow_residual;
+  if (is_first && !is_narrow) context.stream().Run(Zero{d_residual});
+  if (norm.present()) {
+    NormBackward op{.x = residual,
                     .d_out = d_normed,
-                    .d_residual = is_narrow ? Tensor() : d_stream,
+                    .d_residual = is_narrow ? Tensor() : d_residual,
                     .d_x = d_branch,
                     .accumulate = is_narrow && !is_first};
-    if (is_narrow && next && IsAddedAsIs(*next, pass))
-      op.fp8 = FuseGradientConversion(next->last_linear, pass);
-    return Backward(norm, pass, op);
+    if (is_narrow && next != nullptr && next->is_added_as_is())
+      op.fp8 = FuseConversion(*next->linear_layers().back(), context,
+                              Fp8Operand::kOutputGradient);
+    return Backward(norm, context, op);
   }
-  pass.stream().Run(Convert{.in = d_normed,
-                            .out = d_stream,
-                            .addend = is_first ? Tensor() : d_stream});
-  if (!is_narrow) pass.stream().Run(Convert{.in = d_stream, .out = d_branch});
+  context.stream().Run(Convert{.in = d_normed,
+                               .out = d_residual,
+                               .addend = is_first ? Tensor() : d_residual});
+  if (!is_narrow)
+    context.stream().Run(Convert{.in = d_residual, .out = d_branch});
 }
 
-LayerOutput OutputFor(const BranchEnd& end, const Pass& pass, BufferId to) {
-  if (pass.work().narrow_residual && IsAddedAsIs(end, pass))
-    return {pass[to], pass[end.stream]};
-  return {pass[end.norm.gain != nullptr ? end.result : pass.model().branch]};
+LayerOutput OutputFor(const Branch& branch, const LayerContext& context,
+                      BufferId to) {
+  if (context.work().narrow_residual && branch.is_added_as_is())
+    return {context[to], context[branch.residual]};
+  return {context[branch.norm_after.present() ? branch.result
+                                              : context.model().branch]};
 }
 
-Residual FinishBranch(const BranchEnd& end, Pass& pass, BufferId to) {
-  const Tensor branch = pass[pass.model().branch];
-  if (end.norm.gain != nullptr)
-    Forward(end.norm, pass, {.x = pass[end.result], .out = branch});
-  if (!pass.work().narrow_residual && !pass.shape().has_branch_scale())
-    return {pass[end.stream], branch, pass[to]};
-  if (!IsAddedAsIs(end, pass))
-    pass.stream().Run(
-        Convert{branch, pass[to], pass[end.stream], BranchScaleOf(pass)});
-  return {pass[to]};
+Residual FinishBranch(const Branch& branch, LayerContext& context,
+                      BufferId to) {
+  const Tensor added = context[context.model().branch];
+  const Tensor residual = context[branch.residual];
+  if (branch.norm_after.present())
+    Forward(branch.norm_after, context,
+            {.x = context[branch.result], .out = added});
+  if (!context.work().narrow_residual && !branch.scale)
+    return {residual, added, context[to]};
+  if (!branch.is_added_as_is())
+    context.stream().Run(
+        Convert{added, context[to], residual, branch.scale.value_or(1)});
+  return {context[to]};
 }
 
-Tensor BackwardFinishBranch(const BranchEnd& end, Pass& pass) {
-  const Tensor d_result = pass[pass.model().d_result];
-  Tensor gradient = pass[pass.model().d_branch];
-  if (pass.shape().has_branch_scale()) {
-    pass.stream().Run(
-        Convert{.in = gradient, .out = d_result, .scale = BranchScaleOf(pass)});
+Tensor BackwardFinishBranch(const Branch& branch, LayerContext& context) {
+  constexpr Fp8Operand kOperand = Fp8Operand::kOutputGradient;
+  const Tensor d_result = context[context.model().d_result];
+  Tensor gradient = context[context.model().d_branch];
+  if (branch.scale) {
+    context.stream().Run(
+        Convert{.in = gradient, .out = d_result, .scale = *branch.scale});
     gradient = d_result;
   }
-  if (end.norm.gain == nullptr) return gradient;
-  NormBackward op{.x = pass[end.result], .d_out = gradient, .d_x = d_result};
-  op.fp8 = FuseGradientConversion(end.last_linear, pass);
-  op.only_fp8 = op.fp8.present() && ReadsOnlyCodes(end.last_linear, pass);
-  Backward(end.norm, pass, op);
+  if (!branch.norm_after.present()) return gradient;
+  const LinearLayer& last = *branch.linear_layers().back();
+  Backward(branch.norm_after, context,
+           {.x = context[branch.result],
+            .d_out = gradient,
+            .d_x = d_result,
+            .fp8 = FuseConversion(last, context, kOperand),
+            .only_fp8 = OnlyInFp8(last, context, kOperand).present()});
   return d_result;
 }
 
-Tensor ResidualGradient(const Pass& pass) {
-  return pass[pass.work().narrow_residual ? pass.model().d_branch
-                                          : pass.model().d_residual];
+Tensor ResidualGradient(const LayerContext& context) {
+  return context[context.work().narrow_residual ? context.model().d_branch
+                                                : context.model().d_residual];
 }
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-using RopeShape = v1::ModelShape::Rope;
+using RopeShape = RopeSpec::Frequencies;
 
 // Under llama3 and YaRN scaling, the share of a frequency that is not divided.
 double UndividedShare(const RopeShape& rope, double frequency, int64_t pair,
@@ -76,7 +76,7 @@ absl::Status UploadRotations(const RopeShape& rope, const Tensor& table,
 
 }  // namespace
 
-absl::Status UploadRopeTable(const v1::ModelShape::Rope& rope,
+absl::Status UploadRopeTable(const RopeSpec::Frequencies& rope,
                              const Tensor& table, int64_t short_positions,
                              Stream& stream) {
   const int64_t first_short = table.rows - short_positions;

@@ -3,14 +3,13 @@
 #include <span>
 
 #include "kernels/device.h"
-#include "lockstep/v1/model_shape.pb.h"
 #include "plan/memory_plan.h"
 
 namespace lockstep {
 
 // Fills the Rope op's table, [positions, head size], and waits until it is
 // there. Its last `short_positions` rows are a table for short documents.
-absl::Status UploadRopeTable(const v1::ModelShape::Rope& rope,
+absl::Status UploadRopeTable(const RopeSpec::Frequencies& rope,
                              const Tensor& table, int64_t short_positions,
                              Stream& stream);
 

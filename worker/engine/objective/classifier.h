@@ -1,15 +1,15 @@
 #pragma once
 
-#include "worker/engine/layers/pass.h"
+#include "worker/engine/layer_context.h"
 
 namespace lockstep {
 
 // The head and its cross-entropy on a micro-batch's trained rows, after
 // ForwardTransformer. It takes a chunk of rows at a time, so that all their
-// logits never exist together. Ownership: borrows the pass.
+// logits never exist together. Ownership: borrows the context.
 class Classifier {
  public:
-  explicit Classifier(Pass& pass);
+  explicit Classifier(LayerContext& context);
 
   // Each row's, after either of the next two.
   const Tensor& losses() const { return losses_; }
@@ -24,7 +24,7 @@ class Classifier {
   // Returns what `loss` has left of the chunk's logits.
   Tensor Classify(Range chunk, CrossEntropy loss);
 
-  Pass& pass_;
+  LayerContext& context_;
   Tensor input_;
   Tensor targets_;
   Tensor logits_;

@@ -1,27 +1,32 @@
 #include "worker/engine/objective/next_token.h"
 
-#include "worker/engine/layers/linear.h"
+#include "worker/engine/linear/linear.h"
 #include "worker/engine/objective/classifier.h"
 
 namespace lockstep {
 
-void ScoreNextTokens(Pass& pass, double* loss_sum) {
-  Classifier classifier(pass);
+void NextTokenObjective::Score(LayerContext& context,
+                               StepTotals* totals) const {
+  Classifier classifier(context);
   classifier.Score();
-  pass.stream().Run(Sum{.in = classifier.losses(), .total = loss_sum});
+  context.stream().Run(
+      Sum{.in = classifier.losses(), .total = &totals->loss_sum});
 }
 
-void BackwardNextTokens(Pass& pass, double* loss_sum, const StepInputs* inputs,
-                        const UpdateState* state) {
-  Classifier classifier(pass);
+void NextTokenObjective::Backward(LayerContext& context, StepTotals* totals,
+                                  const StepInputs* inputs,
+                                  const UpdateState* state) const {
+  Classifier classifier(context);
   classifier.Backward({.inputs = inputs, .state = state});
-  pass.stream().Run(Sum{.in = classifier.losses(), .total = loss_sum});
+  context.stream().Run(
+      Sum{.in = classifier.losses(), .total = &totals->loss_sum});
 }
 
-Tensor LogitsOf(Pass& pass, int64_t token) {
-  const Tensor logits = pass.arena()[pass.arena().plan().logits].Rows({0, 1});
-  Forward(pass.model().head, pass,
-          {.a = pass[pass.model().final_normed].Rows({token, token + 1}),
+Tensor LogitsOf(LayerContext& context, int64_t token) {
+  const Tensor logits =
+      context.arena()[context.arena().plan().logits].Rows({0, 1});
+  Forward(context.model().head, context,
+          {.a = context[context.model().final_normed].Rows({token, token + 1}),
            .out = logits});
   return logits;
 }

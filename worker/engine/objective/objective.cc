@@ -5,16 +5,19 @@
 
 namespace lockstep {
 
-void ScoreObjective(Pass& pass, const ObjectiveTotals& totals) {
-  if (pass.work().dpo_beta) return ScorePreferences(pass, totals);
-  ScoreNextTokens(pass, totals.losses);
+StepTotals& StepTotals::operator+=(const StepTotals& other) {
+  loss_sum += other.loss_sum;
+  gradient_squares += other.gradient_squares;
+  stop_votes += other.stop_votes;
+  for (size_t i = 0; i < objective.size(); ++i)
+    objective[i] += other.objective[i];
+  return *this;
 }
 
-void BackwardObjective(Pass& pass, const ObjectiveTotals& totals,
-                       const StepInputs* inputs, const UpdateState* state) {
-  if (pass.work().dpo_beta)
-    return BackwardPreferences(pass, totals, inputs, state);
-  BackwardNextTokens(pass, totals.losses, inputs, state);
+std::unique_ptr<Objective> Objective::Create(const Workload& work,
+                                             MemoryPlan& plan) {
+  if (work.has_pairs) return CreatePreferenceObjective(work, plan);
+  return std::make_unique<NextTokenObjective>();
 }
 
 }  // namespace lockstep

@@ -1,65 +1,167 @@
 #include "worker/engine/objective/preference.h"
 
+#include <algorithm>
+
 #include "worker/engine/objective/classifier.h"
 
 namespace lockstep {
 namespace {
 
-// Returns the slope of the loss in each row's cross-entropy.
-//
-// Which pairs a micro-batch holds varies, and a graph's arguments cannot. So
-// each micro-batch scores all the batch's pairs, which costs next to nothing.
-// Those of later ones get stale losses, until their own turn comes.
-Tensor ScorePairs(Pass& pass, Classifier& classifier,
-                  const ObjectiveTotals& totals) {
-  const Arena& arena = pass.arena();
-  const auto [pairs, first_token, is_last] = pass.batch().pair_scoring;
-  const Tensor& losses = classifier.losses();
-  const Range own = Range{0, losses.cols}.Shifted(first_token);
-  const Tensor all_losses = arena[arena.plan().token_losses];
-  const Tensor all_weights = arena[arena.plan().token_weights];
-  const Tensor weights = all_weights.Cols(own);
-  classifier.Score();
-  pass.stream().Run(Zero{weights});
-  pass.stream().Run(Sum{.in = losses, .total = totals.answer_losses});
-  if (pairs == 0) return weights;
-  pass.stream().Copy(losses.data, all_losses.Cols(own).data, losses.bytes());
-  const Tensor scores = arena[arena.plan().pair_scores];
-  pass.stream().Run(PreferenceLoss{
-      .token_losses = all_losses,
-      .bounds = arena[arena.plan().pair_bounds].Rows({0, pairs}),
-      .reference_gaps = arena[arena.plan().reference_gaps].Cols({0, pairs}),
-      .beta = pass.work().dpo_beta.value_or(0),
-      .scores = scores.Cols({0, pairs}),
-      .token_weights = all_weights});
-  if (!is_last) return weights;
+class PreferenceObjective final : public Objective {
+ public:
+  PreferenceObjective(const Workload& work, MemoryPlan& plan)
+      : beta_(static_cast<float>(work.training.dpo().beta())),
+        bounds_(plan.Add(kPart, DType::kI32, work.batch_size, 3)),
+        reference_gaps_(plan.Add(kPart, DType::kF32, 1, work.batch_size)),
+        scores_(plan.Add(kPart, DType::kF32, PreferenceLoss::kScoreCount,
+                         work.batch_size)),
+        token_losses_(plan.Add(kPart, DType::kF32, 1, plan.batch.cols)),
+        token_weights_(plan.Add(kPart, DType::kF32, 1, plan.batch.cols)) {}
+
+  int64_t RecordsIn(const Batch& batch) const override {
+    return std::ssize(batch.pairs);
+  }
+
+  int64_t StagingBytes() const override {
+    return bounds_.bytes() + reference_gaps_.bytes();
+  }
+
+  // A pair's bounds count the classifier's rows, from the place of their
+  // micro-batch's first token.
+  void Upload(const Batch& batch, const ClassifierLayout& layout,
+              const Arena& arena, std::byte* staging,
+              Stream& transfer) const override {
+    auto* bounds = reinterpret_cast<int32_t*>(staging);
+    auto* gaps = reinterpret_cast<float*>(staging + bounds_.bytes());
+    const int32_t* targets = batch.data.targets;
+    int64_t i = 0;
+    for (const Range part : layout.micro_batches) {
+      int64_t token = part.begin;
+      auto row = static_cast<int32_t>(token);
+      const auto row_of = [&](int64_t wanted) {
+        for (; token < wanted; ++token)
+          row += layout.skips_untrained && targets[token] == kNoTarget ? 0 : 1;
+        return row;
+      };
+      for (; i < RecordsIn(batch) && batch.pairs[i].chosen.begin < part.end;
+           ++i) {
+        const PreferencePair& pair = batch.pairs[i];
+        std::ranges::copy(
+            std::array{row_of(pair.chosen.begin), row_of(pair.rejected.begin),
+                       row_of(pair.rejected.end)},
+            bounds + 3 * i);
+        gaps[i] = pair.reference_gap;
+      }
+    }
+    const Tensor live_bounds = arena[bounds_].Rows({0, i});
+    const Tensor live_gaps = arena[reference_gaps_].Cols({0, i});
+    transfer.Copy(bounds, live_bounds.data, live_bounds.bytes());
+    transfer.Copy(gaps, live_gaps.data, live_gaps.bytes());
+  }
+
+  void Score(LayerContext& context, StepTotals* totals) const override {
+    Classifier classifier(context);
+    ScorePairs(context, classifier, totals);
+  }
+
+  void Backward(LayerContext& context, StepTotals* totals,
+                const StepInputs* inputs,
+                const UpdateState* state) const override {
+    Classifier classifier(context);
+    const Tensor weights = ScorePairs(context, classifier, totals);
+    classifier.Backward({.inputs = inputs, .state = state, .weights = weights});
+  }
+
+  Buffer record_scores() const override {
+    return scores_.Row(PreferenceLoss::kGap);
+  }
+
+  void ReportStep(const StepTotals& totals, double pairs,
+                  v1::StepMetrics& metrics) const override {
+    const auto& sums = totals.objective;
+    metrics.set_reward_margin(sums[kMargins] / pairs);
+    metrics.set_reward_accuracy(sums[kWins] / pairs);
+    metrics.set_chosen_logprob((sums[kGaps] - sums[kAnswerLosses]) / 2 / pairs);
+    metrics.set_rejected_logprob(-(sums[kGaps] + sums[kAnswerLosses]) / 2 /
+                                 pairs);
+  }
+
+  void ReportValidation(const StepTotals& totals, double pairs,
+                        v1::StepMetrics& metrics) const override {
+    v1::StepMetrics means;
+    ReportStep(totals, pairs, means);
+    metrics.set_validation_reward_margin(means.reward_margin());
+    metrics.set_validation_reward_accuracy(means.reward_accuracy());
+    metrics.set_validation_chosen_logprob(means.chosen_logprob());
+    metrics.set_validation_rejected_logprob(means.rejected_logprob());
+  }
+
+ private:
+  static constexpr MemoryPart kPart = MemoryPart::kActivations;
+  // kAnswerLosses is the cross-entropy of both answers.
+  enum Total : uint8_t { kMargins, kWins, kAnswerLosses, kGaps };
+
+  // Returns the slope of the loss in each row's cross-entropy.
+  //
+  // Which pairs a micro-batch holds varies, and a graph's arguments cannot. So
+  // each micro-batch scores all the batch's pairs, which costs next to nothing.
+  // Those of later ones get stale losses, until their own turn comes.
+  Tensor ScorePairs(LayerContext& context, Classifier& classifier,
+                    StepTotals* totals) const {
+    const Arena& arena = context.arena();
+    Stream& stream = context.stream();
+    const auto [pairs, first_token, is_last] = context.batch().place;
+    const Tensor& losses = classifier.losses();
+    const Range own = Range{0, losses.cols}.Shifted(first_token);
+    const Tensor weights = arena[token_weights_].Cols(own);
+    classifier.Score();
+    stream.Run(Zero{weights});
+    stream.Run(Sum{.in = losses, .total = &totals->objective[kAnswerLosses]});
+    if (pairs == 0) return weights;
+    stream.Copy(losses.data, arena[token_losses_].Cols(own).data,
+                losses.bytes());
+    const Tensor scores = arena[scores_].Cols({0, pairs});
+    stream.Run(PreferenceLoss{
+        .token_losses = arena[token_losses_],
+        .bounds = arena[bounds_].Rows({0, pairs}),
+        .reference_gaps = arena[reference_gaps_].Cols({0, pairs}),
+        .beta = beta_,
+        .scores = scores,
+        .token_weights = arena[token_weights_]});
+    if (is_last) AddToTotals(scores, totals, stream);
+    return weights;
+  }
+
   // One by one, so that no number of pairs calls for a kernel that is not yet
   // loaded.
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    for (const auto& [score, total] :
-         {std::pair{PreferenceLoss::kLoss, totals.losses},
-          {PreferenceLoss::kMargin, totals.margins},
-          {PreferenceLoss::kIsWin, totals.wins},
-          {PreferenceLoss::kGap, totals.gaps}})
-      pass.stream().Run(
-          Sum{.in = scores.Rows({score, score + 1}).Cols({pair, pair + 1}),
-              .total = total});
+  static void AddToTotals(const Tensor& scores, StepTotals* totals,
+                          Stream& stream) {
+    for (int64_t pair = 0; pair < scores.cols; ++pair) {
+      for (const auto& [score, total] :
+           {std::pair{PreferenceLoss::kLoss, &totals->loss_sum},
+            {PreferenceLoss::kMargin, &totals->objective[kMargins]},
+            {PreferenceLoss::kIsWin, &totals->objective[kWins]},
+            {PreferenceLoss::kGap, &totals->objective[kGaps]}})
+        stream.Run(
+            Sum{.in = scores.Rows({score, score + 1}).Cols({pair, pair + 1}),
+                .total = total});
+    }
   }
-  return weights;
-}
+
+  const float beta_;
+  // PreferenceLoss's operands, for the whole batch.
+  const Buffer bounds_;
+  const Buffer reference_gaps_;
+  const Buffer scores_;
+  const Buffer token_losses_;
+  const Buffer token_weights_;
+};
 
 }  // namespace
 
-void ScorePreferences(Pass& pass, const ObjectiveTotals& totals) {
-  Classifier classifier(pass);
-  ScorePairs(pass, classifier, totals);
-}
-
-void BackwardPreferences(Pass& pass, const ObjectiveTotals& totals,
-                         const StepInputs* inputs, const UpdateState* state) {
-  Classifier classifier(pass);
-  const Tensor weights = ScorePairs(pass, classifier, totals);
-  classifier.Backward({.inputs = inputs, .state = state, .weights = weights});
+std::unique_ptr<Objective> CreatePreferenceObjective(const Workload& work,
+                                                     MemoryPlan& plan) {
+  return std::make_unique<PreferenceObjective>(work, plan);
 }
 
 }  // namespace lockstep

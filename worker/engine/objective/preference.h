@@ -1,17 +1,12 @@
-// Direct preference optimization, after ForwardTransformer.
 #pragma once
 
 #include "worker/engine/objective/objective.h"
 
 namespace lockstep {
 
-// Leaves each pair's scores in the plan's `pair_scores`. The batch's last
-// micro-batch adds them all to `totals`.
-void ScorePreferences(Pass& pass, const ObjectiveTotals& totals);
-
-// Scores, and takes the gradient of sum(losses) * loss_scale / pairs as far as
-// BackwardTransformer needs it.
-void BackwardPreferences(Pass& pass, const ObjectiveTotals& totals,
-                         const StepInputs* inputs, const UpdateState* state);
+// Direct preference optimization. Its records are pairs, and a pair's score is
+// its chosen answer's log-probability less its rejected one's.
+std::unique_ptr<Objective> CreatePreferenceObjective(const Workload& work,
+                                                     MemoryPlan& plan);
 
 }  // namespace lockstep

@@ -33,7 +33,7 @@ std::vector<Tensor> ClearedPartsOf(const BucketShard& shard,
   for (const Parameter* parameter : ParametersIn(layout, extent)) {
     if (!parameter->is_multiplied) continue;
     clear_until(layout.ExtentOf(*parameter).begin);
-    begin = layout.ExtentOf(*parameter).begin + ElementsWithMargin(*parameter);
+    begin = layout.ExtentOf(*parameter).begin + StoredElementsOf(*parameter);
   }
   clear_until(extent.end);
   return parts;
@@ -74,9 +74,12 @@ std::vector<BucketShard> ShardBuckets(const Arena& arena, const Workload& work,
       shard.weights = arena[buffers.weights];
       shard.owned_weights = shard.weights.Cols(owned_in_bucket);
     }
-    shard.master =
-        buffers.master.present() ? arena[buffers.master] : shard.owned_weights;
-    shard.moments = {arena[buffers.moments[0]], arena[buffers.moments[1]]};
+    shard.state = {{kMasterWeights, buffers.master.present()
+                                        ? arena[buffers.master]
+                                        : shard.owned_weights}};
+    for (size_t i = 0; i < buffers.rule_state.size(); ++i)
+      shard.state.push_back(
+          {arena.plan().rule_state_names[i], arena[buffers.rule_state[i]]});
     GradientBucket& gradients = shard.gradients;
     gradients.local = arena[buffers.gradients];
     gradients.follows = buffers.follows;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "comm/bucket_reducer.h"
@@ -8,9 +7,18 @@
 
 namespace lockstep {
 
+// Checkpoints store each tensor under its name.
+struct NamedTensor {
+  const char* name;
+  Tensor tensor;
+};
+inline constexpr const char* kMasterWeights = "master";
+
 // One bucket's buffers on one rank. Ranges are in the trained layout's
 // elements.
 struct BucketShard {
+  const Tensor& master() const { return state.front().tensor; }
+
   Bucket bucket;
   // What this rank updates: its shard if the optimizer is sharded, otherwise
   // all.
@@ -22,8 +30,9 @@ struct BucketShard {
   GradientBucket gradients;
   // These cover `owned`, as does gradients.sum.
   Tensor owned_weights;
-  Tensor master;  // May be `owned_weights`.
-  std::array<Tensor, 2> moments;
+  // The master weights, which may be `owned_weights`, and then what the update
+  // rule declares.
+  std::vector<NamedTensor> state;
 };
 
 // Whether every choice of buckets gives the same bits. Among more than two

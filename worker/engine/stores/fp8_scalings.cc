@@ -28,6 +28,7 @@ absl::Status Fp8Scalings::Restore(std::span<const float> magnitudes) {
     return DataLoss("The checkpoint has {} FP8 scales, and this job {}.",
                     magnitudes.size(), scalings.size());
   if (scalings.empty()) return absl::OkStatus();
+  needs_calibration_ = magnitudes.empty();
   for (size_t i = 0; i < scalings.size(); ++i) {
     const DType format = Fp8FormatOf(static_cast<Fp8Operand>(i % kFp8Operands));
     scalings[i] =
@@ -43,7 +44,16 @@ void Fp8Scalings::Update(const UpdateState* state) {
   Share(kMagnitudeDecay, state);
 }
 
-void Fp8Scalings::Calibrate() { Share(/*decay=*/0, /*state=*/nullptr); }
+// A scale that is far off spoils what the layers after it see. The residual
+// stream passes by them all, so three rounds settle any depth.
+void Fp8Scalings::Calibrate(const std::function<void()>& queue_passes) {
+  constexpr int kRounds = 3;
+  for (int round = 0; round < kRounds; ++round) {
+    queue_passes();
+    Share(/*decay=*/0, /*state=*/nullptr);
+  }
+  needs_calibration_ = false;
+}
 
 std::vector<float> Fp8Scalings::magnitudes() const {
   std::vector<float> values;

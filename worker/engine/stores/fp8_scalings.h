@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -23,12 +24,13 @@ class Fp8Scalings {
   // On the device. Null for another job.
   Fp8Scaling* table() const;
 
-  // From what magnitudes() gave. With none, every scale is 1.
+  // From what magnitudes() gave. With none, every scale is 1 until Calibrate.
   absl::Status Restore(std::span<const float> magnitudes);
   // Takes in what all ranks saw in a step, unless it was skipped.
   void Update(const UpdateState* state);
-  // The same, but forgets all before.
-  void Calibrate();
+  bool needs_calibration() const { return needs_calibration_; }
+  // Finds the scales from a few runs of `queue_passes` alone.
+  void Calibrate(const std::function<void()>& queue_passes);
 
   // Once the queued work is done.
   std::vector<float> magnitudes() const;
@@ -41,6 +43,7 @@ class Fp8Scalings {
   Stream& compute_;
   CommunicationLane& lane_;
   Memory staging_;
+  bool needs_calibration_ = false;
 };
 
 }  // namespace lockstep

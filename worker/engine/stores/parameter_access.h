@@ -30,15 +30,20 @@ class GradientAccess {
   virtual void Finished(const Parameter& /*parameter*/) {}
 };
 
-// The matrix that starts at `data`, with its padding and its margin. In NF4, a
-// row of its bytes.
+// The matrix that starts at `data`, with its padding and LoRA's rows and
+// columns.
+inline Tensor UnpackedViewOf(const Parameter& parameter, std::byte* data,
+                             DType dtype) {
+  return {data, dtype, StoredRowsOf(parameter),
+          parameter.cols + parameter.lora_cols,
+          StrideOf(parameter.cols, parameter.lora_cols)};
+}
+
+// The same, or if it is quantized a row of its bytes.
 inline Tensor ViewOf(const Parameter& parameter, std::byte* data, DType dtype) {
-  if (parameter.storage == Storage::kNf4)
-    return Tensor::Dense(data, DType::kU8, 1,
-                         Nf4PartsOf(parameter).back().scales.end);
-  return {data, dtype, parameter.padded_rows + parameter.margin,
-          parameter.cols + parameter.margin,
-          StrideOf(parameter.cols, parameter.margin)};
+  if (!parameter.is_quantized()) return UnpackedViewOf(parameter, data, dtype);
+  return Tensor::Dense(data, DType::kU8, 1,
+                       QuantizedPartsOf(parameter).back().scales.end);
 }
 
 }  // namespace lockstep

@@ -1,7 +1,9 @@
 #include "worker/engine/stores/upload.h"
 
+#include <cstring>
 #include <string>
 
+#include "base/mxfp4.h"
 #include "base/nf4.h"
 #include "base/ordered_tasks.h"
 
@@ -9,7 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kUploadElements = 1 << 20;
-static_assert(kUploadElements % kNf4Block == 0);
+static_assert(kUploadElements % kNf4Block == 0 && kNf4Block % kMxfp4Block == 0);
 
 struct HostBytes {
   std::byte* destination;
@@ -65,52 +67,67 @@ struct FrozenWindow {
 absl::Status AddDense(const Parameter& parameter, int64_t origin, DType compute,
                       const FrozenWindow& window, Uploader& uploader) {
   const int64_t cols = parameter.cols;
-  const int64_t row_bytes = StrideOf(cols, parameter.margin) * SizeOf(compute);
+  const int64_t row_bytes =
+      StrideOf(cols, parameter.lora_cols) * SizeOf(compute);
   const int64_t rows_at_once = CeilDiv(kUploadElements, cols);
-  for (int64_t i = 0; i < CeilDiv(parameter.rows, rows_at_once); ++i) {
-    const Range rows = Block(parameter.rows, rows_at_once, i);
-    const Range bytes =
-        Range{rows.begin * row_bytes, rows.end * row_bytes}.Shifted(origin);
-    if (!window.Meets(bytes)) continue;
-    RETURN_IF_ERROR(uploader.Add(
-        parameter, {rows.begin * cols, rows.end * cols},
-        [=](const std::vector<float>& values) {
-          std::string encoded(bytes.size(), '\0');
-          for (int64_t row = 0; row < rows.size(); ++row)
-            ConvertElements(&values[row * cols], DType::kF32,
-                            &encoded[row * row_bytes], compute, cols);
-          return std::vector{window.Cut(bytes.begin, encoded)};
-        }));
+  // Each expert's matrix is followed by its adapters' rows.
+  const int64_t height =
+      parameter.lora_cols > 0 ? parameter.outputs() : parameter.rows;
+  for (int64_t matrix = 0; matrix < parameter.rows / height; ++matrix) {
+    for (int64_t i = 0; i < CeilDiv(height, rows_at_once); ++i) {
+      const Range rows =
+          Block(height, rows_at_once, i).Shifted(matrix * height);
+      const Range bytes =
+          Range{rows.begin * row_bytes, rows.end * row_bytes}.Shifted(
+              origin + matrix * parameter.lora_cols * row_bytes);
+      if (!window.Meets(bytes)) continue;
+      RETURN_IF_ERROR(uploader.Add(
+          parameter, {rows.begin * cols, rows.end * cols},
+          [=](const std::vector<float>& values) {
+            std::string encoded(bytes.size(), '\0');
+            for (int64_t row = 0; row < rows.size(); ++row)
+              ConvertElements(&values[row * cols], DType::kF32,
+                              &encoded[row * row_bytes], compute, cols);
+            return std::vector{window.Cut(bytes.begin, encoded)};
+          }));
+    }
   }
   return absl::OkStatus();
 }
 
+// Both strings have the right size.
+void Quantize(Storage storage, std::span<const float> values,
+              std::string& packed, std::string& scales) {
+  auto* nibbles = reinterpret_cast<uint8_t*>(packed.data());
+  if (storage == Storage::kMxfp4)
+    return QuantizeMxfp4(values, nibbles,
+                         reinterpret_cast<uint8_t*>(scales.data()));
+  std::vector<float> largest(scales.size() / sizeof(float));
+  QuantizeNf4(values, nibbles, largest.data());
+  std::memcpy(scales.data(), largest.data(), scales.size());
+}
+
 absl::Status AddQuantized(const Parameter& parameter, int64_t origin,
                           const FrozenWindow& window, Uploader& uploader) {
-  constexpr int64_t kScaleBytes = sizeof(float);
-  for (const Nf4Part& part : Nf4PartsOf(parameter)) {
+  for (const QuantizedPart& part : QuantizedPartsOf(parameter)) {
     for (int64_t i = 0; i < CeilDiv(part.elements.size(), kUploadElements);
          ++i) {
       const Range piece = Block(part.elements.size(), kUploadElements, i);
-      const Range codes = Range{piece.begin / 2, CeilDiv(piece.end, 2)}.Shifted(
-          origin + part.codes.begin);
-      const Range scales = Range{piece.begin / kNf4Block * kScaleBytes,
-                                 CeilDiv(piece.end, kNf4Block) * kScaleBytes}
+      const Range packed =
+          Range{piece.begin / 2, CeilDiv(piece.end, 2)}.Shifted(
+              origin + part.packed.begin);
+      const Range scales = Range{ScaleBytesOf(parameter, piece.begin),
+                                 ScaleBytesOf(parameter, piece.end)}
                                .Shifted(origin + part.scales.begin);
-      if (!window.Meets(codes) && !window.Meets(scales)) continue;
+      if (!window.Meets(packed) && !window.Meets(scales)) continue;
       RETURN_IF_ERROR(uploader.Add(
           parameter, piece.Shifted(part.elements.begin),
-          [=](const std::vector<float>& values) {
-            std::string packed(codes.size(), '\0');
-            std::vector<float> largest(scales.size() / kScaleBytes);
-            QuantizeNf4(values, reinterpret_cast<uint8_t*>(packed.data()),
-                        largest.data());
-            return std::vector{
-                window.Cut(codes.begin, packed),
-                window.Cut(
-                    scales.begin,
-                    std::string(reinterpret_cast<const char*>(largest.data()),
-                                scales.size()))};
+          [=, storage = parameter.storage](const std::vector<float>& values) {
+            std::string packed_bytes(packed.size(), '\0');
+            std::string scale_bytes(scales.size(), '\0');
+            Quantize(storage, values, packed_bytes, scale_bytes);
+            return std::vector{window.Cut(packed.begin, packed_bytes),
+                               window.Cut(scales.begin, scale_bytes)};
           }));
     }
   }
@@ -163,7 +180,7 @@ absl::Status UploadFrozen(const ParameterSource& source, const Arena& arena,
     }
     const int64_t origin = plan.frozen.ExtentOf(*parameter).begin;
     RETURN_IF_ERROR(
-        parameter->storage == Storage::kNf4
+        parameter->is_quantized()
             ? AddQuantized(*parameter, origin, window, uploader)
             : AddDense(*parameter, origin, work.compute, window, uploader));
   }

@@ -45,9 +45,9 @@ void AdamWRule::Update(const BucketShard& shard) {
     const Range part = extent.Shifted(-shard.owned.begin);
     return AdamW{
         .gradients = shard.gradients.sum.Cols(part),
-        .master = shard.master.Cols(part),
-        .moment1 = shard.moments[0].Cols(part),
-        .moment2 = shard.moments[1].Cols(part),
+        .master = shard.master().Cols(part),
+        .moment1 = shard.state[1].tensor.Cols(part),
+        .moment2 = shard.state[2].tensor.Cols(part),
         .weights = shard.owned_weights.Cols(part),
         .beta1 = adamw_.beta1(),
         .beta2 = adamw_.beta2(),
@@ -56,7 +56,7 @@ void AdamWRule::Update(const BucketShard& shard) {
         .inputs = inputs_,
         .state = state_};
   };
-  const bool is_compact = shard.master.dtype == DType::kBF16;
+  const bool is_compact = shard.master().dtype == DType::kBF16;
   const std::vector<ParameterRun> runs = RunsIn(layout_, shard.owned);
   if (!is_compact && std::ranges::all_of(runs, [](const ParameterRun& run) {
         return RateFactorOf(*run.parameter) == 1;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <utility>
 
 #include "lockstep/v1/job_spec.pb.h"
 #include "worker/engine/stores/bucket_shard.h"
@@ -12,14 +11,9 @@ namespace lockstep {
 // only queue work. Ownership: borrows the layout, the stream and the scalars.
 class AdamWRule {
  public:
-  // Checkpoints store each tensor under its name.
-  using NamedState = std::array<std::pair<const char*, Tensor>, 3>;
-  static constexpr const char* kMasterName = "master";
-  static NamedState StateOf(const BucketShard& shard) {
-    return {{{kMasterName, shard.master},
-             {"moment1", shard.moments[0]},
-             {"moment2", shard.moments[1]}}};
-  }
+  // What it keeps for each parameter, beside the master weights.
+  static constexpr std::array<const char*, 2> kStateNames = {"moment1",
+                                                             "moment2"};
 
   AdamWRule(const v1::JobSpec& spec, const ParameterLayout& trained,
             Stream& stream, const StepInputs* inputs, UpdateState* state);

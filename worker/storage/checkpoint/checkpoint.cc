@@ -128,8 +128,8 @@ ParameterSource SourceOf(const std::shared_ptr<StoredRuns>& runs,
 CheckpointShare::CheckpointShare(const Trainer& trainer) {
   std::vector<TensorHeading> headings;
   const auto add = [&](const BucketShard& shard, Range part) {
-    for (const ParameterRun& run : RunsIn(trainer.layout(), part)) {
-      for (const auto& [kind, state] : AdamWRule::StateOf(shard)) {
+    for (const ParameterRun& run : RunsIn(trainer.model().layout(), part)) {
+      for (const auto& [kind, state] : shard.state) {
         headings.push_back({fmt::format("{}/{}@{}", kind, run.parameter->name,
                                         run.elements.begin),
                             state.dtype,
@@ -139,7 +139,7 @@ CheckpointShare::CheckpointShare(const Trainer& trainer) {
       }
     }
   };
-  for (const BucketShard& shard : trainer.shards()) {
+  for (const BucketShard& shard : trainer.model().shards()) {
     for (const Range part : shard.share) add(shard, part);
   }
   header_ = SafetensorsHeader(headings);
@@ -147,7 +147,7 @@ CheckpointShare::CheckpointShare(const Trainer& trainer) {
 
 absl::Status CheckpointShare::CopyTo(Trainer& trainer, std::byte* copy) const {
   for (const Tensor& run : runs_) {
-    RETURN_IF_ERROR(trainer.Download(run, copy));
+    RETURN_IF_ERROR(trainer.model().Download(run, copy));
     copy += run.bytes();
   }
   return absl::OkStatus();
@@ -158,7 +158,7 @@ absl::StatusOr<std::string> CheckpointShare::WriteFromDevice(
     int rank) const {
   return Write(
       [&](const Tensor& piece) -> absl::StatusOr<const std::byte*> {
-        RETURN_IF_ERROR(trainer.Download(piece, staging));
+        RETURN_IF_ERROR(trainer.model().Download(piece, staging));
         return staging;
       },
       folder, rank);

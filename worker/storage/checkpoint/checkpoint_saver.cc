@@ -81,7 +81,7 @@ absl::Status CheckpointSaver::Finish() {
     if (task_.valid()) task_.wait();
     options_.on_disk_wait(false);
     ASSIGN_OR_RETURN(const std::vector<SaveStatus> statuses,
-                     ExchangeValues(trainer_, TakeStatus()));
+                     trainer_.exchange().AllGather(TakeStatus()));
     RETURN_IF_ERROR(Advance(statuses));
   }
   return absl::OkStatus();
@@ -98,7 +98,7 @@ absl::Status CheckpointSaver::Write(int step, bool last) {
   RETURN_IF_ERROR(options_.claim.Check());
   protocol_.Begin(step, last);
   state_ = trainer_.update_state();
-  fp8_magnitudes_ = trainer_.fp8_magnitudes();
+  fp8_magnitudes_ = trainer_.model().fp8().magnitudes();
   folder_ = CheckpointPath(options_.claim.folder(), step);
   const auto keep_checksum =
       [this](const absl::StatusOr<std::string>& written) {

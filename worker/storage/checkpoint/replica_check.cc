@@ -21,7 +21,7 @@ absl::StatusOr<uint64_t> ChecksumOnDevice(Trainer& trainer,
     const int64_t piece_size = std::ssize(staging) / SizeOf(weights.dtype);
     for (int64_t i = 0; i < CeilDiv(weights.cols, piece_size); ++i) {
       const Tensor piece = weights.Cols(Block(weights.cols, piece_size, i));
-      RETURN_IF_ERROR(trainer.Download(piece, staging.data()));
+      RETURN_IF_ERROR(trainer.model().Download(piece, staging.data()));
       checksum.Add({reinterpret_cast<const char*>(staging.data()),
                     static_cast<size_t>(piece.bytes())});
     }
@@ -56,17 +56,17 @@ absl::Status CheckReplicas(Trainer& trainer, int rank, int step,
                            std::span<std::byte> staging) {
   const Workload& work = trainer.work();
   std::vector<Tensor> shards;
-  for (const BucketShard& shard : trainer.shards()) {
+  for (const BucketShard& shard : trainer.model().shards()) {
     if (!shard.weights.present() && work.replicas() > 1)
       shards.push_back(shard.owned_weights);
   }
   WeightChecksums own{};
   ASSIGN_OR_RETURN(
       own.replicated,
-      ChecksumOnDevice(trainer, trainer.ReplicatedWeights(), staging));
+      ChecksumOnDevice(trainer, trainer.model().ReplicatedWeights(), staging));
   ASSIGN_OR_RETURN(own.shard, ChecksumOnDevice(trainer, shards, staging));
   ASSIGN_OR_RETURN(const std::vector<WeightChecksums> all,
-                   ExchangeValues(trainer, own));
+                   trainer.exchange().AllGather(own));
   std::vector<uint64_t> replicated;
   std::vector<std::vector<uint64_t>> by_shard(work.shard_group);
   for (size_t i = 0; i < all.size(); ++i) {

@@ -45,7 +45,7 @@ absl::StatusOr<std::string> EncodePiece(const ParameterSource& source,
   std::string bytes(piece.size() * SizeOf(dtype), '\0');
   ConvertElements(values.data(), DType::kF32, bytes.data(), dtype,
                   piece.size());
-  return tensor.transposed
+  return tensor.layout == HfTensor::Layout::kTransposed
              ? Transposed(bytes, tensor.parameter->cols, SizeOf(dtype))
              : bytes;
 }
@@ -70,7 +70,7 @@ absl::Status WriteTensors(const ParameterSource& source,
   for (const HfTensor& tensor : tensors) {
     const int64_t size = tensor.elements.size();
     const int64_t piece_size =
-        tensor.transposed
+        tensor.layout == HfTensor::Layout::kTransposed
             ? size
             : RoundUp(kLeastPieceElements, kNf4Block * tensor.parameter->cols);
     for (int64_t i = 0; i < CeilDiv(size, piece_size); ++i) {

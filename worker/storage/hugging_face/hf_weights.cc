@@ -127,7 +127,8 @@ absl::StatusOr<Piece> Match(const HfTensor& wanted, const FileTensor& found,
   }
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
     if (NameOf(dtype) == found.stored.dtype)
-      return Piece{found, dtype, wanted.elements, wanted.transposed};
+      return Piece{found, dtype, wanted.elements,
+                   wanted.layout == HfTensor::Layout::kTransposed};
   }
   return InvalidArgument(
       "{}: {} has type {}, but Lockstep reads F32, BF16 and F16. Use the "

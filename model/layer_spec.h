@@ -1,0 +1,132 @@
+// A model as a list of layers, each with settings of its own. ModelShape is how
+// a job stores them, and only model/ reads the architecture from it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "lockstep/v1/model_shape.pb.h"
+
+namespace lockstep {
+
+struct NormSpec {
+  bool operator==(const NormSpec&) const = default;
+
+  bool is_layer_norm = false;  // With a bias. Otherwise an RMS norm.
+  double epsilon = 0;
+  float gain_offset = 0;  // Added to the stored weight.
+};
+
+struct RopeSpec {
+  using Frequencies = v1::ModelShape::Rope;
+
+  Frequencies frequencies;
+  int64_t rotated = 0;  // So many elements start each head, and are turned.
+};
+
+struct AttentionSpec {
+  enum class QkNorm : uint8_t { kNone, kEachHead, kAllHeads };
+
+  bool operator==(const AttentionSpec&) const = default;
+  int64_t query_width() const { return heads * head_size; }
+  int64_t key_width() const { return key_value_heads * head_size; }
+
+  int64_t heads = 0;
+  int64_t key_value_heads = 0;
+  int64_t head_size = 0;
+  int64_t window = 0;          // 0 for no limit.
+  std::optional<float> scale;  // In place of 1 / sqrt(head_size).
+  int rope = -1;               // Which of the model's, if any.
+  QkNorm qk_norm = QkNorm::kNone;
+  NormSpec norm;  // Of queries and keys.
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool has_sinks = false;
+};
+
+struct MlpSpec {
+  enum class Function : uint8_t {
+    kGeluTanh,
+    kGeluErf,
+    kSwiGlu,
+    kGeGlu,
+    kClampedSwiGlu
+  };
+
+  bool operator==(const MlpSpec&) const = default;
+  bool is_gated() const { return activation >= Function::kSwiGlu; }
+
+  int64_t width = 0;
+  Function activation = Function::kSwiGlu;
+  bool has_bias = false;
+};
+
+struct ExpertsSpec {
+  bool operator==(const ExpertsSpec&) const = default;
+
+  int64_t count = 0;
+  int64_t per_token = 0;
+  bool normalizes_weights = false;
+  bool router_bias = false;
+  MlpSpec expert;
+};
+
+using LayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec>;
+
+// residual += scale · norm_after(layer(norm_before(residual)))
+struct ResidualBranchSpec {
+  std::optional<NormSpec> norm_before;
+  LayerSpec layer;
+  std::optional<NormSpec> norm_after;
+  std::optional<float> scale;
+};
+
+struct EmbeddingSpec {
+  int64_t vocab_size = 0;
+  int64_t learned_positions = 0;
+  std::optional<float> scale;
+  int32_t padding_token = -1;  // Its row gets no gradient from the lookup.
+};
+
+struct HeadSpec {
+  bool is_tied = false;
+  std::optional<float> logit_scale;
+};
+
+struct Architecture {
+  static Architecture Of(const v1::ModelShape& shape);
+
+  // In the order that forward runs them.
+  template <typename Spec>
+  std::vector<Spec> All() const {
+    std::vector<Spec> found;
+    for (const std::vector<ResidualBranchSpec>& block : blocks) {
+      for (const ResidualBranchSpec& branch : block) {
+        if (const auto* spec = std::get_if<Spec>(&branch.layer))
+          found.push_back(*spec);
+      }
+    }
+    return found;
+  }
+  // The same, with no two alike.
+  template <typename Spec>
+  std::vector<Spec> Distinct() const {
+    std::vector<Spec> found;
+    for (const Spec& spec : All<Spec>()) {
+      if (std::ranges::count(found, spec) == 0) found.push_back(spec);
+    }
+    return found;
+  }
+
+  int64_t width = 0;
+  EmbeddingSpec embedding;
+  std::vector<RopeSpec> ropes;
+  std::vector<std::vector<ResidualBranchSpec>> blocks;
+  NormSpec final_norm;
+  HeadSpec head;
+};
+
+}  // namespace lockstep

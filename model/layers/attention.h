@@ -1,0 +1,32 @@
+#pragma once
+
+#include "model/layers/linear.h"
+#include "model/layers/norm.h"
+
+namespace lockstep {
+
+struct AttentionLayer {
+  std::vector<const LinearLayer*> linear_layers() const { return {&qkv, &out}; }
+
+  AttentionSpec spec;
+  LinearLayer qkv;
+  NormLayer q_norm;
+  NormLayer k_norm;
+  const Parameter* sinks = nullptr;
+  LinearLayer out;
+  // The columns of `projected` that hold queries, keys and values.
+  Range q, k, v;
+
+  BufferId input;
+  BufferId projected;
+  BufferId normed_qk;  // Only with query and key norms.
+  BufferId attended;
+  BufferId log_sum_exp;
+  BufferId d_attended;
+  BufferId d_projected;
+  BufferId workspace;
+};
+
+AttentionLayer Declare(const AttentionSpec& spec, Declarer& declarer);
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <variant>
+
+#include "model/layers/attention.h"
+#include "model/layers/experts.h"
+#include "model/layers/mlp.h"
+
+namespace lockstep {
+
+// A layer that adds to the residual stream, with the norms round it.
+struct Branch {
+  // The first reads the layer's input, and the last makes its result.
+  std::vector<const LinearLayer*> linear_layers() const {
+    return std::visit([](const auto& own) { return own.linear_layers(); },
+                      layer);
+  }
+  BufferId input() const {
+    return std::visit([](const auto& own) { return own.input; }, layer);
+  }
+  bool is_added_as_is() const { return !norm_after.present() && !scale; }
+
+  NormLayer norm_before;
+  std::variant<AttentionLayer, MlpLayer, ExpertsLayer> layer;
+  NormLayer norm_after;
+  std::optional<float> scale;
+  BufferId result;    // The layer's, if a norm comes after.
+  BufferId residual;  // As it enters.
+};
+
+// Branches that are fetched and recomputed together.
+using TransformerBlock = std::vector<Branch>;
+
+TransformerBlock DeclareBlock(const std::vector<ResidualBranchSpec>& branches,
+                              Declarer& declarer);
+
+// A norm over the whole of the residual stream.
+NormLayer DeclareResidualNorm(const NormSpec& spec, const std::string& name,
+                              const std::string& module, TokenBuffer::Cost cost,
+                              Declarer& declarer);
+
+}  // namespace lockstep

@@ -1,0 +1,119 @@
+#include "model/layers/experts.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<Module> ExpertModules(const std::vector<std::string>& names,
+                                  const std::vector<int64_t>& outputs,
+                                  const Declarer& declarer) {
+  std::vector<Module> modules = declarer.Fused(names, outputs);
+  for (Module& module : modules) {
+    module.form = declarer.names().experts_form;
+    module.interleaves = modules.size() < outputs.size();
+  }
+  return modules;
+}
+
+MlpLayer DeclareExpertMlps(const ExpertsSpec& spec, Declarer& declarer) {
+  const ModuleNames& names = declarer.names();
+  const MlpSpec& expert = spec.expert;
+  const TokenBuffer::Rows rows{.per_token = spec.per_token};
+  MlpLayer layer{.spec = expert};
+  layer.in = DeclareLinear(
+      {.name = "experts_in",
+       .modules = ExpertModules(names.experts_in, {expert.width, expert.width},
+                                declarer),
+       .inputs = declarer.width(),
+       .has_bias = expert.has_bias,
+       .initializer = declarer.Normal(),
+       .experts = spec.count},
+      declarer);
+  layer.out =
+      DeclareLinear({.name = "experts_out",
+                     .modules = ExpertModules({names.experts_out},
+                                              {declarer.width()}, declarer),
+                     .inputs = expert.width,
+                     .has_bias = expert.has_bias,
+                     .initializer = declarer.ResidualNormal(),
+                     .experts = spec.count},
+                    declarer);
+  layer.in.group_ends = layer.out.group_ends =
+      declarer.Saved(TokenBuffer::Cost::kCannotRecompute,
+                     {.name = "experts.ends",
+                      .type = TokenBuffer::Type::kIndex,
+                      .rows = {.per_token = 0, .fixed = 1},
+                      .cols = spec.count});
+  // Backward gathers it again from the layer's input, which is k times smaller.
+  layer.input = declarer.Scratch({.name = "experts.gathered",
+                                  .rows = rows,
+                                  .cols = declarer.width(),
+                                  .lora_cols = layer.in.weight->lora_cols});
+  DeclareHiddenBuffers(layer, rows, declarer);
+  return layer;
+}
+
+// It is small, and keeping it means that recomputation cannot route otherwise.
+void DeclareRouting(ExpertsLayer& layer, Declarer& declarer) {
+  using enum TokenBuffer::Type;
+  const int64_t picks = layer.spec.per_token;
+  const auto kept = [&](const char* name, TokenBuffer::Type type,
+                        int64_t cols) {
+    return declarer.Saved(TokenBuffer::Cost::kCannotRecompute,
+                          {.name = name, .type = type, .cols = cols});
+  };
+  layer.probabilities = kept("router.probabilities", kFp32, layer.spec.count);
+  layer.picks = kept("router.picks", kIndex, picks);
+  layer.weights = kept("router.weights", kFp32, picks);
+  layer.rows = kept("router.rows", kIndex, picks);
+  layer.tokens = kept("router.tokens", kIndex, picks);
+  layer.d_weights = declarer.ForBackward(
+      {.name = "router.d_weights", .type = kFp32, .cols = picks});
+  layer.d_logits =
+      declarer.ForBackward({.name = "router.d_logits",
+                            .cols = layer.spec.count,
+                            .lora_cols = layer.router.weight->lora_cols});
+}
+
+}  // namespace
+
+ExpertsLayer Declare(const ExpertsSpec& spec, Declarer& declarer) {
+  ExpertsLayer layer{.spec = spec, .index = declarer.NextExpertsIndex()};
+  layer.router = DeclareLinear(
+      {.name = "router",
+       .modules = {{declarer.Theirs(declarer.names().router), spec.count}},
+       .inputs = declarer.width(),
+       .has_bias = spec.router_bias,
+       .initializer = declarer.Normal(),
+       .is_router = true},
+      declarer);
+  layer.experts = DeclareExpertMlps(spec, declarer);
+  layer.input = declarer.Saved(TokenBuffer::Cost::kElementwise,
+                               {.name = "experts.input",
+                                .cols = declarer.width(),
+                                .lora_cols = layer.router.weight->lora_cols});
+  DeclareRouting(layer, declarer);
+  layer.outputs =
+      declarer.Saved(TokenBuffer::Cost::kMlpMatMul,
+                     {.name = "experts.outputs",
+                      .rows = {.per_token = spec.per_token},
+                      .cols = declarer.width(),
+                      .lora_cols = layer.experts.out.weight->lora_cols});
+  return layer;
+}
+
+RoutingTally DeclareRoutingTally(const std::vector<ExpertsSpec>& layers,
+                                 Declarer& declarer) {
+  if (layers.empty()) return {};
+  const int64_t experts = layers.front().count;
+  const auto by_token = [&](const char* name, int64_t cols) {
+    return declarer.ForBackward(
+        {.name = name, .type = TokenBuffer::Type::kFp32, .cols = cols});
+  };
+  return {.layers = std::ssize(layers),
+          .experts = experts,
+          .pick_counts = by_token("tally.pick_counts", experts),
+          .probability_sums = by_token("tally.probability_sums", experts),
+          .losses = by_token("tally.losses", 1)};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace lockstep {
+
+// A buffer that a layer needs for a micro-batch. It states its rows and how
+// long its values are needed, and the plan decides which ones share memory.
+struct TokenBuffer {
+  enum class Type : uint8_t {
+    kCompute,
+    kFp32,
+    kResidual,  // Either of those, as the job says.
+    kFp8,       // Only under FP8.
+    kIndex,
+  };
+  enum class Lifetime : uint8_t {
+    kLayer,  // Its layer's forward pass, or its backward pass.
+    kUntilBackward,
+  };
+  // What it takes to compute its values again, the cheapest first.
+  enum class Cost : uint8_t {
+    kFusedIntoBackward,
+    kElementwise,
+    kMlpMatMul,
+    kWholeBlock,
+    kCannotRecompute,
+  };
+  struct Rows {
+    int64_t For(int64_t tokens) const { return per_token * tokens + fixed; }
+
+    int64_t per_token = 1;
+    int64_t fixed = 0;
+  };
+
+  // Blocks that need not keep theirs share one buffer of each name.
+  std::string name;
+  Type type = Type::kCompute;
+  Rows rows;
+  int64_t cols = 0;
+  int64_t lora_cols = 0;  // After those, for an adapter's low-rank values.
+  Lifetime lifetime = Lifetime::kLayer;
+  Cost cost = Cost::kCannotRecompute;
+  bool only_for_backward = false;
+  bool has_fp8_copy = false;  // Under FP8, backward reads that instead.
+  int block = -1;
+};
+
+// An index into the inventory's buffers. The default stands for none.
+struct BufferId {
+  bool present() const { return index >= 0; }
+
+  int index = -1;
+};
+
+}  // namespace lockstep
