@@ -17,6 +17,7 @@
 #include "bench/step/packed_positions.h"
 #include "config/spec_fields.h"
 #include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/matmul/grouped_kernels.h"
 #include "kernels/cuda/matmul/hopper_matmul.h"
 #include "kernels/op_check.h"
 #include "kernels/unfused.h"
@@ -161,6 +162,8 @@ class CountingStream final : public DryRunStream {
       } else {
         ++row.launches;  // cuBLASLt may make more.
       }
+    } else if constexpr (requires { cuda::MmaSupports(op); }) {
+      LaunchGrouped(op);
     } else if constexpr (requires { cuda::RunFlash(op, queue_); }) {
       if (cuda::FlashSupports(op)) {
         cuda::RunHopper(op, queue_);
@@ -171,6 +174,18 @@ class CountingStream final : public DryRunStream {
     } else {
       cuda::Run(op, queue_);
     }
+  }
+
+  // On the kernel that a job takes when it times none.
+  template <typename Grouped>
+  cudaError_t LaunchGrouped(const Grouped& op) {
+    if (!cuda::MmaSupports(op)) return cuda::Run(op, queue_);
+    if constexpr (std::is_same_v<Grouped, GroupedMatMul>) {
+      if (cuda::HopperSupports(op) &&
+          cuda::MmaTileSide(op) == cuda::kLargeMmaSide)
+        return cuda::RunHopper(op, queue_);
+    }
+    return cuda::RunMma(op, queue_);
   }
 
   template <typename Attention>
@@ -239,14 +254,15 @@ void PrintCensus(const Census& census) {
   OpCensus others;
   for (const auto& [name, row] : rows) {
     total.Add(row);
-    if (!name.starts_with("MatMul")) others.Add(row);
+    if (name.find("MatMul") == name.npos && name != "GroupedWeightGradient")
+      others.Add(row);
   }
   rows.emplace_back("all but MatMul", others);
   rows.emplace_back("all", total);
-  fmt::print("{:20}{:>9}{:>9}{:>9}{:>10}{:>11}{:>11}{:>7}\n", "op", "launches",
+  fmt::print("{:24}{:>9}{:>9}{:>9}{:>10}{:>11}{:>11}{:>7}\n", "op", "launches",
              "GB", "TFLOP", "bound ms", "registers", "occupancy", "waves");
   for (const auto& [name, row] : rows) {
-    fmt::print("{:20}{:9}{:9.2f}{:9.2f}{:10.2f}{}\n", name, row.launches,
+    fmt::print("{:24}{:9}{:9.2f}{:9.2f}{:10.2f}{}\n", name, row.launches,
                row.least.bytes / 1e9, row.least.flops / 1e12,
                1e3 * row.bound_seconds, OccupancyOf(row.widest));
   }

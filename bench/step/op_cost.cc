@@ -5,6 +5,13 @@
 namespace lockstep {
 
 std::string LabelOf(const Op& op) {
+  const auto of_groups = [](const auto& grouped) {
+    return "Grouped" + LabelOf(grouped.ForGroup(0, {0, grouped.a.rows}));
+  };
+  if (const auto* grouped = std::get_if<GroupedMatMul>(&op))
+    return of_groups(*grouped);
+  if (const auto* gradient = std::get_if<GroupedWeightGradient>(&op))
+    return of_groups(*gradient);
   const auto* matmul = std::get_if<MatMul>(&op);
   if (matmul == nullptr) return std::string(NameOf(op));
   return fmt::format("MatMul{} {}{} {} x {} x {}",

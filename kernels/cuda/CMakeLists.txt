@@ -3,7 +3,7 @@
 lockstep_library(cuda_host
   SOURCES attention/cudnn_engine.cc attention/own_engines.cc attention/trial.cc
           cuda_device.cc cuda_graph.cc cuda_stream.cc health.cc matmul/cublas_plan.cc
-          matmul/engine.cc trial_bench.cc
+          matmul/engine.cc matmul/grouped_engine.cc trial_bench.cc
   DEPS lockstep_cuda_headers lockstep_kernels ${CMAKE_DL_LIBS})
 
 set(sources activation.cu attention/decode.cu attention/document_table.cu
@@ -12,7 +12,7 @@ set(sources activation.cu attention/decode.cu attention/document_table.cu
             experts/balance_loss.cu experts/combine.cu experts/copy_stack.cu
             experts/route_tokens.cu experts/sort_picks.cu
             dequantize.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
-            optimizer.cu preference.cu rope.cu matmul/pending_grouped.cu)
+            optimizer.cu preference.cu rope.cu matmul/grouped_mma.cu matmul/grouped_plain.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu
                    matmul/hopper_matmul.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

@@ -41,9 +41,10 @@ __device__ __forceinline__ ValueAndSlope Activate(float x) {
 template <Activation kKind>
 __device__ __forceinline__ ValueAndSlope UpFactor(float up) {
   if constexpr (kKind == Activation::kClampedSwiGlu) {
-    if (up > kSwiGluLimit) return {1 + kSwiGluLimit, 0};
-    if (up < -kSwiGluLimit) return {1 - kSwiGluLimit, 0};
-    return {up + 1, 1};
+    // Early returns would compile to a branch for each element.
+    const bool clamped = fabsf(up) > kSwiGluLimit;
+    return {1 + (clamped ? copysignf(kSwiGluLimit, up) : up),
+            clamped ? 0.0F : 1.0F};
   } else {
     constexpr bool kGated = IsGated(kKind);
     return {kGated ? up : 1, 1};

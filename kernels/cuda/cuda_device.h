@@ -49,6 +49,7 @@ class CudaDevice final : public Device {
   void FuseFp8Outputs(bool fuse) { state_.fuses_fp8_outputs = fuse; }
 
   MatMulEngine& matmul() { return *state_.matmul; }
+  GroupedEngine& grouped() { return state_.grouped; }
   const AttentionEngine& attention() const { return *state_.attention; }
   // Returns the engine that it had.
   std::unique_ptr<AttentionEngine> UseAttention(

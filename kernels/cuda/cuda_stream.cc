@@ -97,6 +97,9 @@ void CudaStream::Run(const Op& op) {
         }
         if constexpr (std::is_same_v<Typed, MatMul>) {
           return state_.matmul->Run(typed, queue_);
+        } else if constexpr (std::is_same_v<Typed, GroupedMatMul> ||
+                             std::is_same_v<Typed, GroupedWeightGradient>) {
+          return state_.grouped.Run(typed, queue_);
         } else if constexpr (std::is_same_v<Typed, AttentionForward> ||
                              std::is_same_v<Typed, AttentionBackward>) {
           return state_.attention->Run(typed, queue_);

@@ -9,6 +9,7 @@
 #include "kernels/cuda/attention/engine.h"
 #include "kernels/cuda/health.h"
 #include "kernels/cuda/matmul/engine.h"
+#include "kernels/cuda/matmul/grouped_engine.h"
 #include "kernels/device.h"
 
 namespace lockstep::cuda {
@@ -23,6 +24,7 @@ struct DeviceState {
   int collective_multiprocessors = 0;
   int max_shared_bytes = 0;
   std::unique_ptr<MatMulEngine> matmul;
+  GroupedEngine grouped;
   std::unique_ptr<AttentionEngine> attention;
   bool fuses_fp8_outputs = true;
   std::map<const std::byte*, int64_t> allocations;  // With their sizes.

@@ -12,6 +12,10 @@ namespace lockstep::cuda {
 // Ownership: borrows the device, and owns its tensors' memory.
 class TrialBench {
  public:
+  // To win by more than the timer's noise, a kernel may take at most this share
+  // of another's time.
+  static constexpr double kWinningShare = 0.98;
+
   explicit TrialBench(CudaDevice& device)
       : device_(device), stream_(device.CreateStream(StreamRole::kCompute)) {}
 

@@ -16,8 +16,8 @@ target_link_libraries(lockstep_emulated_cuda INTERFACE
   lockstep_no_cudnn lockstep_cuda_host lockstep_emulated_kernels)
 
 lockstep_test(cuda_kernels
-  SOURCES attention_schedule_test.cc conformance_test.cc hopper_matmul_test.cc large_index_test.cc
-          traffic_test.cc
+  SOURCES attention_schedule_test.cc conformance_test.cc grouped_matmul_test.cc
+          hopper_matmul_test.cc large_index_test.cc traffic_test.cc
   DEPS lockstep_attention_replay lockstep_conformance lockstep_emulated_cuda)
 
 if(LOCKSTEP_CUTLASS_INCLUDE)
@@ -41,21 +41,23 @@ set_target_properties(lockstep_planted PROPERTIES UNITY_BUILD OFF)
 target_compile_options(lockstep_planted PRIVATE -O1)
 lockstep_emulate(lockstep_planted)
 target_link_options(lockstep_planted INTERFACE
-  LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate)
+  LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate
+  LINKER:--wrap=_ZN8lockstep4cuda6RunMmaERKNS_13GroupedMatMulERKNS0_5QueueE
+  LINKER:--wrap=_ZN8lockstep4cuda6RunMmaERKNS_21GroupedWeightGradientERKNS0_5QueueE)
 
 lockstep_library(gpu_ranks SOURCES gpu_ranks.cc
                  DEPS lockstep_cuda_backend lockstep_storage lockstep_emulated_cuda lockstep_test_support)
 # These need nothing from nvcc, so they are quick enough to build under ASan.
 lockstep_test(cuda_backend
-  SOURCES attention_trial_test.cc kernel_choice_test.cc matmul_choice_test.cc
-          nccl_communicator_test.cc
+  SOURCES attention_trial_test.cc grouped_choice_test.cc kernel_choice_test.cc
+          matmul_choice_test.cc nccl_communicator_test.cc
   DEPS lockstep_gpu_ranks)
 
 lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc DEPS lockstep_gpu_ranks lockstep_inference)
 
 lockstep_test(cuda_step
-  SOURCES cudnn_engine_test.cc machine_code_test.cc planted_faults_test.cc preference_step_test.cc step_test.cc
-          wgmma_registers.cc wgmma_registers_test.cc
+  SOURCES cudnn_engine_test.cc grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
+          preference_step_test.cc step_test.cc wgmma_registers.cc wgmma_registers_test.cc
   DEPS lockstep_planted lockstep_gpu_ranks)
 
 get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)

@@ -1,7 +1,6 @@
 // The Hopper matmul, under the harness.
 #include "kernels/cuda/matmul/hopper_matmul.h"
 
-#include "kernels/reference/reference_device.h"
 #include "kernels/selftest/gated_scenarios.h"
 #include "kernels/selftest/suite.h"
 #include "tests/cuda/emulated_gpu.h"
@@ -74,61 +73,6 @@ TEST(HopperMatMul, TakesEveryTileOnceWhenItsRowsAreCutIntoPanels) {
   EXPECT_OK(CheckScenarios(
       {GatedMatMuls(DType::kBF16, Activation::kSwiGlu, {33 * 128 + 1, 8, 72})},
       {gpu.get()}));
-}
-
-// The reference multiplies each group alone.
-TEST(HopperMatMul, MultipliesEachGroupOfRowsByItsOwnMatrix) {
-  using Epilogue = MatMul::Epilogue;
-  constexpr DType kType = DType::kBF16;
-  constexpr int64_t kRows = 300, kWidth = 72, kMlpWidth = 80;
-  const auto reference = CreateReferenceDevice();
-  const auto reference_stream = reference->CreateStream(StreamRole::kCompute);
-  // Empty groups, edges within a tile, and rows that no group has.
-  for (const std::vector<double>& ends :
-       {std::vector<double>{0, 5, 5, 140, 290}, {128, 256, 300}, {0, 0}}) {
-    const auto gpu = GpuWithHopperMatMul(ends.size(), 3);
-    const auto stream = gpu->CreateStream(StreamRole::kCompute);
-    Workbench want(*reference, *reference_stream, 1);
-    Workbench got(*gpu, *stream, 1);
-    const int count = static_cast<int>(ends.size());
-    for (Workbench* bench : {&want, &got}) {
-      bench->AllowNoise(2 * Epsilon(kType));
-      const cuda::RowGroups groups{
-          bench->Values(DType::kI32, 1, ends).As<int32_t>(), count};
-      const Tensor x = bench->Normal(kType, kRows, kWidth);
-      for (const MatMul& op :
-           {MatMul{.a = x,
-           .b = bench->Normal(kType, count * 2 * kMlpWidth, kWidth, 0.1),
-           .transpose_b = true,
-           .out = bench->Output(kType, kRows, 2 * kMlpWidth),
-           .epilogue = Epilogue::kGated,
-           .aux = bench->Output(kType, kRows, kMlpWidth)},
-            MatMul{.a = x,
-            .b = bench->Normal(kType, count * kWidth, kMlpWidth, 0.1),
-            .out = bench->Output(kType, kRows, kMlpWidth),
-            .epilogue = Epilogue::kGatedGradientAndValue,
-            .aux = bench->Normal(kType, kRows, 2 * kMlpWidth)}}) {
-        if (bench == &got) {
-          ASSERT_EQ(
-              cuda::RunHopper(
-                  op, static_cast<cuda::CudaStream&>(*stream).queue(), groups),
-              cudaSuccess);
-          continue;
-        }
-        Range rows;
-        for (int group = 0; group < count; ++group) {
-          rows = {rows.end, static_cast<int64_t>(ends[group])};
-          MatMul own = op;
-          for (Tensor* tensor : {&own.a, &own.out, &own.aux})
-            *tensor = tensor->Rows(rows);
-          own.b = op.b.Rows(EvenPart(op.b.rows, count, group));
-          bench->Run(own);
-        }
-      }
-      ASSERT_OK(bench->Finish());
-    }
-    EXPECT_OK(got.CheckCloseTo(want));
-  }
 }
 
 // Apart, each direction would move 2 more bytes for each element of `out`, and

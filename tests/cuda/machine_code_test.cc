@@ -76,7 +76,7 @@ int MostThreadsOf(const std::string& kernel) {
 TEST(Ptxas, NoHotKernelSpillsAndEveryKernelFitsItsBlock) {
   const auto reports = Reports();
   ASSERT_EQ(reports.size(), Architectures().size() + 1);
-  EXPECT_EQ(reports.at("90a").size(), 34);
+  EXPECT_EQ(reports.at("90a").size(), 42);
   for (const std::string& architecture : Architectures())
     EXPECT_GT(reports.at(architecture).size(), 100);
   for (const auto& [architecture, kernels] : reports) {
@@ -146,6 +146,7 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
       {"Flash",
        {"HMMA.16816.F32", "LDSM.16.M88.4", "LDSM.16.MT88.4",
         "LDGSTS.E.BYPASS.128", "STG.E.128"}},
+      {"MmaGrouped", {"HMMA.16816.F32", "LDSM.16.M", "LDGSTS.E.BYPASS.128"}},
       {"Activation", {"LDG.E.128", "STG.E.128"}},
       {"AdamW", {"LDG.E.128", "STG.E.128"}},
       {"AddRowKernel", {"LDG.E.128", "STG.E.128"}},
@@ -175,6 +176,7 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
   }
   EXPECT_EQ(instances.size(), wanted.size());
   EXPECT_EQ(instances["Flash"], 18);
+  EXPECT_EQ(instances["MmaGrouped"], 12);
 }
 
 TEST(HopperDisassembly, UsesWgmmaAndTmaAndOverlapsItsExponentials) {
@@ -209,15 +211,16 @@ TEST(HopperDisassembly, TheMatMulUsesWgmmaTmaAndWideAccesses) {
     if (!Holds(kernel, "HopperMatMul")) continue;
     ++instances;
     const bool in_fp8 = Holds(kernel, "fp8");
-    const bool is_forward = Holds(kernel, "Lb1E");
+    const bool only_stores =
+        Holds(kernel, "Lb1E") || Holds(kernel, "StoreEpilogue");
     for (const char* instruction :
          {in_fp8 ? "QGMMA.64x128x32" : "HGMMA.64x128x16", "UTMALDG.3D",
-          "USETMAXREG", is_forward ? "STG.E.128" : "LDG.E.128"})
+          "USETMAXREG", only_stores ? "STG.E.128" : "LDG.E.128"})
       EXPECT_TRUE(Holds(code, instruction))
           << kernel << " lacks " << instruction;
     EXPECT_FALSE(Holds(code, " ATOM")) << kernel;
   }
-  EXPECT_EQ(instances, 10);
+  EXPECT_EQ(instances, 18);
 }
 
 // With each of an attention kernel's waits in turn leaving one batch too many.

@@ -1,5 +1,5 @@
 # cmake -DFROM=kernels/cuda -DTO=copy.cu -P plant.cmake
-# Writes the Tensor Core attention kernels and the Hopper matmul as one file, in a
+# Writes the Tensor Core attention kernels and matmuls as one file, in a
 # namespace of their own, with faults that planted_faults.h can switch on.
 
 set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_tile.h tensor_cores/ring.h
@@ -7,7 +7,8 @@ set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_ti
            attention/hopper_tiles.h attention/hopper_pipeline.h attention/schedule.cu
            attention/key_parts.cu attention/flash_forward.cu attention/flash_backward.cu
            attention/hopper_forward.cu attention/hopper_backward.cu matmul/hopper_schedule.h
-           matmul/hopper_mainloop.h matmul/hopper_epilogue.h matmul/hopper_matmul.cu)
+           matmul/hopper_mainloop.h matmul/hopper_epilogue.h matmul/hopper_matmul.cu
+           matmul/grouped_tiles.h matmul/grouped_mma.cu)
 set(text "")
 foreach(name ${copied})
   file(READ ${FROM}/${name} part)
@@ -29,7 +30,7 @@ endfunction()
 plant("namespace lockstep::cuda" "namespace lockstep::cuda::faulty")
 # One instance of each kernel is enough, and is quick to compile.
 foreach(call "function(Instance<T, 256>())" "function(Instance<T, 128>())"
-             "with_type(Instance<__half>())")
+             "with_type(Instance<__half>())" "function(Instance<__half>())")
   plant("return ${call};" "return cudaErrorInvalidValue;")
 endforeach()
 
@@ -56,8 +57,9 @@ plant("CU_TENSOR_MAP_SWIZZLE_128B"
 plant("AwaitSums<0>(d_weights);" "if (!Planted(Fault::kSumsReadEarly)) AwaitSums<0>(d_weights);")
 
 plant("return in_type(Instance<__half>());" "return cudaErrorInvalidValue;")
-plant("return LaunchHopperMatMul<T, T, Activation::kGeGlu"
-      "return LaunchHopperMatMul<T, T, Activation::kSwiGlu")
+foreach(activation kGeGlu kClampedSwiGlu)
+  plant("GateEpilogue<T, T, Activation::${activation}>" "GateEpilogue<T, T, Activation::kSwiGlu>")
+endforeach()
 plant("if (number > 0)" "if (number > 0 && !Planted(Fault::kNoWaitForTurn))")
 plant("WgmmaWait<1>();\n      if (turn != first)"
       "if (!Planted(Fault::kSlotReleasedEarly)) WgmmaWait<1>();\n      if (turn != first)")
@@ -68,5 +70,16 @@ plant("row < tile.end_row" "row < tile.end_row + Planted(Fault::kIndexOffByOne)"
 plant("col < a_.width;" "col < a_.width + Planted(Fault::kColumnPastTheEdge);")
 plant("CeilDiv(left.cols, kBoxSide)"
       "(left.cols + (Planted(Fault::kLastStepDropped) ? 0 : kBoxSide - 1)) / kBoxSide")
+
+plant("index -= tiles;" "index -= tiles - (tiles == 0 && Planted(Fault::kEmptyGroupMissed));")
+plant("first.rows, stack.count}"
+      "Planted(Fault::kGapBetweenExpertsRead) ? spacing : first.rows, stack.count}")
+plant(".rows = end - row" ".rows = end - row - Planted(Fault::kGroupEndsEarly)")
+plant(".depth = group_rows"
+      ".depth = group_rows + (Planted(Fault::kGroupEndsLate) && group_rows > 0 && begin + group_rows < all_rows)")
+plant("group_rows <= 0 && accumulate"
+      "group_rows <= 0 && (accumulate || Planted(Fault::kEmptyGroupMissed))")
+plant("__syncthreads();\n    stages[free_slot]"
+      "if (!Planted(Fault::kDroppedBarrier)) __syncthreads();\n    stages[free_slot]")
 file(WRITE ${TO} "// Made from \"tests/cuda/plant.cmake\"
 #include \"tests/cuda/planted_faults.h\"\n${text}")

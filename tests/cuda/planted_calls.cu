@@ -58,4 +58,18 @@ cublasStatus_t __wrap_cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout,
 
 }  // extern "C"
 
+// In BF16, the grouped matmuls' engine runs the copy of the mma.sync kernel.
+#define LOCKSTEP_WRAP_RUN_MMA(Grouped, symbol)                          \
+  extern "C" cudaError_t __real_##symbol(const Grouped&, const Queue&); \
+  extern "C" cudaError_t __wrap_##symbol(const Grouped& op,             \
+                                         const Queue& queue) {          \
+    return op.a.dtype == DType::kBF16 ? faulty::RunMma(op, queue)       \
+                                      : __real_##symbol(op, queue);     \
+  }
+LOCKSTEP_WRAP_RUN_MMA(
+    GroupedMatMul, _ZN8lockstep4cuda6RunMmaERKNS_13GroupedMatMulERKNS0_5QueueE)
+LOCKSTEP_WRAP_RUN_MMA(
+    GroupedWeightGradient,
+    _ZN8lockstep4cuda6RunMmaERKNS_21GroupedWeightGradientERKNS0_5QueueE)
+
 }  // namespace lockstep::cuda

@@ -24,6 +24,10 @@ enum class Fault : uint8_t {
   kNoWaitForTurn,
   kColumnPastTheEdge,
   kLastStepDropped,
+  kGroupEndsEarly,
+  kGroupEndsLate,
+  kEmptyGroupMissed,
+  kGapBetweenExpertsRead,
   kMissingEventWait,
   kWrongLeadingDimension,
   kFrozenScalar,
@@ -42,8 +46,10 @@ cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
                      const int32_t* done_tokens);
 cudaError_t RunHopper(const AttentionForward& op, const Queue& queue);
 cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue);
-cudaError_t RunHopper(const MatMul& op, const Queue& queue,
-                      const RowGroups& groups);
+cudaError_t RunHopper(const MatMul& op, const Queue& queue);
+cudaError_t RunHopper(const GroupedMatMul& op, const Queue& queue);
+cudaError_t RunMma(const GroupedMatMul& op, const Queue& queue);
+cudaError_t RunMma(const GroupedWeightGradient& op, const Queue& queue);
 
 }  // namespace faulty
 

@@ -8,6 +8,7 @@
 #include "comm/nccl_communicator.h"
 #include "kernels/reference/reference_device.h"
 #include "kernels/selftest/gated_scenarios.h"
+#include "kernels/selftest/grouped_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/suite.h"
 #include "tests/cuda/emulated_gpu.h"
@@ -132,8 +133,12 @@ class PlantedMatMuls final : public DryRunStream {
 
   void Run(const Op& op) override {
     const cuda::Queue& queue = static_cast<cuda::CudaStream&>(*real_).queue();
+    const auto* grouped = std::get_if<GroupedMatMul>(&op);
     gpu_.health().Update(
-        cuda::faulty::RunHopper(std::get<MatMul>(op), queue, {}), "MatMul");
+        grouped != nullptr
+            ? cuda::faulty::RunHopper(*grouped, queue)
+            : cuda::faulty::RunHopper(std::get<MatMul>(op), queue),
+        "MatMul");
   }
   void Copy(const void* from, void* to, int64_t bytes) override {
     real_->Copy(from, to, bytes);
@@ -145,35 +150,47 @@ class PlantedMatMuls final : public DryRunStream {
   std::unique_ptr<Stream> real_;
 };
 
-TEST_F(PlantedFault, TheHopperMatMulsBarriersAndEdges) {
+// One block takes all the tiles.
+void ExpectHopperMatMulFails(const Scenario& scenario,
+                             const std::vector<Fault>& faults) {
   const auto reference = CreateReferenceDevice();
   const auto reference_stream = reference->CreateStream(StreamRole::kCompute);
-  // One block takes all the tiles, and goes round its ring within each. Every
-  // side ends inside a tile.
+  Workbench want(*reference, *reference_stream, 1);
+  scenario(want);
+  ASSERT_OK(want.Finish());
+  const auto check = [&](Fault fault) {
+    cuda::planted = fault;
+    const auto gpu = EmulatedGpuOf("sms=1");
+    PlantedMatMuls stream(*gpu);
+    Workbench got(*gpu, stream, 1);
+    scenario(got);
+    RETURN_IF_ERROR(got.Finish());
+    return got.CheckCloseTo(want);
+  };
+  EXPECT_OK(check(Fault::kNone));
+  for (const Fault fault : faults)
+    EXPECT_TRUE(FailsWith(check(fault), {"MatMul"}))
+        << "fault " << static_cast<int>(fault);
+}
+
+TEST_F(PlantedFault, TheHopperMatMulsBarriersAndEdges) {
+  // The block goes round its ring within each tile. Every side ends inside one.
   for (const Scenario& scenario :
        {GatedMatMuls(DType::kBF16, Activation::kSwiGlu, {136, 456, 40}),
         GatedMatMulsInFp8({144, 912, 16})}) {
-    Workbench want(*reference, *reference_stream, 1);
-    scenario(want);
-    ASSERT_OK(want.Finish());
-    const auto check = [&](Fault fault) {
-      cuda::planted = fault;
-      const auto gpu = EmulatedGpuOf("sms=1");
-      PlantedMatMuls stream(*gpu);
-      Workbench got(*gpu, stream, 1);
-      scenario(got);
-      RETURN_IF_ERROR(got.Finish());
-      return got.CheckCloseTo(want);
-    };
-    EXPECT_OK(check(Fault::kNone));
-    for (const Fault fault :
-         {Fault::kNoWaitForTile, Fault::kNoWaitForSlot, Fault::kNoWaitForTurn,
-          Fault::kSlotReleasedEarly, Fault::kSumsReadEarly,
-          Fault::kWrongSwizzle, Fault::kIndexOffByOne,
-          Fault::kColumnPastTheEdge, Fault::kLastStepDropped})
-      EXPECT_TRUE(FailsWith(check(fault), {"MatMul"}))
-          << "fault " << static_cast<int>(fault);
+    ExpectHopperMatMulFails(
+        scenario,
+        {Fault::kNoWaitForTile, Fault::kNoWaitForSlot, Fault::kNoWaitForTurn,
+         Fault::kSlotReleasedEarly, Fault::kSumsReadEarly, Fault::kWrongSwizzle,
+         Fault::kIndexOffByOne, Fault::kColumnPastTheEdge,
+         Fault::kLastStepDropped});
   }
+}
+
+TEST_F(PlantedFault, TheHopperMatMulsGroups) {
+  ExpectHopperMatMulFails(GroupedProducts(DType::kBF16, {{9, 0, 5}, 24, 8}),
+                          {Fault::kIndexOffByOne, Fault::kEmptyGroupMissed,
+                           Fault::kGapBetweenExpertsRead});
 }
 
 TEST_F(PlantedFault, AWrongLeadingDimension) {

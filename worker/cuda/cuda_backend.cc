@@ -9,6 +9,7 @@
 #include "worker/cuda/attention_choice.h"
 #include "worker/cuda/fp8_outputs.h"
 #include "worker/cuda/fusion_trial.h"
+#include "worker/cuda/grouped_choice.h"
 #include "worker/cuda/matmul_choice.h"
 #include "worker/cuda/numa.h"
 #include "worker/cuda/stale_choices.h"
@@ -22,12 +23,15 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(std::unique_ptr<cuda::CudaDevice> device)
       : device_(std::move(device)) {
     device_->matmul().AllowHopper(device_->architecture() == 90);
+    if (device_->architecture() == 90)
+      device_->grouped().UseByDefault(cuda::GroupedKernel::kHopper);
   }
 
   // For a task that has no dry run to learn its matmuls from.
   void CheckEachNewMatMul() {
-    checked_.emplace(*device_,
-                     [](const std::string& text) { LogWarning("{}", text); });
+    const auto warn = [](const std::string& text) { LogWarning("{}", text); };
+    checked_.emplace(*device_, warn);
+    checked_grouped_.emplace(*device_, warn);
   }
 
   Device& device() override { return *device_; }
@@ -54,6 +58,8 @@ class CudaBackend final : public Backend {
     LogInfo("Using {} of CUDA_VISIBLE_DEVICES={}.", device_->uuid(),
             Variable({"CUDA_VISIBLE_DEVICES"}));
     device_->matmul().AllowTf32(job.spec().tuning().tf32());
+    // The others serve a job only once they have passed their trial.
+    device_->grouped().UseByDefault(cuda::GroupedKernel::kPlain);
     // The self-tests' matmuls too, so that a wrong algorithm ends no job.
     CheckedMatMuls checked(*device_, [&](const std::string& text) {
       preparation.decides ? preparation.notify(text) : LogWarning("{}", text);
@@ -109,6 +115,7 @@ class CudaBackend final : public Backend {
  private:
   std::unique_ptr<cuda::CudaDevice> device_;
   std::optional<CheckedMatMuls> checked_;
+  std::optional<CheckedGroupedMatMuls> checked_grouped_;
 };
 
 }  // namespace

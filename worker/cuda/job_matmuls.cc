@@ -19,17 +19,26 @@ class MatMulList {
     std::string kind = engine_.KindOf(op, idle_.queue());
     if (!kinds_.insert(kind).second) return;
     if (op.has_epilogue()) Add(WithoutEpilogue(op), beside_collectives);
-    matmuls_.push_back({op, beside_collectives, is_usual_, std::move(kind)});
+    matmuls_.dense.push_back(
+        {op, beside_collectives, is_usual_, std::move(kind)});
+  }
+
+  template <typename Grouped>
+  void AddGrouped(const Grouped& op) {
+    if (grouped_shapes_.emplace(cuda::GroupedEngine::KindOf(op), op.a.rows)
+            .second)
+      matmuls_.grouped.emplace_back(op);
   }
 
   void EndUsualOnes() { is_usual_ = false; }
-  std::vector<JobMatMul> Take() { return std::move(matmuls_); }
+  JobMatMuls Take() { return std::move(matmuls_); }
 
  private:
   cuda::MatMulEngine& engine_;
   cuda::TrialBench idle_;
   std::set<std::string> kinds_;
-  std::vector<JobMatMul> matmuls_;
+  std::set<std::pair<std::string, int64_t>> grouped_shapes_;
+  JobMatMuls matmuls_;
   bool is_usual_ = true;
 };
 
@@ -40,6 +49,10 @@ class MatMulRecorder final : public DryRunStream {
   void Run(const Op& op) override {
     if (const auto* matmul = std::get_if<MatMul>(&op))
       list_.Add(*matmul, beside_collectives_);
+    if (const auto* grouped = std::get_if<GroupedMatMul>(&op))
+      list_.AddGrouped(*grouped);
+    if (const auto* gradient = std::get_if<GroupedWeightGradient>(&op))
+      list_.AddGrouped(*gradient);
   }
   void ExpectCollectives(bool expected) override {
     beside_collectives_ = expected;
@@ -93,9 +106,9 @@ std::vector<BatchFeeder::Shape> MicroBatchShapesOf(
 
 }  // namespace
 
-absl::StatusOr<std::vector<JobMatMul>> MatMulsOf(const v1::ResolvedJob& job,
-                                                 const Preparation& preparation,
-                                                 cuda::CudaDevice& device) {
+absl::StatusOr<JobMatMuls> MatMulsOf(const v1::ResolvedJob& job,
+                                     const Preparation& preparation,
+                                     cuda::CudaDevice& device) {
   MatMulList list(device);
   const auto queue_rarer_shapes = [&](Trainer& trainer) {
     list.EndUsualOnes();

@@ -16,10 +16,17 @@ struct JobMatMul {
   std::string kind;
 };
 
-// One of each kind, for every size of batch in `preparation`. The plain matmul
-// within an op that has an epilogue comes before that op.
-absl::StatusOr<std::vector<JobMatMul>> MatMulsOf(const v1::ResolvedJob& job,
-                                                 const Preparation& preparation,
-                                                 cuda::CudaDevice& device);
+struct JobMatMuls {
+  // One of each kind. The plain matmul within an op that has an epilogue comes
+  // before that op.
+  std::vector<JobMatMul> dense;
+  // One of each kind and number of rows, a full batch's first.
+  std::vector<cuda::GroupedOp> grouped;
+};
+
+// For every size of batch in `preparation`.
+absl::StatusOr<JobMatMuls> MatMulsOf(const v1::ResolvedJob& job,
+                                     const Preparation& preparation,
+                                     cuda::CudaDevice& device);
 
 }  // namespace lockstep

@@ -7,9 +7,10 @@
 #include "base/units.h"
 #include "kernels/selftest/gated_scenarios.h"
 #include "plan/workload.h"
+#include "worker/cuda/grouped_choice.h"
 #include "worker/cuda/job_matmuls.h"
 #include "worker/cuda/kernel_trial.h"
-#include "worker/cuda/matmul_check.h"
+#include "worker/cuda/known_matmuls.h"
 #include "worker/self_test.h"
 
 namespace lockstep {
@@ -61,8 +62,8 @@ class MatMulChooser {
 
   absl::Status Choose() {
     const Stopwatch stopwatch;
-    ASSIGN_OR_RETURN(std::vector<JobMatMul> matmuls,
-                     MatMulsOf(job_, preparation_, device_));
+    ASSIGN_OR_RETURN(JobMatMuls all, MatMulsOf(job_, preparation_, device_));
+    std::vector<JobMatMul>& matmuls = all.dense;
     const std::span<const JobMatMul> gated = std::ranges::stable_partition(
         matmuls, [](const JobMatMul& matmul) { return !matmul.op.is_gated(); });
     const auto others = std::span<const JobMatMul>(matmuls).first(
@@ -79,7 +80,8 @@ class MatMulChooser {
         "the fastest.",
         Plural(std::ssize(matmuls), "matmul"),
         FormatSeconds(stopwatch.Seconds()), timed_, improved_);
-    return absl::OkStatus();
+    return ChooseGroupedKernels(all.grouped, job_.spec(), device_,
+                                preparation_);
   }
 
  private:
@@ -151,8 +153,6 @@ class MatMulChooser {
   // the plain matmul's pick.
   absl::Status PreferFastest(const JobMatMul& matmul,
                              std::vector<int>& candidates) {
-    // A later candidate must win by more than the timer's noise.
-    constexpr double kMargin = 0.98;
     const auto to_time =
         std::span(candidates)
             .first(candidates.size() - (MustFuse(matmul) ? 1 : 0));
@@ -161,7 +161,8 @@ class MatMulChooser {
                      TimeCandidates(device_, matmul, to_time));
     size_t best = 0;
     for (size_t i = 1; i < seconds.size(); ++i) {
-      if (seconds[i] < kMargin * seconds[best]) best = i;
+      if (seconds[i] < cuda::TrialBench::kWinningShare * seconds[best])
+        best = i;
     }
     ++timed_;
     if (best > 0) ++improved_;

@@ -23,19 +23,6 @@ bool SuitsCublas(const MatMul& op) {
          (!has_gelu || (AlignmentOf(op.aux) >= 16 && op.aux.stride % 8 == 0));
 }
 
-std::string EpilogueInWords(const MatMul& op) {
-  constexpr std::array kEpilogues = {"",
-                                     " with GELU",
-                                     " with GELU's gradient",
-                                     " with the bias's gradient",
-                                     " with {}",
-                                     " with {}'s gradient",
-                                     " with {} and its gradient"};
-  return fmt::format(
-      fmt::runtime(kEpilogues.at(static_cast<size_t>(op.epilogue))),
-      op.activation == Activation::kGeGlu ? "GeGLU" : "SwiGLU");
-}
-
 class CandidateEngine final : public MatMulEngine {
  public:
   explicit CandidateEngine(BlasOwned<cublasLtHandle_t> handle)
@@ -56,7 +43,8 @@ class CandidateEngine final : public MatMulEngine {
         kind += fmt::format(" {}[{}x{}/{}@{}]", NameOf(t.dtype), t.rows, t.cols,
                             t.stride, AlignmentOf(t));
     }
-    return fmt::format("{}{}{}{} on {} SMs", kind, EpilogueInWords(op),
+    return fmt::format("{}{}{}{} on {} SMs", kind,
+                       EpilogueInWords(op.epilogue, op.activation),
                        op.fast_accumulation ? " summed fast" : "",
                        tf32_ ? " TF32" : "", TargetOf(queue));
   }
@@ -184,6 +172,20 @@ class CandidateEngine final : public MatMulEngine {
 };
 
 }  // namespace
+
+std::string EpilogueInWords(MatMul::Epilogue epilogue, Activation activation) {
+  constexpr std::array kEpilogues = {"",
+                                     " with GELU",
+                                     " with GELU's gradient",
+                                     " with the bias's gradient",
+                                     " with {}",
+                                     " with {}'s gradient",
+                                     " with {} and its gradient"};
+  const char* name = activation == Activation::kGeGlu ? "GeGLU" : "SwiGLU";
+  if (activation == Activation::kClampedSwiGlu) name = "clamped SwiGLU";
+  return fmt::format(fmt::runtime(kEpilogues.at(static_cast<size_t>(epilogue))),
+                     name);
+}
 
 absl::StatusOr<std::unique_ptr<MatMulEngine>> MatMulEngine::Create() {
   ASSIGN_OR_RETURN(auto handle, OpenCublas());

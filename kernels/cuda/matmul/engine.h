@@ -48,6 +48,9 @@ class MatMulEngine {
                                     const Queue& queue) = 0;
 };
 
+// As a kind ends: " with SwiGLU", or nothing.
+std::string EpilogueInWords(MatMul::Epilogue epilogue, Activation activation);
+
 // In bytes, up to the 256 that cuBLASLt assumes unless told otherwise.
 inline uint32_t AlignmentOf(const Tensor& tensor) {
   const uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data) | 256;

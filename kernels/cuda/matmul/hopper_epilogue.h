@@ -10,10 +10,107 @@
 
 namespace lockstep::cuda {
 
+inline constexpr int kPatchCols = kQuad * kChunk;  // Over a quad.
+inline constexpr int kPatches = kMatMulTileSide / kPatchCols;
+
+// Where a lane's columns of a patch start.
+__device__ __forceinline__ int ColOf(const MatMulTile& tile, int patch) {
+  return tile.col + patch * kPatchCols + Lane() % kQuad * kChunk;
+}
+
+template <typename T>
+__device__ __forceinline__ Stored<T, kChunk> Rounded(TileSums& sums, int r,
+                                                     int patch, float factor) {
+  return CollectChunk<T>(sums.halves[r % 2], r / 2, patch * kQuad, factor);
+}
+
+// Adds the group's row of `bias`, which has `cols`. The right half of the sums
+// lies `right_offset` columns after the left.
+template <typename T>
+__device__ __forceinline__ void AddBias(const Matrix<T>& bias, int cols,
+                                        int right_offset,
+                                        const MatMulTile& tile,
+                                        TileSums& sums) {
+  using Half = Fragment<16, kMatMulTileSide / 2>;
+  if (!bias.present()) return;
+#pragma unroll
+  for (int c = 0; c < 2 * Half::kOwnCols; c += 2) {
+    const int col = tile.col + c / Half::kOwnCols * right_offset +
+                    Half::Col(c % Half::kOwnCols);
+    // Past the edge any will do, and the loads need no branch.
+    const Floats<2> pair =
+        bias.template Read<2>(tile.group, min(col, cols - 2));
+#pragma unroll
+    for (int r = 0; r < TileSums::kOwnRows; ++r) {
+      sums(r, c) += pair[0];
+      sums(r, c + 1) += pair[1];
+    }
+  }
+}
+
+// Stores the sums, with their bias or their scale.
+template <typename T>
+class StoreEpilogue {
+ public:
+  struct Args {
+    static Args Of(const MatMul& op, const Queue& /*queue*/) {
+      return {static_cast<int>(op.out.cols), Matrix<T>::Of(op.out),
+              Matrix<T>::Of(op.bias), op.scale};
+    }
+
+    int cols;
+    Matrix<T> out;
+    Matrix<T> bias;  // A row for each group; optional.
+    float scale;
+  };
+
+  __device__ explicit StoreEpilogue(const Args& args) : a_(args) {}
+
+  __device__ __forceinline__ void Forward(const MatMulTile& tile,
+                                          TileSums& sums) {
+    AddBias(a_.bias, a_.cols, kMatMulTileSide / 2, tile, sums);
+#pragma unroll
+    for (int i = 0; i < kPatches * TileSums::kOwnRows; ++i) {
+      const int r = i / kPatches;
+      const int row = tile.row + TileSums::Row(r);
+      const int col = ColOf(tile, i % kPatches);
+      const auto chunk = Rounded<T>(sums, r, i % kPatches, a_.scale);
+      if (row < tile.end_row && col < a_.cols)
+        Store(reinterpret_cast<Stored<T, kChunk>*>(a_.out.At(row, col)), chunk);
+    }
+  }
+
+  __device__ __forceinline__ void Backward(const MatMulTile& tile,
+                                           TileSums& sums) {
+    Forward(tile, sums);
+  }
+
+  __device__ void Finish(int /*slot*/) {}
+
+ private:
+  const Args& a_;
+};
+
 // T is the compute type.
 template <typename T>
 struct GateArgs {
+  static GateArgs Of(const MatMul& op, const Queue& queue) {
+    const bool is_forward = op.epilogue == MatMul::Epilogue::kGated;
+    const Tensor& hidden = is_forward ? op.out : op.aux;
+    Tensor activated = is_forward ? op.aux : op.out;
+    if (op.epilogue == MatMul::Epilogue::kGatedGradient) activated = {};
+    return {static_cast<int>(hidden.cols / 2),
+            Matrix<T>::Of(op.bias),
+            Matrix<T>::Of(hidden),
+            Matrix<T>::Of(activated),
+            Fp8Destination::Of(op.fp8, queue),
+            op.a_scaling,
+            op.b_scaling};
+  }
+
   int width;  // Of the activation.
+  Matrix<T>
+      bias;  // A row for each group. Optional, and only forward in 16 bits.
   // The gates, and then the values that they gate. Backward, without `fp8`,
   // they are replaced by their gradients.
   Matrix<T> hidden;
@@ -23,15 +120,18 @@ struct GateArgs {
   const Fp8Scaling* b_scaling;
 };
 
-// With kFp8, the operands were FP8, and so is the result.
-template <typename T, Activation kKind, bool kFp8>
+// Left is the type of `a`. If that is FP8, so is the result.
+template <typename T, typename Left, Activation kKind>
 class GateEpilogue {
  public:
-  __device__ explicit GateEpilogue(const GateArgs<T>& args) : a_(args) {}
+  using Args = GateArgs<T>;
+
+  __device__ explicit GateEpilogue(const Args& args) : a_(args) {}
 
   __device__ __forceinline__ void Forward(const MatMulTile& tile,
                                           TileSums& sums) {
     const Scales scales = ReadScales();
+    if constexpr (!kFp8) AddBias(a_.bias, 2 * a_.width, a_.width, tile, sums);
 #pragma unroll
     for (int patch = 0; patch < kPatches / 2; ++patch) {
       const int col = ColOf(tile, patch);
@@ -39,12 +139,14 @@ class GateEpilogue {
 #pragma unroll
       for (int r = 0; r < TileSums::kOwnRows; ++r) {
         const int row = tile.row + TileSums::Row(r);
-        const Chunk gate = Rounded(sums, r, patch, scales.of_sums);
-        const Chunk up = Rounded(sums, r, kPatches / 2 + patch, scales.of_sums);
+        const Chunk gate = Rounded<T>(sums, r, patch, scales.of_sums);
+        const Chunk up =
+            Rounded<T>(sums, r, kPatches / 2 + patch, scales.of_sums);
         Floats<kChunk> values = Widen(gate);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i)
-          values[i] = Activate<kKind>(values[i]).value * Widen(up)[i];
+          values[i] = Activate<kKind>(values[i]).value *
+                      UpFactor<kKind>(Widen(up)[i]).value;
         const bool inside = IsInside(tile, row, col);
         if constexpr (kFp8) SetRow(in_fp8, r, values, scales, inside);
         if (!inside) continue;
@@ -66,8 +168,8 @@ class GateEpilogue {
 #pragma unroll
     for (int i = 0; i < kPatches * TileSums::kOwnRows; ++i) {
       Chunk& d_out = d_outs[i / TileSums::kOwnRows][i % TileSums::kOwnRows];
-      d_out = Rounded(sums, i % TileSums::kOwnRows, i / TileSums::kOwnRows,
-                      scales.of_sums);
+      d_out = Rounded<T>(sums, i % TileSums::kOwnRows, i / TileSums::kOwnRows,
+                         scales.of_sums);
     }
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
@@ -88,8 +190,7 @@ class GateEpilogue {
 
  private:
   using Chunk = Stored<T, kChunk>;
-  static constexpr int kPatchCols = kQuad * kChunk;  // Over a quad.
-  static constexpr int kPatches = kMatMulTileSide / kPatchCols;
+  static constexpr bool kFp8 = sizeof(Left) == 1;
 
   struct HiddenPatch {
     Chunk gates[TileSums::kOwnRows];
@@ -110,17 +211,8 @@ class GateEpilogue {
     }
   }
 
-  static __device__ int ColOf(const MatMulTile& tile, int patch) {
-    return tile.col + patch * kPatchCols + Lane() % kQuad * kChunk;
-  }
-
   __device__ bool IsInside(const MatMulTile& tile, int row, int col) const {
     return row < tile.end_row && col < a_.width;
-  }
-
-  static __device__ __forceinline__ Chunk Rounded(TileSums& sums, int r,
-                                                  int patch, float factor) {
-    return CollectChunk<T>(sums.halves[r % 2], r / 2, patch * kQuad, factor);
   }
 
   __device__ __forceinline__ void ReadHidden(const MatMulTile& tile, int patch,
@@ -185,7 +277,7 @@ class GateEpilogue {
     if (IsInside(tile, row, col)) patch.Write(a_.fp8, row, col_offset + col);
   }
 
-  const GateArgs<T>& a_;
+  const Args& a_;
   float largest_ = 0;  // Of what this lane has written in FP8.
 };
 

@@ -55,18 +55,17 @@ struct MatMulOperands {
     const Tensor left = in_pairs(op.a);
     const Tensor right = in_pairs(op.b);
     steps = static_cast<int>(CeilDiv(left.cols, kBoxSide));
-    group_rows = static_cast<int>(op.b.rows / groups.count);
-    second_box_offset =
-        op.epilogue == MatMul::Epilogue::kGated ? group_rows / 2 : kBoxSide;
-    // Each is mapped as one head.
-    const cudaError_t error = MapHeads(left, left.cols, a);
-    return error != cudaSuccess ? error : MapHeads(right, right.cols, b);
+    second_box_offset = op.epilogue == MatMul::Epilogue::kGated
+                            ? static_cast<int>(op.b.rows / 2)
+                            : kBoxSide;
+    const cudaError_t error = MapHeads(left, /*head_size=*/left.cols, a);
+    if (error != cudaSuccess) return error;
+    return MapStack({right, groups.count, groups.spacing}, b);
   }
 
   CUtensorMap a, b;
   int steps;
-  int group_rows;  // Of each matrix in `b`.
-  // Along N. Going forward, a tile has 64 gates and the 64 values that they
+  // Along N. Under kGated, a tile has 64 gates and the 64 values that they
   // gate.
   int second_box_offset;
 };
@@ -101,11 +100,10 @@ class MatMulMainloop {
     __syncthreads();
   }
 
-  // A box may reach into the next group's rows, or its matrix. Those sums are
-  // not stored, and past K's end `a` arrives as zeros.
+  // A box may reach into the next group's rows, whose sums are not stored. Past
+  // K's end both operands arrive as zeros.
   __device__ __forceinline__ void Produce(const MatMulTile& tile,
                                           uint32_t number) {
-    const int matrix = tile.group * operands_.group_rows;
     uint32_t turn = number * operands_.steps;
 #pragma unroll 1
     for (int k = 0; k < operands_.steps * kBoxSide; k += kBoxSide) {
@@ -117,11 +115,11 @@ class MatMulMainloop {
               CopyBox(stage.a.panels[0][box * kBoxSide], operands_.a, k, 0,
                       tile.row + box * kBoxSide, landed);
               if constexpr (kMnMajor) {
-                CopyBox(stage.b.panels[box], operands_.b, n, 0, matrix + k,
+                CopyBox(stage.b.panels[box], operands_.b, n, k, tile.group,
                         landed);
               } else {
-                CopyBox(stage.b.panels[0][box * kBoxSide], operands_.b, k, 0,
-                        matrix + n, landed);
+                CopyBox(stage.b.panels[0][box * kBoxSide], operands_.b, k, n,
+                        tile.group, landed);
               }
             }
           });

@@ -12,11 +12,18 @@ namespace lockstep::cuda {
 // A tile has so many sums on each side.
 inline constexpr int kMatMulTileSide = 128;
 
+// Makes a MatMul a grouped one, of which its `b` is the first matrix.
+struct RowGroups {
+  const int32_t* ends = nullptr;  // Null for one group of all rows.
+  int count = 1;
+  int64_t spacing = 0;  // Rows from one matrix's start to the next's.
+};
+
 struct MatMulTile {
   int group;
   int row;
   int end_row;  // Of its group.
-  int col;      // Among the activation's.
+  int col;      // Among the activation's, if there is one.
 };
 
 // Each group's tiles are numbered down the columns of a panel of rows, panel
@@ -27,9 +34,9 @@ class TileSchedule {
   TileSchedule(const MatMul& op, const RowGroups& groups)
       : groups_(groups), rows_(static_cast<int>(op.a.rows)) {
     constexpr int64_t kPanelBytes = 12 << 20;  // A quarter of an H100's cache.
-    // Going forward, half of a tile's sums are gates.
-    const bool is_forward = op.epilogue == MatMul::Epilogue::kGated;
-    tile_cols_ = is_forward ? kMatMulTileSide / 2 : kMatMulTileSide;
+    // They are then half of a tile's sums.
+    const bool has_gates = op.epilogue == MatMul::Epilogue::kGated;
+    tile_cols_ = has_gates ? kMatMulTileSide / 2 : kMatMulTileSide;
     across_ = static_cast<int>(CeilDiv(op.out.cols, kMatMulTileSide));
     panel_height_ = static_cast<int>(std::clamp<int64_t>(
         kPanelBytes / (kMatMulTileSide * op.a.cols * SizeOf(op.a.dtype)), 8,

@@ -17,10 +17,11 @@ using WarpgroupSums = Fragment<16, kCols>;
 inline constexpr int kBoxSide = 64;
 inline constexpr int kBoxRowBytes = 128;
 
-// Describes a matrix as [token, head, column], so that TMA pads both a short
-// head and the last tile with zeros.
-inline cudaError_t MapHeads(const Tensor& matrix, int64_t head_size,
-                            CUtensorMap& map) {
+// Describes 16-bit elements in three dimensions, of which the first is
+// contiguous. `strides` are those of the other two, in elements.
+inline cudaError_t MapBoxes(void* data, const int64_t (&sizes)[3],
+                            const int64_t (&strides)[2],
+                            const cuuint32_t (&box)[3], CUtensorMap& map) {
   // The runtime finds it, so that nothing links the driver.
   void* encode = nullptr;
   const cudaError_t error = cudaGetDriverEntryPointByVersion(
@@ -30,21 +31,39 @@ inline cudaError_t MapHeads(const Tensor& matrix, int64_t head_size,
   const auto unsigned_of = [](int64_t size) {
     return static_cast<cuuint64_t>(size);
   };
-  const cuuint64_t sizes[] = {unsigned_of(head_size),
-                              unsigned_of(matrix.cols / head_size),
-                              unsigned_of(matrix.rows)};
-  // A single row may have any stride, which TMA would refuse.
-  const cuuint64_t stride_bytes[] = {
-      unsigned_of(2 * head_size),
-      unsigned_of(2 * (matrix.rows > 1 ? matrix.stride : matrix.cols))};
-  const cuuint32_t box[] = {kBoxSide, 1, kBoxSide};
+  const cuuint64_t extents[] = {unsigned_of(sizes[0]), unsigned_of(sizes[1]),
+                                unsigned_of(sizes[2])};
+  const cuuint64_t stride_bytes[] = {unsigned_of(2 * strides[0]),
+                                     unsigned_of(2 * strides[1])};
   const cuuint32_t steps[] = {1, 1, 1};
   const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      encode)(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes,
+      encode)(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, data, extents,
               stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// Describes a matrix as [token, head, column], so that TMA pads both a short
+// head and the last tile with zeros.
+inline cudaError_t MapHeads(const Tensor& matrix, int64_t head_size,
+                            CUtensorMap& map) {
+  // A single row may have any stride, which TMA would refuse.
+  return MapBoxes(matrix.data,
+                  {head_size, matrix.cols / head_size, matrix.rows},
+                  {head_size, matrix.rows > 1 ? matrix.stride : matrix.cols},
+                  {kBoxSide, 1, kBoxSide}, map);
+}
+
+// Describes a stack as [matrix, row, column], so that a box never holds what
+// lies between the matrices.
+inline cudaError_t MapStack(const TensorStack& stack, CUtensorMap& map) {
+  const Tensor& first = stack.first;
+  const int64_t spacing = stack.count > 1 ? stack.spacing : first.rows;
+  const int64_t stride =
+      stack.count * first.rows > 1 ? first.stride : first.cols;
+  return MapBoxes(first.data, {first.cols, first.rows, stack.count},
+                  {stride, spacing * stride}, {kBoxSide, kBoxSide, 1}, map);
 }
 
 // kRows tokens of a head, as panels of 64 columns, each a stack of boxes.
