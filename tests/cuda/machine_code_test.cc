@@ -150,17 +150,26 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
       {"Activation", {"LDG.E.128", "STG.E.128"}},
       {"AdamW", {"LDG.E.128", "STG.E.128"}},
       {"AddRowKernel", {"LDG.E.128", "STG.E.128"}},
+      {"ApplySinks", {"LDG.E.128", "STG.E.128"}},
+      {"Balance", {"LDG.E.128", "STG.E.128"}},
+      {"CombineExperts", {"LDG.E.128", "STG.E.128"}},
       {"ConvertKernelIf", {"LDG.E.128"}},
+      {"CopyStack", {"LDG.E.128", "STG.E.128"}},
       {"CrossEntropy", {"LDG.E.128", "STG.E.128"}},
+      {"DequantizeStack", {"STG.E.128"}},
       {"EmbeddingBackwardKernelIf", {"LDG.E.128", "STG.E.128"}},
       {"EmbeddingForward", {"STG.E.128"}},
       {"NormBackward", {"LDG.E.128", "STG.E.128", "SHFL"}},
       {"NormForwardKernelI13__nv_bfloat16f",
        {"LDG.E.128", "STG.E.128", "SHFL"}},
       {"GatherRows", {"LDG.E.128", "STG.E.128"}},
+      {"PlacePicks", {"VOTE", "POPC"}},
       {"Rope", {"LDG.E.128", "STG.E.128"}},
+      {"RouteTokens", {"LDG.E.128", "SHFL"}},
+      {"SinkGradient", {"LDG.E.128"}},
       {"SumKernel", {"LDG.E.128"}},
-      {"SumRows", {"LDG.E.128"}}};
+      {"SumRows", {"LDG.E.128"}},
+      {"TallyRouting", {"LDG.E.128", "STG.E.128"}}};
   std::map<std::string, int> instances;
   for (const auto& [kernel, code] : Disassemble(GetParam())) {
     EXPECT_FALSE(Holds(code, " ATOM") || Holds(code, " RED.") ||

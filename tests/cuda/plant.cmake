@@ -1,5 +1,5 @@
 # cmake -DFROM=kernels/cuda -DTO=copy.cu -P plant.cmake
-# Writes the Tensor Core attention kernels and matmuls as one file, in a
+# Writes the Tensor Core kernels and those that handle experts' groups as one file, in a
 # namespace of their own, with faults that planted_faults.h can switch on.
 
 set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_tile.h tensor_cores/ring.h
@@ -8,7 +8,8 @@ set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_ti
            attention/key_parts.cu attention/flash_forward.cu attention/flash_backward.cu
            attention/hopper_forward.cu attention/hopper_backward.cu matmul/hopper_schedule.h
            matmul/hopper_mainloop.h matmul/hopper_epilogue.h matmul/hopper_matmul.cu
-           matmul/grouped_tiles.h matmul/grouped_mma.cu)
+           matmul/grouped_tiles.h matmul/grouped_mma.cu dequantize.cu elementwise.cu
+           experts/sort_picks.cu)
 set(text "")
 foreach(name ${copied})
   file(READ ${FROM}/${name} part)
@@ -81,5 +82,14 @@ plant("group_rows <= 0 && accumulate"
       "group_rows <= 0 && (accumulate || Planted(Fault::kEmptyGroupMissed))")
 plant("__syncthreads();\n    stages[free_slot]"
       "if (!Planted(Fault::kDroppedBarrier)) __syncthreads();\n    stages[free_slot]")
+
+plant("expert, start + size)" "expert, start + size + Planted(Fault::kGroupEndsLate))")
+plant("if (run == 0)" "if (run == 0 && (size > 0 || !Planted(Fault::kEmptyGroupMissed)))")
+plant("__syncwarp();\n    if (!counts)" "if (!Planted(Fault::kDroppedBarrier)) __syncwarp();\n    if (!counts)")
+plant("row < rows.end; row += step"
+      "row < rows.end - Planted(Fault::kGroupEndsEarly) + (rows.size() == 0 && Planted(Fault::kEmptyGroupMissed));
+       row += step")
+plant("RowsOfExpert(a.ends, expert).size() == 0"
+      "(RowsOfExpert(a.ends, expert).size() == 0 && !Planted(Fault::kEmptyGroupMissed))")
 file(WRITE ${TO} "// Made from \"tests/cuda/plant.cmake\"
 #include \"tests/cuda/planted_faults.h\"\n${text}")

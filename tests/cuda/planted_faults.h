@@ -1,6 +1,6 @@
 // Faults that a test can switch on in the production code. The build plants
-// most in a copy of the Tensor Core kernels, and the rest between us and
-// NVIDIA's libraries.
+// most in a copy of some kernels, and the rest between us and NVIDIA's
+// libraries.
 #pragma once
 
 #include <cstdint>
@@ -50,6 +50,9 @@ cudaError_t RunHopper(const MatMul& op, const Queue& queue);
 cudaError_t RunHopper(const GroupedMatMul& op, const Queue& queue);
 cudaError_t RunMma(const GroupedMatMul& op, const Queue& queue);
 cudaError_t RunMma(const GroupedWeightGradient& op, const Queue& queue);
+cudaError_t Run(const SortPicks& op, const Queue& queue);
+cudaError_t Run(const GroupedAddRows& op, const Queue& queue);
+cudaError_t Run(const DequantizeStack& op, const Queue& queue);
 
 }  // namespace faulty
 

@@ -6,9 +6,11 @@
 #include <cmath>
 
 #include "comm/nccl_communicator.h"
+#include "kernels/op_check.h"
 #include "kernels/reference/reference_device.h"
 #include "kernels/selftest/gated_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
+#include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/suite.h"
 #include "tests/cuda/emulated_gpu.h"
@@ -125,20 +127,24 @@ TEST_F(PlantedFault, HoppersPipeline) {
   }
 }
 
-// Runs every op on the planted copy of the Hopper matmul.
-class PlantedMatMuls final : public DryRunStream {
+// Runs every op on the planted copy of its kernel, and a matmul on Hopper's.
+class PlantedKernels final : public DryRunStream {
  public:
-  explicit PlantedMatMuls(cuda::CudaDevice& gpu)
+  explicit PlantedKernels(cuda::CudaDevice& gpu)
       : gpu_(gpu), real_(gpu.CreateStream(StreamRole::kCompute)) {}
 
   void Run(const Op& op) override {
     const cuda::Queue& queue = static_cast<cuda::CudaStream&>(*real_).queue();
-    const auto* grouped = std::get_if<GroupedMatMul>(&op);
-    gpu_.health().Update(
-        grouped != nullptr
-            ? cuda::faulty::RunHopper(*grouped, queue)
-            : cuda::faulty::RunHopper(std::get<MatMul>(op), queue),
-        "MatMul");
+    const auto run = [&]<typename Typed>(const Typed& typed) {
+      if constexpr (requires { cuda::faulty::RunHopper(typed, queue); }) {
+        return cuda::faulty::RunHopper(typed, queue);
+      } else if constexpr (requires { cuda::faulty::Run(typed, queue); }) {
+        return cuda::faulty::Run(typed, queue);
+      } else {
+        return cudaErrorNotSupported;
+      }
+    };
+    gpu_.health().Update(std::visit(run, op), NameOf(op));
   }
   void Copy(const void* from, void* to, int64_t bytes) override {
     real_->Copy(from, to, bytes);
@@ -150,9 +156,9 @@ class PlantedMatMuls final : public DryRunStream {
   std::unique_ptr<Stream> real_;
 };
 
-// One block takes all the tiles.
-void ExpectHopperMatMulFails(const Scenario& scenario,
-                             const std::vector<Fault>& faults) {
+// One block takes all of a matmul's tiles.
+void ExpectCaught(const std::string& op, const Scenario& scenario,
+                  const std::vector<Fault>& faults) {
   const auto reference = CreateReferenceDevice();
   const auto reference_stream = reference->CreateStream(StreamRole::kCompute);
   Workbench want(*reference, *reference_stream, 1);
@@ -161,7 +167,7 @@ void ExpectHopperMatMulFails(const Scenario& scenario,
   const auto check = [&](Fault fault) {
     cuda::planted = fault;
     const auto gpu = EmulatedGpuOf("sms=1");
-    PlantedMatMuls stream(*gpu);
+    PlantedKernels stream(*gpu);
     Workbench got(*gpu, stream, 1);
     scenario(got);
     RETURN_IF_ERROR(got.Finish());
@@ -169,7 +175,7 @@ void ExpectHopperMatMulFails(const Scenario& scenario,
   };
   EXPECT_OK(check(Fault::kNone));
   for (const Fault fault : faults)
-    EXPECT_TRUE(FailsWith(check(fault), {"MatMul"}))
+    EXPECT_TRUE(FailsWith(check(fault), {op}))
         << "fault " << static_cast<int>(fault);
 }
 
@@ -178,8 +184,8 @@ TEST_F(PlantedFault, TheHopperMatMulsBarriersAndEdges) {
   for (const Scenario& scenario :
        {GatedMatMuls(DType::kBF16, Activation::kSwiGlu, {136, 456, 40}),
         GatedMatMulsInFp8({144, 912, 16})}) {
-    ExpectHopperMatMulFails(
-        scenario,
+    ExpectCaught(
+        "MatMul", scenario,
         {Fault::kNoWaitForTile, Fault::kNoWaitForSlot, Fault::kNoWaitForTurn,
          Fault::kSlotReleasedEarly, Fault::kSumsReadEarly, Fault::kWrongSwizzle,
          Fault::kIndexOffByOne, Fault::kColumnPastTheEdge,
@@ -188,9 +194,20 @@ TEST_F(PlantedFault, TheHopperMatMulsBarriersAndEdges) {
 }
 
 TEST_F(PlantedFault, TheHopperMatMulsGroups) {
-  ExpectHopperMatMulFails(GroupedProducts(DType::kBF16, {{9, 0, 5}, 24, 8}),
-                          {Fault::kIndexOffByOne, Fault::kEmptyGroupMissed,
-                           Fault::kGapBetweenExpertsRead});
+  ExpectCaught("MatMul", GroupedProducts(DType::kBF16, {{9, 0, 5}, 24, 8}),
+               {Fault::kIndexOffByOne, Fault::kEmptyGroupMissed,
+                Fault::kGapBetweenExpertsRead});
+}
+
+TEST_F(PlantedFault, AGroupsEdgeAndAnEmptyGroupOutsideTheMatMuls) {
+  ExpectCaught("SortPicks", Sorting({70, 8, 2}, 5),
+               {Fault::kGroupEndsLate, Fault::kEmptyGroupMissed,
+                Fault::kDroppedBarrier});
+  ExpectCaught("GroupedAddRows", SumsOfGroups(DType::kBF16, {9, 0, 5}, 8),
+               {Fault::kGroupEndsEarly, Fault::kEmptyGroupMissed});
+  ExpectCaught("DequantizeStack",
+               StackExpansions(DType::kBF16, {9, 0, 5}, 2, 64),
+               {Fault::kEmptyGroupMissed});
 }
 
 TEST_F(PlantedFault, AWrongLeadingDimension) {
