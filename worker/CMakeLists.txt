@@ -1,4 +1,5 @@
 add_subdirectory(engine)
+add_subdirectory(control)
 add_subdirectory(storage)
 add_subdirectory(inference)
 

@@ -1,6 +1,3 @@
-add_subdirectory(control)
-target_link_libraries(lockstep_storage PUBLIC lockstep_control)
-
 lockstep_library(self_test SOURCES self_test.cc DEPS lockstep_plan lockstep_conformance)
 target_link_libraries(lockstep_worker PUBLIC lockstep_self_test)
 

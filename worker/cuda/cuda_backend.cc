@@ -4,6 +4,7 @@
 #include "comm/gloo_communicator.h"
 #include "comm/nccl_communicator.h"
 #include "kernels/cuda/attention/cudnn_plan.h"
+#include "model/layer_spec.h"
 #include "proto/worker_task.h"
 #include "worker/backend.h"
 #include "worker/cuda/attention_choice.h"
@@ -17,6 +18,22 @@
 
 namespace lockstep {
 namespace {
+
+absl::Status CheckGpuLimits(const Architecture& model) {
+  int64_t widest_norm = model.width;
+  int64_t widest_head = 0;
+  for (const AttentionSpec& attention : model.All<AttentionSpec>()) {
+    widest_head = std::max(widest_head, attention.head_size);
+    if (attention.qk_norm == AttentionSpec::QkNorm::kAllHeads)
+      widest_norm = std::max(widest_norm, attention.query_width());
+  }
+  if (widest_norm <= cuda::kMaxNormWidth && widest_head <= cuda::kMaxHeadSize)
+    return absl::OkStatus();
+  return FailedPrecondition(
+      "The model is {} wide with heads of {}, but on a GPU the limits are {} "
+      "and {}. Use another model, or `device: cpu`.",
+      widest_norm, widest_head, cuda::kMaxNormWidth, cuda::kMaxHeadSize);
+}
 
 class CudaBackend final : public Backend {
  public:
@@ -38,18 +55,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Prepare(const v1::ResolvedJob& job,
                        Preparation& preparation) override {
-    const v1::ModelShape& shape = job.shape();
-    const int widest_norm = std::max(
-        shape.width(),
-        shape.qk_norm_spans_heads() ? shape.heads() * shape.head_size() : 0);
-    if (widest_norm > cuda::kMaxNormWidth ||
-        shape.head_size() > cuda::kMaxHeadSize) {
-      return FailedPrecondition(
-          "The model is {} wide with heads of {}, but on a GPU the limits are "
-          "{} and {}. Use another model, or `device: cpu`.",
-          widest_norm, shape.head_size(), cuda::kMaxNormWidth,
-          cuda::kMaxHeadSize);
-    }
+    RETURN_IF_ERROR(CheckGpuLimits(Architecture::Of(job.shape())));
     if (WorkloadOf(job.spec()).fp8 && !HasFp8())
       return FailedPrecondition(
           "training.precision is fp8, but {} has no FP8 Tensor Cores. Use "

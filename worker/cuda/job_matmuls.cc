@@ -86,7 +86,7 @@ std::vector<BatchFeeder::Shape> MicroBatchShapesOf(
   const Workload work = WorkloadOf(spec);
   std::vector<BatchFeeder::Shape> shapes;
   const bool is_unpacked = spec.data().has_packing() && !spec.data().packing();
-  if (!work.dpo_beta && !is_unpacked) {
+  if (!work.has_pairs && !is_unpacked) {
     for (const int64_t size : MicroBatchSizesOf(work, batch_sizes))
       shapes.push_back({size});
   } else if (!batch_sizes.empty()) {

@@ -6,5 +6,5 @@ lockstep_library(storage
           job_identity.cc kept_model.cc kernel_choices.cc metrics/append_log.cc
           metrics/metrics_file.cc metrics/tensorboard_events.cc output_folder.cc
           reading_change.cc
-  DEPS lockstep_data lockstep_engine)
+  DEPS lockstep_control lockstep_data lockstep_engine)
 set_source_files_properties(hugging_face/merged_parameters.cc PROPERTIES COMPILE_OPTIONS -O3)
