@@ -151,7 +151,7 @@ absl::StatusOr<Numbers> RunShortJob(
     numbers.push_back(scored.loss_sum /
                       static_cast<double>(batch.trained_tokens));
   }
-  RETURN_IF_ERROR(trainer->Exchange({}).status());
+  RETURN_IF_ERROR(trainer->exchange().Barrier());
   return numbers;
 }
 
