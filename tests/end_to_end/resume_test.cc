@@ -142,7 +142,7 @@ TEST_F(Resume, AnyLayoutResumesAnyOther) {
   }
   EXPECT_THAT(Column("loss"),
               Pointwise(DoubleNear(1e-4), Column("loss", "unbroken")));
-  EXPECT_EQ(ValueOf(ListFolder(folder_.Path("out/models"))).size(), 10);
+  EXPECT_EQ(ValueOf(ListFolder(folder_.Path("out/models"))).size(), 1);
 }
 
 TEST_F(Resume, AFinishedJobIsLeftAsItIs) {
