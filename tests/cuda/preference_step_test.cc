@@ -90,7 +90,7 @@ absl::StatusOr<Numbers> TrainOnPairs(const v1::ResolvedJob& job, Device& device,
                       static_cast<double>(batch.loss_terms()));
   }
   numbers.push_back(replays);
-  RETURN_IF_ERROR(trainer->Exchange({}).status());
+  RETURN_IF_ERROR(trainer->exchange().Barrier());
   return numbers;
 }
 
