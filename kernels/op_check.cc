@@ -45,7 +45,8 @@ std::string_view NameOf(const Op& op) {
                                        "GroupedWeightGradient",
                                        "GroupedAddRows",
                                        "CopyStack",
-                                       "DequantizeStack"});
+                                       "DequantizeStack",
+                                       "DistillationLoss"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

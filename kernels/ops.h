@@ -10,6 +10,7 @@
 
 #include <variant>
 
+#include "kernels/ops/distillation.h"
 #include "kernels/ops/experts.h"
 #include "kernels/ops/layers.h"
 #include "kernels/ops/losses.h"
@@ -25,6 +26,6 @@ using Op = std::variant<
     PlanUpdate, AdamW, UpdateFp8Scalings, ApplySinks, SinkGradient, RouteTokens,
     RouteTokensBackward, SortPicks, CombineExperts, CombineExpertsBackward,
     TallyRouting, BalanceLoss, GroupedMatMul, GroupedWeightGradient,
-    GroupedAddRows, CopyStack, DequantizeStack>;
+    GroupedAddRows, CopyStack, DequantizeStack, DistillationLoss>;
 
 }  // namespace lockstep

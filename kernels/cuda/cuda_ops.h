@@ -61,5 +61,6 @@ cudaError_t Run(const GroupedWeightGradient& op, const Queue& queue);
 cudaError_t Run(const GroupedAddRows& op, const Queue& queue);
 cudaError_t Run(const CopyStack& op, const Queue& queue);
 cudaError_t Run(const DequantizeStack& op, const Queue& queue);
+cudaError_t Run(const DistillationLoss& op, const Queue& queue);
 
 }  // namespace lockstep::cuda

@@ -48,6 +48,7 @@ absl::Status Check(const GroupedWeightGradient& op);
 absl::Status Check(const GroupedAddRows& op);
 absl::Status Check(const CopyStack& op);
 absl::Status Check(const DequantizeStack& op);
+absl::Status Check(const DistillationLoss& op);
 
 struct Rule {
   bool holds;

@@ -67,5 +67,6 @@ void Run(const GroupedWeightGradient& op);
 void Run(const GroupedAddRows& op);
 void Run(const CopyStack& op);
 void Run(const DequantizeStack& op);
+void Run(const DistillationLoss& op);
 
 }  // namespace lockstep::reference

@@ -108,6 +108,10 @@ struct LeastWork {
   OpCost operator()(const CrossEntropy& op) const {
     return Moving({op.logits, op.inputs != nullptr ? op.logits : Tensor()});
   }
+  OpCost operator()(const DistillationLoss& op) const {
+    return Moving({op.logits, op.teacher_logits,
+                   op.inputs != nullptr ? op.logits : Tensor()});
+  }
   OpCost operator()(const Sum& op) const { return Moving({op.in}); }
   OpCost operator()(const PlanUpdate& /*op*/) const { return {}; }
   OpCost operator()(const AdamW& op) const {
