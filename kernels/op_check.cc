@@ -46,7 +46,10 @@ std::string_view NameOf(const Op& op) {
                                        "GroupedAddRows",
                                        "CopyStack",
                                        "DequantizeStack",
-                                       "DistillationLoss"});
+                                       "DistillationLoss",
+                                       "LoraProjection",
+                                       "LoraWeightGradient",
+                                       "LoraInputGradient"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

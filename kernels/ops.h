@@ -13,6 +13,7 @@
 #include "kernels/ops/distillation.h"
 #include "kernels/ops/experts.h"
 #include "kernels/ops/layers.h"
+#include "kernels/ops/lora_dropout.h"
 #include "kernels/ops/losses.h"
 #include "kernels/ops/update.h"
 
@@ -26,6 +27,7 @@ using Op = std::variant<
     PlanUpdate, AdamW, UpdateFp8Scalings, ApplySinks, SinkGradient, RouteTokens,
     RouteTokensBackward, SortPicks, CombineExperts, CombineExpertsBackward,
     TallyRouting, BalanceLoss, GroupedMatMul, GroupedWeightGradient,
-    GroupedAddRows, CopyStack, DequantizeStack, DistillationLoss>;
+    GroupedAddRows, CopyStack, DequantizeStack, DistillationLoss,
+    LoraProjection, LoraWeightGradient, LoraInputGradient>;
 
 }  // namespace lockstep

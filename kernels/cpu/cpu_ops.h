@@ -44,6 +44,9 @@ void Run(const GroupedAddRows& op, Context& context);
 void Run(const CopyStack& op, Context& context);
 void Run(const DequantizeStack& op, Context& context);
 void Run(const DistillationLoss& op, Context& context);
+void Run(const LoraProjection& op, Context& context);
+void Run(const LoraWeightGradient& op, Context& context);
+void Run(const LoraInputGradient& op, Context& context);
 
 // The same matmul, on copies of its FP8 operands in BF16, which holds them
 // exactly. They lie in the context's shared buffer.

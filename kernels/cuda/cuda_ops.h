@@ -62,5 +62,8 @@ cudaError_t Run(const GroupedAddRows& op, const Queue& queue);
 cudaError_t Run(const CopyStack& op, const Queue& queue);
 cudaError_t Run(const DequantizeStack& op, const Queue& queue);
 cudaError_t Run(const DistillationLoss& op, const Queue& queue);
+cudaError_t Run(const LoraProjection& op, const Queue& queue);
+cudaError_t Run(const LoraWeightGradient& op, const Queue& queue);
+cudaError_t Run(const LoraInputGradient& op, const Queue& queue);
 
 }  // namespace lockstep::cuda

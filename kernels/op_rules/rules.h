@@ -49,6 +49,9 @@ absl::Status Check(const GroupedAddRows& op);
 absl::Status Check(const CopyStack& op);
 absl::Status Check(const DequantizeStack& op);
 absl::Status Check(const DistillationLoss& op);
+absl::Status Check(const LoraProjection& op);
+absl::Status Check(const LoraWeightGradient& op);
+absl::Status Check(const LoraInputGradient& op);
 
 struct Rule {
   bool holds;

@@ -68,5 +68,8 @@ void Run(const GroupedAddRows& op);
 void Run(const CopyStack& op);
 void Run(const DequantizeStack& op);
 void Run(const DistillationLoss& op);
+void Run(const LoraProjection& op);
+void Run(const LoraWeightGradient& op);
+void Run(const LoraInputGradient& op);
 
 }  // namespace lockstep::reference

@@ -170,7 +170,20 @@ struct LeastWork {
                 BytesOf({op.packed, op.scales}) +
                 BytesOf({op.out.first}) * static_cast<double>(op.out.count)};
   }
+  OpCost operator()(const LoraProjection& op) const {
+    return {.flops = FlopsOf(op.masks, op.x), .bytes = BytesOf({op.x, op.u})};
+  }
+  OpCost operator()(const LoraWeightGradient& op) const {
+    return {.flops = FlopsOf(op.masks, op.x), .bytes = BytesOf({op.x, op.d_u})};
+  }
+  OpCost operator()(const LoraInputGradient& op) const {
+    return {.flops = FlopsOf(op.masks, op.d_x),
+            .bytes = BytesOf({op.d_u, op.d_x, op.d_x})};
+  }
 
+  static double FlopsOf(const DropoutMasks& masks, const Tensor& x) {
+    return 2.0 * static_cast<double>(x.size() * masks.ranks());
+  }
   static OpCost Moving(std::initializer_list<Tensor> tensors) {
     return {.bytes = BytesOf(tensors)};
   }
