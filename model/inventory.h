@@ -47,6 +47,7 @@ class Inventory {
   // Experts train alike. This is one of their modules that the job's `freeze`
   // or `lora.targets` treat otherwise than the first expert's, or "".
   const std::string& singled_out_expert() const { return singled_out_expert_; }
+  float dropout() const { return static_cast<float>(spec_.lora().dropout()); }
 
  private:
   Parameter& Register(Parameter parameter);
@@ -57,6 +58,9 @@ class Inventory {
   Storage FrozenStorageOf(const Parameter& parameter) const;
   Parameter& AddSlice(Parameter& frozen, const std::string& suffix,
                       Range elements);
+  // `saved` are indexes into `modules`: those of lora.modules_to_save.
+  void AddSavedModules(Parameter& parameter, const std::vector<Module>& modules,
+                       const std::vector<size_t>& saved);
   void AddTokenRows(Parameter& frozen, const std::string& module);
   // `adapted` are indexes into `modules`.
   void AddAdapters(Parameter& frozen, const std::vector<Module>& modules,
@@ -66,6 +70,7 @@ class Inventory {
   std::vector<Range> trained_tokens_;  // Runs of consecutive ids.
   Range new_tokens_;
   bool adapter_holds_tables_;
+  bool has_tied_head_ = false;
   bool stores_transposed_;
   bool experts_in_mxfp4_;
   int64_t shared_adapter_rank_;

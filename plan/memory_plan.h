@@ -106,6 +106,7 @@ class MemoryPlan {
   // Three rows: tokens, targets and positions.
   Buffer batch;
   Buffer trained_rows;  // The three rows of TrainedRows, for the batch.
+  Buffer dropout_keys;  // One for each of the batch's tokens.
   Buffer idle_batch;    // For a rank with no sequence, which must still fetch.
   // What one collective sums over the ranks: StepTotals, and then the next two.
   Buffer totals;

@@ -48,6 +48,11 @@ class CudaDevice final : public Device {
   // can. Otherwise a pass of its own follows each.
   void FuseFp8Outputs(bool fuse) { state_.fuses_fp8_outputs = fuse; }
 
+  // Otherwise the ops of LoRA's dropout run on their plain kernels.
+  void UseTensorCoresForDropout(bool use) {
+    state_.dropout_on_tensor_cores = use;
+  }
+
   MatMulEngine& matmul() { return *state_.matmul; }
   GroupedEngine& grouped() { return state_.grouped; }
   const AttentionEngine& attention() const { return *state_.attention; }

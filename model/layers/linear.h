@@ -9,6 +9,8 @@ struct LinearLayer {
   const Parameter* bias = nullptr;
   // For experts: where the rows end that each one's matrix multiplies.
   BufferId group_ends;
+  BufferId group_tokens;  // And the token that each row is a copy of.
+  float dropout = 0;      // Of its adapters' input, in training.
   // Among the layers that FP8 applies to, if this is one.
   int fp8_index = -1;
   BufferId fp8_input;  // Transposed, for the weight's gradient.

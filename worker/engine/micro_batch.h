@@ -43,7 +43,8 @@ struct MicroBatch {
   int64_t sequence_length = 0;
   std::optional<TrainedRows> trained;  // Without them, it runs on every token.
   PlaceInBatch place;
-  Tensor rope_rows;  // Where the plan has them.
+  Tensor rope_rows;     // Where the plan has them.
+  Tensor dropout_keys;  // Without them, nothing is dropped.
 };
 
 inline void UploadBatch(const SequenceArrays& host, const Tensor& rows,
