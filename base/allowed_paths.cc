@@ -38,6 +38,13 @@ std::string FollowLinks(const std::string& path) {
   return resolved;
 }
 
+// A job's errors quote its files, so these would leak from an allowed folder.
+bool IsCoordinatorSecret(const std::string& path) {
+  const std::string name = FileName(path);
+  return name.ends_with(".token") || name == "server.key" ||
+         name.starts_with("lockstep.db");
+}
+
 thread_local const AllowedPaths* thread_confinement = nullptr;
 
 AllowedPaths& ProcessConfinement() {
@@ -76,10 +83,17 @@ bool AllowedPaths::MayList(const std::string& folder) const {
 
 absl::Status AllowedPaths::CheckResolved(const std::string& resolved,
                                          const std::string& path) const {
-  if (std::ranges::any_of(folders_, [&](const std::string& folder) {
-        return IsAtOrUnder(resolved, folder);
-      }))
-    return absl::OkStatus();
+  const bool is_under_one = std::ranges::any_of(
+      folders_,
+      [&](const std::string& folder) { return IsAtOrUnder(resolved, folder); });
+  if (is_under_one && !IsCoordinatorSecret(resolved)) return absl::OkStatus();
+  if (is_under_one) {
+    return Error(
+        absl::StatusCode::kPermissionDenied,
+        "{} is named as a coordinator's tokens, key or database are, "
+        "which no job may use under --allow-path. If it is data, rename it.",
+        path);
+  }
   return Error(absl::StatusCode::kPermissionDenied,
                "{} leads outside the coordinator's --allow-path, or the "
                "folders that its policy gives you. Use a path under {}.",

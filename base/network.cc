@@ -1,7 +1,9 @@
 #include "base/network.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -9,6 +11,7 @@
 #include <charconv>
 #include <cstring>
 #include <memory>
+#include <set>
 
 namespace lockstep {
 namespace {
@@ -113,6 +116,51 @@ absl::StatusOr<UniqueFd> HostPort::Listen() {
   }
   return FailedPrecondition("Cannot listen on {}: {}. Choose another address.",
                             ToString(), reason);
+}
+
+absl::StatusOr<std::vector<UniqueFd>> HostPort::ListenOnEach() {
+  std::set<std::string> hosts;
+  const AddressList list = Resolve(*this);
+  for (const addrinfo* entry = list.get(); entry != nullptr;
+       entry = entry->ai_next) {
+    // "localhost" may resolve to ::1 even where IPv6 is off.
+    const std::string number = NumericHost(entry->ai_addr, entry->ai_addrlen);
+    if (HostPort{.host = number}.Listen().ok()) hosts.insert(number);
+  }
+  if (hosts.empty()) hosts.insert(host);  // For its error.
+  std::vector<UniqueFd> listeners;
+  for (const std::string& number : hosts) {
+    HostPort one{number, port};
+    ASSIGN_OR_RETURN(listeners.emplace_back(), one.Listen());
+    port = one.port;
+  }
+  return listeners;
+}
+
+absl::StatusOr<UniqueFd> HostPort::Connect() const {
+  const AddressList list = Resolve(*this);
+  const char* reason = "the name is unknown";
+  for (const addrinfo* entry = list.get(); entry != nullptr;
+       entry = entry->ai_next) {
+    UniqueFd connection(
+        socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    // A server whose backlog is full would keep us for minutes.
+    const timeval patience{.tv_sec = 5};
+    setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience,
+               sizeof(patience));
+    if (connect(connection.get(), entry->ai_addr, entry->ai_addrlen) == 0 &&
+        fcntl(connection.get(), F_SETFL, O_NONBLOCK) == 0) {
+      SendWithoutDelay(connection);
+      return connection;
+    }
+    reason = std::strerror(errno);
+  }
+  return absl::UnavailableError(reason);
+}
+
+void SendWithoutDelay(const UniqueFd& connection) {
+  const int on = 1;
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "base/file.h"
 #include "base/status.h"
@@ -22,9 +23,18 @@ struct HostPort {
   // A TCP socket that listens here and does not block. Port 0 becomes the one
   // that it got.
   absl::StatusOr<UniqueFd> Listen();
+  // One for each address of the host that this machine has, on one port.
+  absl::StatusOr<std::vector<UniqueFd>> ListenOnEach();
+
+  // A TCP connection that does not block, for a host that answers at once.
+  // Errors: UNAVAILABLE.
+  absl::StatusOr<UniqueFd> Connect() const;
 
   std::string host;  // Without brackets.
   int port = 0;
 };
+
+// TCP_NODELAY.
+void SendWithoutDelay(const UniqueFd& connection);
 
 }  // namespace lockstep

@@ -54,6 +54,7 @@ struct CoordinatorArguments {
   bool insecure = false;
   std::string credentials;
   std::vector<std::string> allowed_paths;
+  std::vector<std::string> allowed_groups;
   std::string policy_file;
   double lease_seconds = Policy().lease.count();
   double hang_seconds = Policy().hang.count();
@@ -72,6 +73,7 @@ struct CredentialsArguments {
 struct AgentArguments {
   std::string name;
   std::string advertise_address;
+  std::vector<std::string> allowed_groups;
   std::string device = "auto";
   int cpu_slots = 0;  // 0 for one a core.
   int stop_grace_seconds = 300;

@@ -1,4 +1,6 @@
 // `preview` and `tokenize`: data as the model would get it, with no model.
+#include <sys/stat.h>
+
 #include <filesystem>
 
 #include "base/machine.h"
@@ -191,6 +193,18 @@ absl::Status ShowData(const Resolution& resolution,
   return absl::OkStatus();
 }
 
+// Tokens give away their text, so a shard is as private as its sources.
+void NarrowUmaskTo(const std::vector<std::string>& paths) {
+  mode_t mask = umask(0);
+  for (const std::string& path : paths) {
+    struct stat facts {};
+    if (stat(path.c_str(), &facts) != 0 || !S_ISREG(facts.st_mode)) continue;
+    if ((facts.st_mode & S_IRGRP) == 0) mask |= S_IRWXG;
+    if ((facts.st_mode & S_IROTH) == 0) mask |= S_IRWXO;
+  }
+  umask(mask);
+}
+
 absl::Status WriteShard(const Corpus& corpus,
                         const TokenizeArguments& arguments) {
   const Stopwatch stopwatch;
@@ -249,6 +263,7 @@ absl::Status Tokenize(const TokenizeArguments& arguments) {
     return InvalidArgument("--output {} is also an input. Name another file.",
                            arguments.output);
   }
+  NarrowUmaskTo(corpus.paths);
   return AsFailure(WriteShard(corpus, arguments));
 }
 

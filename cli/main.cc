@@ -438,6 +438,12 @@ class CommandLine {
         ->type_name("DIR")
         ->allow_extra_args(false);
     coordinator
+        .add_option(
+            "--allow-group", coordinator_.allowed_groups,
+            "Without tokens, serve this Unix group besides you and root")
+        ->type_name("GROUP")
+        ->allow_extra_args(false);
+    coordinator
         .add_option("--policy", coordinator_.policy_file,
                     "Users' quotas, priorities, hours and folders")
         ->type_name("FILE.yaml")
@@ -523,6 +529,12 @@ class CommandLine {
             "--gpu-power-limit-watts", agent_.gpu_power_limit_watts,
             "Hold each GPU to this power until the agent exits; needs root")
         ->check(Between(1, 10'000));
+    agent
+        .add_option("--allow-group", agent_.allowed_groups,
+                    "Without tokens, also work for a coordinator whose user is "
+                    "in this Unix group")
+        ->type_name("GROUP")
+        ->allow_extra_args(false);
     WithLogFormat(WithMetrics(agent, "/metrics, /healthz and /readyz"))
         .add_option("--metrics-token-file", monitor_.token_file,
                     "Require one of this file's tokens for /metrics")

@@ -18,7 +18,6 @@
 #include "cli/terminal.h"
 #include "config/resolve.h"
 #include "server/access/policy_file.h"
-#include "server/access/token_folder.h"
 #include "server/agent/agent.h"
 #include "server/agent/power_limit.h"
 #include "server/coordinator/server.h"
@@ -67,17 +66,14 @@ std::optional<MlflowSettings> FindMlflow(void (*warn)(std::string_view)) {
   return settings.value_or(std::nullopt);
 }
 
-// Not an error, since a token may be added later.
-void WarnOfUnknownUsers(const UserPolicy& policy,
-                        const CoordinatorArguments& arguments) {
-  const std::set<std::string> known = NamesWithTokens(arguments.credentials);
-  for (const auto& [name, limits] : policy.users()) {
-    if (known.contains(name)) continue;
+LocalUsers TrustedUsers(const std::vector<std::string>& groups) {
+  LocalUsers users(groups);
+  // Not an error, since the directory that has it may be out of reach for now.
+  for (const std::string& name : users.UnknownGroups())
     LogWarning(
-        "{} has an entry for {}, who has no token in {}. Correct the name, or "
-        "add them with `lockstep credentials --add-user`.",
-        arguments.policy_file, name, arguments.credentials);
-  }
+        "--allow-group {} is not a group. Create it, or correct the name.",
+        OneLine(name));
+  return users;
 }
 
 absl::StatusOr<CoordinatorServer::Options> OptionsOf(
@@ -118,23 +114,16 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
   }
   options.mlflow =
       FindMlflow([](std::string_view text) { LogWarning("{}", text); });
+  options.local_users = TrustedUsers(arguments.allowed_groups);
   if (!arguments.policy_file.empty()) {
-    ASSIGN_OR_RETURN(options.policy.users,
-                     ReadPolicyFile(arguments.policy_file,
-                                    AllowedPaths(arguments.allowed_paths)));
+    PolicyFile& file = options.policy_file.emplace(
+        arguments.policy_file, AllowedPaths(arguments.allowed_paths),
+        arguments.credentials);
+    ASSIGN_OR_RETURN(options.policy.users, file.Read());
   }
   if (arguments.credentials.empty()) return options;
   ASSIGN_OR_RETURN(options.credentials,
                    Credentials::Load(arguments.credentials));
-  if (options.policy.users)
-    WarnOfUnknownUsers(*options.policy.users, arguments);
-  if (!arguments.allowed_paths.empty() &&
-      AllowedPaths(arguments.allowed_paths).Check(arguments.credentials).ok()) {
-    LogWarning(
-        "{} is under --allow-path, so a job could read the tokens there. Move "
-        "it.",
-        arguments.credentials);
-  }
   return options;
 }
 
@@ -250,6 +239,7 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
         "whole network.",
         monitor.listen);
   }
+  watching.local_users = options.local_users;
   RaiseOpenFileLimit();
   const auto server = CoordinatorServer::Start(options);
   RETURN_IF_ERROR(AsFailure(server.status()));
@@ -290,6 +280,8 @@ absl::Status ServeAgent(const ClientArguments& client,
                    LimitPower(gpus, arguments.gpu_power_limit_watts));
   const auto agent = Agent::Start(
       {.coordinator = coordinator,
+       .token_file = client.token_file,
+       .local_users = TrustedUsers(arguments.allowed_groups),
        .name = arguments.name.empty() ? HostName() : arguments.name,
        .advertise_address = address,
        .cpu_slots =

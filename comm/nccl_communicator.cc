@@ -253,6 +253,8 @@ void ConfigureNccl(const GangOptions& options) {
   // With GPUDirect RDMA, a small collective and then a large one on a buffer
   // that a graph registered can hang all ranks (NVIDIA/nccl#2389).
   set_unless_given("NCCL_GRAPH_REGISTER", "0");
+  // From 2.24, it would describe the gang to any user, on localhost:28028.
+  set_unless_given("NCCL_RAS_ENABLE", "0");
   // Left alone, NCCL listens on an interface of its own choosing.
   const std::string interface = InterfaceWith(options.address);
   if (!interface.empty())

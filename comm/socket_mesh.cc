@@ -1,7 +1,6 @@
 #include "comm/socket_mesh.h"
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -61,18 +60,74 @@ absl::StatusOr<UniqueFd> Dial(int peer, int rank, Rendezvous& rendezvous) {
   return connection;
 }
 
-// The caller's rank, or -1 for a stranger.
-int ReadGreeting(const UniqueFd& connection, const Listing& own) {
-  const timeval patience{.tv_sec = 30};
-  setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &patience,
-             sizeof(patience));
-  Greeting greeting{};
-  const ssize_t size = TEMP_FAILURE_RETRY(
-      recv(connection.get(), &greeting, sizeof(greeting), MSG_WAITALL));
-  return size == sizeof(greeting) && greeting.ticket == own.ticket
-             ? greeting.rank
-             : -1;
-}
+// Takes calls, and lets in those that bring the ticket. It reads all greetings
+// at once, so a stranger who says nothing holds nobody up.
+class Reception {
+ public:
+  struct Call {
+    UniqueFd socket;
+    Greeting greeting{};
+    size_t received = 0;
+  };
+
+  Reception(const UniqueFd& listener, const Listing& own)
+      : listener_(listener.get()), ticket_(own.ticket) {}
+
+  absl::StatusOr<Call> AwaitPeer(std::chrono::milliseconds timeout) {
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point deadline = Clock::now() + timeout;
+    while (true) {
+      for (auto call = calls_.begin(); call != calls_.end();) {
+        const bool is_open = ReadMore(*call);
+        if (is_open && call->received < sizeof(Greeting)) {
+          ++call;
+          continue;
+        }
+        Call done = std::move(*call);
+        call = calls_.erase(call);
+        if (is_open && done.greeting.ticket == ticket_) return done;
+      }
+      const auto left =
+          std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+      if (left.count() <= 0)
+        return absl::UnavailableError("it never connected");
+      RETURN_IF_ERROR(AwaitNews(left));
+    }
+  }
+
+ private:
+  // A peer greets as it connects, so the oldest of so many is a stranger.
+  static constexpr size_t kMaxSilentCalls = 256;
+
+  // False if the caller has gone.
+  static bool ReadMore(Call& call) {
+    const ssize_t size =
+        recv(call.socket.get(),
+             reinterpret_cast<char*>(&call.greeting) + call.received,
+             sizeof(Greeting) - call.received, MSG_DONTWAIT);
+    if (size > 0) call.received += size;
+    return size > 0 || (size < 0 && errno == EAGAIN);
+  }
+
+  absl::Status AwaitNews(std::chrono::milliseconds timeout) {
+    std::vector<pollfd> sockets = {{.fd = listener_, .events = POLLIN}};
+    for (const Call& call : calls_)
+      sockets.push_back({.fd = call.socket.get(), .events = POLLIN});
+    if (!AwaitReady(sockets, timeout)) return absl::OkStatus();
+    UniqueFd socket(accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC));
+    if (socket.valid()) {
+      if (calls_.size() == kMaxSilentCalls) calls_.pop_front();
+      calls_.push_back({std::move(socket)});
+    } else if (errno == EMFILE || errno == ENFILE) {
+      return absl::UnavailableError(std::strerror(errno));
+    }
+    return absl::OkStatus();
+  }
+
+  int listener_;
+  std::array<char, 16> ticket_;
+  std::deque<Call> calls_;  // The oldest first.
+};
 
 }  // namespace
 
@@ -101,26 +156,22 @@ absl::StatusOr<SocketMesh> SocketMesh::Connect(const GangOptions& options,
     ASSIGN_OR_RETURN(mesh.peers_[peer].socket,
                      Dial(peer, options.rank, rendezvous));
   }
+  Reception reception(*listener, own);
   for (int peer = options.rank + 1; peer < options.size; ++peer) {
     // A wait at the rendezvous, unlike one for a call, ends if the job stops.
     if (const auto listed = rendezvous.Get(ListingKey(peer)); !listed.ok())
       return LostRank(peer, MessageOf(listed.status()));
     while (!mesh.peers_[peer].socket.valid()) {
-      pollfd calls{.fd = listener->get(), .events = POLLIN};
-      if (!AwaitReady({&calls, 1}, options.timeout))
-        return LostRank(peer, "it never connected");
-      UniqueFd call(accept4(listener->get(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (!call.valid() && (errno == EMFILE || errno == ENFILE))
-        return LostRank(peer, std::strerror(errno));
-      const int caller = ReadGreeting(call, own);
+      absl::StatusOr<Reception::Call> call =
+          reception.AwaitPeer(options.timeout);
+      if (!call.ok()) return LostRank(peer, MessageOf(call.status()));
+      const int caller = call->greeting.rank;
       if (caller > options.rank && caller < options.size)
-        mesh.peers_[caller].socket = std::move(call);
+        mesh.peers_[caller].socket = std::move(call->socket);
     }
   }
   for (const Peer& peer : mesh.peers_) {
-    const int on = 1;
-    if (peer.socket.valid())
-      setsockopt(peer.socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+    if (peer.socket.valid()) SendWithoutDelay(peer.socket);
   }
   return mesh;
 }

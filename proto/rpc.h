@@ -9,8 +9,14 @@
 #include <memory>
 #include <string>
 
+#include "base/file.h"
 #include "base/status.h"
 #include "proto/endpoint.h"
+
+namespace grpc {
+class Server;
+class ServerContextBase;
+}  // namespace grpc
 
 namespace lockstep {
 
@@ -22,6 +28,15 @@ void PrepareGrpc();
 
 // Connects on first use, over a connection of its own.
 std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint);
+// Without TLS, over a connection that does not block. It makes no other.
+std::shared_ptr<grpc::Channel> OpenChannel(UniqueFd connection);
+
+// A call's "authorization" metadata, or "".
+std::string AuthorizationOf(const grpc::ServerContextBase& context);
+
+// Cancels the calls that have not ended after a moment: a caller that has
+// stopped reading would never let its stream end.
+void ShutDownSoon(grpc::Server& server);
 
 // On the monotonic clock, which a change of the time of day does not move.
 void SetTimeout(grpc::ClientContext& context, std::chrono::seconds timeout);

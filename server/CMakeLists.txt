@@ -16,8 +16,8 @@ lockstep_library(cluster
   DEPS lockstep_diagnosis)
 
 lockstep_library(access
-  SOURCES access/access.cc access/credentials.cc access/policy_file.cc
-          access/token_folder.cc
+  SOURCES access/access.cc access/credentials.cc access/local_users.cc
+          access/policy_file.cc access/socket_owner.cc access/token_folder.cc
   DEPS lockstep_cluster OpenSSL::Crypto)
 
 lockstep_library(tracking
@@ -61,11 +61,12 @@ add_dependencies(lockstep_monitor page_literals)
 lockstep_library(server
   SOURCES agent/agent.cc agent/outbox.cc agent/worker_process.cc
           agent/worker_set.cc
+          coordinator/access_watcher.cc
           coordinator/branch_holds.cc coordinator/cluster_service.cc coordinator/coordinator.cc
           coordinator/database.cc coordinator/deferred_resolver.cc
           coordinator/job_admission.cc coordinator/job_api.cc
           coordinator/job_histories.cc coordinator/job_service.cc
-          coordinator/output_check.cc
+          coordinator/local_gate.cc coordinator/output_check.cc coordinator/redaction.cc
           coordinator/page_routes.cc coordinator/rendezvous_table.cc
           coordinator/server.cc coordinator/store.cc coordinator/trace_collector.cc
   DEPS lockstep_cluster lockstep_data lockstep_gpus lockstep_monitor lockstep_services

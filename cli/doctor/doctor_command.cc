@@ -51,8 +51,12 @@ Check CheckCoordinator(const ClientArguments& client, const HostPort& target,
                               Plural(nodes->nodes_size(), "node")));
   }
   // Of the tokens that it knows, only an agent's may not list nodes.
-  if (absl::IsPermissionDenied(nodes.status()))
-    return result(Verdict::kOk, answers + ", and knows this agent's token.");
+  if (absl::IsPermissionDenied(nodes.status())) {
+    if (endpoint->secure())
+      return result(Verdict::kOk, answers + ", and knows this agent's token.");
+    if (!expected)
+      return result(Verdict::kSkipped, answers + ", but is another user's.");
+  }
   if (!absl::IsUnavailable(nodes.status()))
     return result(Verdict::kFailed, answers + ".", MessageOf(nodes.status()));
   return result(

@@ -8,11 +8,13 @@
 #include "absl/strings/ascii.h"
 
 namespace lockstep {
-namespace {
 
-constexpr std::string_view kScheme = "bearer ";
-
-}  // namespace
+std::string_view BearerToken(std::string_view authorization) {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string scheme(authorization.substr(0, kScheme.size()));
+  if (absl::AsciiStrToLower(scheme) != kScheme) return "";
+  return authorization.substr(kScheme.size());
+}
 
 // A method that is not named here is for admins alone.
 Role LeastRoleFor(std::string_view method) {
@@ -39,7 +41,7 @@ std::string_view NameOf(Role role) {
 absl::Status Caller::CheckOwns(const std::string& thing,
                                const std::string& owner,
                                std::string_view what) const {
-  if (is_admin() || name == owner) return absl::OkStatus();
+  if (Owns(owner)) return absl::OkStatus();
   if (owner.empty())
     return Error(absl::StatusCode::kPermissionDenied,
                  "{} has no owner, so only an admin may {} it.", thing, what);
@@ -50,13 +52,13 @@ absl::Status Caller::CheckOwns(const std::string& thing,
 
 absl::StatusOr<Caller> Authenticator::Authorize(
     Role needed, std::string_view authorization) {
-  if (absl::AsciiStrToLower(
-          std::string(authorization.substr(0, kScheme.size()))) != kScheme) {
+  const std::string_view token = BearerToken(authorization);
+  if (token.empty()) {
     return absl::UnauthenticatedError(
         "The coordinator needs a token. Name its file with --token-file or "
         "LOCKSTEP_TOKEN_FILE.");
   }
-  std::optional<Caller> caller = Identify(authorization.substr(kScheme.size()));
+  std::optional<Caller> caller = Identify(token);
   if (!caller) {
     return absl::UnauthenticatedError(
         "The coordinator does not know this token. Ask its operator for one.");
@@ -72,8 +74,7 @@ absl::StatusOr<Caller> Authenticator::Authorize(
 }
 
 absl::Status Authenticator::CheckNotRevoked(std::string_view authorization) {
-  authorization.remove_prefix(std::min(kScheme.size(), authorization.size()));
-  if (StillKnows(authorization)) return absl::OkStatus();
+  if (StillKnows(BearerToken(authorization))) return absl::OkStatus();
   return absl::UnauthenticatedError(
       "This token has been revoked. Ask the coordinator's operator for "
       "another.");

@@ -16,9 +16,17 @@ std::string_view NameOf(Role role);
 // `method` is gRPC's "/package.Service/Method".
 Role LeastRoleFor(std::string_view method);
 
-// Whose token a call has. Where there are no tokens, everyone is this default.
+// What follows "Bearer " in a call's authorization, or "".
+std::string_view BearerToken(std::string_view authorization);
+
+// Whose token a call has. Where there are no tokens, everyone who is let in is
+// this default.
 struct Caller {
   bool is_admin() const { return role == Role::kAdmin; }
+  // An admin counts as the owner of everything.
+  bool Owns(const std::string& owner) const {
+    return is_admin() || (!owner.empty() && name == owner);
+  }
   // `what` completes "Only they or an admin may ...".
   absl::Status CheckOwns(const std::string& thing, const std::string& owner,
                          std::string_view what) const;
@@ -38,6 +46,10 @@ class Authenticator {
   // For a stream to ask as often as it likes. It may be a second out of date.
   virtual bool StillKnows(std::string_view token) {
     return Identify(token).has_value();
+  }
+  // Those that agents may have, or nullopt while that cannot be told.
+  virtual std::optional<std::vector<std::string>> AgentTokens() {
+    return std::nullopt;
   }
 
   // `authorization` is the call's metadata of that name.

@@ -3,6 +3,7 @@
 #include <functional>
 #include <set>
 
+#include "base/logging.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
 #include "config/spec_fields.h"
@@ -117,6 +118,35 @@ absl::StatusOr<UserPolicy> ReadPolicyFile(const std::string& path,
   const absl::StatusOr<std::string> text = ReadTextFile(path, 1 << 20);
   if (!text.ok()) return InvalidArgument("{}", MessageOf(text.status()));
   return PolicyReader(path, allowed).Read(*text);
+}
+
+absl::StatusOr<UserPolicy> PolicyFile::Read() {
+  stamp_ = FileStamp::Of(path_);
+  ASSIGN_OR_RETURN(UserPolicy policy, ReadPolicyFile(path_, allowed_));
+  // Not an error, since a token may be added later.
+  const std::set<std::string> known = NamesWithTokens(credentials_);
+  for (const std::string& name : policy.NamesWithEntries()) {
+    if (known.contains(name)) continue;
+    LogWarning(
+        "{} has an entry for {}, who has no token in {}. Correct the name, or "
+        "add them with `lockstep credentials --add-user`.",
+        path_, name, credentials_);
+  }
+  if (policy_) {
+    policy_->Replace(policy);
+  } else {
+    policy_ = std::move(policy);
+  }
+  return *policy_;
+}
+
+void PolicyFile::ApplyEdits() {
+  if (FileStamp::Of(path_) == stamp_) return;
+  if (const absl::Status read = Read().status(); read.ok()) {
+    LogInfo("The policy is now as {} has it.", path_);
+  } else {
+    LogWarning("{} The previous policy stays in force.", MessageOf(read));
+  }
 }
 
 }  // namespace lockstep

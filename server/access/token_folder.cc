@@ -71,6 +71,12 @@ bool TokenFolder::StillKnows(std::string_view token) {
   return tokens_.Identify(token).has_value();
 }
 
+std::optional<std::vector<std::string>> TokenFolder::AgentTokens() {
+  const MutexLock lock(mutex_);
+  RefreshOrWarn();
+  return agent_tokens_;
+}
+
 void TokenFolder::RefreshOrWarn() {
   if (const absl::Status status = Refresh(); !status.ok())
     LogWarning("{}", MessageOf(status));
@@ -82,6 +88,7 @@ absl::Status TokenFolder::Refresh() {
   if (files == files_) return absl::OkStatus();
   files_ = std::move(files);
   tokens_ = {};
+  agent_tokens_.reset();
   absl::Status problem;
   for (const File& file : files_) {
     if (!IsUserName(file.caller.name)) {
@@ -92,6 +99,8 @@ absl::Status TokenFolder::Refresh() {
     const absl::StatusOr<std::vector<std::string>> tokens =
         ReadTokens(file.path);
     problem.Update(tokens.status());
+    if (tokens.ok() && file.caller.role == Role::kAgent)
+      agent_tokens_ = *tokens;
     for (const std::string& token :
          tokens.value_or(std::vector<std::string>())) {
       if (!tokens_.Add(file.caller, token))

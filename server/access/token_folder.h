@@ -28,6 +28,7 @@ class TokenFolder final : public Authenticator {
 
   std::optional<Caller> Identify(std::string_view token) override;
   bool StillKnows(std::string_view token) override;
+  std::optional<std::vector<std::string>> AgentTokens() override;
 
   struct File {
     bool operator==(const File&) const = default;
@@ -45,6 +46,7 @@ class TokenFolder final : public Authenticator {
   Mutex mutex_;
   std::vector<File> files_ ABSL_GUARDED_BY(mutex_);
   AccessList tokens_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::vector<std::string>> agent_tokens_ ABSL_GUARDED_BY(mutex_);
   Stopwatch since_refresh_ ABSL_GUARDED_BY(mutex_);
 };
 

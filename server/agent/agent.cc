@@ -1,5 +1,7 @@
 #include "server/agent/agent.h"
 
+#include <filesystem>
+
 #include "base/logging.h"
 #include "base/machine.h"
 #include "base/secrets.h"
@@ -20,6 +22,21 @@ using std::chrono_literals::operator""ms;
 constexpr int kBeatsInLease = 10;
 // An agent that was just killed may still seem to hold its name.
 constexpr double kSecondsToInsistOnName = 6;
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> ChannelToCoordinator(
+    const Agent::Options& options) {
+  Endpoint endpoint = options.coordinator;
+  // A pipe can be read only once.
+  if (std::error_code error;
+      std::filesystem::is_regular_file(options.token_file, error)) {
+    if (const auto tokens = ReadTokens(options.token_file); tokens.ok())
+      endpoint.token = tokens->front();
+  }
+  ASSIGN_OR_RETURN(const HostPort address, HostPort::Parse(endpoint.address));
+  if (endpoint.secure() || !address.IsLoopback()) return OpenChannel(endpoint);
+  ASSIGN_OR_RETURN(UniqueFd connection, options.local_users.ConnectTo(address));
+  return OpenChannel(std::move(connection));
+}
 
 class GrpcAgent final : public Agent {
  public:
@@ -104,14 +121,15 @@ class GrpcAgent final : public Agent {
     Lock lock(mutex_);
     AwaitGpus(lock);
     const Stopwatch since_start;
-    for (bool warned = false; !closing_ && refusal_.ok();
+    for (std::optional<grpc::StatusCode> warned_of; !closing_ && refusal_.ok();
          changed_.wait_for(lock, 500ms, [&] { return closing_; })) {
       const int64_t welcomes_before = welcomes_;
       const grpc::Status status = Serve(lock);
       if (IsFinal(status.error_code(), since_start.Seconds())) {
         refusal_ = FailedPrecondition("{}", status.error_message());
         changed_.notify_all();
-      } else if (!closing_ && (!std::exchange(warned, true) ||
+      } else if (!closing_ && (std::exchange(warned_of, status.error_code()) !=
+                                   status.error_code() ||
                                welcomes_ > welcomes_before)) {
         LogWarning("No connection to the coordinator at {} ({}); trying again.",
                    options_.coordinator.address, status.error_message());
@@ -150,13 +168,16 @@ class GrpcAgent final : public Agent {
 
   // One connection, from start to end. The lock is dropped while it waits.
   grpc::Status Serve(Lock& lock) {
+    lock.unlock();
+    // A new channel, since the last one's socket may be stuck in a partition.
+    const auto channel = ChannelToCoordinator(options_);
+    lock.lock();
+    if (!channel.ok() || closing_) return ToGrpc(channel.status());
     grpc::ClientContext context;
     context_ = &context;
     silent_beats_ = 0;
     lock.unlock();
-    // A new channel, since the last one's socket may be stuck in a partition.
-    const auto stub =
-        internal::ClusterService::NewStub(OpenChannel(options_.coordinator));
+    const auto stub = internal::ClusterService::NewStub(*channel);
     const std::unique_ptr<Stream> stream = stub->Attach(&context);
     bool open = true;
     std::jthread sender([&] { Send(*stream, open); });

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "proto/endpoint.h"
+#include "server/access/local_users.h"
 #include "server/agent/gpus.h"
 #include "server/monitor/monitored.h"
 
@@ -20,6 +21,11 @@ class Agent : public Monitored {
  public:
   struct Options {
     Endpoint coordinator;
+    // Read again for each connection, so that a new token needs no restart.
+    std::string token_file;
+    // Whose coordinator it works for, on loopback without tokens. Anyone can
+    // take the port while the real one is down.
+    LocalUsers local_users;
     std::string name;
     std::string advertise_address;
     int cpu_slots = 1;

@@ -58,6 +58,8 @@ struct MoveRequest {
 struct DrainRequest {
   std::string node;
   bool undo = false;
+  // Its agent's token was replaced, so it is put out once it is empty.
+  bool is_revoked = false;
 };
 struct AgentSaid {
   std::string node;
@@ -105,9 +107,10 @@ struct TellAgent {
   std::string node;
   internal::AgentCommand command;
 };
-// Its lease has ended, so its connection must too.
+// Its lease has ended or its token was replaced, so its connection must end.
 struct DropAgent {
   std::string node;
+  bool is_revoked = false;
 };
 
 }  // namespace action

@@ -57,13 +57,17 @@ Seconds Backoff(int restarts) {
 
 }  // namespace
 
-void GangSupervisor::Supervise(JobRecord& record) {
+void GangSupervisor::LimitHours(JobRecord& record) const {
   const double none = std::numeric_limits<double>::infinity();
   const internal::UserLimits limits = policy_.LimitsOf(record.stored);
   record.max_hours = std::min(
       record.resources().has_max_hours() ? record.resources().max_hours()
                                          : none,
       limits.has_max_hours() ? limits.max_hours() : none);
+}
+
+void GangSupervisor::Supervise(JobRecord& record) {
+  LimitHours(record);
   jobs_.gangs()[record.key()] = &record;
   observer_.BeginObserving(record);
 }
@@ -347,6 +351,11 @@ bool GangSupervisor::ChargeFailure(JobRecord& record) {
 }
 
 void GangSupervisor::CheckGangs() {
+  const int64_t edits = policy_.users ? policy_.users->edits() : 0;
+  if (std::exchange(policy_edits_seen_, edits) != edits) {
+    for (const auto& [key, record] : jobs_.gangs()) LimitHours(*record);
+    transition_.Reschedule();
+  }
   for (auto entry = jobs_.gangs().begin(); entry != jobs_.gangs().end();) {
     JobRecord& record = *(entry++)->second;  // It may leave the map.
     if (record.attempt().stop() >= StoredJob::ABANDON) {

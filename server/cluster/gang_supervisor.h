@@ -38,10 +38,11 @@ class GangSupervisor {
                 internal::StoredJob::Stop manner);
   // Ends the attempt, if there is no rank left to wait for.
   void Settle(JobRecord& record);
-  // For hangs, and for jobs that have run too long.
+  // For hangs, an edit of the policy, and jobs that have run too long.
   void CheckGangs();
 
  private:
+  void LimitHours(JobRecord& record) const;
   void OnSized(JobRecord& record, v1::JobSpec sized);
   void OnCheckpoint(JobRecord& record, int step);
   void NoteCause(JobRecord& record, std::optional<int> rank, Kind kind,
@@ -58,6 +59,7 @@ class GangSupervisor {
   JobObserver& observer_;
   Quarantine& quarantine_;
   Transition& transition_;
+  int64_t policy_edits_seen_ = 0;
 };
 
 }  // namespace lockstep

@@ -13,6 +13,8 @@ constexpr Seconds kAbsentNodeLife = std::chrono::hours(24);
 // A restarted coordinator may be out of reach for a while, as its address moves
 // to it, and agents' calls to the old one must first time out.
 constexpr int kLeasesToAwaitNodes = 4;
+// Well over an agent's default grace, for one that ignores the order to stop.
+constexpr Seconds kRevokedNodeLife = std::chrono::minutes(15);
 constexpr size_t kMaxNodeTextBytes = 255;
 constexpr int kMaxGpusOnNode = 64;
 
@@ -37,10 +39,15 @@ absl::Status Membership::On(const event::DrainRequest& request) {
         "There is no node \"{:.100}\". `lockstep nodes --all` lists them.",
         request.node);
   }
-  node->stored.set_drained(!request.undo);
-  if (request.undo) {
+  if (request.is_revoked) {
+    node->revoked_at = transition_.uptime();
+    node->stored.set_leaving(true);
+    Evacuate(*node, "has a token that was replaced");
+  } else if (request.undo) {
+    node->stored.set_drained(false);
     Quarantine::Lift(*node);
   } else {
+    node->stored.set_drained(true);
     Evacuate(*node, "is being drained");
   }
   transition_.Changed(*node);
@@ -144,6 +151,7 @@ absl::Status Membership::OnHello(const AgentMessage::Hello& hello) {
   const std::vector<WorkerId> expected = LiveWorkersOn(node);
   nodes_.Admit(node, hello.node());
   node.connected = true;
+  node.revoked_at.reset();
   node.heard_at = transition_.uptime();
   node.stored.set_leaving(hello.leaving());
   transition_.NewCommand(node).mutable_welcome()->set_lease_seconds(
@@ -239,6 +247,12 @@ void Membership::CheckNodes() {
       transition_.Add(action::DropAgent{node.name()});
       Lose(node, fmt::format("was lost with its agent, which was silent for {}",
                              FormatSeconds(silent.count())));
+    }
+    if (node.connected && node.revoked_at &&
+        (node.occupants.empty() ||
+         transition_.uptime() - *node.revoked_at > kRevokedNodeLife)) {
+      transition_.Add(action::DropAgent{node.name(), /*is_revoked=*/true});
+      Lose(node, "did not stop when its agent's token was replaced");
     }
     quarantine_.ExpireStrikes(node);
     const bool forgotten =

@@ -24,7 +24,7 @@ class Membership {
   absl::Status On(const event::DrainRequest& request);
   absl::Status On(const event::AgentSaid& event);
   absl::Status On(const event::AgentDisconnected& event);
-  // For leases that have ended.
+  // For leases that have ended, and revoked agents whose jobs have saved.
   void CheckNodes();
 
  private:

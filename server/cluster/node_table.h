@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -49,6 +50,8 @@ struct NodeRecord {
   bool awaited = false;
   Seconds heard_at{};
   Seconds struck_at{};
+  // When its agent's token was found to be replaced. It is then leaving.
+  std::optional<Seconds> revoked_at;
   // Who holds a device, and the GPU's UUID if it is one.
   std::map<WorkerKey, std::string> occupants;
   std::vector<Shelf> shelves;

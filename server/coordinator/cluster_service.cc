@@ -24,16 +24,23 @@ absl::Status CheckVersion(const internal::AgentMessage::Hello& hello) {
 // One agent's stream. It takes no thread, and owns itself until gRPC is done.
 class AgentStream final : public AgentReactor, public AgentLink {
  public:
-  static AgentReactor* Start(Coordinator& coordinator,
+  static AgentReactor* Start(Coordinator& coordinator, Authenticator* tokens,
                              grpc::CallbackServerContext& context) {
-    const auto stream = std::make_shared<AgentStream>(coordinator, context);
+    const auto stream =
+        std::make_shared<AgentStream>(coordinator, tokens, context);
     stream->self_ = stream;
     stream->StartRead(&stream->message_);
     return stream.get();
   }
 
-  AgentStream(Coordinator& coordinator, grpc::CallbackServerContext& context)
-      : coordinator_(coordinator), context_(context) {}
+  AgentStream(Coordinator& coordinator, Authenticator* tokens,
+              grpc::CallbackServerContext& context)
+      : coordinator_(coordinator),
+        tokens_(tokens),
+        context_(context),
+        token_(BearerToken(AuthorizationOf(context))) {}
+
+  const std::string& token() const override { return token_; }
 
   void Send(internal::AgentCommand command) override {
     const MutexLock lock(mutex_);
@@ -67,6 +74,9 @@ class AgentStream final : public AgentReactor, public AgentLink {
   }
 
   absl::Status Attach() {
+    // The stream may have been opened long before its Hello.
+    if (tokens_ != nullptr)
+      RETURN_IF_ERROR(tokens_->CheckNotRevoked(AuthorizationOf(context_)));
     RETURN_IF_ERROR(CheckVersion(message_.hello()));
     RETURN_IF_ERROR(coordinator_.AttachAgent(self_, message_));
     node_ = message_.hello().node().name();
@@ -86,7 +96,9 @@ class AgentStream final : public AgentReactor, public AgentLink {
   }
 
   Coordinator& coordinator_;
+  Authenticator* const tokens_;  // Null if there are none.
   grpc::CallbackServerContext& context_;
+  const std::string token_;
   std::shared_ptr<AgentStream> self_;
   std::string node_;  // Empty until it is attached.
   internal::AgentMessage message_;
@@ -98,21 +110,24 @@ class AgentStream final : public AgentReactor, public AgentLink {
 
 class ClusterService final : public internal::ClusterService::CallbackService {
  public:
-  explicit ClusterService(Coordinator& coordinator)
-      : coordinator_(coordinator) {}
+  ClusterService(Coordinator& coordinator,
+                 std::shared_ptr<Authenticator> tokens)
+      : coordinator_(coordinator), tokens_(std::move(tokens)) {}
 
   AgentReactor* Attach(grpc::CallbackServerContext* context) override {
-    return AgentStream::Start(coordinator_, *context);
+    return AgentStream::Start(coordinator_, tokens_.get(), *context);
   }
 
  private:
   Coordinator& coordinator_;
+  const std::shared_ptr<Authenticator> tokens_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> CreateClusterService(Coordinator& coordinator) {
-  return std::make_unique<ClusterService>(coordinator);
+std::unique_ptr<grpc::Service> CreateClusterService(
+    Coordinator& coordinator, std::shared_ptr<Authenticator> tokens) {
+  return std::make_unique<ClusterService>(coordinator, std::move(tokens));
 }
 
 }  // namespace lockstep

@@ -181,6 +181,24 @@ void Coordinator::DetachAgent(const std::string& node, const AgentLink* link) {
         [node] { LogNode(LogLevel::kInfo, node, "left"); });
 }
 
+void Coordinator::RevokeAgentsWithout(const std::vector<std::string>& tokens) {
+  const MutexLock lock(mutex_);
+  std::vector<std::string> revoked;
+  for (const auto& [name, agent] : agents_) {
+    if (std::ranges::count(tokens, agent.link->token()) == 0 &&
+        !cluster_.nodes().records().at(name).revoked_at)
+      revoked.push_back(name);
+  }
+  for (const std::string& node : revoked) {
+    if (!Apply(event::DrainRequest{.node = node, .is_revoked = true}).ok())
+      return;
+    pending_.effects.emplace_back([node] {
+      LogNode(LogLevel::kWarning, node,
+              "has a token that was replaced, and gets no more work");
+    });
+  }
+}
+
 // A commit begins every moment, even with nothing in it.
 absl::Status Coordinator::CheckLive(Seconds patience) {
   const MutexLock lock(mutex_);
@@ -332,11 +350,15 @@ void Coordinator::Perform(action::TellAgent& action) {
 
 void Coordinator::Perform(action::DropAgent& action) {
   const auto agent = agents_.extract(action.node);
-  pending_.effects.emplace_back(
-      [node = action.node, link = agent ? agent.mapped().link : nullptr] {
-        LogNode(LogLevel::kWarning, node, "is lost: its lease has ended");
-        if (link) link->Close(absl::AbortedError("its lease has ended"));
-      });
+  pending_.effects.emplace_back([action,
+                                 link = agent ? agent.mapped().link : nullptr] {
+    const char* why = action.is_revoked ? "its token has been replaced"
+                                        : "its lease has ended";
+    LogNode(
+        LogLevel::kWarning, action.node,
+        fmt::format("is {}: {}", action.is_revoked ? "put out" : "lost", why));
+    if (link) link->Close(absl::AbortedError(why));
+  });
 }
 
 void Coordinator::Hurry() {

@@ -17,12 +17,14 @@
 
 namespace lockstep {
 
-// One connection from an agent. Neither method blocks.
+// One connection from an agent. No method blocks.
 class AgentLink {
  public:
   virtual ~AgentLink() = default;
   virtual void Send(internal::AgentCommand command) = 0;
   virtual void Close(const absl::Status& reason) = 0;
+  // The one that it joined with, or "".
+  virtual const std::string& token() const = 0;
 };
 
 // The shell round the Cluster: its lock, its clock and its store. Changes are
@@ -96,6 +98,9 @@ class Coordinator {
   void HearAgent(const std::string& node, const AgentLink* link,
                  internal::AgentMessage message);
   void DetachAgent(const std::string& node, const AgentLink* link);
+  // An agent that has none of these tokens gets no more work, and is put out
+  // once its jobs have saved.
+  void RevokeAgentsWithout(const std::vector<std::string>& tokens);
 
   void Close();
   // Returns the failed commit's error, if that is what closed it.

@@ -1,6 +1,7 @@
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "proto/rpc.h"
 #include "server/coordinator/job_api.h"
+#include "server/coordinator/redaction.h"
 #include "server/coordinator/services.h"
 
 namespace lockstep {
@@ -13,13 +14,6 @@ grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
   if (!result.ok()) return ToGrpc(result.status());
   *response = *std::move(result);
   return grpc::Status::OK;
-}
-
-// From the call itself, since gRPC's record of who calls is the connection's.
-std::string AuthorizationOf(const grpc::ServerContextBase& context) {
-  const auto found = context.client_metadata().find("authorization");
-  if (found == context.client_metadata().end()) return "";
-  return {found->second.data(), found->second.size()};
 }
 
 // Sends one of a job's histories. It takes no thread and holds one page, which
@@ -35,6 +29,7 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
     bool follow;
     int64_t cursor;
     std::function<absl::Status()> check_access;
+    std::function<void(Entry&)> redact = [](Entry& /*entry*/) {};
   };
 
   static HistoryStream* Start(Coordinator& coordinator, Query query) {
@@ -68,6 +63,7 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
     }
     if (!entry_.ParseFromString(page_[sent_++]))
       return End({grpc::DATA_LOSS, "The job's stored history is damaged."});
+    query_.redact(entry_);
     writing_ = true;
     this->StartWrite(&entry_);
   }
@@ -102,6 +98,15 @@ class HistoryStream final : public grpc::ServerWriteReactor<Entry>,
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
+template <typename Entry>
+class RefusedStream final : public grpc::ServerWriteReactor<Entry> {
+ public:
+  explicit RefusedStream(const absl::Status& why) { this->Finish(ToGrpc(why)); }
+
+ private:
+  void OnDone() override { delete this; }
+};
+
 // The other calls wait for files, commits or steps, so they have threads.
 using JobServiceBase = v1::JobService::WithCallbackMethod_WatchJob<
     v1::JobService::WithCallbackMethod_ReadLogs<v1::JobService::Service>>;
@@ -133,16 +138,15 @@ class JobService final : public JobServiceBase {
                  response);
   }
 
-  grpc::Status GetJob(ServerContext* /*context*/,
-                      const v1::GetJobRequest* request,
+  grpc::Status GetJob(ServerContext* context, const v1::GetJobRequest* request,
                       v1::Job* response) override {
-    return Reply(api_.GetJob(request->id()), response);
+    return Reply(Redacted(*context, api_.GetJob(request->id())), response);
   }
 
-  grpc::Status ListJobs(ServerContext* /*context*/,
+  grpc::Status ListJobs(ServerContext* context,
                         const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    return Reply(api_.ListJobs(*request), response);
+    return Reply(Redacted(*context, api_.ListJobs(*request)), response);
   }
 
   grpc::Status CancelJob(ServerContext* context,
@@ -204,10 +208,11 @@ class JobService final : public JobServiceBase {
     return grpc::Status::OK;
   }
 
-  grpc::Status ListNodes(ServerContext* /*context*/,
+  grpc::Status ListNodes(ServerContext* context,
                          const v1::ListNodesRequest* request,
                          v1::ListNodesResponse* response) override {
-    return Reply(api_.ListNodes(request->show_absent()), response);
+    return Reply(Redacted(*context, api_.ListNodes(request->show_absent())),
+                 response);
   }
 
   grpc::Status DrainNode(ServerContext* context,
@@ -235,25 +240,56 @@ class JobService final : public JobServiceBase {
   grpc::ServerWriteReactor<v1::JobEvent>* WatchJob(
       grpc::CallbackServerContext* context,
       const v1::WatchJobRequest* request) override {
+    const absl::StatusOr<Visit> visit = VisitTo(*context, request->id());
+    if (!visit.ok()) return new RefusedStream<v1::JobEvent>(visit.status());
     return HistoryStream<v1::JobEvent>::Start(
-        coordinator_, {request->id(), kEvents, /*follow=*/true,
-                       request->after_cursor(), RevocationCheck(*context)});
+        coordinator_,
+        {request->id(), kEvents, /*follow=*/true, request->after_cursor(),
+         RevocationCheck(*context), [visit = *visit](v1::JobEvent& event) {
+           RedactFor(visit.caller, visit.owner, event);
+         }});
   }
 
   using JobServiceBase::ReadLogs;
   grpc::ServerWriteReactor<v1::LogLine>* ReadLogs(
       grpc::CallbackServerContext* context,
       const v1::ReadLogsRequest* request) override {
+    const absl::StatusOr<Visit> visit = VisitTo(*context, request->id());
+    const absl::Status allowed =
+        visit.ok() ? visit->caller.CheckOwns(request->id(), visit->owner,
+                                             "read the logs of")
+                   : visit.status();
+    if (!allowed.ok()) return new RefusedStream<v1::LogLine>(allowed);
     return HistoryStream<v1::LogLine>::Start(
         coordinator_, {request->id(), kLogLines, request->follow(),
                        request->after_cursor(), RevocationCheck(*context)});
   }
 
  private:
-  absl::StatusOr<Caller> CallerOf(const ServerContext& context,
+  // Who asks about a job, and whose it is.
+  struct Visit {
+    Caller caller;
+    std::string owner;
+  };
+
+  absl::StatusOr<Caller> CallerOf(const grpc::ServerContextBase& context,
                                   Role needed = Role::kUser) const {
     if (!tokens_) return Caller();
     return tokens_->Authorize(needed, AuthorizationOf(context));
+  }
+
+  absl::StatusOr<Visit> VisitTo(const grpc::ServerContextBase& context,
+                                const std::string& id) const {
+    ASSIGN_OR_RETURN(Caller caller, CallerOf(context, Role::kReader));
+    ASSIGN_OR_RETURN(const v1::Job job, api_.GetJob(id));
+    return Visit{std::move(caller), job.owner()};
+  }
+
+  template <typename Response>
+  absl::StatusOr<Response> Redacted(const ServerContext& context,
+                                    absl::StatusOr<Response> response) const {
+    ASSIGN_OR_RETURN(const Caller caller, CallerOf(context, Role::kReader));
+    return RedactedFor(caller, std::move(response));
   }
 
   std::function<absl::Status()> RevocationCheck(

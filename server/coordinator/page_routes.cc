@@ -7,6 +7,7 @@
 #include "config/spec_fields.h"
 #include "proto/message_io.h"
 #include "server/coordinator/job_api.h"
+#include "server/coordinator/redaction.h"
 #include "server/monitor/page_files.h"
 
 namespace lockstep {
@@ -20,12 +21,15 @@ absl::StatusOr<std::string> JsonOf(const absl::StatusOr<Message>& message) {
   return ToJson(*message, JsonLayout::kOneLine);
 }
 
-absl::StatusOr<std::string> JobsJson(Coordinator& coordinator) {
-  ASSIGN_OR_RETURN(const JobApi::Overview overview,
+absl::StatusOr<std::string> JobsJson(Coordinator& coordinator,
+                                     const Caller& caller) {
+  ASSIGN_OR_RETURN(JobApi::Overview overview,
                    JobApi(coordinator).Survey(kMaxJobsOnPage));
   std::string jobs;
-  for (const v1::Job& job : overview.jobs)
+  for (v1::Job& job : overview.jobs) {
+    RedactFor(caller, job);
     jobs += (jobs.empty() ? "" : ",") + ToJson(job, JsonLayout::kOneLine);
+  }
   return fmt::format(R"({{"total":{},"jobs":[{}]}})", overview.total, jobs);
 }
 
@@ -94,22 +98,25 @@ absl::StatusOr<std::string> SettingsJson(const absl::StatusOr<v1::Job>& job) {
 }
 
 absl::StatusOr<std::string> ApiJson(Coordinator& coordinator,
+                                    const Caller& caller,
                                     const HttpRequest& request) {
-  if (request.path == "/api/jobs") return JobsJson(coordinator);
+  const JobApi api(coordinator);
+  if (request.path == "/api/jobs") return JobsJson(coordinator, caller);
   if (request.path == "/api/nodes")
-    return JsonOf(JobApi(coordinator).ListNodes(/*show_absent=*/true));
+    return JsonOf(RedactedFor(caller, api.ListNodes(/*show_absent=*/true)));
   if (request.path.starts_with("/api/jobs/")) {
     const std::vector<std::string> parts =
         absl::StrSplit(request.path, absl::MaxSplits('/', 4));
     const std::string& id = parts[3];
-    if (parts.size() == 4) return JsonOf(JobApi(coordinator).GetJob(id));
-    if (parts[4] == "diagnosis")
-      return JsonOf(JobApi(coordinator).DiagnoseJob(id));
-    if (parts[4] == "settings")
-      return SettingsJson(JobApi(coordinator).GetJob(id));
-    if (parts[4] == "logs")
+    if (parts.size() == 4) return JsonOf(RedactedFor(caller, api.GetJob(id)));
+    if (parts[4] == "diagnosis") return JsonOf(api.DiagnoseJob(id));
+    if (parts[4] == "settings") return SettingsJson(api.GetJob(id));
+    if (parts[4] == "logs") {
+      ASSIGN_OR_RETURN(const v1::Job job, api.GetJob(id));
+      RETURN_IF_ERROR(caller.CheckOwns(id, job.owner(), "read the logs of"));
       return HistoryJson(coordinator, id, request, kLogLines, "lines",
                          AddLogLine);
+    }
     if (parts[4] == "steps")
       return HistoryJson(coordinator, id, request, kEvents, "steps",
                          AddCurvePoint);
@@ -119,15 +126,17 @@ absl::StatusOr<std::string> ApiJson(Coordinator& coordinator,
 
 int HttpStatusOf(const absl::Status& status) {
   if (absl::IsInvalidArgument(status)) return 400;
+  if (absl::IsPermissionDenied(status)) return 403;
   if (absl::IsNotFound(status)) return 404;
   return absl::IsUnavailable(status) ? 503 : 500;
 }
 
 }  // namespace
 
-HttpResponse ServePage(Coordinator& coordinator, const HttpRequest& request) {
+HttpResponse ServePage(Coordinator& coordinator, const Caller& caller,
+                       const HttpRequest& request) {
   if (auto file = FindPageFile(request.path)) return *std::move(file);
-  absl::StatusOr<std::string> json = ApiJson(coordinator, request);
+  absl::StatusOr<std::string> json = ApiJson(coordinator, caller, request);
   if (json.ok()) return {200, *std::move(json), "application/json"};
   return {HttpStatusOf(json.status()),
           Json{{"error", RepairUtf8(MessageOf(json.status()))}}.dump(),

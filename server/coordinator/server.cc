@@ -1,6 +1,5 @@
 #include "server/coordinator/server.h"
 
-#include <grpc/support/time.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
@@ -10,7 +9,9 @@
 
 #include "grpc/health/v1/health.pb.h"
 #include "proto/rpc.h"
+#include "server/coordinator/access_watcher.h"
 #include "server/coordinator/job_api.h"
+#include "server/coordinator/local_gate.h"
 #include "server/coordinator/page_routes.h"
 #include "server/coordinator/services.h"
 #include "server/monitor/rpc_metrics.h"
@@ -24,9 +25,11 @@ constexpr int kMaxRequestBytes = 4 << 20;
 // gRPC asks it before any service sees a call, so none can forget to check.
 class TokenCheck final : public grpc::AuthMetadataProcessor {
  public:
-  TokenCheck(std::shared_ptr<Authenticator> access,
+  TokenCheck(std::shared_ptr<Authenticator> access, AccessWatcher& watcher,
              std::shared_ptr<RpcMetrics> metrics)
-      : access_(std::move(access)), metrics_(std::move(metrics)) {}
+      : access_(std::move(access)),
+        watcher_(watcher),
+        metrics_(std::move(metrics)) {}
 
   bool IsBlocking() const override { return false; }
 
@@ -42,9 +45,11 @@ class TokenCheck final : public grpc::AuthMetadataProcessor {
     };
     const std::string_view method = value(":path");
     if (method.starts_with("/grpc.health.v1.Health/")) return grpc::Status::OK;
+    const Role needed = LeastRoleFor(method);
     const absl::Status status =
-        access_->Authorize(LeastRoleFor(method), value("authorization"))
-            .status();
+        access_->Authorize(needed, value("authorization")).status();
+    if (status.ok() && (needed == Role::kUser || needed == Role::kAdmin))
+      watcher_.CatchUp();
     // The path of a refused call is any text that its caller likes.
     if (!status.ok()) metrics_->Count("refused", status.code());
     return ToGrpc(status);
@@ -52,6 +57,7 @@ class TokenCheck final : public grpc::AuthMetadataProcessor {
 
  private:
   const std::shared_ptr<Authenticator> access_;
+  AccessWatcher& watcher_;
   const std::shared_ptr<RpcMetrics> metrics_;
 };
 
@@ -96,15 +102,13 @@ class CallMeters final : public hooks::ServerInterceptorFactoryInterface {
 };
 
 std::shared_ptr<grpc::ServerCredentials> SecurityOf(
-    const std::optional<Credentials>& credentials,
+    const Credentials& credentials, AccessWatcher& watcher,
     const std::shared_ptr<RpcMetrics>& metrics) {
-  if (!credentials) return grpc::InsecureServerCredentials();
   grpc::SslServerCredentialsOptions tls;
-  tls.pem_key_cert_pairs = {
-      {credentials->key_pem, credentials->certificate_pem}};
+  tls.pem_key_cert_pairs = {{credentials.key_pem, credentials.certificate_pem}};
   auto security = grpc::SslServerCredentials(tls);
   security->SetAuthMetadataProcessor(
-      std::make_shared<TokenCheck>(credentials->tokens, metrics));
+      std::make_shared<TokenCheck>(credentials.tokens, watcher, metrics));
   return security;
 }
 
@@ -143,12 +147,15 @@ class GrpcServer final : public CoordinatorServer {
       : address_(options.listen),
         coordinator_(std::move(coordinator)),
         admission_(*coordinator_, options.policy),
-        jobs_(CreateJobService(
-            *coordinator_, admission_,
-            options.credentials ? options.credentials->tokens : nullptr)) {
+        tokens_(options.credentials ? options.credentials->tokens : nullptr),
+        jobs_(CreateJobService(*coordinator_, admission_, tokens_)),
+        cluster_(CreateClusterService(*coordinator_, tokens_)) {
     if (options.mlflow)
       tracker_.emplace(*options.mlflow,
                        TrackedJobsOf(*coordinator_, options.policy));
+  }
+
+  absl::Status Listen(const Options& options) {
     PrepareGrpc();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in.
@@ -163,30 +170,46 @@ class GrpcServer final : public CoordinatorServer {
         GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
         kKeepAliveMilliseconds / 2);
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    builder.AddListeningPort(options.listen.ToString(),
-                             SecurityOf(options.credentials, calls_),
-                             &address_.port);
+    const bool is_gated = !options.credentials && address_.IsLoopback();
+    if (options.credentials) {
+      AccessWatcher& watcher =
+          watcher_.emplace(*coordinator_, tokens_, options.policy_file);
+      builder.AddListeningPort(
+          address_.ToString(),
+          SecurityOf(*options.credentials, watcher, calls_), &address_.port);
+    } else if (!is_gated) {
+      builder.AddListeningPort(address_.ToString(),
+                               grpc::InsecureServerCredentials(),
+                               &address_.port);
+    }
     builder.RegisterService(jobs_.get()).RegisterService(cluster_.get());
     std::vector<std::unique_ptr<hooks::ServerInterceptorFactoryInterface>>
         meters;
     meters.push_back(std::make_unique<CallMeters>(*calls_));
     builder.experimental().SetInterceptorCreators(std::move(meters));
     server_ = builder.BuildAndStart();
-    if (server_)
-      server_->GetHealthCheckService()->SetServingStatus(
-          "lockstep.v1.JobService", true);
+    if (!server_) {
+      return FailedPrecondition(
+          "Cannot listen on {}: the port is in use, or the address is not this "
+          "machine's. Choose another with --listen.",
+          options.listen.ToString());
+    }
+    server_->GetHealthCheckService()->SetServingStatus("lockstep.v1.JobService",
+                                                       true);
+    if (!is_gated) return absl::OkStatus();
+    RETURN_IF_ERROR(LocalUsers::CheckSupported());
+    auto gate = LocalGate::Open(address_, options.local_users, *server_);
+    RETURN_IF_ERROR(WithContext("--listen", gate.status()));
+    gate_ = *std::move(gate);
+    return absl::OkStatus();
   }
 
   ~GrpcServer() override {
     coordinator_->Close();
-    // A caller that has stopped reading would never let its stream end.
-    if (server_) {
-      server_->Shutdown(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                                     gpr_time_from_millis(100, GPR_TIMESPAN)));
-    }
+    gate_.reset();
+    if (server_) ShutDownSoon(*server_);
   }
 
-  bool listening() const { return server_ != nullptr; }
   const HostPort& address() const override { return address_; }
   absl::Status FlushTracking() override {
     return tracker_ ? tracker_->Flush() : absl::OkStatus();
@@ -194,8 +217,9 @@ class GrpcServer final : public CoordinatorServer {
   void Stop() override { coordinator_->Close(); }
   absl::Status AwaitEnd() override { return coordinator_->AwaitClosed(); }
 
-  HttpResponse ServePage(const HttpRequest& request) override {
-    return lockstep::ServePage(*coordinator_, request);
+  HttpResponse ServePage(const Caller& caller,
+                         const HttpRequest& request) override {
+    return lockstep::ServePage(*coordinator_, caller, request);
   }
   absl::Status CheckLive(Seconds patience) override {
     return coordinator_->CheckLive(patience);
@@ -212,9 +236,12 @@ class GrpcServer final : public CoordinatorServer {
   std::unique_ptr<Coordinator> coordinator_;
   JobAdmission admission_;
   std::optional<MlflowTracker> tracker_;
+  std::shared_ptr<Authenticator> tokens_;
+  std::optional<AccessWatcher> watcher_;
   std::unique_ptr<grpc::Service> jobs_;
-  std::unique_ptr<grpc::Service> cluster_ = CreateClusterService(*coordinator_);
+  std::unique_ptr<grpc::Service> cluster_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<LocalGate> gate_;
 };
 
 }  // namespace
@@ -226,11 +253,8 @@ absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(
   ASSIGN_OR_RETURN(auto coordinator,
                    Coordinator::Open(options.state_dir, policy));
   auto server = std::make_unique<GrpcServer>(options, std::move(coordinator));
-  if (server->listening()) return server;
-  return FailedPrecondition(
-      "Cannot listen on {}: the port is in use, or the address is not this "
-      "machine's. Choose another with --listen.",
-      options.listen.ToString());
+  RETURN_IF_ERROR(server->Listen(options));
+  return server;
 }
 
 }  // namespace lockstep

@@ -6,6 +6,8 @@
 
 #include "base/network.h"
 #include "server/access/credentials.h"
+#include "server/access/local_users.h"
+#include "server/access/policy_file.h"
 #include "server/cluster/policy.h"
 #include "server/monitor/http_server.h"
 #include "server/monitor/monitored.h"
@@ -22,6 +24,10 @@ class CoordinatorServer : public Monitored {
     Policy policy;
     // With these it speaks TLS, and every call needs a token.
     std::optional<Credentials> credentials;
+    // Without them, a loopback port serves only these.
+    LocalUsers local_users;
+    // Where policy.users was read from. It needs credentials.
+    std::optional<PolicyFile> policy_file;
     std::optional<MlflowSettings> mlflow;
   };
 
@@ -31,7 +37,8 @@ class CoordinatorServer : public Monitored {
   virtual const HostPort& address() const = 0;
 
   // The read-only page and its JSON.
-  virtual HttpResponse ServePage(const HttpRequest& request) = 0;
+  virtual HttpResponse ServePage(const Caller& caller,
+                                 const HttpRequest& request) = 0;
 
   // As MlflowTracker::Flush.
   virtual absl::Status FlushTracking() = 0;

@@ -14,6 +14,7 @@ namespace lockstep {
 std::unique_ptr<grpc::Service> CreateJobService(
     Coordinator& coordinator, JobAdmission& admission,
     std::shared_ptr<Authenticator> tokens);
-std::unique_ptr<grpc::Service> CreateClusterService(Coordinator& coordinator);
+std::unique_ptr<grpc::Service> CreateClusterService(
+    Coordinator& coordinator, std::shared_ptr<Authenticator> tokens);
 
 }  // namespace lockstep

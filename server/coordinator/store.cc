@@ -1,7 +1,12 @@
 #include "server/coordinator/store.h"
 
+#include <sys/stat.h>
+
+#include <cerrno>
+
 #include "base/durable_file.h"
 #include "base/file_lock.h"
+#include "base/secrets.h"
 
 namespace lockstep {
 namespace {
@@ -37,14 +42,35 @@ absl::Status ParseRow(std::string_view bytes, const std::string& path,
       path);
 }
 
+// The state holds every job's settings and logs. A folder that was already
+// there may have other uses, so it keeps its mode.
+absl::StatusOr<UniqueFd> LockPrivateState(const std::string& folder,
+                                          const std::string& database) {
+  const bool is_new = !PathExists(folder);
+  RETURN_IF_ERROR(CreateFolders(folder));
+  if (is_new && chmod(folder.c_str(), 0700) != 0 && errno != EPERM)
+    return SystemError("make private", folder);
+  ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(folder, "coordinator"));
+  // SQLite gives the files that it adds the mode of the database.
+  if (!PathExists(database)) RETURN_IF_ERROR(WriteNewFile(database, "", 0600));
+  for (const std::string& path :
+       {database, database + "-wal", database + "-shm",
+        JoinPath(folder, kLockFileName)}) {
+    // EPERM: the file is another user's, or its file system has no modes.
+    if (chmod(path.c_str(), 0600) != 0 && errno != ENOENT && errno != EPERM)
+      return SystemError("make private", path);
+  }
+  return lock;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder) {
   std::unique_ptr<Store> store(new Store);
   store->path_ = ":memory:";
   if (!folder.empty()) {
-    ASSIGN_OR_RETURN(store->lock_, LockFolder(folder, "coordinator"));
     store->path_ = JoinPath(AbsolutePath(folder), "lockstep.db");
+    ASSIGN_OR_RETURN(store->lock_, LockPrivateState(folder, store->path_));
   }
   ASSIGN_OR_RETURN(Database writer, Database::Open(store->path_));
   store->reader_ = store->writer_ =

@@ -46,10 +46,16 @@ std::string TokenIn(const std::string& authorization) {
   return pair.substr(pair.find(':') + 1);
 }
 
+int SocketOf(MHD_Connection* connection) {
+  return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)
+      ->connect_fd;
+}
+
 HttpRequest RequestOn(MHD_Connection* connection, const char* path) {
   HttpRequest request{.path = path,
                       .host = HeaderOf(connection, "Host"),
-                      .token = TokenIn(HeaderOf(connection, "Authorization"))};
+                      .token = TokenIn(HeaderOf(connection, "Authorization")),
+                      .socket = SocketOf(connection)};
   MHD_get_connection_values(
       connection, MHD_GET_ARGUMENT_KIND,
       [](void* to, MHD_ValueKind /*kind*/, const char* key, const char* value) {
@@ -79,11 +85,6 @@ MHD_Result Respond(MHD_Connection* connection, HttpResponse response) {
       MHD_queue_response(connection, response.status, reply);
   MHD_destroy_response(reply);
   return result;
-}
-
-int SocketOf(MHD_Connection* connection) {
-  return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)
-      ->connect_fd;
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ struct HttpRequest {
   std::string host;  // The Host header.
   // The bearer token, or the password of basic authentication.
   std::string token;
+  int socket = -1;  // The connection that it came on.
 };
 
 struct HttpResponse {

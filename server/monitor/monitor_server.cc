@@ -26,29 +26,28 @@ class Router {
  public:
   explicit Router(MonitorOptions options)
       : options_(std::move(options)),
-        checks_host_(!options_.access && options_.http.listen.IsLoopback()) {}
+        is_local_(!options_.access && options_.http.listen.IsLoopback()) {}
 
   HttpResponse operator()(const HttpRequest& request) const {
     if (request.path == "/healthz" || request.path == "/readyz")
       return Probe(/*ready=*/request.path == "/readyz");
-    if (checks_host_ && !NamesLoopback(request.host, options_.http.listen)) {
+    if (is_local_ && !NamesLoopback(request.host, options_.http.listen)) {
       return {403,
               "Without tokens this server answers only to a loopback name, "
               "such as localhost.\n"};
     }
-    if (options_.access) {
-      const std::optional<Caller> caller =
-          options_.access->Identify(request.token);
-      if (!caller) {
-        return {401,
-                "Send a reader's token, as a bearer token or a password.\n"};
-      }
-      if (caller->role == Role::kAgent)
-        return {403, "That is an agent's token. Send a reader's.\n"};
-    }
+    const std::optional<Caller> caller =
+        options_.access ? options_.access->Identify(request.token) : Caller();
+    if (!caller)
+      return {401, "Send a reader's token, as a bearer token or a password.\n"};
+    if (caller->role == Role::kAgent)
+      return {403, "That is an agent's token. Send a reader's.\n"};
     if (request.path == "/metrics") return Scrape();
-    if (options_.page) return options_.page(request);
-    return {404, "This server has /metrics, /healthz and /readyz.\n"};
+    if (!options_.page)
+      return {404, "This server has /metrics, /healthz and /readyz.\n"};
+    if (is_local_ && !options_.local_users.IncludesPeerOf(request.socket))
+      return {403, options_.local_users.Refusal() + "\n"};
+    return options_.page(*caller, request);
   }
 
  private:
@@ -70,7 +69,7 @@ class Router {
   }
 
   MonitorOptions options_;
-  bool checks_host_;
+  bool is_local_;  // On loopback, without tokens.
 };
 
 }  // namespace

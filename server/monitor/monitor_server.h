@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/access/access.h"
+#include "server/access/local_users.h"
 #include "server/monitor/http_server.h"
 #include "server/monitor/monitored.h"
 
@@ -17,8 +18,11 @@ struct MonitorOptions {
   std::vector<Monitored*> parts;
   // With these, all but /healthz and /readyz needs a reader's rights.
   std::shared_ptr<Authenticator> access;
+  // Without them, a loopback port shows the page only to these. /metrics has
+  // no paths or messages, and stays open to a Prometheus that has its own user.
+  LocalUsers local_users;
   // Answers every other path, if it is given.
-  HttpServer::Handler page;
+  std::function<HttpResponse(const Caller&, const HttpRequest&)> page;
 };
 
 absl::StatusOr<std::unique_ptr<HttpServer>> StartMonitorServer(

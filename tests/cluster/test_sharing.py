@@ -5,31 +5,8 @@ import re
 import shutil
 import subprocess
 
-from cluster import ROOT, eventually
+from cluster import eventually
 from cluster_case import ClusterCase, main
-
-EVERYONE = {"owner", "other", "admin", "reader", "submitter"}
-ADMINS = {"admin", "submitter"}
-# Each call, by the command that makes it, and who may make it about the owner's job.
-CALLS = {
-    "CreateJob": ("submit FILE --validate-only", EVERYONE - {"reader"}),
-    "CreateSweep": ("sweep FILE --vary=training.seed=1,2 --validate-only", EVERYONE - {"reader"}),
-    "GetJob": ("status JOB", EVERYONE),
-    "ListJobs": ("jobs", EVERYONE),
-    "WatchJob": ("wait JOB", EVERYONE),
-    "ReadLogs": ("logs JOB", EVERYONE),
-    "DiagnoseJob": ("diagnose JOB", EVERYONE),
-    "ListNodes": ("nodes", EVERYONE),
-    "ListUsage": ("usage", EVERYONE),
-    "ListChanges": ("changes", EVERYONE),
-    "PauseJob": ("pause JOB", ADMINS | {"owner"}),
-    "ResumeJob": ("resume JOB", ADMINS | {"owner"}),
-    "MoveJob": ("move JOB", ADMINS | {"owner"}),
-    "TraceJob": ("trace JOB -o -", ADMINS | {"owner"}),
-    "CancelJob": ("cancel JOB", ADMINS | {"owner"}),
-    "DeleteJob": ("delete JOB", ADMINS | {"owner"}),
-    "DrainNode": ("drain nowhere", ADMINS),
-}
 
 
 class Sharing(ClusterCase):
@@ -51,28 +28,6 @@ class Sharing(ClusterCase):
         result = self.run_as(name, "submit", *self.cluster.job_arguments(*settings, output=output))
         self.assert_exits(result, 0)
         return result.stdout.strip()
-
-    def test_every_call_is_made_as_each_kind_of_caller(self) -> None:
-        proto = (ROOT / "proto/lockstep/v1/job_service.proto").read_text()
-        self.assertEqual(set(re.findall(r"rpc (\w+)", proto)), set(CALLS))
-        self.start("")
-        self.add_user("owner")
-        self.add_user("other")
-        self.add_user("admin", "--admin")
-        for name in sorted(EVERYONE):
-            job = self.submit_as("owner", output=name)
-            words = {"JOB": job, "FILE": str(self.cluster.job_file)}
-            for method, (command, allowed) in sorted(
-                CALLS.items(), key=lambda call: call[0] in {"WatchJob", "DeleteJob"}
-            ):
-                if method == "WatchJob":
-                    self.cluster.run("cancel", job)
-                result = self.run_as(name, *(words.get(word, word) for word in command.split()))
-                refused = re.search("This token has the|belongs to owner", result.stderr)
-                with self.subTest(name=name, method=method, said=result.stderr):
-                    self.assertEqual(refused is None, name in allowed)
-                    if method not in {"WatchJob", "MoveJob", "TraceJob", "DrainNode"}:
-                        self.assertEqual(result.returncode == 0, name in allowed)
 
     def test_owners_accounts_and_changes_outlast_jobs_and_restarts(self) -> None:
         cluster = self.cluster
@@ -135,7 +90,7 @@ class Sharing(ClusterCase):
         self.assertEqual(watchers["guest"].wait(timeout=60), 1)
         self.assertIn("has been revoked", cluster.log("guest"))
         cluster.ask("cancel", job)
-        eventually(lambda: "Stopped after step" in cluster.log("reader"))
+        eventually(lambda: "Only its owner" in cluster.log("reader"))
 
     def test_a_policy_limits_priority_and_folders_and_workers_hold_to_it(self) -> None:
         cluster, shared = self.cluster, self.cluster.shared

@@ -123,6 +123,7 @@ class NcclVariables : public testing::Test {
   TempFolder folder_;
   ScopedVariable algorithm_{"NCCL_ALGO", std::nullopt};
   ScopedVariable registration_{"NCCL_GRAPH_REGISTER", std::nullopt};
+  ScopedVariable status_port_{"NCCL_RAS_ENABLE", std::nullopt};
   ScopedVariable interface_{"NCCL_SOCKET_IFNAME", std::nullopt};
 };
 
@@ -144,6 +145,11 @@ TEST_F(NcclVariables, KeepGraphsFromRegisteringBuffersUnlessAsked) {
   unsetenv("NCCL_GRAPH_REGISTER");
   After({}, "NCCL_GRAPH_REGISTER=1\n");
   EXPECT_EQ(Variable({"NCCL_GRAPH_REGISTER"}), "1");
+}
+
+TEST_F(NcclVariables, OpenNoStatusPort) {
+  After({});
+  EXPECT_EQ(Variable({"NCCL_RAS_ENABLE"}), "0");
 }
 
 TEST_F(NcclVariables, LeaveTheAlgorithmToNcclUnderAuto) {

@@ -32,8 +32,8 @@ class PageTest(ClusterCase):
         for log in ("browser", "performance"):
             self.browser.get_log(log)
 
-    def open_page(self) -> None:
-        token = (self.cluster.folder / "keys/reader.token").read_text().strip()
+    def open_page(self, role: str = "submitter") -> None:
+        token = (self.cluster.folder / f"keys/{role}.token").read_text().strip()
         self.browser.get(f"https://anyone:{token}@{self.address}/")
 
     def script(self, source: str, *arguments: object) -> Any:
@@ -131,6 +131,13 @@ class PageTest(ClusterCase):
         self.await_text("#no-job", first)
         cluster.kill_coordinator()
         self.await_text("#outage", "does not answer")
+
+    def test_a_reader_sees_a_jobs_curves_and_not_its_logs(self) -> None:
+        self.cluster.start_agent("a", 2)
+        self.assert_exits(self.cluster.run("wait", self.cluster.submit("training.steps=3")), 0)
+        self.open_page("reader")
+        self.await_text("#logs", "Only they or an admin")
+        self.assertEqual(len(self.curve("loss")), 3)
 
     def test_runs_are_laid_over_each_other_with_the_settings_that_differ(self) -> None:
         cluster = self.cluster

@@ -203,10 +203,10 @@ function showSettings(settings) {
     html("tr", "", html("td", "quiet", key), html("td", "", value))));
 }
 
-function showLogs(lines) {
+function showLogs(lines, refusal) {
   const box = byId("logs");
   const follows = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
-  show("logs", lines.map(({ rank, text }) => `[rank ${rank}] ${text}`).join("\n") || "Nothing yet.");
+  show("logs", lines.map(({ rank, text }) => `[rank ${rank}] ${text}`).join("\n") || refusal || "Nothing yet.");
   if (follows) box.scrollTop = box.scrollHeight;
 }
 
@@ -280,8 +280,13 @@ async function fetchRun(id, isAlone) {
   const { cursor, logCursor } = histories.get(id);
   const paths = { job: "", settings: "/settings", steps: `/steps?after_cursor=${cursor}`,
     ...(isAlone && { diagnosis: "/diagnosis", logs: `/logs?after_cursor=${logCursor}` }) };
+  // Another user's logs are refused, and the rest of the job is still shown.
+  const fetchPart = (part, path) => get(`jobs/${encodeURIComponent(id)}${path}`).catch((error) => {
+    if (part !== "logs" || error.status !== 403) throw error;
+    return { cursor: logCursor, lines: [], refusal: error.message };
+  });
   return Object.fromEntries(await Promise.all(Object.entries(paths).map(
-    async ([part, path]) => [part, await get(`jobs/${encodeURIComponent(id)}${path}`)])));
+    async ([part, path]) => [part, await fetchPart(part, path)])));
 }
 
 function showJob({ job, settings, diagnosis, logs }) {
@@ -296,7 +301,7 @@ function showJob({ job, settings, diagnosis, logs }) {
   showDiagnosis(diagnosis);
   showFailures(job);
   showSettings(settings);
-  showLogs(history.lines);
+  showLogs(history.lines, logs.refusal);
 }
 
 async function refreshJobs(ids, isCurrent) {
