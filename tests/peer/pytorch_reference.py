@@ -4,12 +4,14 @@ import copy
 import math
 import random
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 VOCAB_SIZE = 261
 SEQUENCE_LENGTH = 24
@@ -132,7 +134,30 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "use_sliding_window": True,
         "sliding_window": 6,
     },
+    "qwen3_moe": _LLAMA_LIKE
+    | {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "head_dim": 16,
+        "intermediate_size": 48,
+        "moe_intermediate_size": 16,
+        "num_experts": 16,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": False,
+    },
+    "mixtral": _LLAMA_LIKE
+    | {"intermediate_size": 12, "num_local_experts": 10, "num_experts_per_tok": 2},
+    "gpt_oss": _LLAMA_LIKE
+    | {
+        "head_dim": 8,
+        "sliding_window": 7,
+        "intermediate_size": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
 }
+WITH_EXPERTS = ("qwen3_moe", "mixtral", "gpt_oss")
 
 
 @dataclass
@@ -148,6 +173,27 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def shape_experts(mlp: Any) -> None:
+    """Keeps tokens from expert 1. gpt-oss's also reach their clamps, and fit MXFP4 exactly."""
+    if hasattr(mlp, "gate"):
+        mlp.gate.weight[1] = mlp.gate.weight.mean(0)
+        return
+    mlp.router.bias[1] = -9
+    mlp.experts.gate_up_proj_bias[:, [0, 3, 5]] = torch.tensor([7.0, 7.0, -7.0])
+    for matrices in (mlp.experts.gate_up_proj, mlp.experts.down_proj):
+        matrices.copy_(convert_moe_packed_tensors(*to_mxfp4(matrices)))
+
+
+def to_mxfp4(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The blocks and scales of [experts, inputs, outputs]."""
+    blocks = matrices.float().transpose(1, 2).unflatten(2, (-1, 32))
+    exponents = blocks.abs().amax(-1).div(6).log2().ceil()
+    scaled = blocks / exponents.exp2()[..., None]
+    codes = (scaled[..., None] - torch.tensor(FP4_VALUES)).abs().argmin(-1).to(torch.uint8)
+    packed = codes[..., 0::2] | codes[..., 1::2] << 4
+    return packed.contiguous(), (exponents + 127).to(torch.uint8).contiguous()
+
+
 def write_model(family: str, folder: Path) -> None:
     """Every parameter is perturbed, so that no norm is 1 and no bias is 0."""
     torch.manual_seed(len(family))
@@ -158,6 +204,9 @@ def write_model(family: str, folder: Path) -> None:
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
+        for module in model.modules():
+            if hasattr(module, "experts"):
+                shape_experts(module)
     model.to(torch.bfloat16).save_pretrained(folder)
     (folder / "generation_config.json").unlink()
 
@@ -199,14 +248,19 @@ def learning_rate_at(step: int) -> float:
 
 def make_optimizer(model: Any, learning_rate: float, fused: bool = False) -> Any:
     """AdamW with Lockstep's defaults."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
-    ]
+    groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (0.1, 0.0)]
+    for name, parameter in model.named_parameters():
+        groups[parameter.dim() < 2 or name.endswith("bias")]["params"].append(parameter)
     return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=1e-8, fused=fused)
 
 
-def train(model: Any, tokens: torch.Tensor, autocast: torch.dtype | None = None) -> Curve:
+def train(
+    model: Any,
+    tokens: torch.Tensor,
+    autocast: torch.dtype | None = None,
+    penalty: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> Curve:
+    """`penalty` gets a step's inputs. Its result is trained on, but left out of the losses."""
     optimizer = make_optimizer(model, LEARNING_RATE)
     scaler = torch.amp.GradScaler("cpu", enabled=autocast == torch.float16)
     curve = Curve()
@@ -214,9 +268,11 @@ def train(model: Any, tokens: torch.Tensor, autocast: torch.dtype | None = None)
     for step in range(1, STEPS + 1):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate_at(step)
+        batch = tokens[(step - 1) * size : step * size + 1]
         with torch.autocast("cpu", autocast, enabled=autocast is not None):
-            loss = stream_loss(model, tokens[(step - 1) * size : step * size + 1], SEQUENCE_LENGTH)
-        scaler.scale(loss).backward()
+            loss = stream_loss(model, batch, SEQUENCE_LENGTH)
+        inputs = batch[:-1].view(-1, SEQUENCE_LENGTH)
+        scaler.scale(loss + penalty(inputs) if penalty else loss).backward()
         scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)

@@ -1,8 +1,12 @@
-"""Writes tests/golden: tiny models, their data, and what PyTorch makes of them."""
+"""Writes tests/golden: tiny models, their data, and what PyTorch makes of them.
+
+Arguments name the families; the default is all of them.
+"""
 
 import dataclasses
 import json
 import random
+import sys
 from pathlib import Path
 
 import pytorch_reference as reference
@@ -40,7 +44,7 @@ def write_chats(path: Path) -> list[tuple[list[int], list[bool]]]:
 def main() -> None:
     tokens = reference.write_tokens(GOLDEN / "tokens.bin")
     chats = write_chats(GOLDEN / "chats.jsonl")
-    for family in reference.FAMILIES:
+    for family in sys.argv[1:] or reference.FAMILIES:
         reference.write_model(family, GOLDEN / family)
         model = reference.load_model(GOLDEN / family)
         expected: dict[str, object] = {"chats": reference.score_one_by_one(model, chats)}
