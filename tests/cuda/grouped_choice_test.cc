@@ -2,9 +2,13 @@
 // picks.
 #include "worker/cuda/grouped_choice.h"
 
+#include "kernels/reference/reference_device.h"
 #include "tests/cuda/emulated_gpu.h"
+#include "tests/cuda/gpu_ranks.h"
 #include "tests/cuda/grouped_kernels.h"
 #include "worker/cuda/grouped_check.h"
+#include "worker/cuda/matmul_choice.h"
+#include "worker/engine/dry_run.h"
 
 namespace lockstep {
 namespace {
@@ -144,6 +148,50 @@ TEST_F(GroupedChoice, AFewExpertsStandForAStackThatDoesNotFit) {
   const auto gpu = EmulatedGpuOf("memory_mib=1024");
   cuda::TrialBench bench(*gpu);
   EXPECT_OK(CheckGrouped(*gpu, bench, op, cuda::GroupedKernel::kMma));
+}
+
+// Experts as gpt-oss has them, wide enough for large tiles. Each token picks
+// them all, so that rounding cannot send one elsewhere.
+v1::ResolvedJob JobWithExperts(const std::string& changes) {
+  v1::ResolvedJob job = TinyGpuJob(
+      "llama",
+      "training {precision: PRECISION_BF16} tuning {cuda_graph: false} " +
+          changes);
+  v1::ModelShape& shape = *job.mutable_shape();
+  shape.set_family("gpt_oss");
+  shape.set_layers(1);
+  shape.set_activation(v1::ModelShape::ACTIVATION_CLAMPED_SWIGLU);
+  shape.mutable_experts()->set_count(2);
+  shape.mutable_experts()->set_per_token(2);
+  shape.mutable_experts()->set_width(72);
+  shape.mutable_experts()->set_biases(true);
+  return job;
+}
+
+TEST_F(GroupedChoice, AJobRunsOnlyKindsThatWereCheckedAndFollowsTheReference) {
+  for (const char* changes : {"", "model {lora {rank: 4}}"}) {
+    SCOPED_TRACE(changes);
+    const v1::ResolvedJob job = JobWithExperts(changes);
+    const auto gpu = EmulatedGpu();
+    Preparation preparation{.training_batch_sizes = {3, 1},
+                            .validation_batch_sizes = {3}};
+    {
+      CheckedMatMuls checked(*gpu, preparation.notify);
+      ASSERT_OK(ChooseMatMuls(job, *gpu, checked, preparation));
+    }
+    std::set<std::string> picks;
+    gpu->grouped().BeforeEachRun([&](const cuda::GroupedOp& op) {
+      picks.insert(
+          preparation.choices["grouped " + cuda::GroupedEngine::KindOf(op)]);
+      return absl::OkStatus();
+    });
+    AbsentPeers alone(0, 1);
+    EXPECT_THAT(ValueOf(RunShortJob(job, *gpu, alone)),
+                testing::Pointwise(testing::DoubleNear(3e-3),
+                                   ValueOf(RunShortJob(
+                                       job, *CreateReferenceDevice(), alone))));
+    EXPECT_THAT(picks, ElementsAre("hopper", "mma"));
+  }
 }
 
 }  // namespace
