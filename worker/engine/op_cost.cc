@@ -171,14 +171,14 @@ struct LeastWork {
                 BytesOf({op.out.first}) * static_cast<double>(op.out.count)};
   }
   OpCost operator()(const LoraProjection& op) const {
-    return {.flops = FlopsOf(op.masks, op.x), .bytes = BytesOf({op.x, op.u})};
+    return {.bytes = BytesOf({op.x, op.u}), .flops = FlopsOf(op.masks, op.x)};
   }
   OpCost operator()(const LoraWeightGradient& op) const {
-    return {.flops = FlopsOf(op.masks, op.x), .bytes = BytesOf({op.x, op.d_u})};
+    return {.bytes = BytesOf({op.x, op.d_u}), .flops = FlopsOf(op.masks, op.x)};
   }
   OpCost operator()(const LoraInputGradient& op) const {
-    return {.flops = FlopsOf(op.masks, op.d_x),
-            .bytes = BytesOf({op.d_u, op.d_x, op.d_x})};
+    return {.bytes = BytesOf({op.d_u, op.d_x, op.d_x}),
+            .flops = FlopsOf(op.masks, op.d_x)};
   }
 
   static double FlopsOf(const DropoutMasks& masks, const Tensor& x) {
