@@ -7,7 +7,7 @@
 
 #include "base/file.h"
 #include "base/units.h"
-#include "output/output_layout.h"
+#include "output/exports.h"
 #include "proto/step_size.h"
 #include "server/cluster/scheduler.h"
 
@@ -271,7 +271,7 @@ void GangSupervisor::EndAttempt(JobRecord& record) {
   attempt.clear_intent();
 
   if (attempt.completed()) {
-    job.set_model_dir(JoinPath(record.stored.spec().output_dir(), kModelLink));
+    job.set_model_dir(ResultPath(record.stored.spec()));
     return jobs_.End(record, Job::SUCCEEDED, "");
   }
   const std::string cause = attempt.cause().message();
