@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "config/experts.h"
 #include "config/spec_fields.h"
 #include "model/description.h"
 #include "model/peft.h"
@@ -220,6 +221,9 @@ absl::Status ResolveAdapter(Resolution& resolution) {
         "model.lora is set, but model.adapter's own config stands in for it. "
         "Remove model.lora.");
   *model.mutable_lora() = adapter->lora;
+  if (adapter->fused_rank > 0)
+    resolution.job.mutable_shape()->mutable_experts()->set_shared_adapter_rank(
+        adapter->fused_rank);
   RETURN_IF_ERROR(ResolveSavedTables(*adapter, resolution));
   RETURN_IF_ERROR(ResolveAddedTokens(resolution));
   RETURN_IF_ERROR(
@@ -239,6 +243,7 @@ absl::Status ResolveAdapter(Resolution& resolution) {
 absl::Status CheckNames(const v1::ResolvedJob& job) {
   const v1::ModelSpec& spec = job.spec().model();
   const ModelDescription model(job);
+  RETURN_IF_ERROR(CheckExperts(model, spec));
   const std::vector<HfTensor>& tensors = model.inventory.model_tensors();
   for (int i = 0; i < spec.freeze_size(); ++i) {
     const std::string& glob = spec.freeze(i);

@@ -15,7 +15,8 @@ constexpr std::pair<const char*, const char*> kEquivalents[] = {
     {"model.lora.rank", "lora_r lora_rank r"},
     {"model.lora.alpha", "lora_alpha"},
     {"model.lora.targets",
-     "lora_target_modules lora_target lora_target_linear target_modules"},
+     "lora_target_modules lora_target lora_target_linear target_modules "
+     "lora_target_parameters target_parameters"},
     {"model.lora.rslora", "use_rslora peft_use_rslora"},
     {"model.quantize", "load_in_4bit quantization_bit"},
     {"model.freeze", "unfrozen_parameters freeze_trainable_layers"},
@@ -34,6 +35,7 @@ constexpr std::pair<const char*, const char*> kEquivalents[] = {
     {"training.global_batch_size", "gradient_accumulation_steps batch_size"},
     {"training.micro_batch_size", "per_device_train_batch_size"},
     {"training.precision", "bf16 fp16 fp8"},
+    {"training.router_balance", "router_aux_loss_coef moe_aux_loss_coef"},
     {"training.objective", "rl stage"},
     {"training.dpo.beta", "pref_beta rl_beta dpo_beta"},
     {"optimizer.adamw.learning_rate", "lr"},

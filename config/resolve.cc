@@ -8,6 +8,7 @@
 #include "config/adaptation.h"
 #include "config/branch.h"
 #include "config/defaults.h"
+#include "config/experts.h"
 #include "config/key_errors.h"
 #include "config/precision.h"
 #include "config/sources.h"
@@ -47,6 +48,7 @@ constexpr Bounds kBounds[] = {
     {"training.global_batch_size", 1, kNoLimit},
     {"training.micro_batch_size", 1, kNoLimit},
     {"training.max_grad_norm", 0, kNoLimit},
+    {"training.router_balance", 0, 1e3},
     {"training.dpo.beta", 0, 1e3, true},
     {"training.loss_scale.initial", 1, 1e30},
     {"training.loss_scale.growth_steps", 1, kNoLimit},
@@ -386,6 +388,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   resolution.job.set_model_config(config.json);
   FitRateToShape(spec, resolution.job);
   RETURN_IF_ERROR(ResolvePrecision(resolution.job));
+  RETURN_IF_ERROR(ResolveExperts(resolution));
   RETURN_IF_ERROR(ResolveAdaptation(resolution));
   return resolution;
 }

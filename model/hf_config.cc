@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/mxfp4.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
 #include "model/family.h"
@@ -41,6 +42,27 @@ void ReadLanguageModel(const Family& family, const ConfigKeys& keys,
   family.read_config(keys, config);
 }
 
+void ReadQuantization(const Family& family, const ConfigKeys& keys,
+                      ModelShape& shape) {
+  constexpr const char* kKey = "quantization_config";
+  if (keys[kKey].is_null()) return;
+  if (family.modules.experts_form != Module::Form::kFusedExperts ||
+      keys.Child(kKey)["quant_method"] != "mxfp4") {
+    const ConfigKeys own = keys.Child(kKey);
+    const bool has_method = !own["quant_method"].is_null();
+    return (has_method ? own : keys)
+        .Refuse(has_method ? "quant_method" : kKey,
+                "the only \"quantization_config\" that Lockstep reads is "
+                "gpt-oss's mxfp4. Use the original, unquantized model");
+  }
+  if (shape.width() % kMxfp4Block != 0 ||
+      shape.experts().width() % kMxfp4Block != 0)
+    keys.Refuse(kKey, fmt::format("MXFP4 needs \"hidden_size\" and "
+                                  "\"intermediate_size\" to be multiples of {}",
+                                  kMxfp4Block));
+  shape.mutable_experts()->set_in_mxfp4(true);
+}
+
 void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
   const std::string type = keys.Text("model_type", "");
   const auto family =
@@ -53,10 +75,9 @@ void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
   keys.RequireDefault("architectures",
                       Json::array({is_wrapped ? family->wrapper_architecture
                                               : family->architecture}));
-  if (!keys["quantization_config"].is_null())
-    keys.Refuse("quantization_config",
-                "Lockstep needs unquantized weights. Use the original model");
-  if (!is_wrapped) return ReadLanguageModel(*family, keys, config);
+  if (!is_wrapped) ReadLanguageModel(*family, keys, config);
+  ReadQuantization(*family, keys, config.shape);
+  if (!is_wrapped) return;
   if (!keys["text_config"].is_object())
     keys.Refuse("text_config", "it must describe the language model");
   keys.Child("text_config").RequireDefault("model_type", family->model_type);
@@ -77,9 +98,17 @@ double RoughParameterCount(const ModelShape& shape) {
 }
 
 // Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters.
-// The newer kinds are checked key by key there, so they stay as they came.
+// The newer kinds are checked key by key there, so they keep their own keys.
 void WriteRope(const ModelShape& shape, Json& json) {
   const ModelShape::Rope& rope = shape.rope();
+  if (rope.has_yarn() && !shape.has_window_rope() &&
+      Member(json, "rope_scaling").empty() &&
+      Member(json, "rope_parameters").is_object()) {
+    Json scaling = json["rope_parameters"];
+    scaling.erase("rope_theta");
+    json["rope_scaling"] = scaling;
+    json["rope_theta"] = rope.theta();
+  }
   if (shape.has_window_rope() || rope.has_attention_factor() ||
       rope.unrotated() > 0)
     return;
@@ -149,6 +178,11 @@ absl::StatusOr<std::string> ExportModelConfig(const std::string& json,
     if (shape.has_padding_token())
       model["pad_token_id"] = shape.padding_token();
   }
+  object.erase("quantization_config");
+  // Version 5 writes only the second, and version 4's Qwen reads only the
+  // first.
+  if (shape.has_experts())
+    model["num_experts"] = model["num_local_experts"] = shape.experts().count();
   if (shape.has_rope()) {
     WriteRope(shape, model);
   } else {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model/expert_names.h"
 #include "model/family.h"
 #include "model/peft.h"
 
@@ -42,6 +43,12 @@ void SizeFor(const std::vector<Module>& modules, Parameter& parameter) {
   parameter.padded_rows = parameter.has_row_for_each_token
                               ? RoundUp(outputs, kVocabMultiple)
                               : parameter.rows;
+}
+
+Module FusedExpertsOf(const Module& module) {
+  return {.name = FusedNameOf(module.name),
+          .form = Module::Form::kFusedExperts,
+          .interleaves = module.interleaves};
 }
 
 }  // namespace
@@ -191,13 +198,17 @@ void Inventory::AddAdapters(Parameter& frozen,
                             const std::vector<Module>& modules,
                             const std::vector<size_t>& adapted) {
   const v1::ModelSpec::Lora& lora = spec_.lora();
-  const bool shares_a = shared_adapter_rank_ > 0 && frozen.experts > 0 &&
-                        (modules.size() > 1 || modules[0].interleaves);
+  // An adapter that came in PEFT's fused layout keeps it: gate and up are one
+  // module, whose alpha grows with its rank.
+  const bool is_fused = shared_adapter_rank_ > 0 && frozen.experts > 0;
+  const bool shares_a =
+      is_fused && (modules.size() > 1 || modules[0].interleaves);
   const int64_t rank = shares_a ? shared_adapter_rank_ : lora.rank();
   const int64_t stacked = shares_a ? rank : std::ssize(adapted) * rank;
   frozen.lora_cols = RoundUp(stacked, kLoraColsMultiple);
+  const double alpha = lora.alpha() * (static_cast<double>(rank) / lora.rank());
   frozen.adapter_scale = static_cast<float>(
-      lora.alpha() / (lora.rslora() ? std::sqrt(lora.rank()) : lora.rank()));
+      alpha / (lora.rslora() ? std::sqrt(rank) : static_cast<double>(rank)));
   const Parameter& a = Register({.name = LayerOf(frozen.name) + ".lora_a",
                                  .role = ParameterRole::kAdapter,
                                  .rows = frozen.matrices() * stacked,
@@ -210,7 +221,9 @@ void Inventory::AddAdapters(Parameter& frozen,
       {&a, Range{0, stacked}.Shifted(frozen.outputs()), {0, frozen.cols}});
   Range ranks{0, rank};
   for (const size_t i : adapted) {
-    const Range rows = frozen.parts[i];
+    adapted_modules_.push_back(modules[i].NameFor(0));
+    if (shares_a && i != adapted.front()) continue;
+    const Range rows = shares_a ? Range{0, frozen.outputs()} : frozen.parts[i];
     const Parameter& b =
         Register({.name = fmt::format("{}.lora_b.{}", LayerOf(frozen.name), i),
                   .role = ParameterRole::kAdapter,
@@ -219,10 +232,11 @@ void Inventory::AddAdapters(Parameter& frozen,
                   .experts = frozen.experts,
                   .is_multiplied = true});
     frozen.overlays.push_back({&b, rows, ranks.Shifted(frozen.cols)});
-    adapted_modules_.push_back(modules[i].NameFor(0));
-    std::ranges::move(AdapterTensorsOf(modules[i], a, ranks, b),
-                      std::back_inserter(adapter_tensors_));
-    if (!shares_a) ranks = ranks.Shifted(rank);
+    std::ranges::move(
+        AdapterTensorsOf(is_fused ? FusedExpertsOf(modules[i]) : modules[i], a,
+                         ranks, b),
+        std::back_inserter(adapter_tensors_));
+    ranks = ranks.Shifted(rank);
   }
 }
 

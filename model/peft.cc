@@ -5,7 +5,9 @@
 
 #include "base/file.h"
 #include "model/description.h"
+#include "model/expert_names.h"
 #include "model/family.h"
+#include "model/peft_experts.h"
 #include "model/wrapped_names.h"
 
 namespace lockstep {
@@ -13,26 +15,20 @@ namespace {
 
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 
-// Their last words, such as q_proj, if those name no other module.
-std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
-                                      const std::vector<std::string>& all) {
-  const auto last_word = [](const std::string& name) {
-    return name.substr(name.rfind('.') + 1);
-  };
-  std::set<std::string> words;
-  for (const std::string& module : adapted) words.insert(last_word(module));
-  const auto named = std::ranges::count_if(all, [&](const std::string& module) {
-    return words.contains(last_word(module));
+bool NamesAny(const std::string& target,
+              const std::vector<std::string>& names) {
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    return target == name ||
+           (name.size() > target.size() && name.ends_with(target) &&
+            name[name.size() - target.size() - 1] == '.');
   });
-  return named == std::ssize(adapted)
-             ? words
-             : std::set(adapted.begin(), adapted.end());
 }
 
 // An option that is off is null, false, empty or "none". So one that a later
 // PEFT adds is refused only if it is used.
-void RefuseOtherOptions(const Json& config, const ConfigKeys& keys) {
-  const std::set<std::string> understood = {
+void RefuseOtherOptions(const Json& config, const ConfigKeys& keys,
+                        const v1::ModelShape& shape) {
+  std::set<std::string> understood = {
       "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "lora_dropout",
       "init_lora_weights", "trainable_token_indices",
       // The tensors show the outcome of these.
@@ -42,6 +38,8 @@ void RefuseOtherOptions(const Json& config, const ConfigKeys& keys) {
       "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
       "peft_version", "megatron_core", "qalora_group_size", "runtime_config",
       "eva_config"};
+  if (shape.has_experts())
+    understood.insert({"target_parameters", "rank_pattern", "alpha_pattern"});
   for (const auto& [key, value] : config.items()) {
     if (!understood.contains(key) && !value.empty() && value != false &&
         value != "none")
@@ -126,16 +124,33 @@ std::string PeftTensorName(const std::string& module, std::string_view suffix) {
 }
 
 bool MatchesTarget(const std::string& target, const std::string& module) {
-  return target == kAllLinear || target == module ||
-         (module.size() > target.size() && module.ends_with(target) &&
-          module[module.size() - target.size() - 1] == '.');
+  return target == kAllLinear || NamesAny(target, TargetNamesOf(module));
 }
 
 bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module,
                 bool in_all_linear) {
+  const std::vector<std::string> names = TargetNamesOf(module);
   return std::ranges::any_of(lora.targets(), [&](const std::string& target) {
-    return target == kAllLinear ? in_all_linear : MatchesTarget(target, module);
+    return target == kAllLinear ? in_all_linear : NamesAny(target, names);
   });
+}
+
+std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
+                                      const std::vector<std::string>& all) {
+  const auto last_word = [](const std::string& name) {
+    return name.substr(name.rfind('.') + 1);
+  };
+  std::set<std::string> words;
+  std::set<std::string> names;
+  for (const std::string& module : adapted) {
+    words.insert(last_word(module));
+    names.insert(IsOfExperts(module) ? NameForAllExperts(module)
+                                     : WithMlpRenamed(module));
+  }
+  const auto named = std::ranges::count_if(all, [&](const std::string& module) {
+    return words.contains(last_word(module));
+  });
+  return named == std::ssize(adapted) ? words : names;
 }
 
 absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
@@ -153,7 +168,7 @@ absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
   const ConfigKeys keys(config, status);
   keys.RequireDefault("peft_type", "LORA");
   keys.RequireDefault("task_type", "CAUSAL_LM");
-  RefuseOtherOptions(config, keys);
+  RefuseOtherOptions(config, keys, shape);
   PeftAdapter adapter{.trained_tokens = ReadTrainedTokens(keys),
                       .asks_for_dropout = keys.Number("lora_dropout", 0) > 0};
   adapter.lora.set_rank(keys.Integer("r", 8, 1, kMaxLoraRank));
@@ -170,12 +185,12 @@ absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
     keys.Refuse("trainable_token_indices",
                 "the weights have no rows for those tokens. Use the config "
                 "that came with them");
-  RETURN_IF_ERROR(WithContext(path, status));
   const ModelDescription base(shape);
+  ReadExpertAdapters(keys, base, adapter);
+  RETURN_IF_ERROR(WithContext(path, status));
   std::vector<std::string> adapted;
   for (const std::string& module : base.inventory.linear_modules()) {
-    if (adapter.tensors.contains(PeftTensorName(module, kPeftA)))
-      adapted.push_back(module);
+    if (Adapts(adapter, module)) adapted.push_back(module);
   }
   if (adapted.empty()) {
     return InvalidArgument(
@@ -224,6 +239,7 @@ std::string PeftConfigOf(const ModelDescription& model,
     tables[FindFamily(model.shape.family())->modules.tokens] = ids;
     if (!model.shape.tied_head()) tables["lm_head"] = ids;
   }
+  DescribeExpertAdapters(model, config);
   return config.dump(2) + "\n";
 }
 

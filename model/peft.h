@@ -1,6 +1,7 @@
 // PEFT's folders: adapter_config.json, and the names of an adapter's tensors.
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,9 +33,14 @@ inline constexpr std::string_view kPeftTableUnderRows =
 std::string PeftTensorName(const std::string& module, std::string_view suffix);
 
 // By PEFT's rule: the target is the module's name, or its last dotted parts.
+// An expert's module has the names of TargetNamesOf.
 bool MatchesTarget(const std::string& target, const std::string& module);
 bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module,
                 bool in_all_linear);
+
+// Their last words, such as q_proj, if those name no other module of `all`.
+std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
+                                      const std::vector<std::string>& all);
 
 struct PeftAdapter {
   // Its targets are the modules that the folder has tensors for.
@@ -42,6 +48,8 @@ struct PeftAdapter {
   // In the order of their rows in the file.
   std::vector<int64_t> trained_tokens;
   bool asks_for_dropout = false;
+  // If the experts' adapters are fused, the rank of gate and up's. Otherwise 0.
+  int fused_rank = 0;
 
   InputFile file;
   // The language model's As, Bs and tokens' rows, by PEFT's names today.

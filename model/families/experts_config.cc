@@ -20,6 +20,17 @@ v1::ModelShape::Experts& ReadExperts(const ConfigKeys& keys,
     keys.Refuse("num_experts_per_tok",
                 fmt::format("a token cannot pick {} of {} experts",
                             experts.per_token(), experts.count()));
+  // gpt-oss's config has this too, which transformers ignores.
+  if (!keys["experts_per_token"].is_null() &&
+      keys["experts_per_token"] != experts.per_token())
+    keys.Refuse("experts_per_token",
+                fmt::format("it must equal \"num_experts_per_tok\", {}",
+                            experts.per_token()));
+  for (const char* key : {"shared_expert_intermediate_size", "n_shared_experts",
+                          "num_shared_experts"}) {
+    if (keys.Integer(key, 0, 0) > 0)
+      keys.Refuse(key, "Lockstep has no shared expert");
+  }
   return experts;
 }
 

@@ -4,6 +4,21 @@
 namespace lockstep {
 namespace {
 
+// A config that says nothing of scaling means the published model's.
+void ReadGptOssRope(const ConfigKeys& keys, v1::ModelShape& shape) {
+  const RopeRules rules{.theta = keys.Positive("rope_theta", 150000)};
+  if (!keys["rope_scaling"].empty() || !keys["rope_parameters"].is_null())
+    return ReadRope(keys, rules, shape);
+  const Json published = {{"rope_scaling",
+                           {{"rope_type", "yarn"},
+                            {"factor", 32},
+                            {"truncate", false},
+                            {"original_max_position_embeddings", 4096}}}};
+  absl::Status status;
+  ReadRope(ConfigKeys(published, status), rules, shape);
+  if (!status.ok()) keys.Refuse("rope_theta", "YaRN needs it to be above 1");
+}
+
 void ReadGptOss(const ConfigKeys& keys, ModelConfig& config) {
   v1::ModelShape& shape = config.shape;
   ReadLlamaSizes(keys,
@@ -17,7 +32,7 @@ void ReadGptOss(const ConfigKeys& keys, ModelConfig& config) {
                   .heads = 64,
                   .norm_epsilon = 1e-5},
                  config);
-  ReadRope(keys, {.theta = 150000}, shape);
+  ReadGptOssRope(keys, shape);
   shape.set_qkv_bias(keys.Flag("attention_bias", true));
   shape.set_attention_output_bias(shape.qkv_bias());
   shape.set_attention_sinks(true);

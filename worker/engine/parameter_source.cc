@@ -36,8 +36,7 @@ struct StartingSource {
     if (parameter.role == ParameterRole::kAdapter)
       return (adapter ? adapter : random)(parameter, elements, out);
     if (parameter.slice_of != nullptr) {
-      RETURN_IF_ERROR((*this)(*parameter.slice_of,
-                              elements.Shifted(parameter.slice_begin), out));
+      RETURN_IF_ERROR(ReadSlice(parameter, elements, out));
       return adapter ? adapter(parameter, elements, out) : absl::OkStatus();
     }
     if (!mean_rows.contains(parameter.name))
@@ -53,6 +52,23 @@ struct StartingSource {
     const std::vector<float>& mean = mean_rows.at(parameter.name);
     for (int64_t i = fresh.begin; i < fresh.end; ++i)
       out[i - elements.begin] = mean[i % cols];
+    return absl::OkStatus();
+  }
+
+  // It has the same part of each expert's matrix.
+  absl::Status ReadSlice(const Parameter& slice, Range elements,
+                         float* out) const {
+    const int64_t size = slice.size() / slice.matrices();
+    const int64_t whole_size = slice.slice_of->size() / slice.matrices();
+    for (int64_t matrix = elements.begin / size; matrix * size < elements.end;
+         ++matrix) {
+      const Range own =
+          Intersection(elements.Shifted(-matrix * size), {0, size});
+      RETURN_IF_ERROR(
+          (*this)(*slice.slice_of,
+                  own.Shifted(matrix * whole_size + slice.slice_begin), out));
+      out += own.size();
+    }
     return absl::OkStatus();
   }
 

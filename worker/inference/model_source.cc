@@ -1,6 +1,7 @@
 #include "worker/inference/model_source.h"
 
 #include <cstdlib>
+#include <map>
 
 #include "base/json.h"
 #include "base/nf4.h"
@@ -20,6 +21,27 @@
 namespace lockstep {
 namespace {
 
+// Those of `elements` that lie in `module`, which is one of transformers'.
+absl::Status ReadMergedModule(const ParameterSource& merged,
+                              const Parameter& parameter, Range module,
+                              Range elements, DType dtype, float* out) {
+  const Range part = Intersection(elements, module);
+  if (part.size() == 0) return absl::OkStatus();
+  const int64_t unit = kNf4Block * parameter.cols;
+  const Range whole{
+      part.begin - (part.begin - module.begin) % unit,
+      std::min(module.end,
+               module.begin + RoundUp(part.end - module.begin, unit))};
+  std::vector<float> exact(whole.size());
+  RETURN_IF_ERROR(merged(parameter, whole, exact.data()));
+  std::vector<std::byte> rounded(part.size() * SizeOf(dtype));
+  ConvertElements(&exact[part.begin - whole.begin], DType::kF32, rounded.data(),
+                  dtype, part.size());
+  ConvertElements(rounded.data(), dtype, out + (part.begin - elements.begin),
+                  DType::kF32, part.size());
+  return absl::OkStatus();
+}
+
 // The values that an export of `job` in `dtype` would hold.
 ModelSource MergedModel(const v1::ResolvedJob& job,
                         const ExportedValues& values, DType dtype) {
@@ -28,27 +50,27 @@ ModelSource MergedModel(const v1::ResolvedJob& job,
   source.shape.clear_added_tokens();
   source.shape.clear_trained_tokens();
   source.shape.clear_adapter_holds_tables();
-  source.weights = [model, dtype,
+  std::map<std::string, const Parameter*> by_name;
+  for (const Parameter& parameter : model->parameters()) {
+    by_name[parameter.name] = &parameter;
+    // Four bits would lose what the experts have learned.
+    if (parameter.experts > 0 && !parameter.is_vector() &&
+        parameter.needs_gradient())
+      source.shape.mutable_experts()->clear_in_mxfp4();
+  }
+  source.weights = [model, by_name = std::move(by_name), dtype,
                     merged =
                         MergedParameters(values.start, values.trained, dtype)](
-                       const Parameter& parameter, Range elements, float* out) {
-    for (const HfTensor& tensor : model->inventory.model_tensors()) {
-      const Range part = Intersection(elements, tensor.elements);
-      if (tensor.parameter->name != parameter.name || part.size() == 0)
-        continue;
-      const int64_t unit = kNf4Block * tensor.parameter->cols;
-      const int64_t origin = tensor.elements.begin;
-      const Range whole{part.begin - (part.begin - origin) % unit,
-                        std::min(tensor.elements.end,
-                                 origin + RoundUp(part.end - origin, unit))};
-      std::vector<float> exact(whole.size());
-      RETURN_IF_ERROR(merged(*tensor.parameter, whole, exact.data()));
-      std::vector<std::byte> rounded(part.size() * SizeOf(dtype));
-      ConvertElements(&exact[part.begin - whole.begin], DType::kF32,
-                      rounded.data(), dtype, part.size());
-      ConvertElements(rounded.data(), dtype,
-                      out + (part.begin - elements.begin), DType::kF32,
-                      part.size());
+                       const Parameter& frozen, Range elements, float* out) {
+    const Parameter& parameter = *by_name.at(frozen.name);
+    const int64_t size = parameter.size() / parameter.matrices();
+    for (int64_t matrix = elements.begin / size; matrix * size < elements.end;
+         ++matrix) {
+      for (const Range outputs : parameter.parts)
+        RETURN_IF_ERROR(ReadMergedModule(
+            merged, parameter,
+            parameter.ElementsOf(outputs).Shifted(matrix * size), elements,
+            dtype, out));
     }
     return absl::OkStatus();
   };

@@ -1,7 +1,6 @@
 #include "worker/storage/hugging_face/hf_export.h"
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 
 #include "absl/strings/str_split.h"
@@ -11,10 +10,12 @@
 #include "base/ordered_tasks.h"
 #include "model/hf_config.h"
 #include "model/peft.h"
+#include "model/peft_experts.h"
 #include "model/safetensors.h"
 #include "plan/workload.h"
 #include "proto/message_io.h"
 #include "worker/storage/hugging_face/merged_parameters.h"
+#include "worker/storage/hugging_face/stored_order.h"
 
 namespace lockstep {
 namespace {
@@ -23,17 +24,15 @@ namespace {
 // it.
 constexpr const char* kSumsPath = "lockstep/SHA256SUMS";
 
-std::string Transposed(const std::string& matrix, int64_t cols,
-                       int64_t element_bytes) {
-  const int64_t rows = std::ssize(matrix) / element_bytes / cols;
-  std::string result(matrix.size(), '\0');
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = 0; c < cols; ++c) {
-      std::memcpy(&result[(c * rows + r) * element_bytes],
-                  &matrix[(r * cols + c) * element_bytes], element_bytes);
-    }
-  }
-  return result;
+// `ours` has one slab of the tensor.
+std::string InStoredOrder(const std::string& ours, const StoredOrder& order,
+                          int64_t element_bytes) {
+  const int64_t matrix_bytes = order.outputs() * order.cols() * element_bytes;
+  std::string slab(ours.size(), '\0');
+  for (int64_t matrix = 0; matrix < std::ssize(ours) / matrix_bytes; ++matrix)
+    order.ToSlab(&ours[matrix * matrix_bytes], matrix, {0, order.outputs()},
+                 element_bytes, slab.data());
+  return slab;
 }
 
 absl::StatusOr<std::string> EncodePiece(const ParameterSource& source,
@@ -45,9 +44,9 @@ absl::StatusOr<std::string> EncodePiece(const ParameterSource& source,
   std::string bytes(piece.size() * SizeOf(dtype), '\0');
   ConvertElements(values.data(), DType::kF32, bytes.data(), dtype,
                   piece.size());
-  return tensor.layout == HfTensor::Layout::kTransposed
-             ? Transposed(bytes, tensor.parameter->cols, SizeOf(dtype))
-             : bytes;
+  if (tensor.layout == HfTensor::Layout::kAsIs) return bytes;
+  values = std::vector<float>();  // An expert is large.
+  return InStoredOrder(bytes, StoredOrder(tensor), SizeOf(dtype));
 }
 
 absl::Status WriteTensors(const ParameterSource& source,
@@ -70,8 +69,8 @@ absl::Status WriteTensors(const ParameterSource& source,
   for (const HfTensor& tensor : tensors) {
     const int64_t size = tensor.elements.size();
     const int64_t piece_size =
-        tensor.layout == HfTensor::Layout::kTransposed
-            ? size
+        tensor.layout != HfTensor::Layout::kAsIs
+            ? StoredOrder(tensor).SlabOf(0).size()
             : RoundUp(kLeastPieceElements, kNf4Block * tensor.parameter->cols);
     for (int64_t i = 0; i < CeilDiv(size, piece_size); ++i) {
       RETURN_IF_ERROR(pieces.Add(
@@ -172,8 +171,7 @@ absl::Status WriteAdapter(const ExportedValues& values,
     const bool trains = parameter.storage == Storage::kTrainable;
     return (trains ? values.trained : values.start)(parameter, elements, out);
   };
-  RETURN_IF_ERROR(WriteTensors(source, model.inventory.adapter_tensors(),
-                               DType::kF32,
+  RETURN_IF_ERROR(WriteTensors(source, StoredAdapterTensors(model), DType::kF32,
                                JoinPath(folder, kPeftWeightsName)));
   return WriteFileDurably(JoinPath(folder, kPeftConfigName),
                           PeftConfigOf(model, spec));

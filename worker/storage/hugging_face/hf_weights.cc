@@ -9,6 +9,8 @@
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/json.h"
+#include "base/mxfp4.h"
+#include "model/expert_names.h"
 #include "model/family.h"
 #include "model/peft.h"
 #include "model/safetensors.h"
@@ -21,12 +23,10 @@ constexpr const char* kHfHeadName = "lm_head.weight";
 
 using FoundTensors = std::map<std::string, FileTensor>;
 
-// A stored tensor, and its place in one of our parameters.
-struct Piece {
-  FileTensor found;
-  DType dtype;
-  Range elements;
-  bool transposed;
+// Each parameter's tensors, by its name and in the order of their elements.
+struct PlacedTensors {
+  std::map<std::string, std::vector<PlacedTensor>> by_parameter;
+  TensorReader reader;
 };
 
 absl::StatusOr<std::set<std::string>> WeightFiles(const std::string& folder) {
@@ -116,19 +116,26 @@ absl::Status MergeTiedHead(const std::string& embedding,
       folder, kHfHeadName, embedding);
 }
 
-absl::StatusOr<Piece> Match(const HfTensor& wanted, const FileTensor& found,
-                            std::string_view config) {
-  if (found.stored.shape != wanted.Shape()) {
-    return InvalidArgument(
-        "{0}: {1} has shape [{2}], but {4} calls for [{3}]. Use the {4} that "
-        "came with the weights.",
-        found.file.path(), wanted.name, fmt::join(found.stored.shape, ", "),
-        fmt::join(wanted.Shape(), ", "), config);
-  }
+absl::Status CheckShape(const std::string& name, const FileTensor& found,
+                        const std::vector<int64_t>& shape,
+                        std::string_view config) {
+  if (found.stored.shape == shape) return absl::OkStatus();
+  return InvalidArgument(
+      "{0}: {1} has shape [{2}], but {4} calls for [{3}]. Use the {4} that "
+      "came with the weights.",
+      found.file.path(), name, fmt::join(found.stored.shape, ", "),
+      fmt::join(shape, ", "), config);
+}
+
+absl::StatusOr<PlacedTensor> Match(const HfTensor& wanted,
+                                   const FileTensor& found,
+                                   std::string_view config) {
+  RETURN_IF_ERROR(CheckShape(wanted.name, found, wanted.Shape(), config));
+  std::optional<StoredOrder> order;
+  if (wanted.layout != HfTensor::Layout::kAsIs) order.emplace(wanted);
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
     if (NameOf(dtype) == found.stored.dtype)
-      return Piece{found, dtype, wanted.elements,
-                   wanted.layout == HfTensor::Layout::kTransposed};
+      return PlacedTensor{found, dtype, wanted.elements, order};
   }
   return InvalidArgument(
       "{}: {} has type {}, but Lockstep reads F32, BF16 and F16. Use the "
@@ -136,81 +143,154 @@ absl::StatusOr<Piece> Match(const HfTensor& wanted, const FileTensor& found,
       found.file.path(), wanted.name, found.stored.dtype);
 }
 
-// `elements` counts from the piece's start, in our order.
-absl::Status ReadPiece(const Piece& piece, Range elements, float* out) {
-  const Range stored = piece.found.stored.bytes;
-  const int64_t width = SizeOf(piece.dtype);
-  ASSIGN_OR_RETURN(
-      const std::string bytes,
-      piece.found.file.Read(
-          piece.transposed
-              ? stored
-              : Range{elements.begin * width, elements.end * width}.Shifted(
-                    stored.begin)));
-  if (piece.transposed) {
-    const int64_t inputs = piece.found.stored.shape[0];
-    const int64_t outputs = piece.found.stored.shape[1];
-    for (int64_t i = elements.begin; i < elements.end; ++i) {
-      *out++ = static_cast<float>(LoadElement(
-          bytes.data(), piece.dtype, i % inputs * outputs + i / inputs));
-    }
-  } else {
-    ConvertElements(bytes.data(), piece.dtype, out, DType::kF32,
-                    elements.size());
+// Takes the wanted tensors out of those that a folder has.
+struct TensorMatcher {
+  absl::StatusOr<FileTensor> Take(const std::string& name) {
+    auto entry = found.extract(name);
+    if (!entry.empty()) return std::move(entry.mapped());
+    return InvalidArgument(
+        "{}: the tensor {} is missing. Check that the weights are whole and "
+        "belong to this {}.",
+        folder, name, config);
+  }
+
+  absl::StatusOr<FileTensor> TakeBytes(const std::string& name,
+                                       const std::vector<int64_t>& shape) {
+    ASSIGN_OR_RETURN(FileTensor tensor, Take(name));
+    RETURN_IF_ERROR(CheckShape(name, tensor, shape, config));
+    if (tensor.stored.dtype == NameOf(DType::kU8)) return tensor;
+    return InvalidArgument(
+        "{}: {} has type {}, but MXFP4 is stored as U8. Download the model "
+        "again.",
+        tensor.file.path(), name, tensor.stored.dtype);
+  }
+
+  absl::StatusOr<PlacedTensor> TakeMxfp4(const HfTensor& wanted) {
+    if (found.contains(wanted.name))
+      return InvalidArgument(
+          "{}: {} is not in MXFP4, though config.json says so. Remove its "
+          "\"quantization_config\".",
+          folder, wanted.name);
+    const Parameter& parameter = *wanted.parameter;
+    std::vector<int64_t> shape = {parameter.experts, parameter.outputs(),
+                                  parameter.cols / kMxfp4Block};
+    ASSIGN_OR_RETURN(const FileTensor scales,
+                     TakeBytes(wanted.name + "_scales", shape));
+    shape.push_back(kMxfp4Block / 2);
+    ASSIGN_OR_RETURN(const FileTensor blocks,
+                     TakeBytes(wanted.name + "_blocks", shape));
+    return PlacedTensor{blocks, DType::kU8, wanted.elements,
+                        StoredOrder(wanted), scales};
+  }
+
+  absl::StatusOr<PlacedTensor> Place(const HfTensor& wanted) {
+    if (experts_in_mxfp4 && wanted.parameter->experts > 0 &&
+        !wanted.parameter->is_vector())
+      return TakeMxfp4(wanted);
+    ASSIGN_OR_RETURN(const FileTensor tensor, Take(wanted.name));
+    return Match(wanted, tensor, config);
+  }
+
+  FoundTensors found;
+  std::string folder;
+  std::string_view config;  // What decided the tensors, for errors.
+  bool experts_in_mxfp4 = false;
+};
+
+absl::Status ReadPlaced(PlacedTensors& placed, const Parameter& parameter,
+                        Range elements, float* out) {
+  const auto own = placed.by_parameter.find(parameter.name);
+  if (own == placed.by_parameter.end()) return absl::OkStatus();
+  auto tensor =
+      std::ranges::partition_point(own->second, [&](const PlacedTensor& other) {
+        return other.elements.end <= elements.begin;
+      });
+  for (; tensor != own->second.end() && tensor->elements.begin < elements.end;
+       ++tensor) {
+    const Range part = Intersection(elements, tensor->elements);
+    RETURN_IF_ERROR(placed.reader.Read(*tensor,
+                                       part.Shifted(-tensor->elements.begin),
+                                       out + (part.begin - elements.begin)));
   }
   return absl::OkStatus();
 }
 
-// `config` names what decided the tensors, for errors.
 absl::StatusOr<HfWeights> MatchAll(const std::vector<HfTensor>& tensors,
-                                   FoundTensors found,
-                                   const std::string& folder,
-                                   std::string_view config) {
-  const auto pieces =
-      std::make_shared<std::map<std::string, std::vector<Piece>>>();
+                                   TensorMatcher matcher) {
+  const auto placed = std::make_shared<PlacedTensors>();
   for (const HfTensor& wanted : tensors) {
-    const auto stored = found.extract(wanted.name);
-    if (stored.empty()) {
-      return InvalidArgument(
-          "{}: the tensor {} is missing. Check that the weights are whole and "
-          "belong to this {}.",
-          folder, wanted.name, config);
-    }
-    ASSIGN_OR_RETURN((*pieces)[wanted.parameter->name].emplace_back(),
-                     Match(wanted, stored.mapped(), config));
+    ASSIGN_OR_RETURN(
+        placed->by_parameter[wanted.parameter->name].emplace_back(),
+        matcher.Place(wanted));
   }
-  if (!found.empty()) {
+  if (!matcher.found.empty()) {
+    const auto& [name, extra] = *matcher.found.begin();
     return InvalidArgument(
         "{0}: {2} has no place for the tensor {1}. Use the {2} that came with "
         "the weights.",
-        found.begin()->second.file.path(), found.begin()->first, config);
+        extra.file.path(), name, matcher.config);
+  }
+  // Stored jobs have the checksum of the tensors in this order.
+  const auto files = std::make_shared<std::vector<FileTensor>>();
+  for (auto& [name, own] : placed->by_parameter) {
+    for (const PlacedTensor& tensor : own) {
+      files->push_back(tensor.found);
+      if (tensor.mxfp4_scales) files->push_back(*tensor.mxfp4_scales);
+    }
+    std::ranges::sort(own, {}, [](const PlacedTensor& tensor) {
+      return tensor.elements.begin;
+    });
   }
   HfWeights weights;
-  weights.source = [pieces](const Parameter& parameter, Range elements,
+  weights.source = [placed](const Parameter& parameter, Range elements,
                             float* out) {
-    const auto own = pieces->find(parameter.name);
-    if (own == pieces->end()) return absl::OkStatus();
-    for (const Piece& piece : own->second) {
-      const Range part = Intersection(elements, piece.elements);
-      if (part.size() > 0)
-        RETURN_IF_ERROR(ReadPiece(piece, part.Shifted(-piece.elements.begin),
-                                  out + part.begin - elements.begin));
-    }
-    return absl::OkStatus();
+    return ReadPlaced(*placed, parameter, elements, out);
   };
-  weights.checksum = [pieces]() -> absl::StatusOr<std::string> {
+  weights.checksum = [files]() -> absl::StatusOr<std::string> {
     Checksum checksum;
-    for (const auto& [name, parts] : *pieces) {
-      for (const Piece& piece : parts) {
-        ASSIGN_OR_RETURN(
-            const std::string part,
-            ChecksumOf(piece.found.file, piece.found.stored.bytes));
-        checksum.Add(part);
-      }
+    for (const FileTensor& tensor : *files) {
+      ASSIGN_OR_RETURN(const std::string part,
+                       ChecksumOf(tensor.file, tensor.stored.bytes));
+      checksum.Add(part);
     }
     return checksum.Hex();
   };
   return weights;
+}
+
+// transformers 5 may save a layer's experts as it holds them, which is as we
+// do. This cuts such tensors into the ones that the family is published with.
+absl::Status CutFusedExperts(const std::vector<HfTensor>& wanted,
+                             FoundTensors& found) {
+  std::set<std::string> used;
+  for (const HfTensor& tensor : wanted) {
+    const Parameter& parameter = *tensor.parameter;
+    const bool is_one_expert =
+        parameter.experts > 0 && tensor.layout == HfTensor::Layout::kAsIs;
+    if ((!is_one_expert && !parameter.is_router) || found.contains(tensor.name))
+      continue;
+    const auto whole = found.find(
+        is_one_expert
+            ? FusedNameOf(tensor.name.substr(0, tensor.name.rfind('.')))
+            : WithMlpRenamed(tensor.name));
+    if (whole == found.end()) continue;
+    FileTensor part = whole->second;
+    if (is_one_expert) {
+      RETURN_IF_ERROR(
+          CheckShape(whole->first, part,
+                     {parameter.experts, parameter.outputs(), parameter.cols},
+                     "config.json"));
+      const int64_t width = part.stored.bytes.size() / parameter.size();
+      part.stored.shape = tensor.Shape();
+      part.stored.bytes =
+          Range{tensor.elements.begin * width, tensor.elements.end * width}
+              .Shifted(part.stored.bytes.begin);
+    }
+    used.insert(whole->first);
+    found.emplace(tensor.name, std::move(part));
+  }
+  for (const std::string& name : used) found.erase(name);
+  return absl::OkStatus();
 }
 
 // The file has one tensor of rows for a table, in the order of its list of
@@ -277,8 +357,10 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   }
   if (shape.tied_head())
     RETURN_IF_ERROR(MergeTiedHead(tensors.front().name, folder, found));
+  RETURN_IF_ERROR(CutFusedExperts(tensors, found));
   ASSIGN_OR_RETURN(HfWeights weights,
-                   MatchAll(tensors, std::move(found), folder, "config.json"));
+                   MatchAll(tensors, {std::move(found), folder, "config.json",
+                                      shape.experts().in_mxfp4()}));
   weights.wrapping = std::move(wrapping);
   return weights;
 }
@@ -296,8 +378,8 @@ absl::StatusOr<HfWeights> OpenPeftWeights(const PeftAdapter& adapter,
       RETURN_IF_ERROR(CutTokenRows(tensor.name, *parameter.slice_of,
                                    adapter.trained_tokens, found, wanted));
   }
-  return MatchAll(wanted, std::move(found), ParentFolder(adapter.file.path()),
-                  "adapter_config.json and model");
+  return MatchAll(wanted, {std::move(found), ParentFolder(adapter.file.path()),
+                           "adapter_config.json and model"});
 }
 
 }  // namespace lockstep

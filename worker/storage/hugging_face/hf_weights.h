@@ -7,13 +7,9 @@
 #include "model/peft.h"
 #include "model/safetensors.h"
 #include "worker/engine/parameter_source.h"
+#include "worker/storage/hugging_face/tensor_reader.h"
 
 namespace lockstep {
-
-struct FileTensor {
-  InputFile file;
-  StoredTensor stored;
-};
 
 // What a checkpoint with a vision tower has besides the language model.
 struct Wrapping {

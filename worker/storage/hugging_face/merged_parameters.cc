@@ -6,23 +6,28 @@
 
 #include "base/checksum.h"
 #include "base/half.h"
+#include "base/mxfp4.h"
 #include "base/nf4.h"
 #include "kernels/stochastic_rounding.h"
 
 namespace lockstep {
 namespace {
 
-// out += s · B·A, for `rows`, which are among those of the B in `overlay`.
+// out += s · B·A, for `rows` of one of the parameter's matrices, which are
+// among those of the B in `overlay`.
 absl::Status AddAdapter(const ParameterSource& trained, const Parameter& frozen,
-                        const Overlay& overlay, Range rows, float* out) {
+                        const Overlay& overlay, int64_t matrix, Range rows,
+                        float* out) {
   const int64_t cols = frozen.cols;
   const int64_t rank = overlay.cols.size();
-  const Range own_rows = rows.Shifted(-overlay.rows.begin);
-  const Range ranks = overlay.cols.Shifted(-cols);
+  const Parameter& all_a = *frozen.overlays.front().parameter;
+  const Range own_rows =
+      rows.Shifted(matrix * overlay.rows.size() - overlay.rows.begin);
+  const Range ranks = overlay.cols.Shifted(matrix * all_a.outputs() - cols);
   std::vector<float> a(rank * cols);
   std::vector<float> b(rows.size() * rank);
-  RETURN_IF_ERROR(trained(*frozen.overlays.front().parameter,
-                          {ranks.begin * cols, ranks.end * cols}, a.data()));
+  RETURN_IF_ERROR(
+      trained(all_a, {ranks.begin * cols, ranks.end * cols}, a.data()));
   RETURN_IF_ERROR(trained(*overlay.parameter,
                           {own_rows.begin * rank, own_rows.end * rank},
                           b.data()));
@@ -74,6 +79,45 @@ void RoundStochasticallyIn(DType dtype, const Parameter& parameter,
   }
 }
 
+void RoundToMxfp4(std::span<float> values) {
+  std::vector<uint8_t> packed(values.size() / 2);
+  std::vector<uint8_t> scales(values.size() / kMxfp4Block);
+  QuantizeMxfp4(values, packed.data(), scales.data());
+  DequantizeMxfp4(packed.data(), scales.data(), values);
+}
+
+// `values` are the frozen ones of `elements`, which count from the start of one
+// of the parameter's matrices.
+absl::Status ApplyOverlays(const ParameterSource& trained,
+                           const Parameter& parameter, int64_t matrix,
+                           Range elements, DType dtype,
+                           std::span<float> values) {
+  const Range rows{elements.begin / parameter.cols,
+                   elements.end / parameter.cols};
+  for (const Overlay& overlay : parameter.overlays) {
+    const Parameter& part = *overlay.parameter;
+    if (part.slice_of != nullptr) {
+      const int64_t size = part.size() / part.matrices();
+      const Range shared =
+          Intersection(elements, Range{0, size}.Shifted(part.slice_begin));
+      if (shared.size() > 0)
+        RETURN_IF_ERROR(
+            trained(part, shared.Shifted(matrix * size - part.slice_begin),
+                    &values[shared.begin - elements.begin]));
+    } else if (Intersection(rows, overlay.rows) == rows) {
+      // The adapter was trained against the rounded matrix.
+      RoundToNearestIn(dtype, values);
+      RETURN_IF_ERROR(
+          AddAdapter(trained, parameter, overlay, matrix, rows, values.data()));
+      RoundStochasticallyIn(
+          dtype, parameter,
+          matrix * parameter.outputs() * parameter.cols + elements.begin,
+          values);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 ParameterSource MergedParameters(ParameterSource start, ParameterSource trained,
@@ -85,24 +129,12 @@ ParameterSource MergedParameters(ParameterSource start, ParameterSource trained,
     RETURN_IF_ERROR(start(parameter, elements, out));
     const std::span<float> values(out, elements.size());
     if (parameter.storage == Storage::kNf4) RoundToNf4(values);
-    const Range rows{elements.begin / parameter.cols,
-                     elements.end / parameter.cols};
-    for (const Overlay& overlay : parameter.overlays) {
-      const Parameter& part = *overlay.parameter;
-      if (part.slice_of != nullptr) {
-        const Range shared = Intersection(
-            elements, Range{0, part.size()}.Shifted(part.slice_begin));
-        if (shared.size() > 0)
-          RETURN_IF_ERROR(trained(part, shared.Shifted(-part.slice_begin),
-                                  out + (shared.begin - elements.begin)));
-      } else if (Intersection(rows, overlay.rows) == rows) {
-        // The adapter was trained against the rounded matrix.
-        RoundToNearestIn(dtype, values);
-        RETURN_IF_ERROR(AddAdapter(trained, parameter, overlay, rows, out));
-        RoundStochasticallyIn(dtype, parameter, elements.begin, values);
-      }
-    }
-    return absl::OkStatus();
+    // This changes only random weights.
+    if (parameter.storage == Storage::kMxfp4) RoundToMxfp4(values);
+    const int64_t size = parameter.size() / parameter.matrices();
+    const int64_t matrix = elements.begin / size;
+    return ApplyOverlays(trained, parameter, matrix,
+                         elements.Shifted(-matrix * size), dtype, values);
   };
 }
 

@@ -11,8 +11,8 @@ namespace lockstep {
 // A matrix with an adapter comes as values that `dtype` holds exactly. They are
 // rounded stochastically, since rounding to the nearest would lose every change
 // under half a last place. The noise depends on the element alone.
-// Ask it for whole rows, within one of transformers' tensors, that start a
-// multiple of 64 rows into that tensor.
+// Ask it for whole rows, within one of transformers' modules and one expert,
+// that start a multiple of 64 rows into those.
 ParameterSource MergedParameters(ParameterSource start, ParameterSource trained,
                                  DType dtype);
 
