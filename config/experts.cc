@@ -13,9 +13,13 @@ namespace {
 // A pretrained router is balanced already, and the loss would disturb it.
 constexpr double kRouterBalanceFromScratch = 0.001;
 
-// PEFT and vLLM hold an expert's gate and up as one matrix.
-absl::Status CheckGateGoesWithUp(const ModelDescription& model,
-                                 const v1::ModelSpec& spec) {
+// PEFT holds an expert's gate and up as one matrix. When it fuses an adapter
+// that is by expert, it loses theirs unless down has one too.
+absl::Status CheckPeftCanApply(const ModelDescription& model,
+                               const v1::ModelSpec& spec) {
+  const bool came_fused = model.shape.experts().shared_adapter_rank() > 0;
+  // Whatever made such an adapter can apply it.
+  if (!spec.adapter().empty() && !came_fused) return absl::OkStatus();
   const std::set<std::string> adapted(model.inventory.adapted_modules().begin(),
                                       model.inventory.adapted_modules().end());
   std::set<std::string> fused;
@@ -28,16 +32,22 @@ absl::Status CheckGateGoesWithUp(const ModelDescription& model,
       return IsTargeted(spec.lora(), ExpertsModuleOf(module) + half,
                         /*in_all_linear=*/true);
     };
-    if (module.ends_with(kFusedGateAndUp)
-            ? is_named(".0.gate_proj") && is_named(".0.up_proj")
-            : adapted.contains(module))
-      continue;
-    return InvalidArgument(
-        "model.lora.targets {}adapt only one of gate_proj and up_proj in {}, "
-        "but PEFT and vLLM apply those two only together. Name both or "
-        "neither.",
-        spec.freeze().empty() ? "" : "and model.freeze ",
-        ExpertsModuleOf(module));
+    const bool is_pair = module.ends_with(kFusedGateAndUp);
+    const char* also = spec.freeze().empty() ? "" : "and model.freeze ";
+    if (is_pair ? !is_named(".0.gate_proj") || !is_named(".0.up_proj")
+                : !adapted.contains(module))
+      return InvalidArgument(
+          "model.lora.targets {}adapt only one of gate_proj and up_proj in {}, "
+          "but PEFT and vLLM apply those two only together. Name both or "
+          "neither.",
+          also, ExpertsModuleOf(module));
+    if (!is_pair && !came_fused &&
+        !fused.contains(ExpertsModuleOf(module) + ".down_proj"))
+      return InvalidArgument(
+          "model.lora.targets {}adapt gate_proj and up_proj in {}, but PEFT "
+          "and "
+          "vLLM apply those only beside down_proj. Name that too.",
+          also, ExpertsModuleOf(module));
   }
   return absl::OkStatus();
 }
@@ -86,7 +96,7 @@ absl::Status CheckExperts(const ModelDescription& model,
         "to be multiples of {}, but one is {}. Remove it.",
         kNf4Block, parameter.cols);
   }
-  return CheckGateGoesWithUp(model, spec);
+  return CheckPeftCanApply(model, spec);
 }
 
 }  // namespace lockstep

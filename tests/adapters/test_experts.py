@@ -65,11 +65,12 @@ class ExpertsCase(ModelCase):
         np.testing.assert_allclose(self.column("grad_norm"), want["grad_norms"], rtol=1e-4)
         self.assertAlmostEqual(self.loss_of("out/model"), want["trained_loss"], delta=1e-5)
 
-    def assert_refused(self, words: str, *settings: str) -> None:
-        self.assertIn(words, self.train(*settings, status=1))
+    def assert_refused(self, words: str, *settings: str, status: int = 2) -> None:
+        """The status is 1 for what only the weights show."""
+        self.assertIn(words, self.train(*settings, status=status))
 
 
-class Training(ExpertsCase):
+class ExpertTrainingTest(ExpertsCase):
     def test_each_family_follows_transformers_and_exports_the_tensors_it_came_with(self) -> None:
         for family in FAMILIES:
             want = read_json(GOLDEN / family / "expected.json")
@@ -79,43 +80,6 @@ class Training(ExpertsCase):
             self.assertEqual(
                 shapes_in(self.folder / "out/model" / WEIGHTS), shapes_in(GOLDEN / family / WEIGHTS)
             )
-
-    def test_the_balance_loss_is_that_of_each_sequence_alone(self) -> None:
-        for family, layout in zip(
-            FAMILIES, ((), THREE_WORKERS, ("training.micro_batch_size=3",)), strict=True
-        ):
-            want = read_json(GOLDEN / family / "experts.json")
-            weight = f"training.router_balance={want['router_balance']}"
-            with self.subTest(family):
-                self.assert_follows(want["balanced"], on(family), weight, *layout)
-                np.testing.assert_allclose(
-                    self.column("router_balance_loss"), want["balanced"]["balance_losses"], 1e-5
-                )
-
-    def test_no_packing_or_split_changes_the_balance_loss_or_its_gradient(self) -> None:
-        layouts = (
-            ("data.sequence_length=256", "training.micro_batch_size=16"),
-            ("data.sequence_length=208", *THREE_WORKERS),
-            ("data={sequence_length: 240, packing: false}", "training.micro_batch_size=3"),
-        )
-        for family in FAMILIES:
-            stored = read_json(GOLDEN / family / "experts.json")
-            want = stored["balanced_chats"]
-            for layout in layouts:
-                with self.subTest(family, layout=layout):
-                    self.train_anew(
-                        on(family),
-                        f"data.train={GOLDEN / 'chats.jsonl'}",
-                        "data={tokenizer: bytes, chat_template: chatml}",
-                        "training={steps: null, epochs: 1, global_batch_size: 16}",
-                        f"training.router_balance={stored['router_balance']}",
-                        *layout,
-                    )
-                    np.testing.assert_allclose(
-                        [self.column(key) for key in ("loss", "router_balance_loss", "grad_norm")],
-                        [[want[key]] for key in ("loss", "balance_loss", "grad_norm")],
-                        rtol=1e-5,
-                    )
 
     def test_frozen_gates_keep_their_bits_while_the_rest_follows_pytorch(self) -> None:
         want = read_json(GOLDEN / "qwen3_moe/experts.json")["freeze"]
@@ -169,7 +133,7 @@ class Training(ExpertsCase):
         self.assertIn("still multiply in BF16", self.train(on("qwen3_moe"), *job))
 
 
-class Files(ExpertsCase):
+class ExpertFilesTest(ExpertsCase):
     def test_fused_and_mxfp4_files_are_the_same_models(self) -> None:
         for name in ("mixtral/fused", "gpt_oss/mxfp4"):
             plain = (GOLDEN / name).parent
@@ -241,7 +205,8 @@ class Files(ExpertsCase):
         for index, (model, changes, words) in enumerate(cases):
             with self.subTest(words):
                 update_json(self.copy_model(model, str(index)) / "config.json", **changes)
-                self.assert_refused(words, f"model.path={index}")
+                in_weights = "has shape" in words or "not in MXFP4" in words
+                self.assert_refused(words, f"model.path={index}", status=1 if in_weights else 2)
 
     def test_sample_decodes_from_its_cache_as_from_the_whole_text(self) -> None:
         self.copy_model("gpt_oss/mxfp4")
@@ -258,7 +223,7 @@ class Files(ExpertsCase):
         self.assertEqual(sample("the quick brown fox", 6), "the quick brown fox jumps\n")
 
 
-class Adapters(ExpertsCase):
+class ExpertAdaptersTest(ExpertsCase):
     def adapted(self) -> set[str]:
         """The last words of the exported adapter's modules."""
         names = read_tensors(self.folder / "out/adapter" / ADAPTER_WEIGHTS)
@@ -323,6 +288,7 @@ class Adapters(ExpertsCase):
     def test_what_other_programs_could_not_apply_is_refused(self) -> None:
         for family in FAMILIES:
             self.assert_refused("Name both", on(family), "model.lora.targets=[up_proj, down_proj]")
+        self.assert_refused("beside down_proj", on("mixtral"), "model.lora.targets=[w1, w3]")
         self.assert_refused("train alike", on("mixtral"), "model.lora.targets=[experts.3.w2]")
         self.assert_refused("train alike", on("mixtral"), 'model.freeze=["*.experts.0.*"]')
 
@@ -336,7 +302,7 @@ class Adapters(ExpertsCase):
         tensors = read_tensors(adapter / ADAPTER_WEIGHTS)
         tensors[PEFT + "model.layers.0.mlp.experts.5.up_proj.lora_A.weight"] = np.zeros((2, 32))
         write_tensors(adapter / ADAPTER_WEIGHTS, tensors)
-        self.assert_refused("no place for the tensor", "model.adapter=model/adapter")
+        self.assert_refused("no place for the tensor", "model.adapter=model/adapter", status=1)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,10 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("gpt_oss/mxfp4", {"lora": {"rank": 2, "targets": [*MLP, "router"], "rslora": True}}),
     ("gpt_oss", {"lora": {"targets": ["gate_up_proj"]}}),
     ("qwen3_moe", {"lora": {"rank": 4, "targets": [*MLP, "gate"], "rslora": True}}),
-    ("qwen3_moe", {"lora": {"targets": ["experts.gate_up_proj", "0.mlp.gate", "q_proj"]}}),
+    ("qwen3_moe", {"lora": {"targets": ["experts.gate_up_proj", "experts.down_proj", "q_proj"]}}),
     ("mixtral/fused", {"lora": {"targets": ["1.mlp.experts.down_proj", "0.mlp.gate"]}}),
-    ("mixtral", {"lora": {"targets": ["1.mlp.experts.gate_up_proj"]}}),
+    ("mixtral", {"lora": {"targets": [f"1.mlp.experts.{word}" for word in MLP]}}),
+    ("qwen3_moe", {"lora": {"targets": ["1.mlp.up_proj", "0.mlp.gate"]}}),
     ("qwen3_moe", {"adapter": GOLDEN / "qwen3_moe/adapter"}),
     ("mixtral", {"adapter": GOLDEN / "mixtral/lone_adapter"}),
 ]
