@@ -72,15 +72,16 @@ struct Batch {
   int64_t sequences = 0;  // The rows of `data`.
   // The rest are over all ranks.
   int64_t trained_tokens = 0;
-  int64_t global_sequences = 0;  // The dataset's, which under DPO are pairs.
+  int64_t global_sequences = 0;  // The dataset's, which may be pairs.
   // Each sequence's share of trained_tokens. Empty if that is not known, or if
   // they share rows.
   std::vector<int64_t> trained_by_sequence;
-  // Under DPO: every rank's pairs, and this rank's in the order of their
+  // Every rank's preference pairs, and this rank's in the order of their
   // tokens.
   std::vector<uint64_t> pair_hashes;
   std::vector<PreferencePair> pairs;
-  int64_t input_tokens = 0;  // Trained or not, without padding.
+  int64_t chosen_tokens = 0;  // Of trained_tokens, those in chosen answers.
+  int64_t input_tokens = 0;   // Trained or not, without padding.
   // Where the dataset's sequences share rows: the rows' length, and for each
   // rank the trained tokens in each of its rows. Otherwise 0 and empty.
   int64_t row_length = 0;

@@ -116,6 +116,12 @@ std::optional<GangRows> ShareRowsIfCheaper(const SizesByRank& sizes,
   return shared;
 }
 
+int64_t TargetsIn(std::span<const MarkedToken> tokens) {
+  return std::ranges::count_if(tokens.subspan(1), [](MarkedToken token) {
+    return (token & kTrained) != 0;
+  });
+}
+
 // `begin` is where the pair lies among its rank's tokens, if that is this rank.
 void AddPair(std::span<const MarkedToken> tokens, std::optional<int64_t> begin,
              const ReferenceGaps& gaps, Batch& batch) {
@@ -124,12 +130,12 @@ void AddPair(std::span<const MarkedToken> tokens, std::optional<int64_t> begin,
                                   tokens.size_bytes()})
                             .Value();
   batch.pair_hashes.push_back(hash);
+  const auto rejected = std::find_if(
+      tokens.begin() + 1, tokens.end(),
+      [](MarkedToken token) { return (token & kStartsDocument) != 0; });
+  batch.chosen_tokens += TargetsIn({tokens.begin(), rejected});
   if (!begin) return;
-  const int64_t middle = std::find_if(tokens.begin() + 1, tokens.end(),
-                                      [](MarkedToken token) {
-                                        return (token & kStartsDocument) != 0;
-                                      }) -
-                         tokens.begin();
+  const int64_t middle = rejected - tokens.begin();
   const auto gap = gaps.find(hash);
   batch.pairs.push_back(
       {.chosen = Range{0, middle}.Shifted(*begin),
@@ -156,9 +162,7 @@ void WriteRows(std::span<const StepSequence> sequences, const RankRows& placed,
 }  // namespace
 
 StepSequence StepSequence::Of(std::vector<MarkedToken> tokens) {
-  const int64_t targets =
-      std::count_if(tokens.begin() + 1, tokens.end(),
-                    [](MarkedToken token) { return (token & kTrained) != 0; });
+  const int64_t targets = TargetsIn(tokens);
   return {std::ssize(tokens), targets, std::move(tokens)};
 }
 

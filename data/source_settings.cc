@@ -70,10 +70,6 @@ RowLayout RowLayoutOf(const v1::DataSpec& data) {
               data.long_examples() == v1::DataSpec::LONG_EXAMPLES_DROP};
 }
 
-bool HoldsPairs(const v1::JobSpec& spec) {
-  return spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
-}
-
 int64_t RowLengthOf(const v1::JobSpec& spec) {
   return int64_t{spec.data().sequence_length()} * (HoldsPairs(spec) ? 2 : 1);
 }
@@ -121,7 +117,8 @@ absl::StatusOr<TokenShard> SourceSettings::OpenShard(
   if (source.has_max_records() || HoldsPairs(job.spec()))
     return InvalidArgument(
         "{} is a token shard, which has no records, so neither `max_records` "
-        "nor `objective: dpo` can apply. Use the text that it was made from.",
+        "nor dpo, orpo or simpo can apply. Use the text that it was made "
+        "from.",
         path);
   const int64_t width = WidthOf(source.dtype());
   ASSIGN_OR_RETURN(TokenShard shard, OpenTokenShard(path, width));

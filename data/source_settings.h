@@ -7,6 +7,7 @@
 #include "data/cache_entry.h"
 #include "data/token_shard.h"
 #include "lockstep/v1/job_spec.pb.h"
+#include "proto/preference_job.h"
 
 namespace lockstep {
 
@@ -16,8 +17,7 @@ TextSettings TextSettingsOf(const v1::ResolvedJob& job,
 
 RowLayout RowLayoutOf(const v1::DataSpec& data);
 
-// Under DPO a row is a pair's two sequences.
-bool HoldsPairs(const v1::JobSpec& spec);
+// A pair's two sequences share a row.
 int64_t RowLengthOf(const v1::JobSpec& spec);
 
 // One source with its files.

@@ -1,5 +1,7 @@
 #include "plan/workload.h"
 
+#include "proto/preference_job.h"
+
 namespace lockstep {
 namespace {
 
@@ -47,8 +49,7 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
       tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_AUTO
           ? on_gpu && compute == DType::kBF16
           : tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_BF16;
-  const bool has_pairs =
-      spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
+  const bool has_pairs = HoldsPairs(spec);
   return {.compute = compute,
           .on_gpu = on_gpu,
           .sequence_length =

@@ -11,6 +11,7 @@
 #include "config/spec_fields.h"
 #include "output/output_layout.h"
 #include "output/saved_job.h"
+#include "proto/preference_job.h"
 #include "worker/disk_check.h"
 #include "worker/final_exports.h"
 #include "worker/gang.h"
@@ -197,7 +198,7 @@ class Attempt {
 
   absl::Status LoadState() {
     const Checkpoint start = std::exchange(start_, {});
-    if (inputs_.data.reference_gaps) {
+    if (HasReferenceModel(spec_)) {
       RETURN_IF_ERROR(FindReferenceGaps(
           {spec_, rank_, inputs_, *trainer_, device_,
            output_.folder ? &*output_.folder : nullptr, link_}));

@@ -12,6 +12,7 @@
 #include "model/layer_spec.h"
 #include "plan/workload.h"
 #include "worker/engine/layers/layer_kinds.h"
+#include "worker/engine/objective/preference.h"
 
 namespace lockstep {
 namespace {
@@ -97,7 +98,11 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
-  if (work.has_pairs) all.push_back(Preferences(compute, 3, kFewTokens));
+  if (work.has_pairs)
+    all.push_back(
+        Preferences(compute, FormulaOf(work.training).kind, 3, kFewTokens));
+  if (work.training.has_policy())
+    all.push_back(PolicyGradient(compute, 13, 2500, /*gradient=*/true));
   if (work.narrow_residual)
     all.push_back(NarrowResidual(compute, norm, kFewTokens, width));
   if (work.fp8)

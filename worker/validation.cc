@@ -6,12 +6,13 @@ namespace {
 struct LossSums {
   void Add(const Batch& batch, const StepTotals& of_batch) {
     totals += of_batch;
-    terms += static_cast<double>(batch.loss_terms());
+    const LossCounts more = LossCounts::Of(batch);
+    counts.terms += more.terms;
+    counts.chosen_tokens += more.chosen_tokens;
   }
-  double Mean() const { return totals.loss_sum / terms; }
 
   StepTotals totals;
-  double terms = 0;
+  LossCounts counts;
 };
 
 }  // namespace
@@ -31,6 +32,7 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
   const int64_t batch_size = spec_.training().global_batch_size();
   const SequenceArrays arrays = SequenceArrays::Over(
       reinterpret_cast<int32_t*>(staging_.get()), trainer_.batch_tokens());
+  const Objective& objective = trainer_.objective();
   ValidationScore score;
   LossSums all;
   int64_t first = 0;
@@ -49,17 +51,16 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
       if (!go_on && positions.end < dataset_.size()) return std::nullopt;
     }
     first += part.size();
-    if (dataset_.parts().size() == 1 || own.terms == 0) continue;
+    if (dataset_.parts().size() == 1 || own.counts.terms == 0) continue;
     // Two sources may be the same file or dataset, read in different ways.
     std::string name = part.name;
     for (int i = 2; score.by_source.contains(name); ++i)
       name = fmt::format("{} ({})", part.name, i);
-    score.by_source[name] = own.Mean();
+    score.by_source[name] = objective.MeanLoss(own.totals, own.counts);
   }
-  if (all.terms == 0) return std::nullopt;
-  score.loss = all.Mean();
-  trainer_.objective().ReportValidation(all.totals, all.terms,
-                                        score.of_objective);
+  if (all.counts.terms == 0) return std::nullopt;
+  score.loss = objective.MeanLoss(all.totals, all.counts);
+  objective.ReportValidation(all.totals, all.counts, score.of_objective);
   return score;
 }
 

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/loss_terms.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/cross_entropy.cc"
@@ -41,13 +42,23 @@ HWY_INLINE void ScoreTokenOf(const CrossEntropy& op, DType dtype, int64_t token,
   const float sum = SumOf(hn::Add(sums, lost));
   const auto target_logit =
       static_cast<float>(LoadElement(op.logits.At(token), dtype, target));
-  op.losses.As<float>()[token] = std::log(sum) + (largest - target_logit);
+  float loss = std::log(sum) + (largest - target_logit);
+  float weight = op.weights.present() ? op.weights.As<float>()[token] : 1;
+  if (const PolicyLoss& policy = op.policy; policy.present()) {
+    const PolicyTerm term =
+        PolicyTermOf(loss, policy.sampler_logprobs.As<float>()[token],
+                     policy.advantages.As<float>()[token], policy.clip);
+    loss = term.loss;
+    weight = term.slope;
+    policy.is_clipped.As<float>()[token] = term.is_clipped;
+    policy.sampler_kl.As<float>()[token] = term.sampler_kl;
+  }
+  op.losses.As<float>()[token] = loss;
   if (op.inputs == nullptr) return;
 
   exponentials[target] -= sum;
   const Floats scale = Splat(static_cast<float>(
-      op.state->loss_scale / op.inputs->trained_tokens / sum *
-      (op.weights.present() ? op.weights.As<float>()[token] : 1)));
+      op.state->loss_scale / op.inputs->trained_tokens / sum * weight));
   ForEachVector(vocab_size, [&](Lanes at) SIMD_LAMBDA {
     logits.Store(at, hn::Mul(kept.Load(at), scale));
   });
@@ -80,7 +91,10 @@ void Run(const CrossEntropy& op, Context& context) {
             HWY_DYNAMIC_DISPATCH(ScoreToken)
             (op, i, scratch.op.Get<float>(op.vocab_size));
           } else {
-            op.losses.As<float>()[i] = 0;
+            for (const Tensor* result :
+                 {&op.losses, &op.policy.is_clipped, &op.policy.sampler_kl}) {
+              if (result->present()) result->As<float>()[i] = 0;
+            }
           }
           if (op.inputs == nullptr) continue;
           ZeroOnThisThread(

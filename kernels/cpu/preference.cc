@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/loss_terms.h"
 
 namespace lockstep::cpu {
 
@@ -12,18 +12,26 @@ void Run(const PreferenceLoss& op, Context& /*context*/) {
   auto* weights = op.token_weights.As<float>();
   for (int64_t pair = 0; pair < op.bounds.rows; ++pair) {
     const int32_t* bounds = op.bounds.As<int32_t>(pair);
-    const auto gap = static_cast<float>(
-        std::accumulate(losses + bounds[1], losses + bounds[2], 0.0) -
-        std::accumulate(losses + bounds[0], losses + bounds[1], 0.0));
-    const float margin = op.beta * (gap - op.reference_gaps.As<float>()[pair]);
-    op.scores.As<float>(PreferenceLoss::kLoss)[pair] =
-        std::max(-margin, 0.0F) + std::log1p(std::exp(-std::abs(margin)));
-    op.scores.As<float>(PreferenceLoss::kMargin)[pair] = margin;
-    op.scores.As<float>(PreferenceLoss::kIsWin)[pair] = margin > 0 ? 1 : 0;
+    const float* inputs = op.inputs.As<float>(pair);
+    const double chosen =
+        std::accumulate(losses + bounds[0], losses + bounds[1], 0.0);
+    const double rejected =
+        std::accumulate(losses + bounds[1], losses + bounds[2], 0.0);
+    const auto gap = static_cast<float>(rejected - chosen);
+    const PairTerm term = PairTermOf(
+        op.formula, {.chosen = static_cast<float>(chosen),
+                     .rejected = static_cast<float>(rejected),
+                     .gap = gap,
+                     .chosen_tokens = inputs[PreferenceLoss::kChosenTokens],
+                     .rejected_tokens = inputs[PreferenceLoss::kRejectedTokens],
+                     .reference_gap = inputs[PreferenceLoss::kReferenceGap],
+                     .sft_weight = inputs[PreferenceLoss::kSftWeight]});
+    op.scores.As<float>(PreferenceLoss::kLoss)[pair] = term.loss;
+    op.scores.As<float>(PreferenceLoss::kMargin)[pair] = term.margin;
+    op.scores.As<float>(PreferenceLoss::kIsWin)[pair] = term.margin > 0 ? 1 : 0;
     op.scores.As<float>(PreferenceLoss::kGap)[pair] = gap;
-    const float slope = op.beta / (1 + std::exp(margin));
-    std::fill(weights + bounds[0], weights + bounds[1], slope);
-    std::fill(weights + bounds[1], weights + bounds[2], -slope);
+    std::fill(weights + bounds[0], weights + bounds[1], term.chosen_slope);
+    std::fill(weights + bounds[1], weights + bounds[2], term.rejected_slope);
   }
 }
 

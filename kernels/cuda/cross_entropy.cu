@@ -6,12 +6,22 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/reduce.h"
+#include "kernels/loss_terms.h"
 
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kMaxClassifierThreads = 1024;
 constexpr int kLoadsAtOnce = 4;
+
+// PolicyLoss's tensors, which are null without one.
+struct PolicyArgs {
+  const float* sampler_logprobs;
+  const float* advantages;
+  PolicyLoss::Clip clip;
+  float* is_clipped;
+  float* sampler_kl;
+};
 
 template <typename T>
 struct CrossEntropyArgs {
@@ -24,6 +34,7 @@ struct CrossEntropyArgs {
   const StepInputs* inputs;
   const UpdateState* state;
   const float* weights;
+  PolicyArgs policy;
 };
 
 // Padding becomes -infinity, whose probability is 0.
@@ -63,6 +74,12 @@ struct Denominator {
   float sum = 0;
 };
 
+__device__ __forceinline__ void StoreTerm(const PolicyArgs& policy, int64_t row,
+                                          const PolicyTerm& term) {
+  Store(policy.is_clipped + row, term.is_clipped);
+  Store(policy.sampler_kl + row, term.sampler_kl);
+}
+
 template <typename T, int V>
 __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
     CrossEntropyKernel(const CrossEntropyArgs<T> a) {
@@ -70,8 +87,10 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
   const auto thread = static_cast<int>(threadIdx.x);
   const auto threads = static_cast<int>(blockDim.x);
   const int32_t target = Load(a.targets + row);
+  const bool has_policy = a.policy.advantages != nullptr;
   if (target == kIgnoredTarget) {
     if (thread == 0) Store(a.losses + row, 0.0F);
+    if (thread == 0 && has_policy) StoreTerm(a.policy, row, {});
     for (int v = thread; v < a.vectors && a.inputs != nullptr; v += threads)
       a.logits.Write(row, v * V, Floats<V>{});
     return;
@@ -98,16 +117,29 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
   }
   total.Rebase(ReduceAcrossX(total.largest, Larger()));
   total.sum = ReduceAcrossX(total.sum, Plus());
-  // By the thread that will overwrite the target's logit.
-  if (thread == target / V % threads) {
+  // The thread that will overwrite the target's logit reads it.
+  const bool has_target = thread == target / V % threads;
+  float loss = 0;
+  if (has_target) {
     const float logit = a.logits.template Read<1>(row, target)[0];
-    Store(a.losses + row, logf(total.sum) + (total.largest - logit));
+    loss = logf(total.sum) + (total.largest - logit);
   }
+  float weight = a.weights != nullptr ? Load(a.weights + row) : 1;
+  if (has_policy) {
+    // The others add zeros, so all get its loss.
+    const PolicyTerm term = PolicyTermOf(
+        ReduceAcrossX(loss, Plus()), Load(a.policy.sampler_logprobs + row),
+        Load(a.policy.advantages + row), a.policy.clip);
+    if (has_target) StoreTerm(a.policy, row, term);
+    loss = term.loss;
+    weight = term.slope;
+  }
+  if (has_target) Store(a.losses + row, loss);
   if (a.inputs == nullptr) return;
 
   const float scale = static_cast<float>(Load(&a.state->loss_scale)) /
                       static_cast<float>(Load(&a.inputs->trained_tokens)) *
-                      (a.weights != nullptr ? Load(a.weights + row) : 1);
+                      weight;
   const float per_weight = scale / total.sum;
   // Backwards, so that what must be read again is the most recently read.
   const int own_vectors = (a.vectors - thread + threads - 1) / threads;
@@ -128,6 +160,7 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
 }  // namespace
 
 cudaError_t Run(const CrossEntropy& op, const Queue& queue) {
+  const PolicyLoss& policy = op.policy;
   return WithVectors<kMostlyCompute>(
       op.logits.dtype, {op.logits}, [&]<typename T, int V>(Instance<T, V>) {
         constexpr int kVectorBytes = sizeof(Stored<T, V>);
@@ -138,14 +171,23 @@ cudaError_t Run(const CrossEntropy& op, const Queue& queue) {
         const auto threads = static_cast<int>(std::min<int64_t>(
             kMaxClassifierThreads,
             RoundUp(CeilDiv(vectors, kLoadsAtOnce), kWarpSize)));
-        return Launch(queue, CrossEntropyKernel<T, V>,
-                      {.blocks = op.logits.rows,
-                       .threads = threads,
-                       .shared_bytes = kReductionBytes + kept * kVectorBytes},
-                      {Matrix<T>::Of(op.logits), vectors, kept,
-                       static_cast<int>(op.vocab_size),
-                       op.targets.As<int32_t>(), op.losses.As<float>(),
-                       op.inputs, op.state, op.weights.As<float>()});
+        return Launch(
+            queue, CrossEntropyKernel<T, V>,
+            {.blocks = op.logits.rows,
+             .threads = threads,
+             .shared_bytes = kReductionBytes + kept * kVectorBytes},
+            {Matrix<T>::Of(op.logits),
+             vectors,
+             kept,
+             static_cast<int>(op.vocab_size),
+             op.targets.As<int32_t>(),
+             op.losses.As<float>(),
+             op.inputs,
+             op.state,
+             op.weights.As<float>(),
+             {policy.sampler_logprobs.As<float>(),
+              policy.advantages.As<float>(), policy.clip,
+              policy.is_clipped.As<float>(), policy.sampler_kl.As<float>()}});
       });
 }
 

@@ -269,6 +269,54 @@ void Run(const Rope& op) {
       });
 }
 
+namespace {
+
+// Replaces token i's cross-entropy by the policy's loss, and returns that
+// loss's slope in it.
+double ApplyPolicy(const CrossEntropy& op, int64_t i, double cross_entropy) {
+  const PolicyLoss& policy = op.policy;
+  if (Index(op.targets, i) == kIgnoredTarget) {
+    Set(policy.is_clipped, 0, i, 0);
+    Set(policy.sampler_kl, 0, i, 0);
+    return 0;
+  }
+  const double advantage = Get(policy.advantages, 0, i);
+  const double uncapped = -cross_entropy - Get(policy.sampler_logprobs, 0, i);
+  const double log_ratio =
+      std::min<double>(uncapped, PolicyLoss::kMostLogRatio);
+  const double ratio = std::exp(log_ratio);
+  const double bounded =
+      std::clamp(ratio, 1.0 - policy.clip.low, 1.0 + policy.clip.high);
+  const double gain = std::min(ratio * advantage, bounded * advantage);
+  const bool is_clipped =
+      advantage != 0 && (gain < ratio * advantage || log_ratio < uncapped);
+  Set(op.losses, 0, i, -gain);
+  Set(policy.is_clipped, 0, i, is_clipped ? 1 : 0);
+  Set(policy.sampler_kl, 0, i, ratio - 1 - log_ratio);
+  return is_clipped ? 0 : gain;
+}
+
+struct AnswerScore {
+  double reward = 0;
+  double logit = 0;  // Its part in the sigmoid's argument.
+  double slope = 0;  // Of `logit`, in the answer's log-probability.
+};
+
+AnswerScore ScoreAnswer(const PreferenceLoss::Formula& formula, double logprob,
+                        double tokens) {
+  const double beta = formula.beta;
+  const double mean = logprob / tokens;
+  if (formula.kind == PreferenceLoss::Kind::kDpo)
+    return {beta * logprob, beta * logprob, beta};
+  if (formula.kind == PreferenceLoss::Kind::kSimpo)
+    return {beta * mean, beta * mean, beta / tokens};
+  const double doubt =
+      std::max<double>(1 - std::exp(mean), PreferenceLoss::kLeastDoubt);
+  return {beta * mean, mean - std::log(doubt), 1 / (doubt * tokens)};
+}
+
+}  // namespace
+
 void Run(const CrossEntropy& op) {
   for (int64_t i = 0; i < op.logits.rows; ++i) {
     const int64_t target = Index(op.targets, i);
@@ -280,10 +328,13 @@ void Run(const CrossEntropy& op) {
       sum += std::exp(Get(op.logits, i, v) - largest);
     const double log_sum = largest + std::log(sum);
     const bool trained = target != kIgnoredTarget;
-    Set(op.losses, 0, i, trained ? log_sum - Get(op.logits, i, target) : 0);
+    const double loss = trained ? log_sum - Get(op.logits, i, target) : 0;
+    Set(op.losses, 0, i, loss);
+    double weight = op.weights.present() ? Get(op.weights, 0, i) : 1;
+    if (op.policy.present()) weight = ApplyPolicy(op, i, loss);
     if (op.inputs == nullptr) continue;
-    const double scale = op.state->loss_scale / op.inputs->trained_tokens *
-                         (op.weights.present() ? Get(op.weights, 0, i) : 1);
+    const double scale =
+        op.state->loss_scale / op.inputs->trained_tokens * weight;
     for (int64_t v = 0; v < op.logits.cols; ++v) {
       const double error =
           std::exp(Get(op.logits, i, v) - log_sum) - (v == target ? 1 : 0);
@@ -293,20 +344,41 @@ void Run(const CrossEntropy& op) {
 }
 
 void Run(const PreferenceLoss& op) {
+  const PreferenceLoss::Formula& formula = op.formula;
   for (int64_t pair = 0; pair < op.bounds.rows; ++pair) {
     const int32_t* bounds = op.bounds.As<int32_t>(pair);
-    double gap = 0;
+    const auto input = [&](int which) { return Get(op.inputs, pair, which); };
+    double chosen_logprob = 0;
+    double rejected_logprob = 0;
     for (int64_t i = bounds[0]; i < bounds[2]; ++i)
-      gap += Get(op.token_losses, 0, i) * (i < bounds[1] ? -1 : 1);
-    const double margin = op.beta * (gap - Get(op.reference_gaps, 0, pair));
+      (i < bounds[1] ? chosen_logprob : rejected_logprob) -=
+          Get(op.token_losses, 0, i);
+    const AnswerScore chosen = ScoreAnswer(
+        formula, chosen_logprob, input(PreferenceLoss::kChosenTokens));
+    const AnswerScore rejected = ScoreAnswer(
+        formula, rejected_logprob, input(PreferenceLoss::kRejectedTokens));
+    const double reference =
+        formula.kind == PreferenceLoss::Kind::kDpo
+            ? formula.beta * input(PreferenceLoss::kReferenceGap)
+            : 0;
+    const double margin = chosen.reward - rejected.reward - reference;
+    const double logit =
+        chosen.logit - rejected.logit - reference - formula.gamma;
+    const double factor =
+        formula.kind == PreferenceLoss::Kind::kOrpo ? formula.beta : 1;
     Set(op.scores, PreferenceLoss::kLoss, pair,
-        std::max(-margin, 0.0) + std::log1p(std::exp(-std::abs(margin))));
+        factor *
+            (std::max(-logit, 0.0) + std::log1p(std::exp(-std::abs(logit)))));
     Set(op.scores, PreferenceLoss::kMargin, pair, margin);
     Set(op.scores, PreferenceLoss::kIsWin, pair, margin > 0 ? 1 : 0);
-    Set(op.scores, PreferenceLoss::kGap, pair, gap);
+    Set(op.scores, PreferenceLoss::kGap, pair,
+        chosen_logprob - rejected_logprob);
+    const double slope = factor / (1 + std::exp(logit));
     for (int64_t i = bounds[0]; i < bounds[2]; ++i)
       Set(op.token_weights, 0, i,
-          op.beta / (1 + std::exp(margin)) * (i < bounds[1] ? 1 : -1));
+          i < bounds[1]
+              ? slope * chosen.slope + input(PreferenceLoss::kSftWeight)
+              : -slope * rejected.slope);
   }
 }
 

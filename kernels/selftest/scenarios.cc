@@ -1,6 +1,7 @@
 #include "kernels/selftest/scenarios.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/nf4.h"
@@ -444,7 +445,8 @@ Scenario DocumentsAcrossEdge(DType compute, int64_t head_size, int64_t edge,
   return AttentionAtEdges(compute, shape);
 }
 
-Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer) {
+Scenario Preferences(DType compute, PreferenceLoss::Kind kind, int64_t pairs,
+                     int64_t longest_answer) {
   return [=](Workbench& bench) {
     std::vector<double> bounds;
     int64_t end = 1;
@@ -453,11 +455,24 @@ Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer) {
       bounds.push_back(static_cast<double>(end));
     }
     const int64_t tokens = end + 1;
+    std::vector<double> losses(tokens);
+    for (double& loss : losses)
+      loss = static_cast<double>(bench.random().Between(1, 4096)) / 1024;
+    std::vector<double> inputs;
+    for (int64_t i = 0; i < 3 * pairs; i += 3) {
+      inputs.insert(
+          inputs.end(),
+          {static_cast<double>(bench.random().Between(-6000, 6000)) / 97,
+           std::max(1.0, bounds[i + 1] - bounds[i]),
+           std::max(1.0, bounds[i + 2] - bounds[i + 1]),
+           i % 2 == 0 ? 0.03 : 0});
+    }
     const PreferenceLoss op{
-        .token_losses = bench.Normal(kFp32, 1, tokens),
+        .token_losses = bench.Values(kFp32, 1, losses),
         .bounds = bench.Values(DType::kI32, pairs, bounds),
-        .reference_gaps = bench.Normal(kFp32, 1, pairs, 30),
-        .beta = 0.2F,
+        .inputs = bench.Values(kFp32, pairs, inputs),
+        .formula = {kind, 0.2F,
+                    kind == PreferenceLoss::Kind::kSimpo ? 0.5F : 0},
         .scores = bench.Output(kFp32, PreferenceLoss::kScoreCount, pairs),
         .token_weights = bench.Normal(kFp32, 1, tokens, 0.1)};
     bench.Run(op);
@@ -469,6 +484,43 @@ Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer) {
                      .inputs = bench.Scalars(StepInputs{.trained_tokens = 3}),
                      .state = bench.Scalars(UpdateState{.loss_scale = 64}),
                      .weights = op.token_weights});
+  };
+}
+
+Scenario PolicyGradient(DType compute, int64_t tokens, int64_t vocab_size,
+                        bool gradient) {
+  return [=](Workbench& bench) {
+    // The target's probability is near 1 / vocab_size, so these ratios lie
+    // below, between and above the bounds, and far from both.
+    constexpr std::array kRatios = {0.4, 1.0, 2.5};
+    constexpr std::array kAdvantages = {1.5, -0.75, 0.0, -2.0};
+    std::vector<double> targets(tokens);
+    std::vector<double> logprobs(tokens);
+    std::vector<double> advantages(tokens);
+    for (int64_t i = 0; i < tokens; ++i) {
+      targets[i] = static_cast<double>(
+          i % 13 == 12 ? kIgnoredTarget
+                       : bench.random().Between(0, vocab_size - 1));
+      logprobs[i] = -std::log(kRatios[i % 3] * static_cast<double>(vocab_size));
+      advantages[i] = kAdvantages[i % 4];
+    }
+    CrossEntropy op{
+        .logits = bench.Normal(compute, tokens, RoundUp(vocab_size, 64), 0.03),
+        .vocab_size = vocab_size,
+        .targets = bench.Values(DType::kI32, 1, targets),
+        .losses = bench.Output(kFp32, 1, tokens),
+        .policy = {.sampler_logprobs = bench.Values(kFp32, 1, logprobs),
+                   .advantages = bench.Values(kFp32, 1, advantages),
+                   .clip = {0.2F, 0.28F},
+                   .is_clipped = bench.Output(kFp32, 1, tokens),
+                   .sampler_kl = bench.Output(kFp32, 1, tokens)}};
+    if (gradient) {
+      op.inputs = bench.Scalars(StepInputs{.trained_tokens = 37});
+      op.state = bench.Scalars(UpdateState{.loss_scale = 1024});
+    }
+    // A cross-entropy's rounding is its ratio's relative error.
+    bench.AllowNoise(1e-5);
+    bench.Run(op);
   };
 }
 

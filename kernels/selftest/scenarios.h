@@ -35,8 +35,12 @@ Scenario MatMulEpilogues(DType compute, int64_t tokens, int64_t inputs,
 Scenario NarrowResidual(DType compute, NormKind kind, int64_t tokens,
                         int64_t width);
 
-// DPO's loss, and the classifier's gradient under its weights.
-Scenario Preferences(DType compute, int64_t pairs, int64_t longest_answer);
+// The pairs' loss, and the classifier's gradient under its weights.
+Scenario Preferences(DType compute, PreferenceLoss::Kind kind, int64_t pairs,
+                     int64_t longest_answer);
+// 13 tokens meet every case of the clipping.
+Scenario PolicyGradient(DType compute, int64_t tokens, int64_t vocab_size,
+                        bool gradient);
 
 Scenario RowGather(DType compute, int64_t rows, int64_t cols);
 

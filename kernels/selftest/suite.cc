@@ -126,7 +126,18 @@ Scenarios ScalesOffsetsAndPartialRope(DType compute) {
 }
 
 Scenarios PreferencePairs(DType compute) {
-  return {Preferences(compute, 7, 5), Preferences(compute, 2, 300)};
+  using enum PreferenceLoss::Kind;
+  Scenarios all;
+  for (const PreferenceLoss::Kind kind : {kDpo, kOrpo, kSimpo})
+    all.insert(all.end(), {Preferences(compute, kind, 7, 5),
+                           Preferences(compute, kind, 2, 300)});
+  return all;
+}
+
+Scenarios PolicyGradients(DType compute) {
+  return {PolicyGradient(compute, 13, 61, /*gradient=*/true),
+          PolicyGradient(compute, 13, 2500, /*gradient=*/true),
+          PolicyGradient(compute, 13, 300, /*gradient=*/false)};
 }
 
 Scenarios GatheredRows(DType compute) {
@@ -519,6 +530,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(ScalesOffsetsAndPartialRope),
           CASE(GatheredRows),
           CASE(PreferencePairs),
+          CASE(PolicyGradients),
           CASE(HeadNormsWithRope),
           CASE(Fp8RoundsEveryValueAndMovesItsScales),
           CASE(Fp8LinearLayersAndSwiGlu),

@@ -1,6 +1,5 @@
 // The step loop with all its threads in one process, for ThreadSanitizer to
 // watch: loaders, streams, pools, and ranks joined by the real Gloo.
-#include <barrier>
 #include <cmath>
 #include <thread>
 
@@ -9,7 +8,7 @@
 #include "data/dataset.h"
 #include "data/token_shard.h"
 #include "kernels/cpu/cpu_device.h"
-#include "tests/worker/local_rendezvous.h"
+#include "tests/worker/rank_threads.h"
 #include "tests/worker/tiny_job.h"
 #include "worker/engine/trainer.h"
 
@@ -17,28 +16,6 @@ namespace lockstep {
 namespace {
 
 constexpr int kSteps = 5;
-
-// Ranks connect and hang up together, and `body` runs on each.
-void OnEachRank(int size, bool tree,
-                const std::function<void(Device&, Communicator&)>& body) {
-  const auto device = CreateCpuDevice({.threads = 2});
-  LocalRendezvous rendezvous;
-  std::barrier together(size);
-  std::vector<std::jthread> ranks;
-  ranks.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks.emplace_back([&, rank] {
-      const auto communicator =
-          ValueOf(ConnectGloo({.rank = rank,
-                               .size = size,
-                               .algorithm = tree ? AllReduceAlgorithm::kTree
-                                                 : AllReduceAlgorithm::kRing},
-                              rendezvous));
-      body(*device, *communicator);
-      together.arrive_and_wait();
-    });
-  }
-}
 
 struct RankRun {
   std::vector<StepResult> steps;

@@ -4,7 +4,8 @@ lockstep_library(layers
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
           layers/residual.cc layers/rope_table.cc linear/fp8_operands.cc linear/fusion.cc
           linear/linear.cc linear/weight_assembler.cc objective/classifier.cc
-          objective/next_token.cc objective/objective.cc objective/preference.cc op_cost.cc
+          objective/next_token.cc objective/objective.cc objective/policy.cc
+          objective/preference.cc op_cost.cc
           stores/bucket_shard.cc transformer.cc update/adamw_rule.cc
   DEPS lockstep_memory_plan)
 

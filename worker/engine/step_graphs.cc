@@ -24,7 +24,9 @@ absl::StatusOr<bool> StepGraphs::Replay(const Batch& batch,
                                         BatchFeeder::Shape shape) {
   // Each takes some of the runtime's memory. Only shared rows have more shapes.
   constexpr size_t kMostGraphs = BatchFeeder::kParts;
-  if (batch.global_sequences != global_sequences_) return false;
+  const bool has_rollouts = batch.advantages != nullptr;
+  if (!has_rollouts && batch.global_sequences != global_sequences_)
+    return false;
   // A library may allocate for micro-batches of a new size, which it must not
   // do in a capture.
   if (warm_rows_.emplace(shape.sequences, shape.row_length).second)

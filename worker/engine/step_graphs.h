@@ -17,7 +17,8 @@ class StepGraphs {
  public:
   using QueueStep = std::function<void(BatchFeeder::Shape)>;
 
-  // Only global batches of so many sequences are replayed.
+  // Only global batches of so many sequences are replayed, and rollouts,
+  // whose number is the caller's.
   StepGraphs(RankStreams& streams, WeightStore& weights,
              int64_t global_sequences, QueueStep queue_step)
       : streams_(streams),

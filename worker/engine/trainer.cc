@@ -119,15 +119,16 @@ absl::StatusOr<StepResult> Trainer::Step(const Batch& batch,
   RETURN_IF_ERROR(streams_.Drain());
 
   const Mailbox& outcome = host();
-  result.loss = outcome.totals.loss_sum / outcome.inputs.trained_tokens;
+  LossCounts counts = LossCounts::Of(batch);
+  counts.terms = outcome.inputs.trained_tokens;
+  result.loss = objective_->MeanLoss(outcome.totals, counts);
   result.grad_norm = outcome.state.grad_norm;
   result.skipped = outcome.state.skipped != 0;
   result.stop = outcome.totals.stop_votes > 0;
   std::vector<StreamSpan> spans = std::exchange(spans_of_parts_, {});
   std::ranges::copy(streams_.spans(), std::back_inserter(spans));
   result.times = SumStepTimes(spans);
-  objective_->ReportStep(outcome.totals, outcome.inputs.trained_tokens,
-                         result.metrics);
+  objective_->ReportStep(outcome.totals, counts, result.metrics);
   if (router_stats_) router_stats_->Report(result.metrics);
   return result;
 }

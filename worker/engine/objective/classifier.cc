@@ -21,9 +21,9 @@ Classifier::Classifier(LayerContext& context)
       context.arena()[context.arena().plan().losses].Cols({0, input_.rows});
 }
 
-void Classifier::Score() {
+void Classifier::Score(const CrossEntropy& loss) {
   for (int64_t i = 0; i < chunks(); ++i)
-    Classify(EvenPart(input_.rows, chunks(), i), {});
+    Classify(EvenPart(input_.rows, chunks(), i), loss);
   holds_all_logits_ = chunks() == 1;
 }
 
@@ -50,6 +50,7 @@ Tensor Classifier::Classify(Range chunk, CrossEntropy loss) {
   loss.targets = targets_.Cols(chunk);
   loss.losses = losses_.Cols(chunk);
   if (loss.weights.present()) loss.weights = loss.weights.Cols(chunk);
+  if (loss.policy.present()) loss.policy = loss.policy.Cols(chunk);
   if (!holds_all_logits_)
     Forward(context_.model().head, context_,
             {.a = input_.Rows(chunk), .out = loss.logits});

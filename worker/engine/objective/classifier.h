@@ -14,9 +14,10 @@ class Classifier {
   // Each row's, after either of the next two.
   const Tensor& losses() const { return losses_; }
 
-  void Score();
+  // The tensors that a `loss` comes with are for all the rows.
+  void Score(const CrossEntropy& loss = {});
   // Scores, and takes the gradient that `loss` asks for as far as
-  // BackwardTransformer needs it. Its `weights` are for all the rows.
+  // BackwardTransformer needs it.
   void Backward(const CrossEntropy& loss);
 
  private:

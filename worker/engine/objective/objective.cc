@@ -1,6 +1,7 @@
 #include "worker/engine/objective/objective.h"
 
 #include "worker/engine/objective/next_token.h"
+#include "worker/engine/objective/policy.h"
 #include "worker/engine/objective/preference.h"
 
 namespace lockstep {
@@ -17,6 +18,8 @@ StepTotals& StepTotals::operator+=(const StepTotals& other) {
 std::unique_ptr<Objective> Objective::Create(const Workload& work,
                                              MemoryPlan& plan) {
   if (work.has_pairs) return CreatePreferenceObjective(work, plan);
+  if (work.training.objective() == v1::TrainingSpec::OBJECTIVE_POLICY)
+    return CreatePolicyObjective(work, plan);
   return std::make_unique<NextTokenObjective>();
 }
 

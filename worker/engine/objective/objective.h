@@ -21,6 +21,17 @@ struct StepTotals {
 };
 static_assert(sizeof(StepTotals) == kDoublesInStepTotals * sizeof(double));
 
+// What StepTotals' sums are means over, for one batch or for several.
+struct LossCounts {
+  static LossCounts Of(const Batch& batch) {
+    return {static_cast<double>(batch.loss_terms()),
+            static_cast<double>(batch.chosen_tokens)};
+  }
+
+  double terms = 0;
+  double chosen_tokens = 0;
+};
+
 // Where a batch's tokens will meet the classifier.
 struct ClassifierLayout {
   std::vector<Range> micro_batches;  // Of the rank's tokens.
@@ -50,7 +61,7 @@ class Objective {
 
   // Adds the micro-batch's losses to `totals`, on the device.
   virtual void Score(LayerContext& context, StepTotals* totals) const = 0;
-  // Scores, and takes the gradient of loss_sum * loss_scale / trained_tokens as
+  // Scores, and takes the gradient of the step's MeanLoss times loss_scale as
   // far as BackwardTransformer needs it.
   virtual void Backward(LayerContext& context, StepTotals* totals,
                         const StepInputs* inputs,
@@ -59,10 +70,16 @@ class Objective {
   // [records] FP32, as the last batch left them; absent if there are none.
   virtual Buffer record_scores() const { return {}; }
 
-  // Its metrics other than the loss, from sums over `terms` of the loss.
-  virtual void ReportStep(const StepTotals& /*totals*/, double /*terms*/,
+  virtual double MeanLoss(const StepTotals& totals,
+                          const LossCounts& counts) const {
+    return totals.loss_sum / counts.terms;
+  }
+  // Its metrics other than the loss.
+  virtual void ReportStep(const StepTotals& /*totals*/,
+                          const LossCounts& /*counts*/,
                           v1::StepMetrics& /*metrics*/) const {}
-  virtual void ReportValidation(const StepTotals& /*totals*/, double /*terms*/,
+  virtual void ReportValidation(const StepTotals& /*totals*/,
+                                const LossCounts& /*counts*/,
                                 v1::StepMetrics& /*metrics*/) const {}
 };
 

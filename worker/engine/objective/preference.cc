@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "proto/preference_job.h"
 #include "worker/engine/objective/classifier.h"
 
 namespace lockstep {
@@ -10,9 +11,11 @@ namespace {
 class PreferenceObjective final : public Objective {
  public:
   PreferenceObjective(const Workload& work, MemoryPlan& plan)
-      : beta_(static_cast<float>(work.training.dpo().beta())),
+      : formula_(FormulaOf(work.training)),
+        sft_weight_(SftWeightOf(work.training)),
         bounds_(plan.Add(kPart, DType::kI32, work.batch_size, 3)),
-        reference_gaps_(plan.Add(kPart, DType::kF32, 1, work.batch_size)),
+        inputs_(plan.Add(kPart, DType::kF32, work.batch_size,
+                         PreferenceLoss::kInputCount)),
         scores_(plan.Add(kPart, DType::kF32, PreferenceLoss::kScoreCount,
                          work.batch_size)),
         token_losses_(plan.Add(kPart, DType::kF32, 1, plan.batch.cols)),
@@ -23,7 +26,7 @@ class PreferenceObjective final : public Objective {
   }
 
   int64_t StagingBytes() const override {
-    return bounds_.bytes() + reference_gaps_.bytes();
+    return bounds_.bytes() + inputs_.bytes();
   }
 
   // A pair's bounds count the classifier's rows, from the place of their
@@ -32,8 +35,19 @@ class PreferenceObjective final : public Objective {
               const Arena& arena, std::byte* staging,
               Stream& transfer) const override {
     auto* bounds = reinterpret_cast<int32_t*>(staging);
-    auto* gaps = reinterpret_cast<float*>(staging + bounds_.bytes());
+    auto* inputs = reinterpret_cast<float*>(staging + bounds_.bytes());
     const int32_t* targets = batch.data.targets;
+    const auto trained_in = [&](Range answer) {
+      const int64_t untrained =
+          std::count(targets + answer.begin, targets + answer.end, kNoTarget);
+      return static_cast<float>(
+          std::max<int64_t>(1, answer.size() - untrained));
+    };
+    // The gradient is divided by the pairs, but this term is a mean over
+    // tokens.
+    const LossCounts counts = LossCounts::Of(batch);
+    const auto sft_weight = static_cast<float>(
+        sft_weight_ * counts.terms / std::max(1.0, counts.chosen_tokens));
     int64_t i = 0;
     for (const Range part : layout.micro_batches) {
       int64_t token = part.begin;
@@ -50,13 +64,17 @@ class PreferenceObjective final : public Objective {
             std::array{row_of(pair.chosen.begin), row_of(pair.rejected.begin),
                        row_of(pair.rejected.end)},
             bounds + 3 * i);
-        gaps[i] = pair.reference_gap;
+        float* own = inputs + PreferenceLoss::kInputCount * i;
+        own[PreferenceLoss::kReferenceGap] = pair.reference_gap;
+        own[PreferenceLoss::kChosenTokens] = trained_in(pair.chosen);
+        own[PreferenceLoss::kRejectedTokens] = trained_in(pair.rejected);
+        own[PreferenceLoss::kSftWeight] = sft_weight;
       }
     }
     const Tensor live_bounds = arena[bounds_].Rows({0, i});
-    const Tensor live_gaps = arena[reference_gaps_].Cols({0, i});
+    const Tensor live_inputs = arena[inputs_].Rows({0, i});
     transfer.Copy(bounds, live_bounds.data, live_bounds.bytes());
-    transfer.Copy(gaps, live_gaps.data, live_gaps.bytes());
+    transfer.Copy(inputs, live_inputs.data, live_inputs.bytes());
   }
 
   void Score(LayerContext& context, StepTotals* totals) const override {
@@ -76,9 +94,18 @@ class PreferenceObjective final : public Objective {
     return scores_.Row(PreferenceLoss::kGap);
   }
 
-  void ReportStep(const StepTotals& totals, double pairs,
+  double MeanLoss(const StepTotals& totals,
+                  const LossCounts& counts) const override {
+    const double of_pairs = totals.loss_sum / counts.terms;
+    if (sft_weight_ == 0) return of_pairs;
+    return of_pairs + sft_weight_ * ChosenCrossEntropy(totals, counts);
+  }
+
+  void ReportStep(const StepTotals& totals, const LossCounts& counts,
                   v1::StepMetrics& metrics) const override {
+    const double pairs = counts.terms;
     const auto& sums = totals.objective;
+    metrics.set_cross_entropy(ChosenCrossEntropy(totals, counts));
     metrics.set_reward_margin(sums[kMargins] / pairs);
     metrics.set_reward_accuracy(sums[kWins] / pairs);
     metrics.set_chosen_logprob((sums[kGaps] - sums[kAnswerLosses]) / 2 / pairs);
@@ -86,10 +113,10 @@ class PreferenceObjective final : public Objective {
                                  pairs);
   }
 
-  void ReportValidation(const StepTotals& totals, double pairs,
+  void ReportValidation(const StepTotals& totals, const LossCounts& counts,
                         v1::StepMetrics& metrics) const override {
     v1::StepMetrics means;
-    ReportStep(totals, pairs, means);
+    ReportStep(totals, counts, means);
     metrics.set_validation_reward_margin(means.reward_margin());
     metrics.set_validation_reward_accuracy(means.reward_accuracy());
     metrics.set_validation_chosen_logprob(means.chosen_logprob());
@@ -100,6 +127,13 @@ class PreferenceObjective final : public Objective {
   static constexpr MemoryPart kPart = MemoryPart::kActivations;
   // kAnswerLosses is the cross-entropy of both answers.
   enum Total : uint8_t { kMargins, kWins, kAnswerLosses, kGaps };
+
+  static double ChosenCrossEntropy(const StepTotals& totals,
+                                   const LossCounts& counts) {
+    const auto& sums = totals.objective;
+    return (sums[kAnswerLosses] - sums[kGaps]) / 2 /
+           std::max(1.0, counts.chosen_tokens);
+  }
 
   // Returns the slope of the loss in each row's cross-entropy.
   //
@@ -121,13 +155,12 @@ class PreferenceObjective final : public Objective {
     stream.Copy(losses.data, arena[token_losses_].Cols(own).data,
                 losses.bytes());
     const Tensor scores = arena[scores_].Cols({0, pairs});
-    stream.Run(PreferenceLoss{
-        .token_losses = arena[token_losses_],
-        .bounds = arena[bounds_].Rows({0, pairs}),
-        .reference_gaps = arena[reference_gaps_].Cols({0, pairs}),
-        .beta = beta_,
-        .scores = scores,
-        .token_weights = arena[token_weights_]});
+    stream.Run(PreferenceLoss{.token_losses = arena[token_losses_],
+                              .bounds = arena[bounds_].Rows({0, pairs}),
+                              .inputs = arena[inputs_].Rows({0, pairs}),
+                              .formula = formula_,
+                              .scores = scores,
+                              .token_weights = arena[token_weights_]});
     if (is_last) AddToTotals(scores, totals, stream);
     return weights;
   }
@@ -148,16 +181,30 @@ class PreferenceObjective final : public Objective {
     }
   }
 
-  const float beta_;
+  const PreferenceLoss::Formula formula_;
+  const double sft_weight_;
   // PreferenceLoss's operands, for the whole batch.
   const Buffer bounds_;
-  const Buffer reference_gaps_;
+  const Buffer inputs_;
   const Buffer scores_;
   const Buffer token_losses_;
   const Buffer token_weights_;
 };
 
 }  // namespace
+
+PreferenceLoss::Formula FormulaOf(const v1::TrainingSpec& training) {
+  using Kind = PreferenceLoss::Kind;
+  const auto beta = static_cast<float>(BetaOf(training));
+  switch (training.objective()) {
+    case v1::TrainingSpec::OBJECTIVE_ORPO:
+      return {Kind::kOrpo, beta};
+    case v1::TrainingSpec::OBJECTIVE_SIMPO:
+      return {Kind::kSimpo, beta, static_cast<float>(training.simpo().gamma())};
+    default:
+      return {Kind::kDpo, beta};
+  }
+}
 
 std::unique_ptr<Objective> CreatePreferenceObjective(const Workload& work,
                                                      MemoryPlan& plan) {
