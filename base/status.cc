@@ -12,8 +12,12 @@ constexpr const char* kBlameKey = "lockstep/blame";
 
 absl::Status SystemError(std::string_view action, std::string_view path) {
   const int number = errno;
-  return Error(absl::ErrnoToStatusCode(number), "Cannot {} {}: {}.", action,
-               path, std::generic_category().message(number));
+  absl::StatusCode code = absl::ErrnoToStatusCode(number);
+  // That code means memory here. A smaller layout would not mend a full disk.
+  if (code == absl::StatusCode::kResourceExhausted && number != ENOMEM)
+    code = absl::StatusCode::kFailedPrecondition;
+  return Error(code, "Cannot {} {}: {}.", action, path,
+               std::generic_category().message(number));
 }
 
 std::string MessageOf(const absl::Status& status) {

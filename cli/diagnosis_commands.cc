@@ -60,10 +60,14 @@ std::string Explain(const v1::Diagnosis& diagnosis) {
   std::string text = diagnosis.message() + "\n";
   int number = 0;
   for (const v1::Finding& finding : diagnosis.findings()) {
-    text += fmt::format(
-        "\n{}. {}: {}{:.0f}% of the step\n   {}\n   {}\n", ++number,
-        finding.title(), finding.estimated() ? "about " : "",
-        100 * finding.lost_share(), finding.evidence(), finding.advice());
+    const std::string cost =
+        finding.cause() == v1::Finding::ROUTER_COLLAPSE
+            ? ""
+            : fmt::format(": {}{:.0f}% of the step",
+                          finding.estimated() ? "about " : "",
+                          100 * finding.lost_share());
+    text += fmt::format("\n{}. {}{}\n   {}\n   {}\n", ++number, finding.title(),
+                        cost, finding.evidence(), finding.advice());
   }
   if (diagnosis.steps() == 0) return Printable(text);
   return Printable(text) + fmt::format("\nThe last {} of attempt {}: {}.\n{}",

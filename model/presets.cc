@@ -74,6 +74,28 @@ constexpr std::array kPresets = {
       "hidden_size": 8192, "intermediate_size": 28672, "rope_theta": 500000,
       "num_attention_heads": 64, "num_key_value_heads": 8,
       "rms_norm_eps": 1e-5})"},
+    Preset{"mixtral-8x7b", R"({
+      "model_type": "mixtral", "vocab_size": 32000,
+      "max_position_embeddings": 32768, "num_hidden_layers": 32,
+      "hidden_size": 4096, "intermediate_size": 14336, "rope_theta": 1000000,
+      "num_attention_heads": 32, "num_key_value_heads": 8,
+      "num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e-5})"},
+    Preset{"qwen3-30b-a3b", R"({
+      "model_type": "qwen3_moe", "vocab_size": 151936,
+      "max_position_embeddings": 40960, "num_hidden_layers": 48,
+      "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4,
+      "head_dim": 128, "rope_theta": 1000000.0, "rms_norm_eps": 1e-6,
+      "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
+      "moe_intermediate_size": 768,
+      "bos_token_id": 151643, "eos_token_id": 151645})"},
+    Preset{"gpt-oss-20b", R"({
+      "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
+      "quantization_config": {"quant_method": "mxfp4"},
+      "eos_token_id": 200002, "pad_token_id": 199999})"},
+    Preset{"gpt-oss-120b", R"({
+      "model_type": "gpt_oss", "num_hidden_layers": 36, "num_local_experts": 128,
+      "quantization_config": {"quant_method": "mxfp4"},
+      "eos_token_id": 200002, "pad_token_id": 199999})"},
 };
 
 }  // namespace

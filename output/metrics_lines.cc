@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
+#include "output/step_figures.h"
 #include "proto/message_io.h"
 
 namespace lockstep {
@@ -70,27 +71,9 @@ std::string MetricsLine(const v1::StepMetrics& metrics) {
     add("validation_data", Json(metrics.validation_data()).dump());
   if (metrics.has_input_tokens()) add("input_tokens", metrics.input_tokens());
   if (metrics.has_pair_tokens()) add("pair_tokens", metrics.pair_tokens());
-  if (metrics.has_reward_margin()) {
-    add("reward_margin", Number(metrics.reward_margin()));
-    add("reward_accuracy", Number(metrics.reward_accuracy()));
-  }
-  if (metrics.has_validation_reward_accuracy())
-    add("validation_reward_accuracy",
-        Number(metrics.validation_reward_accuracy()));
-  if (metrics.has_chosen_logprob()) {
-    add("chosen_logprob", Number(metrics.chosen_logprob()));
-    add("rejected_logprob", Number(metrics.rejected_logprob()));
-  }
-  if (metrics.has_validation_chosen_logprob()) {
-    add("validation_reward_margin", Number(metrics.validation_reward_margin()));
-    add("validation_chosen_logprob",
-        Number(metrics.validation_chosen_logprob()));
-    add("validation_rejected_logprob",
-        Number(metrics.validation_rejected_logprob()));
-  }
-  if (metrics.has_clipped_fraction()) {
-    add("clipped_fraction", Number(metrics.clipped_fraction()));
-    add("sampler_kl", Number(metrics.sampler_kl()));
+  for (const std::string prefix : {"", kValidationPrefix}) {
+    for (const StepFigure& figure : FiguresOf(metrics, prefix))
+      add(prefix + figure.name, Number(figure.value));
   }
   if (metrics.has_rollouts()) {
     add("rollouts", metrics.rollouts());

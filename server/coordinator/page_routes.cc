@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "config/spec_fields.h"
+#include "output/step_figures.h"
 #include "proto/message_io.h"
 #include "server/coordinator/job_api.h"
 #include "server/coordinator/redaction.h"
@@ -71,23 +72,9 @@ void AddCurvePoint(const std::string& entry, Json& steps) {
   if (step.has_grad_norm()) steps.back()["grad_norm"] = step.grad_norm();
   if (step.has_validation_loss())
     steps.back()["validation_loss"] = step.validation_loss();
-  if (step.has_reward_accuracy()) {
-    steps.back()["reward_accuracy"] = step.reward_accuracy();
-    steps.back()["reward_margin"] = step.reward_margin();
-  }
-  if (step.has_chosen_logprob()) {
-    steps.back()["chosen_logprob"] = step.chosen_logprob();
-    steps.back()["rejected_logprob"] = step.rejected_logprob();
-  }
-  if (step.has_validation_reward_accuracy())
-    steps.back()["validation_reward_accuracy"] =
-        step.validation_reward_accuracy();
-  if (step.has_validation_chosen_logprob()) {
-    steps.back()["validation_reward_margin"] = step.validation_reward_margin();
-    steps.back()["validation_chosen_logprob"] =
-        step.validation_chosen_logprob();
-    steps.back()["validation_rejected_logprob"] =
-        step.validation_rejected_logprob();
+  for (const std::string prefix : {"", kValidationPrefix}) {
+    for (const StepFigure& figure : FiguresOf(step, prefix))
+      steps.back()[prefix + figure.name] = figure.value;
   }
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/units.h"
+#include "model/layer_spec.h"
 #include "server/diagnosis/inquiry.h"
 
 namespace lockstep {
@@ -137,6 +138,39 @@ void CheckLossScale(Inquiry& inquiry) {
       "optimizer.adamw.learning_rate.");
 }
 
+// Pretrained routers are far from even, so only a layer that has nearly stopped
+// choosing counts. It costs no time: what is lost is the other experts.
+void CheckRouters(Inquiry& inquiry) {
+  constexpr double kLeastSpread = 0.1;
+  constexpr double kLeastPicksOfAnExpert = 4;
+  const StepTable& table = inquiry.table;
+  const auto layers = Architecture::Of(inquiry.shape).All<ExpertsSpec>();
+  if (layers.empty()) return;
+  const auto count = static_cast<double>(layers.front().count);
+  const auto per_token = static_cast<double>(layers.front().per_token);
+  // A few tokens cannot reach many experts.
+  if (table.Mean(0, &StepSample::input_tokens) * per_token <
+      kLeastPicksOfAnExpert * count)
+    return;
+  const StepSeries spread = table.OfRank(0, &StepSample::effective_experts);
+  const double lately =
+      *std::max_element(spread.begin() + table.steps() / 2, spread.end());
+  if (count == per_token ||
+      lately >= per_token + kLeastSpread * (count - per_token))
+    return;
+  const double balance = inquiry.spec.training().router_balance();
+  inquiry.Report(
+      v1::Finding::ROUTER_COLLAPSE, /*lost_share=*/0, "A router has collapsed",
+      fmt::format(
+          "In the last {}, a layer's tokens went to about {:.1f} of its "
+          "{:g} experts, though each token picks {:g}.",
+          Plural(table.steps() - table.steps() / 2, "step"), lately, count,
+          per_token),
+      fmt::format("Branch from an earlier step with training.router_balance at "
+                  "{:g}, or with a lower optimizer.adamw.learning_rate.",
+                  std::max(0.001, 10 * balance)));
+}
+
 // The speed-ups are low guesses for a whole pass, which is not all matmuls.
 void CheckPrecision(Inquiry& inquiry) {
   if (inquiry.work.compute != DType::kF32) return;
@@ -222,6 +256,7 @@ void CheckStepLoop(Inquiry& inquiry) {
   CheckGaps(inquiry);
   CheckStalls(inquiry);
   CheckLossScale(inquiry);
+  CheckRouters(inquiry);
   CheckPrecision(inquiry);
   CheckMicroBatch(inquiry);
 }

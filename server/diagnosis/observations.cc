@@ -17,20 +17,22 @@ float Plausible(double value) {
 }
 
 StepSample SampleOf(const v1::StepMetrics& step) {
-  StepSample sample{.data_wait = Plausible(step.data_wait_seconds()),
-                    .forward = Plausible(step.forward_seconds()),
-                    .backward = Plausible(step.backward_seconds()),
-                    .exposed = Plausible(step.exposed_communication_seconds()),
-                    .optimizer = Plausible(step.optimizer_seconds()),
-                    .checkpoint = Plausible(step.checkpoint_seconds()),
-                    .validation = Plausible(step.validation_seconds()),
-                    .communication = Plausible(step.communication_seconds()),
-                    .sent_bytes = Plausible(step.communication_bytes()),
-                    .tokens = Plausible(step.tokens()),
-                    .input_tokens = Plausible(
-                        std::max(step.input_tokens(), step.pair_tokens())),
-                    .loss_scale = Plausible(step.loss_scale()),
-                    .skipped = step.skipped()};
+  StepSample sample{
+      .data_wait = Plausible(step.data_wait_seconds()),
+      .forward = Plausible(step.forward_seconds()),
+      .backward = Plausible(step.backward_seconds()),
+      .exposed = Plausible(step.exposed_communication_seconds()),
+      .optimizer = Plausible(step.optimizer_seconds()),
+      .checkpoint = Plausible(step.checkpoint_seconds()),
+      .validation = Plausible(step.validation_seconds()),
+      .communication = Plausible(step.communication_seconds()),
+      .sent_bytes = Plausible(step.communication_bytes()),
+      .tokens = Plausible(step.tokens()),
+      .input_tokens =
+          Plausible(std::max(step.input_tokens(), step.pair_tokens())),
+      .loss_scale = Plausible(step.loss_scale()),
+      .effective_experts = Plausible(step.effective_experts_min()),
+      .skipped = step.skipped()};
   const float parts = sample.data_wait + sample.work() + sample.exposed +
                       sample.checkpoint + sample.validation;
   sample.wall = std::max({Plausible(step.step_seconds()), parts, 1e-9F});

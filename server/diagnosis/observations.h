@@ -33,6 +33,7 @@ struct StepSample {
   float tokens = 0;
   float input_tokens = 0;
   float loss_scale = 0;
+  float effective_experts = 0;
   bool skipped = false;
 };
 

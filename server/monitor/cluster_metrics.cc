@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "output/step_figures.h"
 
 namespace lockstep {
 namespace {
@@ -56,6 +57,8 @@ class JobSeries {
       Add("gradient_norm", "Of the last step, unclipped.", step.grad_norm());
     if (step.has_loss_scale())
       Add("loss_scale", "Of the last step, under FP16.", step.loss_scale());
+    for (const StepFigure& figure : FiguresOf(step))
+      Add(figure.name, figure.help, figure.value);
   }
 
   void AddUsage() {

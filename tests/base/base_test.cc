@@ -193,5 +193,13 @@ TEST(Nf4, CodesAndScalesAreThoseOfBitsandbytes) {
   EXPECT_EQ(Json(scales), want["scales"]);
 }
 
+TEST(SystemError, OnlyAWantOfMemoryIsAnExhaustedResource) {
+  for (const int number : {ENOMEM, ENOSPC, EDQUOT, EMFILE}) {
+    errno = number;
+    EXPECT_EQ(absl::IsResourceExhausted(SystemError("write", "file")),
+              number == ENOMEM);
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

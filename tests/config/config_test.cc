@@ -289,7 +289,11 @@ TEST(Presets, HaveThePublishedParameterCounts) {
         {"llama3-70b", 70'553'706'496},
         {"llama-7b", 6'738'415'616},
         {"llama3-8b", 8'030'261'248},
-        {"llama-13b", 13'015'864'320}}) {
+        {"llama-13b", 13'015'864'320},
+        {"mixtral-8x7b", 46'702'792'704},
+        {"qwen3-30b-a3b", 30'532'122'624},
+        {"gpt-oss-20b", 20'914'757'184},
+        {"gpt-oss-120b", 116'829'156'672}}) {
     EXPECT_EQ(
         ModelDescription(ValueOf(PresetConfig(name)).shape).ParameterCount(),
         count)
@@ -364,6 +368,25 @@ TEST(Hardware, AGpuIsKnownByAWholeWordOfItsName) {
     ASSERT_EQ(node.known_model, *name != '\0') << model;
     if (!node.known_model) continue;
     EXPECT_EQ(node.half_flops, ValueOf(NamedGpu(name)).half_flops) << model;
+  }
+}
+
+TEST_F(JobFileTest, MixturesOfExpertsFitTheGpusThatPeopleHave) {
+  const std::string lora = "model.lora={rank: 8}";
+  for (const auto& [preset, gpu, length, setting, workers] :
+       {std::tuple{"qwen3-30b-a3b", "h100", 4096, lora, 1},
+        {"gpt-oss-20b", "h100", 4096, lora, 1},
+        {"gpt-oss-120b", "h200", 4096, lora, 1},
+        {"gpt-oss-20b", "rtx4090", 2048, lora, 1},
+        {"qwen3-30b-a3b", "h100", 4096, "optimizer.state=compact", 8}}) {
+    v1::ResolvedJob job = ValueOf(
+        Resolve(kSmallestJob, {fmt::format("model.preset={}", preset), setting,
+                               fmt::format("data.sequence_length={}", length),
+                               fmt::format("resources.workers={}", workers),
+                               "training.global_batch_size=8"}));
+    const v1::Plan plan = FitJob(job, ValueOf(NamedGpu(gpu)));
+    EXPECT_TRUE(plan.fits())
+        << preset << " on " << gpu << ": " << plan.advice();
   }
 }
 

@@ -2,9 +2,13 @@
 // is lost.
 #include <unistd.h>
 
+#include "comm/gloo_communicator.h"
 #include "comm/nccl_communicator.h"
+#include "kernels/reference/reference_device.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
+#include "tests/worker/local_rendezvous.h"
+#include "tests/worker/tiny_job.h"
 
 namespace lockstep {
 namespace {
@@ -146,12 +150,46 @@ TEST(GpuStep, APeersDeathEndsItAndFreesEverything) {
   }
 }
 
+constexpr const char* kBalanced = "training {router_balance: 0.1}";
+
+TEST(GpuStep, ExpertsFollowTheReferenceWithTheSameBitsGraphOrNot) {
+  uint64_t seed = 0;
+  for (const auto& [family, changes] :
+       {std::pair{"qwen3_moe", "tuning {sharding: SHARDING_WEIGHTS}"},
+        {"mixtral", "training {micro_batch_size: 1}"},
+        {"gpt_oss",
+         "model {lora {rank: 4}} tuning {recompute: RECOMPUTE_MLP}"}}) {
+    FolderRendezvous unused;
+    const std::string job = fmt::format("{} {}", kBalanced, changes);
+    const Numbers want = ValueOf(RunShortJob(
+        TinyJob(
+            family,
+            job + " training {global_batch_size: 3 precision: PRECISION_FP32}"),
+        *CreateReferenceDevice(), *ValueOf(ConnectGloo({}, unused))));
+    std::vector<Numbers> runs;
+    for (const bool graph : {true, false}) {
+      const std::string layout = fmt::format(
+          "{} resources {{workers: 2}} tuning {{cuda_graph: {}}}", job, graph);
+      for (const auto& rank : RunOnGpus(TinyGpuJob(family, layout), ++seed))
+        runs.push_back(ValueOf(rank));
+    }
+    EXPECT_THAT(runs[0], Pointwise(DoubleNear(1e-4), want)) << family;
+    EXPECT_THAT(runs, testing::Each(runs[0])) << family;
+  }
+}
+
 TEST(GpuStep, IsOneLaunchAndOneWaitFromTheFirstOn) {
-  for (const bool graph : {true, false}) {
+  for (const auto& kind : {std::pair{"gpt2", true},
+                           {"gpt2", false},
+                           {"qwen3_moe", true},
+                           {"mixtral", true},
+                           {"gpt_oss", true}}) {
+    const std::string family = kind.first;
+    const bool graph = kind.second;
     const v1::ResolvedJob job = TinyGpuJob(
-        "gpt2", fmt::format("resources {{workers: 2}} tuning {{cuda_graph: {} "
-                            "sharding: SHARDING_GRADIENTS}}",
-                            graph));
+        family, fmt::format("resources {{workers: 2}} tuning {{cuda_graph: {} "
+                            "sharding: SHARDING_GRADIENTS}} {}",
+                            graph, family == "gpt2" ? "" : kBalanced));
     const auto check = [&](int step, const std::function<void()>& run) {
       harness::ResetCalls();
       run();

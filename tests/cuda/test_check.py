@@ -57,8 +57,8 @@ class EveryStageTest(Check):
         status, summary = self.check()
         self.assertEqual(status, 0)
         passed = set(re.findall(r"(?m)^ok +(\w+):", summary))
-        stages = "hopper selftest speed jobs parquet ranks fusions large run engines llmq sanitizer"
-        self.assertEqual(passed, set(stages.split()))
+        stages = "hopper selftest speed jobs parquet ranks experts fusions large run engines llmq"
+        self.assertEqual(passed, {*stages.split(), "sanitizer"})
         skipped = re.findall(r"(?m)^skipped +(\w+):", summary)
         self.assertEqual(skipped, ["large", "overlap", "engines", "pytorch"])
         self.assertNotIn("SKIPPED", summary)

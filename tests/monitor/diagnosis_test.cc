@@ -20,10 +20,10 @@ using v1::Finding;
 // Llama 7B on nodes of eight H100s. A rank computes for about a second a step.
 class Gang {
  public:
-  explicit Gang(int workers, uint64_t seed = 1)
+  explicit Gang(int workers, uint64_t seed = 1, const char* preset = "llama-7b")
       : random(seed), slowdown(workers, 1), observations_(workers) {
     v1::JobSpec spec = TinySpec(workers);
-    spec.mutable_model()->set_preset("llama-7b");
+    spec.mutable_model()->set_preset(preset);
     spec.mutable_data()->set_sequence_length(4096);
     spec.mutable_training()->set_global_batch_size(2 * workers);
     job_ = ResolveUnread(spec);
@@ -59,6 +59,8 @@ class Gang {
         step.set_step(state_.step());
         step.set_tokens(job_.spec().training().global_batch_size() * 4096);
         if (pair_tokens > 0) step.set_pair_tokens(pair_tokens);
+        step.set_input_tokens(pair_tokens > 0 ? pair_tokens : step.tokens());
+        step.set_effective_experts_min(effective_experts);
         step.set_step_seconds(slowest + 0.02);
         step.set_forward_seconds(0.3 * work[rank]);
         step.set_backward_seconds(0.65 * work[rank]);
@@ -96,6 +98,7 @@ class Gang {
 
   Random random;
   int pair_tokens = 0;
+  double effective_experts = 0;
   std::vector<double> slowdown;
   double noise = 0.03;
   Hardware hardware;
@@ -126,6 +129,20 @@ TEST(Diagnosis, NoiseAndOneHiccupAccuseNobody) {
     gang.Step(static_cast<int>(gang.Between(0, 60)));
     EXPECT_EQ(gang.Diagnose().message(), "Nothing found.") << seed;
   }
+}
+
+TEST(Diagnosis, NamesARouterThatHasCollapsedAndNotOneThatIsUneven) {
+  Gang gang(8, /*seed=*/1, "qwen3-30b-a3b");
+  const auto causes_after = [&](int steps, double effective_experts) {
+    gang.effective_experts = effective_experts;
+    gang.Step(steps);
+    return CausesOf(gang.Diagnose());
+  };
+  const auto collapse = testing::Contains(Finding::ROUTER_COLLAPSE);
+  EXPECT_THAT(causes_after(30, 40), testing::Not(collapse));
+  EXPECT_THAT(causes_after(2, 9), testing::Not(collapse));
+  EXPECT_THAT(causes_after(40, 9), collapse);
+  EXPECT_THAT(causes_after(2, 60), testing::Not(collapse));
 }
 
 TEST(Diagnosis, NamesAnySlowRankAndWhatItCosts) {

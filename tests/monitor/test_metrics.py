@@ -120,6 +120,16 @@ class Metrics(DiagnosisCase):
         documented = set(re.findall(r"`([a-z_]+)[`{]", " ".join(tables)))
         self.assertEqual({f"lockstep_{name}" for name in documented}, served)
 
+    def test_a_mixture_of_experts_has_its_routers_series(self) -> None:
+        self.start("a", slots=2)
+        model = shutil.copytree(ROOT / "tests/golden/mixtral", self.cluster.shared / "mixtral")
+        self.submit_held(f"model.path={model}", "resources.workers=2", "training.steps=9", step=4)
+        scrape = self.await_scrape("coordinator", "job_expert_load_max")
+        self.promtool("check", "metrics", text=scrape.text)
+        self.assertGreater(scrape.one("job_expert_load_max"), 1)
+        # It is 2 if each token's two picks are spread evenly.
+        self.assertGreater(scrape.one("job_router_balance_loss"), 1.9)
+
     def test_a_jobs_series_agree_with_its_files_and_go_when_it_ends(self) -> None:
         self.start("a", "--device-hour-price=1", "--device-hour-price=CPU=3600", slots=2)
         self.cluster.run("status", "job-0")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import unittest
 from typing import Any
@@ -176,6 +177,17 @@ class PageTest(ClusterCase):
         self.browser.find_element("css selector", "summary").click()
         self.await_text("#settings tr", "training.dpo.beta0.25")
         self.assertEqual(self.browser.get_log("browser"), [])
+
+    def test_a_mixture_of_experts_shows_its_routers_figures_and_no_others(self) -> None:
+        cluster = self.cluster
+        cluster.start_agent("a", 2)
+        model = shutil.copytree(ROOT / "tests/golden/mixtral", cluster.shared / "mixtral")
+        job = cluster.submit(f"model.path={model}", "training.steps=4")
+        self.assert_exits(cluster.run("wait", job), 0)
+        self.open_page()
+        self.await_text("#expert_load_max-readout", "at step 4")
+        self.assertEqual(len(self.curve("router_balance_loss")), 4)
+        self.assertEqual(len(self.texts("#figure-charts h2")), 3)
 
     def test_any_series_is_drawn_inside_its_chart(self) -> None:
         self.cluster.submit()

@@ -1,6 +1,7 @@
 #include "worker/engine/router_stats.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <span>
 
@@ -74,14 +75,20 @@ void RouterStats::Report(v1::StepMetrics& metrics) const {
   metrics.set_router_balance_loss(host().loss_sum /
                                   std::max(1.0, host().documents));
   const auto* all = reinterpret_cast<const double*>(&host() + 1);
-  double most = 0;
+  double busiest = 0;
+  auto fewest = static_cast<double>(loads_.cols);
   for (int64_t layer = 0; layer < loads_.rows; ++layer) {
     const std::span loads(all + layer * loads_.cols, loads_.cols);
-    const double mean = std::reduce(loads.begin(), loads.end()) /
-                        static_cast<double>(loads.size());
-    if (mean > 0) most = std::max(most, std::ranges::max(loads) / mean);
+    const double picks = std::reduce(loads.begin(), loads.end());
+    if (picks == 0) continue;
+    double entropy = 0;
+    for (const double load : loads)
+      entropy -= load > 0 ? load / picks * std::log(load / picks) : 0;
+    busiest = std::max(busiest, std::ranges::max(loads) / picks);
+    fewest = std::min(fewest, std::exp(entropy));
   }
-  metrics.set_expert_load_max(most);
+  metrics.set_expert_load_max(busiest * static_cast<double>(loads_.cols));
+  metrics.set_effective_experts_min(fewest);
 }
 
 }  // namespace lockstep

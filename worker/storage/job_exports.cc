@@ -84,9 +84,6 @@ absl::StatusOr<std::string> JobExports::Write(
   if (published.ok()) return PathOf(name);
   // Its name is this attempt's alone, and it may be what fills the disk.
   RemoveRecursively(partial).IgnoreError();
-  // A full disk must not be taken for a want of memory.
-  if (absl::IsResourceExhausted(published))
-    return FailedPrecondition("{}", MessageOf(published));
   return published;
 }
 

@@ -25,9 +25,25 @@ const charts = [
   new Chart("rate", { key: "learning_rate", format: small, fromZero: true }),
   new Chart("norm", { key: "grad_norm", format: small, fromZero: true }),
 ];
-const pairCharts = [
-  ["reward_accuracy", percent], ["reward_margin", digits], ["chosen_logprob", digits], ["rejected_logprob", digits],
-].map(([key, format]) => new Chart(key, { key, format, dots: `validation_${key}` }));
+// Only some objectives and models have these.
+const figureCharts = [
+  ["reward_accuracy", "Reward accuracy", percent],
+  ["reward_margin", "Reward margin", digits],
+  ["chosen_logprob", "Log-probability of chosen answers", digits],
+  ["rejected_logprob", "Log-probability of rejected answers", digits],
+  ["cross_entropy", "Cross-entropy", lossText],
+  ["teacher_divergence", "Divergence from the teacher", lossText],
+  ["clipped_fraction", "Clipped tokens", percent],
+  ["sampler_kl", "Distance from the sampler", small],
+  ["router_balance_loss", "Router balance loss", digits],
+  ["expert_load_max", "Busiest expert over the mean", digits],
+  ["effective_experts_min", "Fewest experts in use", digits],
+].map(([key, title, format]) => {
+  byId("figure-charts").append(html("section", "card",
+    html("h2", "", `${title} `, fill(html("output"), { id: `${key}-readout` }, [])),
+    svg("svg", { id: key, role: "img", "aria-label": `${title} by step` })));
+  return new Chart(key, { key, format, dots: `validation_${key}` });
+});
 const validationChart = new Chart("validation", { key: "validation_loss", format: lossText, dots: "validation_loss" });
 
 // ---- The cluster
@@ -186,8 +202,8 @@ function showRanks(diagnosis) {
 function showDiagnosis({ findings, message }) {
   show("diagnosis", findings.length === 0 && html("p", "quiet", message), ...findings.map((finding) =>
     html("div", "finding",
-      html("div", "",
-        html("div", "share", `${finding.estimated ? "~" : ""}${percent(finding.lost_share)}`), note("of a step")),
+      html("div", "", ...(finding.cause === "ROUTER_COLLAPSE" ? [] : [
+        html("div", "share", `${finding.estimated ? "~" : ""}${percent(finding.lost_share)}`), note("of a step")])),
       html("div", "",
         html("strong", "", finding.title), html("p", "quiet", finding.evidence), html("p", "", ...prose(finding.advice))))));
 }
@@ -316,8 +332,10 @@ async function refreshJobs(ids, isCurrent) {
   if (isAlone) showJob(runs[0]);
   else showComparison(runs);
   const curves = ids.map((id) => histories.get(id).steps);
-  byId("pairs").hidden = !runs.some(({ job }) => job.spec.training.objective === "OBJECTIVE_DPO");
-  for (const chart of [...charts, ...pairCharts, validationChart]) chart.draw(...curves);
+  for (const { id, key } of figureCharts)
+    byId(id).parentNode.hidden = !curves.some((steps) => key in (steps.at(-1) ?? {}));
+  byId("figure-charts").hidden = figureCharts.every(({ id }) => byId(id).parentNode.hidden);
+  for (const chart of [...charts, ...figureCharts, validationChart]) chart.draw(...curves);
 }
 
 // A later call takes over from one that still waits for its answers.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "lockstep/internal/storage.pb.h"
+#include "output/step_figures.h"
 
 namespace lockstep {
 namespace {
@@ -91,16 +92,8 @@ void AddValidation(const v1::StepMetrics& metrics, TensorBoardEvent& event) {
     AddScalar(event, "validation/loss", metrics.validation_loss());
   for (const auto& [source, loss] : metrics.validation_losses())
     AddScalar(event, "validation/loss of " + source, loss);
-  if (metrics.has_validation_reward_accuracy())
-    AddScalar(event, "validation/reward_accuracy",
-              metrics.validation_reward_accuracy());
-  if (!metrics.has_validation_chosen_logprob()) return;
-  AddScalar(event, "validation/reward_margin",
-            metrics.validation_reward_margin());
-  AddScalar(event, "validation/chosen_logprob",
-            metrics.validation_chosen_logprob());
-  AddScalar(event, "validation/rejected_logprob",
-            metrics.validation_rejected_logprob());
+  for (const StepFigure& figure : FiguresOf(metrics, kValidationPrefix))
+    AddScalar(event, std::string("validation/") + figure.name, figure.value);
 }
 
 }  // namespace
@@ -139,18 +132,8 @@ std::string EventRecordOf(const v1::StepMetrics& metrics) {
   AddValidation(metrics, event);
   if (metrics.has_initial_validation_loss())
     add("validation/initial_loss", metrics.initial_validation_loss());
-  if (metrics.has_reward_margin()) {
-    add("train/reward_margin", metrics.reward_margin());
-    add("train/reward_accuracy", metrics.reward_accuracy());
-  }
-  if (metrics.has_chosen_logprob()) {
-    add("train/chosen_logprob", metrics.chosen_logprob());
-    add("train/rejected_logprob", metrics.rejected_logprob());
-  }
-  if (metrics.has_clipped_fraction()) {
-    add("train/clipped_fraction", metrics.clipped_fraction());
-    add("train/sampler_kl", metrics.sampler_kl());
-  }
+  for (const StepFigure& figure : FiguresOf(metrics))
+    AddScalar(event, std::string("train/") + figure.name, figure.value);
   for (const auto& [name, value] : metrics.figures())
     AddScalar(event, "figures/" + name, value);
 
