@@ -9,4 +9,5 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 if (($# > 0)); then exec "$root/scripts/python.sh" peer "$root/tests/peer/compare_real_model.py" "$@"; fi
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_training.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_adapters.py"
+"$root/scripts/python.sh" peer "$root/tests/peer/compare_experts.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_datasets.py"
