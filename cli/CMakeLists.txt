@@ -1,6 +1,6 @@
 add_executable(lockstep account_commands.cc client.cc compare_command.cc
                credentials_command.cc data_commands.cc diagnosis_commands.cc
-               ending_commands.cc inference_commands.cc job_selection.cc sweep_command.cc
+               ending_commands.cc inference_commands.cc job_selection.cc step_command.cc sweep_command.cc
                job_commands.cc local_devices.cc local_sizing.cc main.cc plan_command.cc
                progress.cc server_commands.cc terminal.cc)
 target_link_libraries(lockstep PRIVATE lockstep_data lockstep_server CLI11::CLI11)

@@ -48,6 +48,26 @@ absl::Status LocateInSweep(const std::vector<JobFile>& files,
       name, file.Locate({error.code(), message.substr(name.size() + 2)}));
 }
 
+// Messages within the coordinator's limit.
+std::vector<v1::StepJobRequest> CutIntoMessages(v1::StepJobRequest whole) {
+  constexpr size_t kMessageBytes = 1 << 20;
+  std::vector<v1::StepJobRequest> messages(1);
+  size_t bytes = 0;
+  for (v1::Rollout& rollout : *whole.mutable_rollouts()) {
+    const size_t size = rollout.ByteSizeLong();
+    if (bytes > 0 && bytes + size > kMessageBytes) {
+      messages.emplace_back();
+      bytes = 0;
+    }
+    bytes += size;
+    *messages.back().add_rollouts() = std::move(rollout);
+  }
+  messages.front().set_id(whole.id());
+  messages.back().set_step(whole.step());
+  *messages.back().mutable_figures() = whole.figures();
+  return messages;
+}
+
 }  // namespace
 
 struct Client::Connection {
@@ -114,26 +134,22 @@ struct Client::Connection {
     return NoAnswer();
   }
 
-  // After each deadline or outage it goes on from its cursor.
-  template <typename Request, typename Entry>
-  absl::Status Stream(std::unique_ptr<grpc::ClientReader<Entry>> (
-                          Stub::*method)(grpc::ClientContext*, const Request&),
-                      Request request,
-                      const std::function<void(const Entry&)>& on_entry) {
+  // Repeats `attempt` after each deadline or outage.
+  absl::Status Persist(
+      std::chrono::seconds timeout,
+      const std::function<grpc::Status(grpc::ClientContext&)>& attempt) {
     if (!HasReached()) return NoAnswer();
     Stopwatch outage;
     for (bool lost = false; !lost || outage.Seconds() < kSecondsToAwaitReturn;
          std::this_thread::sleep_for(kRetryInterval)) {
       grpc::ClientContext context;
-      SetTimeout(context, std::chrono::minutes(10));
-      const auto reader = (*stub.*method)(&context, request);
+      SetTimeout(context, timeout);
+      const Stopwatch lasting;
       if (channel->GetState(false) == GRPC_CHANNEL_READY) lost = false;
-      for (Entry entry; reader->Read(&entry);) {
-        request.set_after_cursor(entry.cursor());
-        on_entry(entry);
-      }
-      const grpc::Status status = reader->Finish();
+      const grpc::Status status = attempt(context);
       if (!IsOutage(status)) return FromGrpc(status);
+      // A call that lasted had a coordinator, so this outage is a new one.
+      if (lasting.Seconds() > kSecondsToRetry) lost = false;
       if (status.error_code() == grpc::DEADLINE_EXCEEDED || lost) continue;
       lost = true;
       outage.Lap();
@@ -142,6 +158,22 @@ struct Client::Connection {
           endpoint.address));
     }
     return NoAnswer();
+  }
+
+  // Each attempt goes on from its cursor.
+  template <typename Request, typename Entry>
+  absl::Status Stream(std::unique_ptr<grpc::ClientReader<Entry>> (
+                          Stub::*method)(grpc::ClientContext*, const Request&),
+                      Request request,
+                      const std::function<void(const Entry&)>& on_entry) {
+    return Persist(std::chrono::minutes(10), [&](grpc::ClientContext& context) {
+      const auto reader = (*stub.*method)(&context, request);
+      for (Entry entry; reader->Read(&entry);) {
+        request.set_after_cursor(entry.cursor());
+        on_entry(entry);
+      }
+      return reader->Finish();
+    });
   }
 
   const Endpoint endpoint;
@@ -264,6 +296,23 @@ absl::Status Client::TraceJob(
   for (v1::TraceChunk chunk; reader->Read(&chunk);) on_piece(chunk.data());
   const grpc::Status status = reader->Finish();
   return IsOutage(status) ? connection_->NoAnswer() : FromGrpc(status);
+}
+
+absl::StatusOr<v1::StepMetrics> Client::StepJob(
+    v1::StepJobRequest request) const {
+  const std::vector<v1::StepJobRequest> messages =
+      CutIntoMessages(std::move(request));
+  v1::StepMetrics metrics;
+  RETURN_IF_ERROR(connection_->Persist(
+      std::chrono::hours(1), [&](grpc::ClientContext& context) {
+        const auto writer = connection_->stub->StepJob(&context, &metrics);
+        for (const v1::StepJobRequest& message : messages) {
+          if (!writer->Write(message)) break;
+        }
+        writer->WritesDone();
+        return writer->Finish();
+      }));
+  return metrics;
 }
 
 absl::StatusOr<v1::Job> Client::WatchJob(

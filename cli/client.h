@@ -47,8 +47,10 @@ class Client {
       const std::string& id, int steps,
       const std::function<void(std::string_view)>& on_piece) const;
 
-  // These two outlast the coordinator's restarts, and repeat nothing.
+  // These three outlast the coordinator's restarts, and repeat nothing.
 
+  // `request` may be of any size. It waits for as long as the job does.
+  absl::StatusOr<v1::StepMetrics> StepJob(v1::StepJobRequest request) const;
   // Returns the job as it ended.
   absl::StatusOr<v1::Job> WatchJob(
       const std::string& id, int64_t after_cursor,

@@ -92,6 +92,12 @@ struct TraceArguments {
   std::string output;
 };
 
+struct StepArguments {
+  std::string file;
+  int step = 0;
+  std::vector<std::string> figures;  // Each is NAME=NUMBER.
+};
+
 struct PlanArguments {
   std::string gpu;
   double tflops = 0;
@@ -180,6 +186,8 @@ absl::Status ShowLogs(const ClientArguments& arguments, bool follow);
 // For these two, each of `ids` is a job's or a sweep's.
 absl::Status Wait(const ClientArguments& client,
                   const std::vector<std::string>& ids);
+absl::Status Step(const ClientArguments& client,
+                  const StepArguments& arguments);
 absl::Status Cancel(const ClientArguments& client,
                     const std::vector<std::string>& ids);
 absl::Status Pause(const ClientArguments& arguments);
@@ -192,7 +200,9 @@ absl::Status Trace(const ClientArguments& client,
 
 absl::Status Plan(const JobArguments& job, const PlanArguments& options,
                   bool json);
-absl::Status Preview(const JobArguments& job, int examples);
+// `rollouts` is a file of them for a policy job, or empty.
+absl::Status Preview(const JobArguments& job, int examples,
+                     const std::string& rollouts);
 absl::Status Tokenize(const TokenizeArguments& arguments);
 
 absl::Status Eval(const ModelArguments& model, const EvalArguments& arguments,

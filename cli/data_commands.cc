@@ -17,8 +17,10 @@
 #include "config/job_file.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
+#include "data/rollouts/rollout_file.h"
 #include "data/shard_writer.h"
 #include "output/output_record.h"
+#include "proto/policy_job.h"
 
 namespace lockstep::cli {
 namespace {
@@ -205,6 +207,61 @@ void NarrowUmaskTo(const std::vector<std::string>& paths) {
   umask(mask);
 }
 
+absl::Status ShowRollouts(const Resolution& resolution, const std::string& path,
+                          int examples) {
+  const v1::JobSpec& spec = resolution.job.spec();
+  ASSIGN_OR_RETURN(const Rollouts rollouts, ReadRolloutFile(path));
+  RolloutChecker checker(
+      {resolution.job.shape().vocab_size(), spec.data().sequence_length()});
+  RETURN_IF_ERROR(WithContext(path, checker.Add(rollouts)));
+  RETURN_IF_ERROR(WithContext(path, checker.Finish().status()));
+  const TextSettings text =
+      TextSettingsOf(resolution.job, resolution.model_dir);
+  std::optional<TextCodec> codec;
+  if (!text.tokenizer.empty() || !text.TokenizerFolder().empty()) {
+    ASSIGN_OR_RETURN(codec, TextCodec::Open(text));
+  }
+  PrintResult("Trained tokens are [[in double brackets]].\n");
+  int64_t trained = 0;
+  for (int i = 0; i < rollouts.size(); ++i) {
+    const v1::Rollout& rollout = rollouts[i];
+    trained += rollout.completion_ids_size();
+    if (i >= examples) continue;
+    std::vector<MarkedToken> tokens(rollout.prompt_ids().begin(),
+                                    rollout.prompt_ids().end());
+    double advantages = 0;
+    for (int j = 0; j < rollout.completion_ids_size(); ++j) {
+      tokens.push_back(rollout.completion_ids(j) | kTrained);
+      advantages += AdvantageAt(rollout, j);
+    }
+    PrintResult(fmt::format(
+        "\n--- rollout {}: {} tokens, {} trained, mean advantage {:.4g}\n{}\n",
+        i + 1, tokens.size(), rollout.completion_ids_size(),
+        advantages / rollout.completion_ids_size(),
+        Mark(tokens, codec ? codec->tokenizer.get() : nullptr)));
+  }
+  PrintResult(fmt::format("\nThis step trains on {} of {}.\n",
+                          Plural(trained, "token"),
+                          Plural(rollouts.size(), "rollout")));
+  return absl::OkStatus();
+}
+
+absl::Status ShowPolicyJob(const Resolution& resolution,
+                           const std::string& rollouts, int examples) {
+  const v1::JobSpec& spec = resolution.job.spec();
+  if (rollouts.empty()) {
+    PrintResult(
+        "The job reads no data, and trains on the completions that are sent to "
+        "it. Add --rollouts FILE to see a step's.\n");
+  } else {
+    RETURN_IF_ERROR(ShowRollouts(resolution, rollouts, examples));
+  }
+  PrintResult(fmt::format("It takes {} of {}. The learning rate is {}.\n",
+                          Plural(spec.training().steps(), "step"),
+                          DescribeBatch(spec), DescribeRates(spec)));
+  return absl::OkStatus();
+}
+
 absl::Status WriteShard(const Corpus& corpus,
                         const TokenizeArguments& arguments) {
   const Stopwatch stopwatch;
@@ -231,7 +288,8 @@ absl::Status WriteShard(const Corpus& corpus,
 
 }  // namespace
 
-absl::Status Preview(const JobArguments& job, int examples) {
+absl::Status Preview(const JobArguments& job, int examples,
+                     const std::string& rollouts) {
   ASSIGN_OR_RETURN(JobFile file, JobFile::Read(job.file, job.overrides));
   // A job for GPUs can be previewed on a machine that has none.
   std::optional<Hardware> hardware;
@@ -241,6 +299,10 @@ absl::Status Preview(const JobArguments& job, int examples) {
   }
   ASSIGN_OR_RETURN(const Resolution resolution,
                    ResolveJobFile(file, ResolveFor::kTraining));
+  if (TakesRollouts(resolution.job.spec()))
+    return AsFailure(ShowPolicyJob(resolution, rollouts, examples));
+  if (!rollouts.empty())
+    return InvalidArgument("--rollouts applies only with `objective: policy`.");
   return AsFailure(ShowData(resolution, hardware, examples));
 }
 

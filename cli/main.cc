@@ -277,12 +277,16 @@ class CommandLine {
     plan.add_option("--gpu", plan_.gpu,
                     "Plan for this GPU, and not for this machine")
         ->type_name("NAME");
-    WithJob(Add("preview", "Show a job's examples as the model sees them",
-                {"job.yaml --examples 10"},
-                [this] { return Preview(job_, examples_); }))
+    CLI::App& preview =
+        WithJob(Add("preview", "Show a job's examples as the model sees them",
+                    {"job.yaml --examples 10"},
+                    [this] { return Preview(job_, examples_, step_.file); }));
+    preview
         .add_option("--examples", examples_, "How many to show of each source")
         ->check(Between(0, 1'000'000))
         ->capture_default_str();
+    preview.add_option("--rollouts", step_.file, "A step's, for a policy job")
+        ->type_name("FILE");
     CLI::App& tokenize =
         Add("tokenize", "Write text as a token shard",
             {"--tokenizer models/gpt2 corpus/*.txt --output train.bin"},
@@ -603,6 +607,20 @@ class CommandLine {
                           {"job-3f2a91c4 --follow"},
                           [this] { return ShowLogs(client_, follow_); })))
         .add_flag("-f,--follow", follow_, "Go on until the job ends");
+    CLI::App& step = WithCoordinator(WithBareId(
+        Add("step", "Train a policy job's next step on a file of rollouts",
+            {"job-3f2a91c4 rollouts.jsonl --step 1 --figure reward=0.31"},
+            [this] { return Step(client_, step_); })));
+    step.add_option("ROLLOUTS", step_.file, "JSON lines, one for each rollout")
+        ->required()
+        ->type_name("FILE");
+    step.add_option("--step", step_.step, "From 1")
+        ->required()
+        ->check(Between(1, 1'000'000'000));
+    step.add_option("--figure", step_.figures,
+                    "A number for the step's metrics")
+        ->allow_extra_args(false)
+        ->type_name("NAME=NUMBER");
     WithIds(Add("cancel", "Stop jobs after their step, with a checkpoint",
                 {"job-3f2a91c4", "sweep-5d1c07b2e9a4"},
                 [this] { return Cancel(client_, ids_); }));
@@ -647,6 +665,7 @@ class CommandLine {
   AgentArguments agent_;
   SubmitArguments submit_;
   ListArguments list_;
+  StepArguments step_;
   MonitorArguments monitor_;
   PlanArguments plan_;
   TraceArguments trace_;

@@ -27,7 +27,8 @@ class ProgressView {
     total_steps_ = job.total_steps();
     if (job.state() == v1::Job::QUEUED) PrintRemark("Queued. " + job.message());
     if (job.state() == v1::Job::PAUSED)
-      PrintRemark("Paused until `lockstep resume`.");
+      PrintRemark(job.idle() ? job.message()
+                             : "Paused until `lockstep resume`.");
   }
 
   void Summarize(const v1::Job& job) const {

@@ -17,6 +17,7 @@
 #include "cli/progress.h"
 #include "cli/terminal.h"
 #include "config/resolve.h"
+#include "proto/policy_job.h"
 #include "server/access/policy_file.h"
 #include "server/agent/agent.h"
 #include "server/agent/power_limit.h"
@@ -208,6 +209,12 @@ absl::Status Run(const JobArguments& job, const MonitorArguments& monitor,
   RETURN_IF_ERROR(agent->AwaitAttached());
   ASSIGN_OR_RETURN(const v1::Job submitted, client.CreateJob(file));
   created.set_value(submitted.id());
+  if (TakesRollouts(submitted.spec())) {
+    PrintRemark(fmt::format(
+        "Send its steps with `lockstep step {} ROLLOUTS.jsonl --step N "
+        "--coordinator {}`.",
+        submitted.id(), endpoint.address));
+  }
 
   ASSIGN_OR_RETURN(const v1::Job ended,
                    FollowJob(client, submitted.id(), /*after_cursor=*/0, json));

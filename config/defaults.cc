@@ -6,10 +6,12 @@
 #include "absl/strings/numbers.h"
 #include "base/file.h"
 #include "base/units.h"
+#include "config/policy.h"
 #include "config/precision.h"
 #include "config/spec_fields.h"
 #include "model/layer_spec.h"
 #include "output/output_record.h"
+#include "proto/policy_job.h"
 #include "proto/step_size.h"
 
 namespace lockstep {
@@ -41,6 +43,7 @@ constexpr double kNarrowPreferenceRate = 1e-5;
 Rates RatesFor(const JobSpec& given) {
   const v1::ModelSpec& model = given.model();
   const bool prefers =
+      TakesRollouts(given) ||
       given.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
   if (model.has_lora() || !model.adapter().empty())
     return prefers ? kAdapterPreferenceRates : kAdapterRates;
@@ -189,6 +192,7 @@ JobSpec DefaultsFor(const JobSpec& given) {
   if (!given.data().validation().empty() ||
       given.data().validation_fraction() > 0)
     spec.mutable_evaluation()->set_at_start(true);
+  if (TakesRollouts(given)) SetPolicyDefaults(given, spec);
   return spec;
 }
 
@@ -261,6 +265,9 @@ std::string DescribeRates(const JobSpec& spec) {
 }
 
 std::string DescribeBatch(const JobSpec& spec) {
+  if (TakesRollouts(spec))
+    return fmt::format("any number of rollouts of up to {} tokens",
+                       spec.data().sequence_length());
   const bool pairs =
       spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
   const bool packed = spec.data().packing() && !pairs;

@@ -10,6 +10,7 @@
 #include "config/defaults.h"
 #include "config/experts.h"
 #include "config/key_errors.h"
+#include "config/policy.h"
 #include "config/precision.h"
 #include "config/sources.h"
 #include "config/spec_fields.h"
@@ -18,6 +19,7 @@
 #include "model/peft.h"
 #include "model/presets.h"
 #include "output/exports.h"
+#include "proto/policy_job.h"
 #include "proto/step_size.h"
 
 namespace lockstep {
@@ -50,6 +52,10 @@ constexpr Bounds kBounds[] = {
     {"training.max_grad_norm", 0, kNoLimit},
     {"training.router_balance", 0, 1e3},
     {"training.dpo.beta", 0, 1e3, true},
+    {"training.policy.clip_low", 0, 1},
+    {"training.policy.clip_high", 0, 1e30},
+    {"training.policy.keep_weights", 1, 1e9},
+    {"training.policy.idle_minutes", 0, 1e6},
     {"training.loss_scale.initial", 1, 1e30},
     {"training.loss_scale.growth_steps", 1, kNoLimit},
     {"optimizer.adamw.learning_rate", 0, kNoLimit},
@@ -192,7 +198,7 @@ absl::Status CheckConsistent(const JobSpec& spec) {
         "{}.",
         spec.resources().min_workers(), spec.resources().workers());
   }
-  if (spec.data().train().empty())
+  if (spec.data().train().empty() && !TakesRollouts(spec))
     return InvalidArgument(
         "data.train is missing. List the files to train on.");
   RETURN_IF_ERROR(CheckValidation(spec));
@@ -331,8 +337,10 @@ absl::StatusOr<Resolution> ResolveKeys(const JobSpec& spec,
   const JobSpec given = WithRecordedSettings(spec);
   Resolution resolution;
   v1::ResolvedJob& job = resolution.job;
-  job.set_chooses_length(!given.data().has_sequence_length());
-  job.set_chooses_batch(!given.training().has_global_batch_size());
+  RETURN_IF_ERROR(CheckPolicyKeys(spec));
+  const bool has_data = !TakesRollouts(spec);
+  job.set_chooses_length(has_data && !given.data().has_sequence_length());
+  job.set_chooses_batch(has_data && !given.training().has_global_batch_size());
   job.set_chooses_packing(job.chooses_batch() && !given.data().has_packing());
   JobSpec& resolved = *job.mutable_spec() = DefaultsFor(given);
   resolved.set_api_version(std::string(kApiVersion));
@@ -366,6 +374,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   ASSIGN_OR_RETURN(const ModelConfig config,
                    ResolveModel(cancelled, resolution));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
+  if (TakesRollouts(spec)) RETURN_IF_ERROR(ResolvePolicyBatch(spec, resolved));
   if (!config.shape.wrapper().empty() &&
       resolved.model().init() == v1::ModelSpec::INIT_RANDOM)
     return InvalidArgument(

@@ -1,4 +1,4 @@
-foreach(folder chat jinja records tables tokenizer)
+foreach(folder chat jinja records rollouts tables tokenizer)
   add_subdirectory(${folder})
 endforeach()
 

@@ -12,7 +12,7 @@ bool IsWrittenByJob(const std::string& path, const std::string& output_dir) {
       std::array{kOutputRecordName, kSavedJobFolder, kCheckpointsFolder,
                  kExportsFolder, kModelLink, kBestLink, kAdapterLink,
                  kEventsFolder, kMetricsName, kKernelChoicesName,
-                 kReferenceGapsName},
+                 kReferenceGapsName, kPolicyStepsFolder},
       [&](const char* name) {
         return IsAtOrUnder(path, JoinPath(output_dir, name));
       });

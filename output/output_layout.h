@@ -17,6 +17,7 @@ inline constexpr const char* kEventsFolder = "tensorboard";
 inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kKernelChoicesName = "kernel-choices.txt";
 inline constexpr const char* kReferenceGapsName = "reference-gaps.bin";
+inline constexpr const char* kPolicyStepsFolder = "policy-steps";
 
 // Whether `path` is at or under one of them. The rest of the folder may hold
 // data, or the folders of other jobs.

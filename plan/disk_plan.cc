@@ -6,6 +6,22 @@
 #include "config/defaults.h"
 
 namespace lockstep {
+namespace {
+
+// A policy job's weights for its sampler. The oldest go once the next are
+// whole.
+double PublishedBytes(const v1::JobSpec& spec, const DiskSizes& sizes) {
+  using Policy = v1::TrainingSpec::Policy;
+  if (!spec.training().has_policy()) return 0;
+  const Policy& policy = spec.training().policy();
+  const int folders =
+      std::min(policy.keep_weights() + 1, spec.training().steps());
+  return folders *
+         (sizes.adapter +
+          (policy.publish() == Policy::PUBLISH_MODEL ? sizes.merged : 0));
+}
+
+}  // namespace
 
 DiskSpace DiskSpaceFor(const v1::JobSpec& spec, const DiskSizes& sizes,
                        Range steps, int checkpoints) {
@@ -20,7 +36,7 @@ DiskSpace DiskSpaceFor(const v1::JobSpec& spec, const DiskSizes& sizes,
         (std::min(saved, kept) - checkpoints) * sizes.checkpoint +
         exports * (sizes.merged + sizes.adapter) +
         (sizes.merged > 0 ? sizes.adapter : 0);
-    return std::max(training, exporting);
+    return std::max(training, exporting) + PublishedBytes(spec, sizes);
   };
   const v1::CheckpointSpec& when = spec.checkpoint();
   const int every = when.every_steps();

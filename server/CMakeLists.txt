@@ -68,6 +68,7 @@ lockstep_library(server
           coordinator/job_histories.cc coordinator/job_service.cc
           coordinator/local_gate.cc coordinator/output_check.cc coordinator/redaction.cc
           coordinator/page_routes.cc coordinator/rendezvous_table.cc
+          coordinator/rollout_relay.cc coordinator/step_api.cc
           coordinator/server.cc coordinator/store.cc coordinator/trace_collector.cc
   DEPS lockstep_cluster lockstep_data lockstep_gpus lockstep_monitor lockstep_services
-       lockstep_tracking gRPC::grpc++_reflection SQLite::SQLite3)
+       lockstep_rollouts lockstep_tracking gRPC::grpc++_reflection SQLite::SQLite3)

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "comm/gloo_communicator.h"
 #include "proto/message_io.h"
+#include "proto/policy_job.h"
 
 namespace lockstep {
 namespace {
@@ -88,6 +89,10 @@ std::optional<internal::NeededOutputs> CoordinatorLink::needed_outputs() {
 }
 
 bool CoordinatorLink::KeepIfUnasked(const internal::SharedValue& value) {
+  if (value.key() == kRolloutsKey) {
+    rollout_chunk_.emplace().ParseFromString(value.value());
+    return true;
+  }
   if (value.key() == "needed") {
     const std::lock_guard lock(mutex_);
     needed_outputs_.emplace().ParseFromString(value.value());
@@ -102,6 +107,40 @@ bool CoordinatorLink::KeepIfUnasked(const internal::SharedValue& value) {
 bool CoordinatorLink::Abandoned() {
   pollfd link{.fd = kWorkerLinkFd, .events = POLLRDHUP};
   return poll(&link, 1, 0) > 0;
+}
+
+absl::StatusOr<std::optional<internal::RolloutChunk>>
+CoordinatorLink::AwaitRolloutChunk(
+    std::chrono::steady_clock::time_point deadline) {
+  while (!rollout_chunk_) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(
+        deadline - std::chrono::steady_clock::now());
+    if (left.count() <= 0 || !LinkIsReadable(static_cast<int>(left.count())))
+      break;
+    internal::SharedValue value;
+    if (!ReceiveMessage(kWorkerLinkFd, value))
+      return absl::UnavailableError("The attempt ended between two steps.");
+    KeepIfUnasked(value);
+  }
+  return std::exchange(rollout_chunk_, std::nullopt);
+}
+
+void CoordinatorLink::RequestRollouts(const internal::RolloutRequest& request) {
+  WorkerReport report;
+  *report.mutable_rollout_request() = request;
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::ReportAnswer(const internal::StepAnswer& answer) {
+  WorkerReport report;
+  *report.mutable_step_answer() = answer;
+  Queue(std::move(report));
+}
+
+void CoordinatorLink::ReportIdle() {
+  WorkerReport report;
+  report.set_idle(true);
+  Queue(std::move(report));
 }
 
 void CoordinatorLink::ReportReady(int step, int total_steps) {

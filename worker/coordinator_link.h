@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -17,7 +18,7 @@ namespace lockstep {
 // sends the reports, so that no step waits for either, and with them the
 // worker's progress. The process dies with its agent from here on, even while
 // it is stopped. Threading: any thread may call any method, but only one may
-// call Get, Poll and TakeTraceRequests.
+// call Get, Poll, TakeTraceRequests and AwaitRolloutChunk.
 class CoordinatorLink final : public Rendezvous {
  public:
   explicit CoordinatorLink(bool on_gpu);
@@ -41,6 +42,15 @@ class CoordinatorLink final : public Rendezvous {
   void Poll();
   // The last that was taken in, if any has come since the task.
   std::optional<internal::NeededOutputs> needed_outputs();
+
+  // Rank 0 gets a chunk for each request, once a caller has sent the step. The
+  // others then get an empty one. None if the deadline passes first.
+  // Errors: UNAVAILABLE once the attempt is abandoned.
+  absl::StatusOr<std::optional<internal::RolloutChunk>> AwaitRolloutChunk(
+      std::chrono::steady_clock::time_point deadline);
+  void RequestRollouts(const internal::RolloutRequest& request);
+  void ReportAnswer(const internal::StepAnswer& answer);
+  void ReportIdle();
 
   void ReportReady(int step, int total_steps);
   void ReportSize(const v1::JobSpec& sized);
@@ -75,6 +85,7 @@ class CoordinatorLink final : public Rendezvous {
 
   const bool on_gpu_;
   std::vector<internal::TraceRequest> trace_requests_;
+  std::optional<internal::RolloutChunk> rollout_chunk_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<internal::WorkerReport> queue_;

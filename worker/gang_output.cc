@@ -13,6 +13,7 @@
 #include "output/output_layout.h"
 #include "output/output_record.h"
 #include "output/saved_job.h"
+#include "proto/policy_job.h"
 #include "worker/storage/checkpoint/checkpoint.h"
 #include "worker/storage/job_exports.h"
 #include "worker/storage/job_identity.h"
@@ -140,6 +141,11 @@ absl::StatusOr<BranchPoint> FindBranchPoint(const v1::BranchSpec& branch,
   }
   ASSIGN_OR_RETURN(const Checkpoint opened,
                    OpenCheckpoint(kept.path, Verify::kChecksums));
+  if (TakesRollouts(identity.spec)) {
+    link.Warn(fmt::format("It branches from step {} of {}.", kept.step,
+                          branch.output_dir()));
+    return BranchPoint{kept.path};
+  }
   const bool same_data = identity.HasSameData(*parent);
   link.Warn(fmt::format(
       "It branches from step {} of {}, {}.", kept.step, branch.output_dir(),

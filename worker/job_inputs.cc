@@ -10,6 +10,7 @@
 #include "hub/hub_download.h"
 #include "output/exports.h"
 #include "output/output_record.h"
+#include "proto/policy_job.h"
 #include "proto/step_size.h"
 #include "worker/job_sizing.h"
 
@@ -124,7 +125,13 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
     }
   }
   ASSIGN_OR_RETURN(inputs.data, OpenJobData(job, options));
-  ASSIGN_OR_RETURN(inputs.length, LengthOf(spec, *inputs.data.train));
+  if (TakesRollouts(spec)) {
+    const int64_t batch_size = spec.training().global_batch_size();
+    inputs.length = {spec.training().steps() * batch_size, batch_size,
+                     /*counts_steps=*/true};
+  } else {
+    ASSIGN_OR_RETURN(inputs.length, LengthOf(spec, *inputs.data.train));
+  }
   if (task.id().rank() == 0) {
     ASSIGN_OR_RETURN(inputs.export_files,
                      ExportFiles::Read(inputs.data, inputs.text));
@@ -134,8 +141,17 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
 
 absl::StatusOr<std::vector<int32_t>> SamplePackedPositions(
     const v1::ResolvedJob& job, const JobInputs& inputs) {
-  if (ReadsOnlyTokenShards(job)) return std::vector<int32_t>();
   const int64_t sequences = job.spec().training().micro_batch_size();
+  if (TakesRollouts(job.spec())) {
+    // None has come yet, so this is a guess.
+    constexpr int64_t kUsualRolloutTokens = 256;
+    const int64_t length = job.spec().data().sequence_length();
+    std::vector<int32_t> positions(sequences * length);
+    for (int64_t i = 0; i < std::ssize(positions); ++i)
+      positions[i] = static_cast<int32_t>(i % length % kUsualRolloutTokens);
+    return positions;
+  }
+  if (ReadsOnlyTokenShards(job)) return std::vector<int32_t>();
   const int64_t tokens = sequences * inputs.data.train->sequence_length();
   std::vector<int32_t> memory(3 * tokens);
   const SequenceArrays arrays = SequenceArrays::Over(memory.data(), tokens);

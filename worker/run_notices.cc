@@ -72,7 +72,9 @@ std::string LossNotice(const v1::StepMetrics& first,
   // by. Smaller ones differ by more.
   const double smallest_rise =
       std::sqrt(std::max(1.0, double{kUsualGlobalBatchSize} / batch_size));
-  if (first.tokens() == 0 || last.loss() <= first.loss() + smallest_rise)
+  // A policy's loss follows its advantages, and says nothing of progress.
+  if (first.tokens() == 0 || first.has_rollouts() ||
+      last.loss() <= first.loss() + smallest_rise)
     return "";
   return fmt::format(
       "The loss ended at {:.3f}, far above the {:.3f} that it began at, so the "

@@ -4,6 +4,7 @@
 
 #include "base/signals.h"
 #include "config/defaults.h"
+#include "proto/policy_job.h"
 #include "worker/engine/update/schedule.h"
 
 namespace lockstep {
@@ -43,7 +44,8 @@ void Report(const StepTimes& times, v1::StepMetrics& metrics) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(const ReadyRank& ready, Past past)
-    : spec_(ready.task.job().spec()),
+    : ready_(ready),
+      spec_(ready.task.job().spec()),
       rank_(ready.task.id().rank()),
       workers_(spec_.resources().workers()),
       scaled_(spec_.training().precision() == v1::TrainingSpec::PRECISION_FP16),
@@ -60,6 +62,7 @@ TrainingLoop::TrainingLoop(const ReadyRank& ready, Past past)
         return trainer_.exchange().AllGather(own);
       }),
       step_(past.step),
+      saved_step_(past.step),
       owes_validation_(past.owes_validation),
       validations_(std::move(past.validations)) {}
 
@@ -96,12 +99,17 @@ absl::StatusOr<int> TrainingLoop::Run() {
                                         trainer_, device_));
     validation_.emplace(std::move(validation));
   }
-  BatchLoader loader({step_ + 1, total_steps_ + 1}, batch_tokens, ring.get(),
-                     [&](int64_t step, const SequenceArrays& out) {
-                       return inputs_.data.train->ReadBatch(
-                           inputs_.length.PositionsOf(step), rank_, workers_,
-                           out);
-                     });
+  std::optional<BatchLoader> loader;
+  if (TakesRollouts(spec_)) {
+    ASSIGN_OR_RETURN(policy_, PolicyStepper::Create(ready_));
+  } else {
+    loader.emplace(Range{step_ + 1, total_steps_ + 1}, batch_tokens, ring.get(),
+                   [&](int64_t step, const SequenceArrays& out) {
+                     return inputs_.data.train->ReadBatch(
+                         inputs_.length.PositionsOf(step), rank_, workers_,
+                         out);
+                   });
+  }
   ReportBest();
   if (owes_validation_) RETURN_IF_ERROR(RedoValidation());
   if (spec_.evaluation().at_start() && step_ == spec_.branch_from().step())
@@ -110,6 +118,10 @@ absl::StatusOr<int> TrainingLoop::Run() {
   since_save_.Lap();
   for (bool ended = step_ >= total_steps_ || IsOutOfPatience();
        !ended && !stopping();) {
+    if (policy_) {
+      ASSIGN_OR_RETURN(const bool have_come, AwaitRollouts());
+      if (!have_come) break;
+    }
     if (requests_.agreed().trace) {
       RETURN_IF_ERROR(tracer_.Start());
       requests_.NoteTraceBegun();
@@ -129,6 +141,7 @@ absl::StatusOr<int> TrainingLoop::Run() {
     }
     link_.ReportStep(metrics);
     if (metrics_file_) RETURN_IF_ERROR(metrics_file_->Append(metrics));
+    if (policy_) RETURN_IF_ERROR(policy_->Answer(metrics));
     if (ended || stopping() || IsDueToSave())
       RETURN_IF_ERROR(Save(/*last=*/ended || stopping()));
     RETURN_IF_ERROR(WatchOutput());
@@ -162,23 +175,40 @@ absl::Status TrainingLoop::AgreeOnRequestsIf(bool voted) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(BatchLoader& loader) {
+// If the ranks agree to stop first, it saves and returns false.
+absl::StatusOr<bool> TrainingLoop::AwaitRollouts() {
+  const PolicyStepper::Gathering gathering{
+      .votes = [this] { return WantsToConfer(); },
+      .agree = [this](bool voted) -> absl::StatusOr<bool> {
+        RETURN_IF_ERROR(AgreeOnRequestsIf(voted));
+        RETURN_IF_ERROR(WatchOutput());
+        return !stopping();
+      }};
+  ASSIGN_OR_RETURN(const bool have_come,
+                   policy_->AwaitRollouts(step_ + 1, gathering));
+  if (have_come) return true;
+  link_.Enter(internal::Progress::CONFERRING);
+  RETURN_IF_ERROR(saver_.Finish());
+  if (step_ > saved_step_ ||
+      std::ranges::count(saver_.dropped_steps(), step_) > 0)
+    RETURN_IF_ERROR(Save(/*last=*/true));
+  return false;
+}
+
+absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(
+    std::optional<BatchLoader>& loader) {
   const StepTracer::HostSpan stepping(tracer_, "step");
   v1::StepMetrics metrics;
   metrics.set_step(step_);
-  link_.BeginBatch();
-  ASSIGN_OR_RETURN(const Batch batch, AwaitBatch(loader, metrics));
   metrics.set_learning_rate(
       spec_.optimizer().adamw().learning_rate() *
       ScheduleFactor(spec_.schedule(), step_, total_steps_));
-  ASSIGN_OR_RETURN(const StepResult result,
-                   TakeFiniteStep(batch, metrics.learning_rate()));
-  link_.NoteStepSeconds(stepping.Seconds());
+  ASSIGN_OR_RETURN(const StepResult result, loader
+                                                ? TrainOnBatch(*loader, metrics)
+                                                : TrainOnRollouts(metrics));
   RETURN_IF_ERROR(AgreeOnRequestsIf(result.stop));
   metrics.set_loss(result.loss);
   if (!result.skipped) metrics.set_grad_norm(result.grad_norm);
-  metrics.set_tokens(static_cast<int>(batch.trained_tokens));
-  metrics.set_input_tokens(static_cast<int>(batch.input_tokens));
   metrics.set_validation_data(inputs_.data.validation_fingerprint);
   metrics.set_workers(workers_);
   metrics.set_step_seconds(since_step_.Lap());
@@ -188,29 +218,48 @@ absl::StatusOr<v1::StepMetrics> TrainingLoop::Step(BatchLoader& loader) {
   Report(result.times, metrics);
   metrics.MergeFrom(result.metrics);
   if (trainer_.work().has_pairs)
-    metrics.set_pair_tokens(static_cast<int>(batch.input_tokens));
-  if (scaled_) {
-    metrics.set_loss_scale(result.loss_scale);
-    metrics.set_skipped(result.skipped);
-  }
+    metrics.set_pair_tokens(metrics.input_tokens());
+  if (scaled_) metrics.set_loss_scale(result.loss_scale);
+  if (scaled_ || policy_) metrics.set_skipped(result.skipped);
   return metrics;
 }
 
-absl::StatusOr<Batch> TrainingLoop::AwaitBatch(BatchLoader& loader,
-                                               v1::StepMetrics& metrics) {
-  const StepTracer::HostSpan waiting(tracer_, "wait for data");
-  absl::StatusOr<Batch> batch = loader.Next();
-  metrics.set_data_wait_seconds(waiting.Seconds());
-  return batch;
+absl::StatusOr<StepResult> TrainingLoop::TrainOnBatch(
+    BatchLoader& loader, v1::StepMetrics& metrics) {
+  const Stopwatch training;
+  link_.BeginBatch();
+  Batch batch;
+  {
+    const StepTracer::HostSpan waiting(tracer_, "wait for data");
+    ASSIGN_OR_RETURN(batch, loader.Next());
+    metrics.set_data_wait_seconds(waiting.Seconds());
+  }
+  metrics.set_tokens(static_cast<int>(batch.trained_tokens));
+  metrics.set_input_tokens(static_cast<int>(batch.input_tokens));
+  ASSIGN_OR_RETURN(StepResult result, TakeFiniteStep([&] {
+                     return trainer_.Step(batch, metrics.learning_rate());
+                   }));
+  link_.NoteStepSeconds(training.Seconds());
+  return result;
+}
+
+absl::StatusOr<StepResult> TrainingLoop::TrainOnRollouts(
+    v1::StepMetrics& metrics) {
+  ASSIGN_OR_RETURN(StepResult result, TakeFiniteStep([&] {
+                     return policy_->Train(metrics.learning_rate());
+                   }));
+  const StepTracer::HostSpan publishing(tracer_, "publish weights");
+  RETURN_IF_ERROR(policy_->Publish(metrics));
+  return result;
 }
 
 // Gradients that are not finite change nothing, on any rank, so the step can
 // be taken again. A fault of the hardware then leaves no trace.
-absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(const Batch& batch,
-                                                        double learning_rate) {
+absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(
+    const std::function<absl::StatusOr<StepResult>()>& train) {
   StepResult result;
   for (int tries = 1; tries <= kTriesOfAStep; ++tries) {
-    ASSIGN_OR_RETURN(result, trainer_.Step(batch, learning_rate));
+    ASSIGN_OR_RETURN(result, train());
     const bool overflow_is_normal =
         scaled_ && result.loss_scale > kLeastLossScale;
     if (std::isfinite(result.loss) && (!result.skipped || overflow_is_normal)) {
@@ -224,6 +273,16 @@ absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(const Batch& batch,
     }
     // Under FP16 the loss scale has moved, so the try would not be the same.
     if (scaled_ || !result.skipped) break;
+  }
+  // Its rollouts are stored, so every later attempt would fail here too.
+  if (policy_) {
+    if (rank_ == 0 && result.skipped) {
+      link_.Notify(fmt::format(
+          "Step {} has a gradient that is NaN or infinite, so it changes "
+          "nothing. Check its rollouts' logprobs and advantages.",
+          step_));
+    }
+    return result;
   }
   link_.Enter(internal::Progress::CONFERRING);
   saver_.Finish().IgnoreError();
@@ -298,6 +357,7 @@ absl::Status TrainingLoop::Save(bool last) {
   const StepTracer::HostSpan stalled(tracer_, "checkpoint");
   RETURN_IF_ERROR(last ? saver_.SaveLast(step_) : saver_.Begin(step_));
   checkpoint_seconds_ += stalled.Seconds();
+  saved_step_ = step_;
   requests_.NoteSaveBegun();
   since_save_.Lap();
   return absl::OkStatus();

@@ -2,26 +2,12 @@
 
 #include "data/batch_loader.h"
 #include "worker/control/request_agreement.h"
-#include "worker/coordinator_link.h"
-#include "worker/job_inputs.h"
+#include "worker/policy/policy_stepper.h"
+#include "worker/ready_rank.h"
 #include "worker/step_tracer.h"
-#include "worker/storage/checkpoint/checkpoint_saver.h"
 #include "worker/validation.h"
 
 namespace lockstep {
-
-// What a rank has once its attempt is set up.
-struct ReadyRank {
-  const internal::TrainTask& task;
-  const JobInputs& inputs;
-  Device& device;
-  Trainer& trainer;
-  CheckpointSaver& saver;
-  CoordinatorLink& link;
-  // Rank 0 alone has these two.
-  const OutputFolder* output;
-  MetricsFile* metrics_file;
-};
 
 // Takes a rank's steps, and validates, reports and saves as the job says.
 // Ownership: borrows all that `ready` names.
@@ -56,11 +42,13 @@ class TrainingLoop {
   Requests OwnRequests() const;
   absl::Status AgreeOnRequestsIf(bool voted);
   bool stopping() const { return requests_.agreed().stop; }
-  absl::StatusOr<v1::StepMetrics> Step(BatchLoader& loader);
-  absl::StatusOr<Batch> AwaitBatch(BatchLoader& loader,
-                                   v1::StepMetrics& metrics);
-  absl::StatusOr<StepResult> TakeFiniteStep(const Batch& batch,
-                                            double learning_rate);
+  absl::StatusOr<bool> AwaitRollouts();
+  absl::StatusOr<v1::StepMetrics> Step(std::optional<BatchLoader>& loader);
+  absl::StatusOr<StepResult> TrainOnBatch(BatchLoader& loader,
+                                          v1::StepMetrics& metrics);
+  absl::StatusOr<StepResult> TrainOnRollouts(v1::StepMetrics& metrics);
+  absl::StatusOr<StepResult> TakeFiniteStep(
+      const std::function<absl::StatusOr<StepResult>()>& train);
   absl::StatusOr<std::optional<ValidationScore>> Validate();
   absl::Status RedoValidation();
   absl::Status ValidateAtStart();
@@ -70,6 +58,7 @@ class TrainingLoop {
   absl::Status WatchOutput();
   absl::Status Save(bool last);
 
+  const ReadyRank ready_;
   const v1::JobSpec& spec_;
   const int rank_;
   const int workers_;
@@ -85,7 +74,9 @@ class TrainingLoop {
   StepTracer tracer_;
   RequestAgreement requests_;
   std::optional<Validation> validation_;
-  int step_;  // The last that began.
+  std::unique_ptr<PolicyStepper> policy_;  // In place of a BatchLoader.
+  int step_;                               // The last that began.
+  int saved_step_;  // The last whose save began, or that it resumed from.
   bool owes_validation_;
   ValidationHistory validations_;                  // The same on every rank.
   std::optional<double> initial_validation_loss_;  // Until it is reported.

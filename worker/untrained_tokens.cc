@@ -197,7 +197,7 @@ absl::StatusOr<TrainedTokens> ChooseTrainedTokens(const v1::ResolvedJob& job,
     return TrainedTokens{{ids.begin(), ids.end()}};
   }
   const std::shared_ptr<const Tokenizer> tokenizer = TokenizerOf(inputs);
-  if (tokenizer == nullptr) return unchanged;
+  if (tokenizer == nullptr || !inputs.data.train) return unchanged;
   ASSIGN_OR_RETURN(UsedTokens used,
                    FindUsedTokens(*inputs.data.train, *tokenizer, id_limit));
   const ModelDescription model(job);

@@ -7,6 +7,7 @@ with lockstep.Client() as client:
 
 from lockstep.v1.job_pb2 import Job, JobEvent, LogLine, Node, StepMetrics
 from lockstep.v1.job_spec_pb2 import JobSpec
+from lockstep.v1.rollout_pb2 import Rollout
 
 from ._client import Client
 from ._errors import Error, JobFailedError, JobFileError, RequestError
@@ -23,6 +24,7 @@ __all__ = [
     "LogLine",
     "Node",
     "RequestError",
+    "Rollout",
     "StepMetrics",
     "load_job",
 ]

@@ -6,11 +6,12 @@ from collections.abc import Generator, Iterable, Mapping
 import grpc
 
 from lockstep.v1 import job_service_pb2 as api
-from lockstep.v1.job_pb2 import Job, JobEvent, LogLine, Node
+from lockstep.v1.job_pb2 import Job, JobEvent, LogLine, Node, StepMetrics
 
 from ._connection import Connection, FileName
 from ._errors import JobFailedError, RequestError
 from ._job_file import JobSource, load_job
+from ._rollouts import RolloutSource, step_messages
 
 
 class Client:
@@ -18,7 +19,7 @@ class Client:
 
     What is not given comes from LOCKSTEP_COORDINATOR, LOCKSTEP_CA_FILE and LOCKSTEP_TOKEN_FILE.
     A call that is refused raises RequestError. One that loses a coordinator which it had reached
-    tries again for 30 seconds; watch, wait and logs do for 15 minutes, and repeat nothing.
+    tries again for 30 seconds; watch, wait, logs and step do for 15 minutes, and repeat nothing.
     """
 
     def __init__(
@@ -62,6 +63,23 @@ class Client:
         )
         # The coordinator may have to fetch the model's config and tokenizer.
         return self._connection.call("CreateJob", request, Job, seconds=600)
+
+    def step(
+        self,
+        job_id: str,
+        step: int,
+        rollouts: Iterable[RolloutSource],
+        *,
+        figures: Mapping[str, float] | None = None,
+        timeout: float | None = None,
+    ) -> StepMetrics:
+        """Trains a policy job's step, counted from 1. The result names the new `weights_dir`.
+
+        `figures`, such as the mean reward, join the step's metrics. The same rollouts get the same
+        answer again, so a call can be repeated after a TimeoutError.
+        """
+        messages = step_messages(job_id, step, rollouts, figures or {})
+        return self._connection.send("StepJob", messages, StepMetrics, timeout)
 
     def watch(
         self, job_id: str, *, after_cursor: int = 0, timeout: float | None = None

@@ -49,6 +49,20 @@ def _first_token(path: FileName) -> str:
     raise Error(f"{path} does not start with a token. `lockstep credentials` makes them.")
 
 
+class _Outage:
+    def __init__(self) -> None:
+        self._give_up = 0.0
+        self._failed = -float("inf")
+
+    def note_failure(self) -> float:
+        """Returns when to give up."""
+        # A call that lasted had a coordinator, so this outage is a new one.
+        if time.monotonic() - self._failed > _SECONDS_TO_RETRY:
+            self._give_up = time.monotonic() + _SECONDS_TO_AWAIT_RETURN
+        self._failed = time.monotonic()
+        return self._give_up
+
+
 class Connection:
     def __init__(self, address: str, ca_file: FileName | None, token_file: FileName | None) -> None:
         host, _, port = address.rpartition(":")
@@ -86,6 +100,25 @@ class Connection:
                 parsed: Reply = reply.FromString(answer)
                 return parsed
 
+    def send(
+        self, method: str, messages: list[bytes], reply: type[Reply], timeout: float | None
+    ) -> Reply:
+        """Streams the messages, again after each outage, and waits for the reply."""
+        start: Any = self._channel.stream_unary(_SERVICE + method)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        outage = _Outage()
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                answer: bytes = start(iter(messages), timeout=min(left, 3600))
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    self._pause_or_raise(error, outage.note_failure())
+            else:
+                self._reached = True
+                parsed: Reply = reply.FromString(answer)
+                return parsed
+        raise TimeoutError(f"{method} has no answer after {timeout} seconds. The job goes on.")
+
     def stream(
         self,
         method: str,
@@ -96,8 +129,7 @@ class Connection:
         """After an outage it goes on from its cursor."""
         start: Any = self._channel.unary_stream(_SERVICE + method)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        give_up = 0.0
-        failed = -float("inf")
+        outage = _Outage()
         while (left := deadline - time.monotonic()) > 0:
             replies = start(request.SerializeToString(), timeout=min(left, 600))
             try:
@@ -110,11 +142,7 @@ class Connection:
                 # The deadline was our own, and the job may just be quiet.
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     continue
-                # A call that lasted had a coordinator, so this outage is a new one.
-                if time.monotonic() - failed > _SECONDS_TO_RETRY:
-                    give_up = time.monotonic() + _SECONDS_TO_AWAIT_RETURN
-                failed = time.monotonic()
-                self._pause_or_raise(error, give_up)
+                self._pause_or_raise(error, outage.note_failure())
             finally:
                 replies.cancel()
         raise TimeoutError(f"{request.id} has not ended after {timeout} seconds. It goes on.")

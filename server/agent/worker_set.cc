@@ -211,7 +211,14 @@ void WorkerSet::Hear(Worker& worker, WorkerReport report) {
     meetings_.push_back(worker.puts.emplace_back(std::move(report)));
   } else if (report.has_get()) {
     meetings_.push_back(worker.unanswered_get.emplace(std::move(report)));
-  } else if (report.has_trace()) {
+  } else if (report.has_rollout_request()) {
+    // It repeats this for as long as the coordinator is away.
+    std::erase_if(meetings_, [&](const WorkerReport& earlier) {
+      return earlier.has_rollout_request() &&
+             earlier.id().job_id() == report.id().job_id();
+    });
+    meetings_.push_back(std::move(report));
+  } else if (report.has_trace() || report.has_step_answer()) {
     // Not worth keeping for a coordinator that is away.
     meetings_.push_back(std::move(report));
   } else {

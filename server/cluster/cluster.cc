@@ -211,6 +211,11 @@ absl::Status Cluster::On(const event::JobRequest& request) {
   RETURN_IF_ERROR(FindJob(request.id).status());
   JobRecord& record = *jobs_.Find(request.id);
   const bool ended = record.job().has_end_time();
+  // From here on it waits for its owner, or not at all.
+  if (request.verb != Verb::kDelete && record.job().idle()) {
+    record.job().clear_idle();
+    transition_.Publish(record);
+  }
   if (request.verb == Verb::kCancel) return Cancel(record);
   if (request.verb == Verb::kDelete) {
     if (!ended) {

@@ -33,6 +33,7 @@ class Cluster {
 
   // Pointers are valid until the next Apply.
   absl::StatusOr<const JobRecord*> FindJob(const std::string& id) const;
+  const Policy& policy() const { return policy_; }
   const JobTable& jobs() const { return jobs_; }
   const OutputNeeds& output_needs() const { return needs_; }
   const NodeTable& nodes() const { return nodes_; }

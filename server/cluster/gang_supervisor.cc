@@ -118,6 +118,8 @@ void GangSupervisor::OnReport(JobRecord& record,
     job.set_best_step(report.best().step());
     job.set_best_validation_loss(report.best().loss());
     if (job.best_step() == 0) job.clear_best_validation_loss();
+  } else if (report.has_idle()) {
+    OnIdle(record);
   } else if (report.has_checkpoint_step()) {
     OnCheckpoint(record, report.checkpoint_step());
   } else if (report.has_ready()) {
@@ -152,6 +154,18 @@ void GangSupervisor::OnSized(JobRecord& record, v1::JobSpec sized) {
   *sized.mutable_resources() = record.resources();
   *record.stored.mutable_spec() = std::move(sized);
   transition_.Add(action::InputsChanged{record.id()});
+}
+
+void GangSupervisor::OnIdle(JobRecord& record) {
+  if (record.job().state() != Job::RUNNING) return;
+  record.job().set_idle(true);
+  StopGracefully(
+      record, StoredJob::PAUSE,
+      fmt::format(
+          "It has had no step for {} (training.policy.idle_minutes), "
+          "so it frees its devices until the next.",
+          FormatSeconds(
+              60 * record.stored.spec().training().policy().idle_minutes())));
 }
 
 void GangSupervisor::OnCheckpoint(JobRecord& record, int step) {
@@ -288,7 +302,8 @@ void GangSupervisor::EndAttempt(JobRecord& record) {
     return jobs_.End(
         record, Job::CANCELLED,
         attempt.out_of_time() ? job.message() + " " + cause : cause);
-  if (intent == StoredJob::PAUSE) return jobs_.Pause(record, cause);
+  if (intent == StoredJob::PAUSE)
+    return jobs_.Pause(record, job.idle() ? job.message() : cause);
   if (attempt.preempted()) record.share = {};
   jobs_.Enqueue(record, /*keeps_place=*/true);
 }

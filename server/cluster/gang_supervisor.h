@@ -44,6 +44,7 @@ class GangSupervisor {
  private:
   void LimitHours(JobRecord& record) const;
   void OnSized(JobRecord& record, v1::JobSpec sized);
+  void OnIdle(JobRecord& record);
   void OnCheckpoint(JobRecord& record, int step);
   void NoteCause(JobRecord& record, std::optional<int> rank, Kind kind,
                  const std::string& how);

@@ -58,6 +58,7 @@ void JobTable::End(JobRecord& record, Job::State state,
     JobRecord& ended = *ending[i];
     line_.erase(ended.key());
     *ended.job().mutable_end_time() = transition_.time();
+    ended.job().clear_idle();
     ended.stored.set_ended(++counter_);
     Index(ended);
     transition_.Publish(ended);

@@ -146,6 +146,8 @@ absl::Status Coordinator::AttachAgent(const std::shared_ptr<AgentLink>& link,
 void Coordinator::HearAgent(const std::string& node, const AgentLink* link,
                             internal::AgentMessage message) {
   const bool heartbeat = message.has_heartbeat();
+  const bool is_relayed = message.report().has_rollout_request() ||
+                          message.report().has_step_answer();
   Attachment attachment;
   {
     const MutexLock lock(mutex_);
@@ -164,11 +166,19 @@ void Coordinator::HearAgent(const std::string& node, const AgentLink* link,
         Perform(delivery);
       return;
     }
-    Apply(event::AgentSaid{node, std::move(message)}).IgnoreError();
+    if (!is_relayed) {
+      Apply(event::AgentSaid{node, std::move(message)}).IgnoreError();
+      if (!heartbeat) return;
+    } else if (!cluster_.IsCurrent(report.id())) {
+      return;
+    }
   }
   // Not behind a commit, so that a slow disk is not taken for a partition.
   if (heartbeat)
-    attachment.link->Send(Acknowledgement(attachment.stored_sequence));
+    return attachment.link->Send(Acknowledgement(attachment.stored_sequence));
+  // NOLINTNEXTLINE(bugprone-use-after-move): this kind was not moved.
+  rollouts_.Hear(message.report(),
+                 std::bind_front(&AgentLink::Send, attachment.link));
 }
 
 void Coordinator::DetachAgent(const std::string& node, const AgentLink* link) {
@@ -320,8 +330,10 @@ void Coordinator::Perform(action::TellWatchers& action) {
   histories_.Append(action.job_id, kEvents, action.event, pending_.batch);
   if (!action.event.has_job()) return;
   const v1::Job& job = action.event.job();
-  if (job.state() != v1::Job::RUNNING && job.state() != v1::Job::STOPPING)
+  if (job.state() != v1::Job::RUNNING && job.state() != v1::Job::STOPPING) {
     rendezvous_.erase({job.id(), job.attempt()});
+    rollouts_.Forget(job.id());
+  }
   rendezvous_.erase({job.id(), job.attempt() - 1});
   pending_.effects.emplace_back(
       [context = LogContext{job.id(), job.attempt()},

@@ -13,6 +13,7 @@
 #include "base/stopwatch.h"
 #include "server/coordinator/job_histories.h"
 #include "server/coordinator/rendezvous_table.h"
+#include "server/coordinator/rollout_relay.h"
 #include "server/coordinator/trace_collector.h"
 
 namespace lockstep {
@@ -92,6 +93,8 @@ class Coordinator {
     return store_->ReadChanges(cursor);
   }
 
+  RolloutRelay& rollouts() { return rollouts_; }
+
   // What a link says after another has taken its node is ignored.
   absl::Status AttachAgent(const std::shared_ptr<AgentLink>& link,
                            internal::AgentMessage hello);
@@ -154,6 +157,7 @@ class Coordinator {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<Store> store_;
+  RolloutRelay rollouts_;  // It has its own lock.
   Mutex mutex_;
   std::condition_variable_any work_;       // For the thread that commits.
   std::condition_variable_any committed_;  // For those who wait for it.

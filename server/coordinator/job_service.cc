@@ -3,6 +3,7 @@
 #include "server/coordinator/job_api.h"
 #include "server/coordinator/redaction.h"
 #include "server/coordinator/services.h"
+#include "server/coordinator/step_api.h"
 
 namespace lockstep {
 namespace {
@@ -118,6 +119,7 @@ class JobService final : public JobServiceBase {
       : coordinator_(coordinator),
         admission_(admission),
         api_(coordinator),
+        steps_(coordinator),
         tokens_(std::move(tokens)) {}
 
   grpc::Status CreateJob(ServerContext* context,
@@ -206,6 +208,17 @@ class JobService final : public JobServiceBase {
       writer->Write(chunk);
     });
     return grpc::Status::OK;
+  }
+
+  grpc::Status StepJob(ServerContext* context,
+                       grpc::ServerReader<v1::StepJobRequest>* reader,
+                       v1::StepMetrics* response) override {
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    const StepApi::Call call{
+        .read = [&](v1::StepJobRequest& next) { return reader->Read(&next); },
+        .cancelled = [&] { return context->IsCancelled(); }};
+    return Reply(steps_.StepJob(*caller, call), response);
   }
 
   grpc::Status ListNodes(ServerContext* context,
@@ -308,6 +321,7 @@ class JobService final : public JobServiceBase {
   Coordinator& coordinator_;
   JobAdmission& admission_;
   const JobApi api_;
+  StepApi steps_;
   const std::shared_ptr<Authenticator> tokens_;
 };
 

@@ -94,7 +94,9 @@ class CallMeters final : public hooks::ServerInterceptorFactoryInterface {
     const std::string path = call->method() != nullptr ? call->method() : "";
     const auto* method = service.FindMethodByName(FileName(path));
     if (method == nullptr) return nullptr;
-    return new CallMeter(metrics_, method->name(), !method->server_streaming());
+    return new CallMeter(
+        metrics_, method->name(),
+        !method->server_streaming() && !method->client_streaming());
   }
 
  private:

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 import yaml
-from cluster import ROOT
+from cluster import ROOT, eventually
 from cluster_case import ClusterCase, main
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.json_format import ParseDict
@@ -118,6 +118,39 @@ class PythonClientTest(ClusterCase):
             len(self.cluster.run("logs", job.id).stdout.splitlines()),
         )
         self.assertEqual([node.name for node in self.client.nodes()], ["a"])
+
+    def test_a_policy_step_may_be_larger_than_a_message(self) -> None:
+        self.cluster.start_agent("a")
+        job = self.client.submit(
+            {
+                "model": {"path": str(self.cluster.shared / "model"), "lora": {"rank": 2}},
+                "training": {"objective": "policy", "steps": 2, "precision": "fp32"},
+                "output_dir": str(self.cluster.shared / "out"),
+            }
+        )
+        rollout = {
+            "prompt_ids": [200],
+            "completion_ids": [260] * 31,
+            "logprobs": [-5.5] * 31,
+            "advantage": [1.0] * 31,
+        }
+        step, invalid = self.client.step, grpc.StatusCode.INVALID_ARGUMENT
+        many = [self.lockstep.Rollout(**rollout)] * 13_500
+        self.assertGreater(sum(one.ByteSize() for one in many), 4 << 20)
+        bad = rollout | {"advantage": float("nan")}
+        self.assert_refused(invalid, "rollout 13501: advantage", step, job.id, 1, [*many, bad])
+        with self.assertRaisesRegex(ValueError, "rollout 2: prompt_ids"):
+            step(job.id, 1, [rollout, rollout | {"prompt_ids": ["a"]}])
+        reader = self.connect("reader").step
+        self.assert_refused(grpc.StatusCode.PERMISSION_DENIED, "role", reader, job.id, 1, [rollout])
+
+        metrics = step(job.id, 1, many, figures={"reward": 1})
+        self.assertEqual((metrics.tokens, metrics.figures["reward"]), (13_500 * 31, 1))
+        self.assertTrue(Path(metrics.weights_dir, "adapter_config.json").exists())
+        self.assertEqual(step(job.id, 1, iter(many)), metrics)
+        self.client.pause(job.id)
+        eventually(lambda: self.client.get(job.id).state == self.lockstep.Job.PAUSED)
+        self.assertRaises(TimeoutError, step, job.id, 2, [rollout], timeout=0.3)
 
     def test_a_queued_job_is_paused_resumed_cancelled_and_deleted(self) -> None:
         states = self.lockstep.Job

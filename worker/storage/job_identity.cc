@@ -8,6 +8,7 @@
 #include "config/spec_fields.h"
 #include "output/output_record.h"
 #include "plan/workload.h"
+#include "proto/policy_job.h"
 
 namespace lockstep {
 namespace {
@@ -39,6 +40,14 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   if (training.precision() != v1::TrainingSpec::PRECISION_FP16)
     training.clear_loss_scale();
   v1::DataSpec& data = *spec.mutable_data() = job.spec().data();
+  if (TakesRollouts(spec)) {
+    // The rollouts decide each step, however they are laid into rows.
+    data.clear_sequence_length();
+    training.clear_global_batch_size();
+    training.mutable_policy()->clear_publish();
+    training.mutable_policy()->clear_keep_weights();
+    training.mutable_policy()->clear_idle_minutes();
+  }
   data.clear_validation();
   data.clear_tokenizer();
   data.clear_chat_template();

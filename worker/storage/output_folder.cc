@@ -42,8 +42,8 @@ std::vector<std::string> LinksOf(const JobIdentity& identity) {
 absl::Status CheckIsUnused(const std::string& path,
                            const JobIdentity& identity) {
   std::vector<std::string> names = LinksOf(identity);
-  names.insert(names.begin(),
-               {kMetricsName, kCheckpointsFolder, kSavedJobFolder});
+  names.insert(names.begin(), {kMetricsName, kCheckpointsFolder,
+                               kSavedJobFolder, kPolicyStepsFolder});
   for (const std::string& name : names) {
     if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
     return FailedPrecondition(

@@ -125,11 +125,14 @@ ParameterSource SourceOf(const std::shared_ptr<StoredRuns>& runs,
 }  // namespace
 
 // Each tensor is a run of elements, named "KIND/PARAMETER@FIRST_ELEMENT".
-CheckpointShare::CheckpointShare(const Trainer& trainer) {
+CheckpointShare::CheckpointShare(const Trainer& trainer, Contents contents) {
   std::vector<TensorHeading> headings;
   const auto add = [&](const BucketShard& shard, Range part) {
     for (const ParameterRun& run : RunsIn(trainer.model().layout(), part)) {
       for (const auto& [kind, state] : shard.state) {
+        if (contents == Contents::kWeights &&
+            std::string_view(kind) != kMasterWeights)
+          continue;
         headings.push_back({fmt::format("{}/{}@{}", kind, run.parameter->name,
                                         run.elements.begin),
                             state.dtype,
@@ -229,6 +232,18 @@ absl::Status PublishCheckpoint(const std::string& folder,
 absl::Status RemoveCheckpoint(const std::string& folder) {
   RETURN_IF_ERROR(RemoveRecursively(ManifestPath(folder)));
   return RemoveRecursively(folder);
+}
+
+absl::StatusOr<ParameterSource> OpenWeightShares(const std::string& folder,
+                                                 int workers) {
+  const auto runs = std::make_shared<StoredRuns>();
+  for (int rank = 0; rank < workers; ++rank) {
+    ASSIGN_OR_RETURN(
+        const SafetensorsFile file,
+        SafetensorsFile::Open(JoinPath(folder, RankFileName(rank))));
+    RETURN_IF_ERROR(IndexRuns(file, *runs));
+  }
+  return SourceOf(runs, kMasterWeights, folder);
 }
 
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,

@@ -16,7 +16,10 @@ class CheckpointShare {
  public:
   static constexpr int64_t kPieceBytes = 4 << 20;
 
-  explicit CheckpointShare(const Trainer& trainer);
+  enum class Contents : uint8_t { kState, kWeights };
+
+  explicit CheckpointShare(const Trainer& trainer,
+                           Contents contents = Contents::kState);
 
   int64_t bytes() const { return bytes_; }
   absl::Status CopyTo(Trainer& trainer, std::byte* copy) const;
@@ -67,6 +70,11 @@ struct Checkpoint {
   SavedState saved;
   std::vector<float> fp8_magnitudes;
 };
+
+// The weights in a folder where each rank has written its share, with no
+// manifest.
+absl::StatusOr<ParameterSource> OpenWeightShares(const std::string& folder,
+                                                 int workers);
 
 enum class Verify { kStructure, kChecksums };
 

@@ -59,6 +59,8 @@ class CheckpointSaver {
     return protocol_.dropped_steps();
   }
 
+  std::string attempt_folder() const { return options_.claim.folder(); }
+
   absl::Status CompareWeights(int step);
   // Waits for the save before it, if that is still going.
   absl::Status Begin(int step);

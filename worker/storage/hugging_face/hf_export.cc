@@ -202,6 +202,14 @@ absl::Status WriteProvenance(const v1::JobSpec& spec,
                           ToJson(spec, JsonLayout::kIndented));
 }
 
+// A branch on the Hub moves on, and an adapter fits only what it trained on.
+v1::JobSpec PinnedSpecOf(const v1::ResolvedJob& job) {
+  v1::JobSpec spec = job.spec();
+  if (!job.hub_snapshot().empty())
+    spec.mutable_model()->set_hub(job.hub_snapshot());
+  return spec;
+}
+
 }  // namespace
 
 absl::Status ExportModel(const ExportedValues& values,
@@ -209,10 +217,7 @@ absl::Status ExportModel(const ExportedValues& values,
                          const ExportOptions& options,
                          const std::string& folder) {
   const ModelDescription model(job);
-  v1::JobSpec spec = job.spec();
-  // A branch on the Hub moves on, and an adapter fits only what it trained on.
-  if (!job.hub_snapshot().empty())
-    spec.mutable_model()->set_hub(job.hub_snapshot());
+  const v1::JobSpec spec = PinnedSpecOf(job);
   if (spec.model().has_lora())
     RETURN_IF_ERROR(WriteAdapter(values, model, spec.model(), files,
                                  JoinPath(folder, kExportedAdapterPath)));
@@ -228,6 +233,13 @@ absl::Status ExportModel(const ExportedValues& values,
   }
   RETURN_IF_ERROR(WriteProvenance(spec, folder));
   return SyncFolder(folder);
+}
+
+absl::Status ExportAdapter(const ExportedValues& values,
+                           const v1::ResolvedJob& job,
+                           const std::string& folder) {
+  return WriteAdapter(values, ModelDescription(job), PinnedSpecOf(job).model(),
+                      /*files=*/{}, folder);
 }
 
 absl::Status VerifyExport(const std::string& folder) {

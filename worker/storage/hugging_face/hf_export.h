@@ -33,6 +33,11 @@ absl::Status ExportModel(const ExportedValues& values,
                          const ExportOptions& options,
                          const std::string& folder);
 
+// Fills the empty `folder` with only the two files that PEFT and samplers load.
+absl::Status ExportAdapter(const ExportedValues& values,
+                           const v1::ResolvedJob& job,
+                           const std::string& folder);
+
 // Reads an export through, and names a file that is missing or has changed.
 absl::Status VerifyExport(const std::string& folder);
 
