@@ -81,6 +81,43 @@ class ExpertTrainingTest(ExpertsCase):
                 shapes_in(self.folder / "out/model" / WEIGHTS), shapes_in(GOLDEN / family / WEIGHTS)
             )
 
+    def test_the_balance_loss_is_that_of_each_sequence_alone(self) -> None:
+        for family, layout in zip(
+            FAMILIES, ((), THREE_WORKERS, ("training.micro_batch_size=3",)), strict=True
+        ):
+            want = read_json(GOLDEN / family / "experts.json")
+            weight = f"training.router_balance={want['router_balance']}"
+            with self.subTest(family):
+                self.assert_follows(want["balanced"], on(family), weight, *layout)
+                np.testing.assert_allclose(
+                    self.column("router_balance_loss"), want["balanced"]["balance_losses"], 1e-5
+                )
+
+    def test_no_packing_or_split_changes_the_balance_loss_or_its_gradient(self) -> None:
+        layouts = (
+            ("data.sequence_length=256", "training.micro_batch_size=16"),
+            ("data.sequence_length=208", *THREE_WORKERS),
+            ("data={sequence_length: 240, packing: false}", "training.micro_batch_size=3"),
+        )
+        for family in FAMILIES:
+            stored = read_json(GOLDEN / family / "experts.json")
+            want = stored["balanced_chats"]
+            for layout in layouts:
+                with self.subTest(family, layout=layout):
+                    self.train_anew(
+                        on(family),
+                        f"data.train={GOLDEN / 'chats.jsonl'}",
+                        "data={tokenizer: bytes, chat_template: chatml}",
+                        "training={steps: null, epochs: 1, global_batch_size: 16}",
+                        f"training.router_balance={stored['router_balance']}",
+                        *layout,
+                    )
+                    np.testing.assert_allclose(
+                        [self.column(key) for key in ("loss", "router_balance_loss", "grad_norm")],
+                        [[want[key]] for key in ("loss", "balance_loss", "grad_norm")],
+                        rtol=1e-5,
+                    )
+
     def test_frozen_gates_keep_their_bits_while_the_rest_follows_pytorch(self) -> None:
         want = read_json(GOLDEN / "qwen3_moe/experts.json")["freeze"]
         self.assert_follows(want, on("qwen3_moe"), f'model.freeze=["{want["glob"]}"]')

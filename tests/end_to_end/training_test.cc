@@ -36,7 +36,8 @@ INSTANTIATE_TEST_SUITE_P(Each, Family,
                          testing::Values("gpt2", "llama", "mistral", "qwen2",
                                          "qwen3", "gemma3", "gemma3_text",
                                          "granite", "mistral3", "olmo2",
-                                         "olmo3", "phi3", "smollm3"),
+                                         "olmo3", "phi3", "smollm3",
+                                         "qwen3_moe", "mixtral", "gpt_oss"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Family, DecodesFromItsCacheAsFromTheWholeSequence) {
@@ -123,12 +124,16 @@ TEST_F(WrappedModel, KeepsItsNamesAndEveryByteOfItsVisionTower) {
 }
 
 TEST_P(Family, FollowsPyTorchInHalfPrecision) {
+  // Rounding sends a few tokens to other experts, and gpt-oss's reach its
+  // clamps.
+  const double tolerance = GetParam() == "gpt_oss" ? 5e-2 : 2e-2;
   for (const std::string precision : {"bf16", "fp16"}) {
     ASSERT_TRUE(Succeeded(
         Run({Model(), "resources.workers=2", "training.precision=" + precision,
              Set("output_dir", precision)})));
-    EXPECT_THAT(Column("loss", precision),
-                Pointwise(DoubleNear(2e-2), Expected(GetParam(), "losses")))
+    EXPECT_THAT(
+        Column("loss", precision),
+        Pointwise(DoubleNear(tolerance), Expected(GetParam(), "losses")))
         << precision;
   }
 }

@@ -39,7 +39,9 @@ def compare(family: str, precision: str, folder: Path, verdicts: Verdicts) -> No
     name = f"{family} {precision}"
     exact = precision == "fp32"
     losses = [abs(m["loss"] - loss) for m, loss in zip(metrics, curve.losses, strict=True)]
-    verdicts.check(f"{name} loss", max(losses), 1e-4 if exact else 2e-2)
+    # Rounding sends a few tokens to other experts.
+    rounded = 5e-2 if family in reference.WITH_EXPERTS else 2e-2
+    verdicts.check(f"{name} loss", max(losses), 1e-4 if exact else rounded)
 
     exported = reference.load_model(output / "model")
     ours = json.loads(lockstep("eval", output / "model", folder / "tokens.bin", "--json"))["loss"]
