@@ -45,8 +45,7 @@ absl::Status CheckPeftCanApply(const ModelDescription& model,
         !fused.contains(ExpertsModuleOf(module) + ".down_proj"))
       return InvalidArgument(
           "model.lora.targets {}adapt gate_proj and up_proj in {}, but PEFT "
-          "and "
-          "vLLM apply those only beside down_proj. Name that too.",
+          "and vLLM apply those only beside down_proj. Name that too.",
           also, ExpertsModuleOf(module));
   }
   return absl::OkStatus();

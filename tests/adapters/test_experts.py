@@ -188,6 +188,7 @@ class ExpertFilesTest(ExpertsCase):
         before = read_tensors(GOLDEN / "gpt_oss" / WEIGHTS)
         for name, values in read_tensors(self.folder / "out/model" / WEIGHTS).items():
             self.assertEqual(np.array_equal(values, before[name]), name.endswith("_proj"), name)
+        self.assertEqual(self.loss_of("out"), self.loss_of("out/model"))
 
     def test_experts_of_several_pieces_are_read_in_strips_and_written_back(self) -> None:
         """Each gate_up_proj has over 2^20 elements, so pieces end in the middle of rows."""

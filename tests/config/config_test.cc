@@ -242,8 +242,8 @@ TEST(HfConfig, RefusesByNameWhatItWouldComputeDifferently) {
   EXPECT_TRUE(FailsWith(
       Config("qwen2", R"("rope_scaling": {"type": "dynamic", "factor": 4})"),
       {"config.json", "dynamic"}));
-  EXPECT_TRUE(FailsWith(Config("qwen3_moe", R"("num_experts": 128)"),
-                        {"qwen3_moe", "mixtures of experts"}));
+  EXPECT_TRUE(FailsWith(Config("qwen2_moe", R"("num_experts": 60)"),
+                        {"qwen2_moe", "mixture of experts"}));
   EXPECT_TRUE(FailsWith(
       Config("qwen3_5", R"("text_config": {"linear_num_value_heads": 32})"),
       {"qwen3_5", "linear attention"}));

@@ -10,6 +10,7 @@ import peft
 import pytorch_reference as reference
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from write_training_goldens import GOLDEN, write_chats
 
 BALANCE = 0.5
@@ -43,7 +44,7 @@ def write_mxfp4(source: Path, folder: Path) -> None:
     for name in [name for name in tensors if name.endswith("_proj")]:
         matrices = tensors.pop(name)
         packed = tensors[name + "_blocks"], tensors[name + "_scales"] = reference.to_mxfp4(matrices)
-        assert torch.equal(reference.convert_moe_packed_tensors(*packed), matrices)
+        assert torch.equal(convert_moe_packed_tensors(*packed), matrices)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((source / "config.json").read_text())
     write_json(
