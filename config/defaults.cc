@@ -12,6 +12,7 @@
 #include "model/layer_spec.h"
 #include "output/output_record.h"
 #include "proto/policy_job.h"
+#include "proto/preference_job.h"
 #include "proto/step_size.h"
 
 namespace lockstep {
@@ -42,14 +43,28 @@ constexpr double kNarrowPreferenceRate = 1e-5;
 
 Rates RatesFor(const JobSpec& given) {
   const v1::ModelSpec& model = given.model();
+  // ORPO's loss is mostly a cross-entropy, and it stands in for fine-tuning.
   const bool prefers =
       TakesRollouts(given) ||
-      given.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
+      (HoldsPairs(given) &&
+       given.training().objective() != v1::TrainingSpec::OBJECTIVE_ORPO);
   if (model.has_lora() || !model.adapter().empty())
     return prefers ? kAdapterPreferenceRates : kAdapterRates;
   if (!model.preset().empty() || model.init() == v1::ModelSpec::INIT_RANDOM)
     return kPretrainingRates;
   return prefers ? kPreferenceRates : kFineTuningRates;
+}
+
+void SetPreferenceDefaults(v1::TrainingSpec::Objective objective,
+                           v1::TrainingSpec& training) {
+  if (objective == v1::TrainingSpec::OBJECTIVE_DPO)
+    training.mutable_dpo()->set_beta(0.1);
+  if (objective == v1::TrainingSpec::OBJECTIVE_ORPO)
+    training.mutable_orpo()->set_beta(0.1);
+  if (objective == v1::TrainingSpec::OBJECTIVE_SIMPO) {
+    training.mutable_simpo()->set_beta(2);
+    training.mutable_simpo()->set_gamma(0.5);
+  }
 }
 
 bool NamesWarmUp(const JobSpec& given) {
@@ -146,8 +161,7 @@ JobSpec DefaultsFor(const JobSpec& given) {
   training.set_precision(precision);
   training.set_max_grad_norm(1);
   training.set_seed(1);
-  if (given.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO)
-    training.mutable_dpo()->set_beta(0.1);
+  SetPreferenceDefaults(given.training().objective(), training);
   training.mutable_loss_scale()->set_initial(65536);
   training.mutable_loss_scale()->set_growth_steps(2000);
   v1::OptimizerSpec::AdamW& adamw = *spec.mutable_optimizer()->mutable_adamw();
@@ -205,8 +219,7 @@ JobSpec WithRecordedSettings(const JobSpec& given) {
     spec.mutable_data()->set_sequence_length(*length);
   if (const auto batch = own.batch())
     spec.mutable_training()->set_global_batch_size(*batch);
-  if (!own.packs() &&
-      given.training().objective() != v1::TrainingSpec::OBJECTIVE_DPO)
+  if (!own.packs() && !HoldsPairs(given))
     spec.mutable_data()->set_packing(false);
   spec.MergeFrom(given);
   return spec;
@@ -268,8 +281,7 @@ std::string DescribeBatch(const JobSpec& spec) {
   if (TakesRollouts(spec))
     return fmt::format("any number of rollouts of up to {} tokens",
                        spec.data().sequence_length());
-  const bool pairs =
-      spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO;
+  const bool pairs = HoldsPairs(spec);
   const bool packed = spec.data().packing() && !pairs;
   return fmt::format(
       "{} of {}{} tokens",

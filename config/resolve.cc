@@ -20,6 +20,7 @@
 #include "model/presets.h"
 #include "output/exports.h"
 #include "proto/policy_job.h"
+#include "proto/preference_job.h"
 #include "proto/step_size.h"
 
 namespace lockstep {
@@ -52,6 +53,10 @@ constexpr Bounds kBounds[] = {
     {"training.max_grad_norm", 0, kNoLimit},
     {"training.router_balance", 0, 1e3},
     {"training.dpo.beta", 0, 1e3, true},
+    {"training.dpo.sft_weight", 0, 1e3},
+    {"training.orpo.beta", 0, 1e3, true},
+    {"training.simpo.beta", 0, 1e3, true},
+    {"training.simpo.gamma", 0, 1e3},
     {"training.policy.clip_low", 0, 1},
     {"training.policy.clip_high", 0, 1e30},
     {"training.policy.keep_weights", 1, 1e9},
@@ -126,6 +131,25 @@ absl::Status CheckTuning(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckPreferenceKeys(const JobSpec& spec) {
+  const v1::TrainingSpec& training = spec.training();
+  for (const auto& [objective, has_keys] :
+       {std::pair{v1::TrainingSpec::OBJECTIVE_DPO, training.has_dpo()},
+        {v1::TrainingSpec::OBJECTIVE_ORPO, training.has_orpo()},
+        {v1::TrainingSpec::OBJECTIVE_SIMPO, training.has_simpo()}}) {
+    if (!has_keys || training.objective() == objective) continue;
+    return InvalidArgument(
+        "training.{0} applies only with `objective: {0}`. Add that, or remove "
+        "it.",
+        SpellEnum(objective));
+  }
+  if (!HoldsPairs(spec) || spec.data().packing()) return absl::OkStatus();
+  return InvalidArgument(
+      "data.packing is false, but under {} it changes no step: a batch counts "
+      "pairs. Remove it.",
+      SpellEnum(training.objective()));
+}
+
 absl::Status CheckValidation(const JobSpec& spec) {
   const bool has_files = !spec.data().validation().empty();
   const bool holds_out = spec.data().validation_fraction() > 0;
@@ -174,16 +198,7 @@ absl::Status CheckConsistent(const JobSpec& spec) {
     return InvalidArgument(
         "schedule.warmup_steps and schedule.warmup_fraction are both set. Keep "
         "one.");
-  if (spec.training().has_dpo() &&
-      spec.training().objective() != v1::TrainingSpec::OBJECTIVE_DPO)
-    return InvalidArgument(
-        "training.dpo applies only with `objective: dpo`. Add that, or remove "
-        "it.");
-  if (spec.training().objective() == v1::TrainingSpec::OBJECTIVE_DPO &&
-      !spec.data().packing())
-    return InvalidArgument(
-        "data.packing is false, but under dpo it changes no step: a batch "
-        "counts pairs. Remove it.");
+  RETURN_IF_ERROR(CheckPreferenceKeys(spec));
   RETURN_IF_ERROR(CheckTuning(spec));
   if (!ExportsMergedModel(spec) && !spec.model().has_lora() &&
       spec.model().adapter().empty())

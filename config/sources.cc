@@ -6,7 +6,9 @@
 #include "config/data_files.h"
 #include "config/hub_dataset.h"
 #include "config/key_errors.h"
+#include "config/spec_fields.h"
 #include "hub/repo_name.h"
+#include "proto/preference_job.h"
 
 namespace lockstep {
 namespace {
@@ -44,21 +46,21 @@ absl::Status CheckSource(const v1::DataSource& source, const std::string& item,
     return InvalidArgument("{}.dtype applies only to token shards. Remove it.",
                            item);
   const v1::DataSource::Fields& fields = source.fields();
-  if (spec.training().objective() != v1::TrainingSpec::OBJECTIVE_DPO) {
+  if (!HoldsPairs(spec)) {
     if (fields.chosen().empty() && fields.rejected().empty())
       return absl::OkStatus();
     return InvalidArgument(
         "{}.fields has `chosen` or `rejected`. Set training.objective to dpo, "
-        "or remove them.",
+        "orpo or simpo, or remove them.",
         item);
   }
   if (source.format() <= v1::DataSource::FORMAT_AUTO &&
       (fields.text() + fields.completion() + fields.output()).empty())
     return absl::OkStatus();
   return InvalidArgument(
-      "{} has a `format`, or maps `text`, `completion` or `output`. Under dpo, "
+      "{} has a `format`, or maps `text`, `completion` or `output`. Under {}, "
       "map `chosen` and `rejected` instead.",
-      item);
+      item, SpellEnum(spec.training().objective()));
 }
 
 // The end of a path that does not exist, if it could be ORG/NAME.

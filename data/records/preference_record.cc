@@ -117,7 +117,7 @@ class PreferenceSplitter {
       return answer;
     RETURN_IF_ERROR(RefuseWholeTable(record_));
     return InvalidArgument(
-        "under `objective: dpo` the record needs text or messages in \"{}\", "
+        "as a preference pair, the record needs text or messages in \"{}\", "
         "but {}. Add them, or set fields.{} to where they are.",
         path, keys_.Describe(), part);
   }

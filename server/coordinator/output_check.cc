@@ -20,7 +20,8 @@ std::string DescribeOtherSetting(const v1::ResolvedJob& job,
                                             stored.identity().end());
   // A record leaves out what has its default. These have none.
   for (const char* key :
-       {"model.lora.rank", "training.dpo.beta", "branch_from.step"})
+       {"model.lora.rank", "training.dpo.beta", "training.orpo.beta",
+        "training.simpo.beta", "branch_from.step"})
     theirs.try_emplace(key, "unset");
   for (const auto& [key, value] : theirs) {
     // A parent may have moved, a record sorts the model's lists, and a worker

@@ -57,7 +57,8 @@ lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc DEPS lock
 
 lockstep_test(cuda_step
   SOURCES cudnn_engine_test.cc grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
-          preference_step_test.cc step_test.cc wgmma_registers.cc wgmma_registers_test.cc
+          policy_step_test.cc preference_step_test.cc step_test.cc wgmma_registers.cc
+          wgmma_registers_test.cc
   DEPS lockstep_planted lockstep_gpu_ranks)
 
 get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)
@@ -91,7 +92,9 @@ endif()
 
 # The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
 # where a copy of `lockstep` finds the worker that is built on the harness.
-lockstep_test(gpu_jobs SOURCES job_faults_test.cc jobs_test.cc ../end_to_end/command.cc DEPS lockstep_gpus)
+lockstep_test(gpu_jobs
+  SOURCES job_faults_test.cc jobs_test.cc pair_loss_jobs_test.cc ../end_to_end/command.cc
+  DEPS lockstep_gpus)
 add_dependencies(gpu_jobs_test lockstep)
 if(TARGET lockstep_fake_nvml)
   set(emulated ${PROJECT_BINARY_DIR}/emulated)

@@ -1,4 +1,4 @@
-// DPO's step on emulated GPUs, where pairs fill other rows in each step.
+// Steps on pairs, which fill other rows in each step, on emulated GPUs.
 #include <google/protobuf/text_format.h>
 
 #include "base/random.h"
@@ -16,14 +16,14 @@ constexpr int kPairSteps = 8;
 
 v1::ResolvedJob PairJob(int pairs, const std::string& changes) {
   v1::ResolvedJob job = TinyGpuJob("llama", "data {sequence_length: 8}");
-  v1::JobSpec more;
-  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(changes, &more));
-  job.mutable_spec()->MergeFrom(more);
-  job.mutable_shape()->set_mlp_width(48);
   v1::TrainingSpec& training = *job.mutable_spec()->mutable_training();
   training.set_objective(v1::TrainingSpec::OBJECTIVE_DPO);
   training.mutable_dpo()->set_beta(0.2);
   training.set_global_batch_size(pairs);
+  v1::JobSpec more;
+  EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString(changes, &more));
+  job.mutable_spec()->MergeFrom(more);
+  job.mutable_shape()->set_mlp_width(48);
   return job;
 }
 
@@ -86,8 +86,8 @@ absl::StatusOr<Numbers> TrainOnPairs(const v1::ResolvedJob& job, Device& device,
                                    result.metrics.reward_accuracy()});
     if (step != 6) continue;
     ASSIGN_OR_RETURN(const StepTotals scored, trainer->Evaluate(batch));
-    numbers.push_back(scored.loss_sum /
-                      static_cast<double>(batch.loss_terms()));
+    numbers.push_back(
+        trainer->objective().MeanLoss(scored, LossCounts::Of(batch)));
   }
   numbers.push_back(replays);
   RETURN_IF_ERROR(trainer->exchange().Barrier());
@@ -99,6 +99,7 @@ struct PairCase {
   int pairs;
   std::string changes;
   double tolerance = 1e-4;
+  std::string objective;  // Keys of `training`.
 };
 
 using PairStep = testing::TestWithParam<PairCase>;
@@ -116,11 +117,18 @@ INSTANTIATE_TEST_SUITE_P(
         PairCase{"fp8", 7,
                  "resources {workers: 2} training {micro_batch_size: 1 "
                  "precision: PRECISION_FP8}",
-                 0.2}),
+                 0.2},
+        PairCase{"dpo_sft", 4, "resources {workers: 2}", 1e-4,
+                 "dpo {sft_weight: 0.5}"},
+        PairCase{"orpo", 4, "resources {workers: 2}", 1e-4,
+                 "objective: OBJECTIVE_ORPO orpo {beta: 0.5}"},
+        PairCase{"simpo", 4, "resources {workers: 2}", 1e-4,
+                 "objective: OBJECTIVE_SIMPO simpo {beta: 2 gamma: 0.5}"}),
     [](const auto& test) { return test.param.name; });
 
 TEST_P(PairStep, FollowsTheReferenceWithTheSameBitsGraphOrNot) {
-  v1::ResolvedJob lone = PairJob(GetParam().pairs, "");
+  const std::string objective = " training {" + GetParam().objective + "}";
+  v1::ResolvedJob lone = PairJob(GetParam().pairs, objective);
   lone.mutable_spec()->mutable_resources()->set_device(
       v1::ResourcesSpec::DEVICE_CPU);
   lone.mutable_spec()->mutable_training()->set_micro_batch_size(
@@ -131,7 +139,8 @@ TEST_P(PairStep, FollowsTheReferenceWithTheSameBitsGraphOrNot) {
 
   std::vector<Numbers> runs;
   for (const bool graph : {true, false}) {
-    v1::ResolvedJob job = PairJob(GetParam().pairs, GetParam().changes);
+    v1::ResolvedJob job =
+        PairJob(GetParam().pairs, GetParam().changes + objective);
     job.mutable_spec()->mutable_tuning()->set_cuda_graph(graph);
     const int size = job.spec().resources().workers();
     for (const auto& rank : OnGpuRanks(

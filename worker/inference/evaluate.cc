@@ -7,6 +7,7 @@
 #include "config/resolve.h"
 #include "data/job_data.h"
 #include "data/records/preference_data.h"
+#include "proto/preference_job.h"
 #include "worker/inference/evaluate_pairs.h"
 #include "worker/inference/inference.h"
 #include "worker/inference/loaded_model.h"
@@ -37,8 +38,8 @@ absl::StatusOr<JobData> OpenFilesAs(bool pairs, const internal::EvalTask& task,
                      {.text = model.text, .threads = task.options().threads()});
 }
 
-// Some datasets hold both a pair and a chat in each record. A model that DPO
-// trained takes the pair.
+// Some datasets hold both a pair and a chat in each record. A model that was
+// trained on pairs takes the pair.
 absl::StatusOr<JobData> OpenFiles(const internal::EvalTask& task,
                                   const ModelSource& model,
                                   int sequence_length) {
@@ -47,7 +48,7 @@ absl::StatusOr<JobData> OpenFiles(const internal::EvalTask& task,
   const v1::DataSource::Fields& fields = task.fields();
   if (!(fields.text() + fields.completion() + fields.output()).empty())
     return OpenFilesAs(/*pairs=*/false, task, model, sequence_length);
-  if (model.job && model.job->training().has_dpo()) {
+  if (model.job && HoldsPairs(*model.job)) {
     auto pairs = OpenFilesAs(/*pairs=*/true, task, model, sequence_length);
     if (pairs.ok()) return pairs;
   }

@@ -8,6 +8,9 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "kernels/loss_terms.h"
+#include "proto/preference_job.h"
+#include "worker/engine/objective/preference.h"
 #include "worker/inference/loaded_model.h"
 
 namespace lockstep {
@@ -84,7 +87,7 @@ std::optional<internal::InferenceOptions> StartingModelOf(
   const bool is_at_hand = model.hub().empty()
                               ? PathExists(model.path())
                               : model.hub().find('@') != std::string::npos;
-  if (!job.training().has_dpo() || !is_at_hand ||
+  if (!HasReferenceModel(job) || !is_at_hand ||
       model.init() != v1::ModelSpec::INIT_PRETRAINED ||
       model.quantize() == v1::ModelSpec::QUANTIZE_NF4 ||
       !model.add_tokens().empty() ||
@@ -126,6 +129,28 @@ absl::StatusOr<ModelSource> OpenReference(
       reference.shape.max_positions(), model.shape.vocab_size(), length);
 }
 
+double ChosenLoss(const std::vector<PairScore>& scores) {
+  AnswerScore all;
+  for (const PairScore& score : scores) {
+    all.logprob += score.chosen.logprob;
+    all.tokens += score.chosen.tokens;
+  }
+  return -all.logprob / static_cast<double>(all.tokens);
+}
+
+// The objective whose loss is reported, if any.
+std::optional<v1::TrainingSpec> ObjectiveFor(const ModelSource& model,
+                                             bool has_reference) {
+  constexpr double kUsualBeta = 0.1;
+  if (model.job && HoldsPairs(*model.job) &&
+      HasReferenceModel(*model.job) == has_reference)
+    return model.job->training();
+  if (!has_reference) return std::nullopt;
+  v1::TrainingSpec dpo;
+  dpo.mutable_dpo()->set_beta(kUsualBeta);
+  return dpo;
+}
+
 // Each of these two adds to `figures`, and returns the same for people.
 std::string AddLikelihoods(const std::vector<PairScore>& scores,
                            Json& figures) {
@@ -133,14 +158,12 @@ std::string AddLikelihoods(const std::vector<PairScore>& scores,
   double chosen = 0;
   double rejected = 0;
   double wins = 0;
-  int64_t chosen_tokens = 0;
   for (const PairScore& score : scores) {
     chosen += score.chosen.logprob;
     rejected += score.rejected.logprob;
     wins += score.gap() > 0 ? 1 : 0;
-    chosen_tokens += score.chosen.tokens;
   }
-  const double chosen_loss = -chosen / static_cast<double>(chosen_tokens);
+  const double chosen_loss = ChosenLoss(scores);
   figures.update(Json{{"pairs", scores.size()},
                       {"chosen_logprob", chosen / count},
                       {"rejected_logprob", rejected / count},
@@ -154,26 +177,41 @@ std::string AddLikelihoods(const std::vector<PairScore>& scores,
       100 * wins / count, chosen_loss);
 }
 
+// `reference` is empty for an objective that has none.
 std::string AddRewards(const std::vector<PairScore>& scores,
-                       const std::vector<PairScore>& reference, double beta,
-                       Json& figures) {
+                       const std::vector<PairScore>& reference,
+                       const v1::TrainingSpec& training, Json& figures) {
   const auto count = static_cast<double>(scores.size());
-  double loss = 0;
+  const auto tokens_of = [](const AnswerScore& answer) {
+    return static_cast<float>(std::max<int64_t>(1, answer.tokens));
+  };
+  double losses = 0;
   double margins = 0;
   double wins = 0;
   for (size_t i = 0; i < scores.size(); ++i) {
-    const double margin = beta * (scores[i].gap() - reference[i].gap());
-    loss += std::max(-margin, 0.0) + std::log1p(std::exp(-std::abs(margin)));
-    margins += margin;
-    wins += margin > 0 ? 1 : 0;
+    const auto& [chosen, rejected] = scores[i];
+    const double before = reference.empty() ? 0 : reference[i].gap();
+    const PairTerm term =
+        PairTermOf(FormulaOf(training),
+                   {.chosen = static_cast<float>(-chosen.logprob),
+                    .rejected = static_cast<float>(-rejected.logprob),
+                    .gap = static_cast<float>(scores[i].gap() - before),
+                    .chosen_tokens = tokens_of(chosen),
+                    .rejected_tokens = tokens_of(rejected)});
+    losses += term.loss;
+    margins += term.margin;
+    wins += term.margin > 0 ? 1 : 0;
   }
+  const double loss =
+      losses / count + SftWeightOf(training) * ChosenLoss(scores);
+  const double beta = BetaOf(training);
   figures.update(Json{{"beta", beta},
-                      {"loss", loss / count},
+                      {"loss", loss},
                       {"reward_margin", margins / count},
                       {"reward_accuracy", wins / count}});
   return fmt::format(
-      "loss {:.6f}  reward accuracy {:.1f}%  margin {:.4f}  at beta {}\n",
-      loss / count, 100 * wins / count, margins / count, beta);
+      "loss {:.6f}  reward accuracy {:.1f}%  margin {:.4f}  at beta {}\n", loss,
+      100 * wins / count, margins / count, beta);
 }
 
 }  // namespace
@@ -181,10 +219,11 @@ std::string AddRewards(const std::vector<PairScore>& scores,
 absl::Status EvaluatePairs(const internal::EvalTask& task,
                            const ModelSource& model, const Dataset& pairs,
                            Device& device) {
-  constexpr double kUsualBeta = 0.1;
   const int64_t length = pairs.sequence_length() / 2;
   const std::optional<internal::InferenceOptions> options =
       ReferenceFor(task, model);
+  const std::optional<v1::TrainingSpec> objective =
+      ObjectiveFor(model, options.has_value());
   std::vector<PairScore> reference_scores;
   if (options) {
     fmt::print(stderr, "Rewards are against {}.\n",
@@ -193,7 +232,7 @@ absl::Status EvaluatePairs(const internal::EvalTask& task,
                      OpenReference(*options, model, length));
     ASSIGN_OR_RETURN(reference_scores,
                      ScoreEachPair(*options, reference, pairs, device));
-  } else {
+  } else if (!objective) {
     fmt::print(stderr,
                "For DPO's loss and rewards, name a model with --reference.\n");
   }
@@ -201,12 +240,8 @@ absl::Status EvaluatePairs(const internal::EvalTask& task,
                    ScoreEachPair(task.options(), model, pairs, device));
   Json figures = {{"sequence_length", length}};
   std::string text = AddLikelihoods(scores, figures);
-  if (options) {
-    const bool has_beta = model.job && model.job->training().has_dpo();
-    text += AddRewards(
-        scores, reference_scores,
-        has_beta ? model.job->training().dpo().beta() : kUsualBeta, figures);
-  }
+  if (objective)
+    text += AddRewards(scores, reference_scores, *objective, figures);
   return WriteAll(STDOUT_FILENO, task.json() ? figures.dump() + "\n" : text,
                   "standard output");
 }

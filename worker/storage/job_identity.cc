@@ -35,6 +35,8 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   training.clear_steps();
   if (training.objective() == v1::TrainingSpec::OBJECTIVE_NEXT_TOKEN)
     training.clear_objective();
+  if (training.has_dpo() && training.dpo().sft_weight() == 0)
+    training.mutable_dpo()->clear_sft_weight();
   training.clear_epochs();
   training.clear_micro_batch_size();
   if (training.precision() != v1::TrainingSpec::PRECISION_FP16)
