@@ -40,6 +40,7 @@ class MergingTest(ModelCase):
         base = self.copy_model("llama")
         self.train("model.lora={}", "output_dir=first")
         earlier = (self.folder / "first/adapter").resolve()
+        (earlier.parent / "notes.txt").write_text("A file of the user's keeps the export.")
         self.train("model.lora={}", "output_dir=first", "training.steps=3")
         self.train("model.adapter=first/adapter", "output_dir=second")
         shutil.copytree(self.folder / "first/adapter", self.folder / "copy")

@@ -33,8 +33,9 @@ std::vector<GoldenCase> GoldenCases() {
     for (const bool graph : {true, false})
       cases.push_back({"llama", precision, 2, graph});
   }
-  for (const char* family : {"gemma3", "gemma3_text", "granite", "mistral3",
-                             "olmo2", "olmo3", "phi3", "smollm3"})
+  for (const char* family :
+       {"gemma3", "gemma3_text", "granite", "mistral3", "olmo2", "olmo3",
+        "phi3", "smollm3", "qwen3_moe", "mixtral", "gpt_oss"})
     cases.push_back({family, "fp32", 1, true});
   for (const char* family : {"gemma3_text", "granite", "olmo3", "phi3"})
     cases.push_back({family, "bf16", 1, true});

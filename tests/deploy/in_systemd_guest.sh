@@ -82,7 +82,9 @@ case $(wc -l </root/boots) in
     cmp {,un}disturbed/model/model.safetensors
     cmp <(jq .loss disturbed/metrics.jsonl) <(jq .loss undisturbed/metrics.jsonl)
     for unit in lockstep-coordinator lockstep-agent; do
-      [[ $(systemctl show --value -p NRestarts "$unit") == 0 ]]
+      restarts=$(systemctl show --value -p NRestarts "$unit")
+      echo "systemd restarted $unit $restarts times."
+      ((restarts == 0)) || { journalctl --no-pager -b -u "$unit" | head -n 40 && false; }
     done
     echo "Passed: the job ended with an undisturbed run's losses and weights."
     ;;
