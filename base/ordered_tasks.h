@@ -18,8 +18,12 @@ class OrderedTasks {
   explicit OrderedTasks(std::function<absl::Status(const Result&)> use)
       : use_(std::move(use)) {}
 
-  absl::Status Add(std::function<absl::StatusOr<Result>()> make) {
-    running_.push_back(std::async(std::launch::async, std::move(make)));
+  // One that `is_small` is not worth a thread, and is made on the caller's.
+  absl::Status Add(std::function<absl::StatusOr<Result>()> make,
+                   bool is_small = false) {
+    running_.push_back(
+        std::async(is_small ? std::launch::deferred : std::launch::async,
+                   std::move(make)));
     return UseUntil(most_at_once_ - 1);
   }
 

@@ -46,7 +46,7 @@ class PolicyStepper {
   const v1::JobSpec& spec_;
   const RolloutPacker::Options packing_;
   const Memory staging_;
-  const WeightPublisher publisher_;
+  WeightPublisher publisher_;
   std::optional<RolloutInbox> inbox_;  // Rank 0 alone has it.
   // The rest are the current step's.
   internal::StoredRollouts stored_;

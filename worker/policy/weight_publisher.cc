@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-absl::Status WeightPublisher::Publish(int step) const {
+absl::Status WeightPublisher::Publish(int step) {
   constexpr int64_t kMostCopiedElements = 256 << 20;
   const Trainer& trainer = ready_.trainer;
   const bool copies = !trainer.work().shard_optimizer &&
@@ -22,26 +22,31 @@ absl::Status WeightPublisher::Publish(int step) const {
   return copies ? absl::OkStatus() : RemoveRecursively(shares);
 }
 
-absl::StatusOr<ParameterSource> WeightPublisher::CopyToHost() const {
+absl::StatusOr<ParameterSource> WeightPublisher::CopyToHost() {
   if (ready_.output == nullptr) return ParameterSource();
   ModelInstance& model = ready_.trainer.model();
   const ParameterLayout& layout = model.layout();
-  const auto values = std::make_shared<std::vector<float>>(layout.size());
-  std::vector<std::byte> bytes;
+  copy_.resize(layout.size());
+  std::vector<std::byte> narrow;
   for (const BucketShard& shard : model.shards()) {
-    bytes.resize(shard.master().bytes());
-    RETURN_IF_ERROR(model.Download(shard.master(), bytes.data()));
-    ConvertElements(bytes.data(), shard.master().dtype,
-                    values->data() + shard.owned.begin, DType::kF32,
+    const Tensor& master = shard.master();
+    float* to = copy_.data() + shard.owned.begin;
+    if (master.dtype == DType::kF32) {
+      RETURN_IF_ERROR(model.Download(master, to));
+      continue;
+    }
+    narrow.resize(master.bytes());
+    RETURN_IF_ERROR(model.Download(master, narrow.data()));
+    ConvertElements(narrow.data(), master.dtype, to, DType::kF32,
                     shard.owned.size());
   }
-  return [values, &layout](const Parameter& parameter, Range elements,
-                           float* out) {
-    std::copy_n(
-        values->data() + layout.ExtentOf(parameter).begin + elements.begin,
-        elements.size(), out);
-    return absl::OkStatus();
-  };
+  return
+      [this, &layout](const Parameter& parameter, Range elements, float* out) {
+        std::copy_n(
+            copy_.data() + layout.ExtentOf(parameter).begin + elements.begin,
+            elements.size(), out);
+        return absl::OkStatus();
+      };
 }
 
 // As a checkpoint does, so that no rank holds all the weights.

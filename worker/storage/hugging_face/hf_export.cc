@@ -76,7 +76,8 @@ absl::Status WriteTensors(const ParameterSource& source,
       RETURN_IF_ERROR(pieces.Add(
           [&source, &tensor, dtype, piece = Block(size, piece_size, i)] {
             return EncodePiece(source, tensor, piece, dtype);
-          }));
+          },
+          /*is_small=*/size < kLeastPieceElements / 8));
     }
   }
   RETURN_IF_ERROR(pieces.Finish());
