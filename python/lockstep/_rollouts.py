@@ -1,12 +1,12 @@
 """A step's rollouts, as the messages of one call."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from lockstep.v1.job_service_pb2 import StepJobRequest
 from lockstep.v1.rollout_pb2 import Rollout
 
-RolloutSource = Rollout | Mapping[str, Any]
+RolloutSource: TypeAlias = Rollout | Mapping[str, Any]
 
 # A message may take 4 MiB.
 _MESSAGE_BYTES = 1 << 20

@@ -36,8 +36,13 @@ void CheckInput(Inquiry& inquiry) {
           "Data comes too slowly to " + inquiry.Describe(starved),
           fmt::format("Rank {} waits {} a step for its batch.", starved[0],
                       FormatDuration(longest)),
-          "Put the files of data.train, or for text LOCKSTEP_CACHE_DIR, on "
-          "faster storage, and leave the node cores and memory for reading."),
+          inquiry.spec.training().has_policy()
+              ? "The job waits for its sampler. Give that more devices, or "
+                "sample the next step while this one trains."
+              : "Put the files of data.train, or for text LOCKSTEP_CACHE_DIR, "
+                "on "
+                "faster storage, and leave the node cores and memory for "
+                "reading."),
       starved);
 }
 

@@ -144,8 +144,9 @@ class PythonClientTest(ClusterCase):
         reader = self.connect("reader").step
         self.assert_refused(grpc.StatusCode.PERMISSION_DENIED, "role", reader, job.id, 1, [rollout])
 
+        many = many[:3500]  # Still two messages, and many chunks for the worker.
         metrics = step(job.id, 1, many, figures={"reward": 1})
-        self.assertEqual((metrics.tokens, metrics.figures["reward"]), (13_500 * 31, 1))
+        self.assertEqual((metrics.tokens, metrics.figures["reward"]), (3500 * 31, 1))
         self.assertTrue(Path(metrics.weights_dir, "adapter_config.json").exists())
         self.assertEqual(step(job.id, 1, iter(many)), metrics)
         self.client.pause(job.id)
