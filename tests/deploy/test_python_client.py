@@ -144,6 +144,10 @@ class PythonClientTest(ClusterCase):
         reader = self.connect("reader").step
         self.assert_refused(grpc.StatusCode.PERMISSION_DENIED, "role", reader, job.id, 1, [rollout])
 
+        cut_off = self.lockstep._rollouts.step_messages(job.id, 1, many, {})[:1]
+        send, reply = self.client._connection.send, self.lockstep.StepMetrics
+        self.assert_refused(invalid, "last message", send, "StepJob", cut_off, reply, None)
+
         many = many[:3500]  # Still two messages, and many chunks for the worker.
         metrics = step(job.id, 1, many, figures={"reward": 1})
         self.assertEqual((metrics.tokens, metrics.figures["reward"]), (3500 * 31, 1))
