@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "config/experts.h"
-#include "config/spec_fields.h"
+#include "config/lora_options.h"
 #include "model/description.h"
 #include "model/peft.h"
 #include "output/saved_job.h"
@@ -24,6 +24,8 @@ absl::Status CheckListSizes(const v1::ModelSpec& model) {
   for (const auto& [key, size, most] :
        {std::tuple{"model.freeze", model.freeze_size(), kMostNamePatterns},
         {"model.lora.targets", model.lora().targets_size(), kMostNamePatterns},
+        {"model.lora.modules_to_save", model.lora().modules_to_save_size(),
+         kMostNamePatterns},
         {"model.add_tokens", model.add_tokens_size(), kMostAddedTokens}}) {
     if (size > most)
       return InvalidArgument("{} has {} entries, but may have {}. Shorten it.",
@@ -169,6 +171,7 @@ absl::Status ResolveSavedTables(const PeftAdapter& adapter,
   }
   shape.set_vocab_size(static_cast<int>(table.shape[0]));
   shape.set_adapter_holds_tables(true);
+  if (adapter.unties_head) shape.set_tied_head(false);
   const std::string& folder = spec.model().adapter();
   if (spec.model().add_tokens().empty() ||
       !PathExists(JoinPath(folder, "tokenizer.json")))
@@ -208,19 +211,13 @@ absl::Status ResolveTrainedTokens(const PeftAdapter& adapter,
 }
 
 absl::Status ResolveAdapter(Resolution& resolution) {
-  v1::ModelSpec& model = *resolution.job.mutable_spec()->mutable_model();
+  const v1::ModelSpec& model = resolution.job.spec().model();
   const absl::StatusOr<PeftAdapter> adapter =
       ReadPeftAdapter(model.adapter(), resolution.job.shape());
   if (!adapter.ok())
     return InvalidArgument("model.adapter: {}", MessageOf(adapter.status()));
   RETURN_IF_ERROR(CheckNotMerged(*adapter, resolution.model_dir));
-  // A job that was resolved before has both.
-  if (model.has_lora() &&
-      Flatten(model.lora(), "") != Flatten(adapter->lora, ""))
-    return InvalidArgument(
-        "model.lora is set, but model.adapter's own config stands in for it. "
-        "Remove model.lora.");
-  *model.mutable_lora() = adapter->lora;
+  RETURN_IF_ERROR(AdoptLora(adapter->lora, resolution));
   if (adapter->fused_rank > 0)
     resolution.job.mutable_shape()->mutable_experts()->set_shared_adapter_rank(
         adapter->fused_rank);
@@ -228,10 +225,6 @@ absl::Status ResolveAdapter(Resolution& resolution) {
   RETURN_IF_ERROR(ResolveAddedTokens(resolution));
   RETURN_IF_ERROR(
       ResolveTrainedTokens(*adapter, *resolution.job.mutable_shape()));
-  if (adapter->asks_for_dropout)
-    resolution.notices.emplace_back(
-        "The adapter's config asks for lora_dropout; Lockstep trains without "
-        "it.");
   if (adapter->adapts_vision_tower)
     resolution.notices.emplace_back(
         "The adapter also has tensors for the vision tower, which text does "
@@ -243,6 +236,7 @@ absl::Status ResolveAdapter(Resolution& resolution) {
 absl::Status CheckNames(const v1::ResolvedJob& job) {
   const v1::ModelSpec& spec = job.spec().model();
   const ModelDescription model(job);
+  RETURN_IF_ERROR(CheckSavedModules(model, spec));
   RETURN_IF_ERROR(CheckExperts(model, spec));
   const std::vector<HfTensor>& tensors = model.inventory.model_tensors();
   for (int i = 0; i < spec.freeze_size(); ++i) {
@@ -296,6 +290,7 @@ absl::Status ResolveAdaptation(Resolution& resolution) {
     lora.MergeFrom(model.lora());
     *model.mutable_lora() = lora;
   }
+  if (model.has_lora()) RETURN_IF_ERROR(ResolveDropout(*model.mutable_lora()));
   if (model.quantize() == v1::ModelSpec::QUANTIZE_NF4 && !model.has_lora()) {
     return InvalidArgument(
         "model.quantize is nf4, but 4-bit weights cannot train. Add `lora: "

@@ -17,6 +17,8 @@ constexpr std::pair<const char*, const char*> kEquivalents[] = {
     {"model.lora.targets",
      "lora_target_modules lora_target lora_target_linear target_modules "
      "lora_target_parameters target_parameters"},
+    {"model.lora.dropout", "lora_dropout"},
+    {"model.lora.modules_to_save", "lora_modules_to_save additional_target"},
     {"model.lora.rslora", "use_rslora peft_use_rslora"},
     {"model.quantize", "load_in_4bit quantization_bit"},
     {"model.freeze", "unfrozen_parameters freeze_trainable_layers"},
@@ -65,12 +67,10 @@ constexpr std::pair<const char*, const char*> kEquivalents[] = {
 
 // What is so here, and then their keys.
 constexpr std::pair<const char*, const char*> kLacking[] = {
-    {"There is no dropout or noise",
-     "lora_dropout dropout neftune_noise_alpha"},
+    {"There is no noise, and only adapters have dropout",
+     "neftune_noise_alpha"},
     {"The frozen weights are in BF16 or NF4", "load_in_8bit"},
-    {"Only LoRA. Rows of added and untrained tokens do train",
-     "use_dora peft_use_dora modules_to_save lora_modules_to_save "
-     "additional_target"},
+    {"Only LoRA and rsLoRA", "use_dora peft_use_dora"},
     {"AdamW is the only optimizer. Compact state and sharding save the memory",
      "use_galore use_badam use_muon activation_offloading"},
     {"The losses on pairs are DPO's sigmoid, ORPO and SimPO",

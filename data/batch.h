@@ -62,6 +62,12 @@ struct PreferencePair {
 // chosen answer, less that of the rejected one.
 using ReferenceGaps = std::unordered_map<uint64_t, float>;
 
+// One of a step's sequences, pairs or rollouts, in a row that it may share.
+struct SequencePlace {
+  Range tokens;       // Among the rank's.
+  int64_t index = 0;  // In the global batch.
+};
+
 // One rank's part of a step.
 struct Batch {
   // What the loss is a mean over.
@@ -86,6 +92,7 @@ struct Batch {
   // rank the trained tokens in each of its rows. Otherwise 0 and empty.
   int64_t row_length = 0;
   std::vector<std::vector<int64_t>> trained_by_row;
+  std::vector<SequencePlace> places;  // Then also, of this rank's sequences.
   // For a policy: parallel to data.targets, and 0 where there is no target. A
   // step's rollouts may fill several batches, each of which has the whole
   // step's trained_tokens and input_tokens.

@@ -201,9 +201,12 @@ Batch PackBatch(std::span<const StepSequence> sequences,
         batch.trained_by_row.emplace_back(placed.fills.size());
     for (size_t i = 0; i < own.size(); ++i) {
       trained[placed.rows[i]] += own[i].targets;
-      if (options.reference_gaps == nullptr) continue;
       const int64_t begin =
           placed.rows[i] * batch.row_length + placed.columns[i];
+      if (rank == options.rank)
+        batch.places.push_back(
+            {{begin, begin + sizes[rank][i]}, &own[i] - sequences.data()});
+      if (options.reference_gaps == nullptr) continue;
       AddPair(own[i].tokens,
               rank == options.rank ? std::optional(begin) : std::nullopt,
               *options.reference_gaps, batch);

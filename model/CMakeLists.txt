@@ -8,6 +8,6 @@ lockstep_library(model
           families/rope_config.cc families/smollm.cc family.cc hf_config.cc hf_tensor.cc
           inventory.cc layer_spec.cc layers/attention.cc layers/branch.cc layers/declarer.cc
           layers/embedding.cc layers/experts.cc layers/linear.cc layers/mlp.cc layers/norm.cc
-          peft.cc peft_experts.cc presets.cc
+          peft.cc peft_experts.cc presets.cc saved_modules.cc
   DEPS lockstep_messages lockstep_safetensors)
 set_target_properties(lockstep_model PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -9,6 +9,7 @@
 #include "model/expert_names.h"
 #include "model/family.h"
 #include "model/peft.h"
+#include "model/saved_modules.h"
 
 namespace lockstep {
 namespace {
@@ -59,7 +60,11 @@ Inventory::Inventory(v1::ModelSpec spec, const v1::ModelShape& shape)
                                        : std::vector<Range>()),
       new_tokens_(Range{0, shape.added_tokens().count()}.Shifted(
           shape.added_tokens().first_id())),
-      adapter_holds_tables_(shape.adapter_holds_tables()),
+      // A saved table has grown by the new tokens, so the other must too.
+      adapter_holds_tables_(
+          shape.adapter_holds_tables() ||
+          (new_tokens_.size() > 0 && SavesATable(spec_.lora(), shape))),
+      has_tied_head_(shape.tied_head()),
       stores_transposed_(FindFamily(shape.family())->stores_transposed),
       experts_in_mxfp4_(shape.experts().in_mxfp4()),
       shared_adapter_rank_(shape.experts().shared_adapter_rank()) {}
@@ -71,16 +76,24 @@ const Parameter* Inventory::Add(Parameter parameter,
   const bool in_linear_layer =
       added.role == ParameterRole::kLinear && block_ >= 0;
   std::vector<size_t> trained;
+  std::vector<size_t> saved;
   for (size_t i = 0; i < modules.size(); ++i) {
     const std::vector<HfTensor> tensors =
         TensorsOf(modules[i], added, added.parts[i],
                   in_linear_layer && stores_transposed_);
     AddModelTensors(tensors);
     if (in_linear_layer) linear_modules_.push_back(modules[i].NameFor(0));
-    if ((in_linear_layer || !spec_.has_lora()) && Trains(modules[i], tensors))
+    if (IsSaved(spec_.lora(), tensors.front(), has_tied_head_)) {
+      saved.push_back(i);
+    } else if ((in_linear_layer || !spec_.has_lora()) &&
+               Trains(modules[i], tensors)) {
       trained.push_back(i);
+    }
   }
-  if (!spec_.has_lora() && trained.size() == modules.size()) return &added;
+  if ((spec_.has_lora() ? saved : trained).size() == modules.size()) {
+    AddSavedModules(added, modules, saved);
+    return &added;
+  }
 
   added.storage = FrozenStorageOf(added);
   if (!spec_.has_lora()) {
@@ -91,6 +104,7 @@ const Parameter* Inventory::Add(Parameter parameter,
   } else if (!trained.empty()) {
     AddAdapters(added, modules, trained);
   }
+  AddSavedModules(added, modules, saved);
   if (added.has_row_for_each_token) AddTokenRows(added, modules[0].name);
   return &added;
 }
@@ -170,6 +184,32 @@ Parameter& Inventory::AddSlice(Parameter& frozen, const std::string& suffix,
   overlay.parameter = &slice;
   frozen.overlays.push_back(overlay);
   return slice;
+}
+
+void Inventory::AddSavedModules(Parameter& parameter,
+                                const std::vector<Module>& modules,
+                                const std::vector<size_t>& saved) {
+  const bool is_transposed = stores_transposed_ && parameter.block >= 0 &&
+                             parameter.role == ParameterRole::kLinear;
+  for (const size_t i : saved) {
+    const Parameter* trained = &parameter;
+    Range outputs = parameter.parts[i];
+    if (parameter.storage != Storage::kTrainable) {
+      const Range elements = parameter.ElementsOf(outputs);
+      trained = &AddSlice(parameter, fmt::format("from_{}", elements.begin),
+                          elements);
+      outputs = {0, outputs.size()};
+    }
+    for (HfTensor& tensor :
+         TensorsOf(modules[i], *trained, outputs, is_transposed)) {
+      tensor.name = PeftTensorName(WithMlpRenamed(tensor.name), "");
+      adapter_tensors_.push_back(std::move(tensor));
+    }
+    if (has_tied_head_ && parameter.has_row_for_each_token)
+      adapter_tensors_.push_back({PeftTensorName("lm_head", kPeftTable),
+                                  &parameter,
+                                  {0, parameter.size()}});
+  }
 }
 
 void Inventory::AddTokenRows(Parameter& frozen, const std::string& module) {

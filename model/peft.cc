@@ -8,6 +8,7 @@
 #include "model/expert_names.h"
 #include "model/family.h"
 #include "model/peft_experts.h"
+#include "model/saved_modules.h"
 #include "model/wrapped_names.h"
 
 namespace lockstep {
@@ -30,10 +31,11 @@ void RefuseOtherOptions(const Json& config, const ConfigKeys& keys,
                         const v1::ModelShape& shape) {
   std::set<std::string> understood = {
       "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "lora_dropout",
-      "init_lora_weights", "trainable_token_indices",
+      "init_lora_weights", "trainable_token_indices", "modules_to_save",
       // The tensors show the outcome of these.
       "target_modules", "exclude_modules", "layers_to_transform",
       "layers_pattern", "fan_in_fan_out", "ensure_weight_tying",
+      "modules_to_tie",
       // These are notes, or settings of an option that is off.
       "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
       "peft_version", "megatron_core", "qalora_group_size", "runtime_config",
@@ -82,7 +84,8 @@ std::string SavedTableOf(const std::string& name, const v1::ModelShape& shape) {
         std::string("lm_head")}) {
     for (const std::string_view suffix :
          {kPeftTable, kPeftTableUnderRows,
-          std::string_view(".original_module.weight")}) {
+          std::string_view(".original_module.weight"),
+          std::string_view(".modules_to_save.weight")}) {
       if (name == module + std::string(suffix)) return module + ".weight";
     }
   }
@@ -103,8 +106,10 @@ absl::Status ReadPeftTensors(const std::string& folder,
     }
     std::string name = stored_name.substr(kPeftPrefix.size());
     if (is_wrapped) name = ModuleNameOf(name);
+    if (name.find(".lora_") == std::string::npos) name = WithMlpRenamed(name);
     if (const std::string table = SavedTableOf(name, shape); !table.empty()) {
-      adapter.tables.emplace(table, tensor);
+      // Where a saved table is there with its original, it comes last.
+      adapter.tables.insert_or_assign(table, tensor);
     } else if (is_wrapped && !name.starts_with(BodyNameOf(shape)) &&
                !name.starts_with("lm_head.")) {
       adapter.adapts_vision_tower = true;
@@ -169,8 +174,12 @@ absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
   keys.RequireDefault("peft_type", "LORA");
   keys.RequireDefault("task_type", "CAUSAL_LM");
   RefuseOtherOptions(config, keys, shape);
-  PeftAdapter adapter{.trained_tokens = ReadTrainedTokens(keys),
-                      .asks_for_dropout = keys.Number("lora_dropout", 0) > 0};
+  PeftAdapter adapter{.trained_tokens = ReadTrainedTokens(keys)};
+  const double dropout = keys.Number("lora_dropout", 0);
+  if (dropout < 0 || dropout > kMaxLoraDropout)
+    keys.Refuse("lora_dropout",
+                fmt::format("it must be from 0 to {}", kMaxLoraDropout));
+  if (dropout > 0) adapter.lora.set_dropout(dropout);
   adapter.lora.set_rank(keys.Integer("r", 8, 1, kMaxLoraRank));
   adapter.lora.set_alpha(
       keys["lora_alpha"].is_null() ? 8 : keys.Positive("lora_alpha"));
@@ -187,6 +196,25 @@ absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
                 "that came with them");
   const ModelDescription base(shape);
   ReadExpertAdapters(keys, base, adapter);
+  ReadSavedModules(keys, base, adapter.lora);
+  for (const HfTensor& tensor : base.inventory.model_tensors()) {
+    if (!IsSaved(adapter.lora, tensor, /*has_tied_head=*/false) ||
+        tensor.parameter->experts > 0 || adapter.tables.contains(tensor.name) ||
+        adapter.tensors.contains(
+            PeftTensorName(WithMlpRenamed(tensor.name), "")))
+      continue;
+    keys.Refuse(
+        "modules_to_save",
+        fmt::format(
+            "the weights have no {}. Use the config that came with them",
+            tensor.name));
+  }
+  if (SavesATable(adapter.lora, shape) && adapter.tables.empty())
+    keys.Refuse("modules_to_save",
+                "the weights have no embedding or head. Use the config that "
+                "came with them");
+  adapter.unties_head = SavesATable(adapter.lora, shape) &&
+                        !keys.Flag("ensure_weight_tying", false);
   RETURN_IF_ERROR(WithContext(path, status));
   std::vector<std::string> adapted;
   for (const std::string& module : base.inventory.linear_modules()) {
@@ -217,7 +245,7 @@ std::string PeftConfigOf(const ModelDescription& model,
       {"inference_mode", true},
       {"r", spec.lora().rank()},
       {"lora_alpha", spec.lora().alpha()},
-      {"lora_dropout", 0.0},
+      {"lora_dropout", spec.lora().dropout()},
       {"use_rslora", spec.lora().rslora()},
       {"bias", "none"},
       {"fan_in_fan_out", FindFamily(model.shape.family())->stores_transposed},
@@ -234,11 +262,12 @@ std::string PeftConfigOf(const ModelDescription& model,
                        model.shape.trained_tokens().end());
   for (int i = 0; i < model.shape.added_tokens().count(); ++i)
     ids.push_back(model.shape.added_tokens().first_id() + i);
-  if (!ids.empty()) {
-    Json& tables = config["trainable_token_indices"];
-    tables[FindFamily(model.shape.family())->modules.tokens] = ids;
-    if (!model.shape.tied_head()) tables["lm_head"] = ids;
-  }
+  if (!model.embedding.tokens->overlays.empty())
+    config["trainable_token_indices"]
+          [FindFamily(model.shape.family())->modules.tokens] = ids;
+  if (!model.shape.tied_head() && !model.head.weight->overlays.empty())
+    config["trainable_token_indices"]["lm_head"] = ids;
+  DescribeSavedModules(model, spec.lora(), config);
   DescribeExpertAdapters(model, config);
   return config.dump(2) + "\n";
 }

@@ -16,6 +16,7 @@ struct ModelDescription;
 
 inline constexpr const char* kAllLinear = "all-linear";
 inline constexpr int kMaxLoraRank = 1024;
+inline constexpr double kMaxLoraDropout = 0.99;
 
 inline constexpr const char* kPeftConfigName = "adapter_config.json";
 inline constexpr const char* kPeftWeightsName = "adapter_model.safetensors";
@@ -47,12 +48,15 @@ struct PeftAdapter {
   v1::ModelSpec::Lora lora;
   // In the order of their rows in the file.
   std::vector<int64_t> trained_tokens;
-  bool asks_for_dropout = false;
+  // It saves a tied embedding or head as a copy, which the other does not
+  // share.
+  bool unties_head = false;
   // If the experts' adapters are fused, the rank of gate and up's. Otherwise 0.
   int fused_rank = 0;
 
   InputFile file;
-  // The language model's As, Bs and tokens' rows, by PEFT's names today.
+  // The language model's As, Bs, tokens' rows and other saved modules, by
+  // PEFT's names today.
   StoredTensors tensors;
   // Any whole embedding and head, by the names of the model's tensors.
   StoredTensors tables;

@@ -31,10 +31,13 @@ DiskSizes CountDiskSizes(const ModelDescription& model, const v1::JobSpec& spec,
                          const MemoryPlan& memory) {
   const int64_t merged =
       model.ParameterCount() * SizeOf(ComputeType(spec.training().precision()));
+  // It holds a tied table twice, and may hold one that does not train.
+  int64_t in_adapter = 0;
+  for (const HfTensor& tensor : model.inventory.adapter_tensors())
+    in_adapter += tensor.elements.size();
   return {.checkpoint = CheckpointBytes(memory),
           .merged = ExportsMergedModel(spec) ? static_cast<double>(merged) : 0,
-          .adapter = AdapterBytes(
-              spec, static_cast<double>(model.TrainedParameterCount()))};
+          .adapter = AdapterBytes(spec, static_cast<double>(in_adapter))};
 }
 
 // Loading and exporting take a few pieces of a tensor at a time, never a model.

@@ -88,6 +88,8 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work,
   exchange = Add(kPart, DType::kF64, work.workers, 8);
   batch = Add(kPart, DType::kI32, 3, work.batch_size * work.sequence_length);
   trained_rows = Add(kPart, DType::kI32, 3, batch.cols);
+  if (model.inventory.dropout() > 0)
+    dropout_keys = Add(kPart, DType::kI32, 1, batch.cols);
   if (work.shard_weights)
     idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
 }

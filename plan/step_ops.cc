@@ -83,8 +83,10 @@ StepOps CountMicroBatch(LayerContext& context, const Objective& objective,
   const Arena& arena = context.arena();
   const MemoryPlan& plan = arena.plan();
   const auto first = [&](int64_t tokens) {
-    return MicroBatch::Over(arena[plan.batch].Cols({0, tokens}),
-                            work.sequence_length);
+    MicroBatch batch = MicroBatch::Over(arena[plan.batch].Cols({0, tokens}),
+                                        work.sequence_length);
+    batch.dropout_keys = arena[plan.dropout_keys].Cols({0, tokens});
+    return batch;
   };
   const int64_t tokens = work.micro_batch_size * work.sequence_length;
   StepOps ops;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "kernels/selftest/dropout_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
 #include "kernels/selftest/routing_scenarios.h"
@@ -112,6 +113,9 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   if (model.has_lora())
     all.push_back(Product(
         compute, {side, 16, side, false, true, Ending::kScaled, noise}));
+  if (model.lora().dropout() > 0)
+    std::ranges::move(DropoutSelfTest(compute, model.lora().rank()),
+                      std::back_inserter(all));
   if (model.has_lora() || !model.freeze().empty())
     all.push_back(FrozenLayers(compute, norm, kFewTokens, width));
   if (model.quantize() == v1::ModelSpec::QUANTIZE_NF4)

@@ -68,7 +68,9 @@ class TwinSearch {
   // Adds to `found` those of `ids` that have a twin anywhere in the table.
   absl::Status Run(const std::set<int32_t>& ids, std::set<int32_t>& found) {
     constexpr int64_t kRowsAtOnce = 256;
-    if (ids.empty()) return absl::OkStatus();
+    // All of a saved module's rows train.
+    if (ids.empty() || table_.storage == Storage::kTrainable)
+      return absl::OkStatus();
     ASSIGN_OR_RETURN(const double spread, SquaredSpread());
     const double limit = kTwinDistance * kTwinDistance * spread;
     std::vector<std::pair<int32_t, std::vector<float>>> sought;

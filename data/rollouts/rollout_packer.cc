@@ -135,11 +135,13 @@ Batch RolloutPacker::WritePart(int64_t part, int rank,
   float* advantages = logprobs + size;
   WritePadding(size, out);
   std::fill_n(logprobs, 2 * size, 0);
+  std::vector<SequencePlace> places;
   for (int64_t row = 0; row < std::ssize(own); ++row) {
     int64_t place = row * row_length_;
     for (const int i : *own[row]) {
       WriteRollout(rollouts_[i], out.From(place), logprobs + place,
                    advantages + place);
+      places.push_back({Range{0, PlacesOf(rollouts_[i])}.Shifted(place), i});
       place += PlacesOf(rollouts_[i]);
     }
   }
@@ -149,6 +151,7 @@ Batch RolloutPacker::WritePart(int64_t part, int rank,
               .trained_tokens = trained_tokens_,
               .input_tokens = input_tokens_,
               .row_length = row_length_,
+              .places = std::move(places),
               .sampler_logprobs = logprobs,
               .advantages = advantages,
               .step_documents = rollouts_.size()};

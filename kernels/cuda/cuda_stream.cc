@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_stream.h"
 
 #include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/matmul/dropout_mma.h"
 #include "kernels/op_check.h"
 #include "kernels/unfused.h"
 
@@ -103,6 +104,11 @@ void CudaStream::Run(const Op& op) {
         } else if constexpr (std::is_same_v<Typed, AttentionForward> ||
                              std::is_same_v<Typed, AttentionBackward>) {
           return state_.attention->Run(typed, queue_);
+        } else if constexpr (requires { RunOnTensorCores(typed, queue_); }) {
+          return StatusOf(state_.dropout_on_tensor_cores
+                              ? RunOnTensorCores(typed, queue_)
+                              : cuda::Run(typed, queue_),
+                          NameOf(op));
         } else {
           return StatusOf(cuda::Run(typed, queue_), NameOf(op));
         }

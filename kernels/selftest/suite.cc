@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/selftest/decode_scenarios.h"
+#include "kernels/selftest/dropout_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/gated_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
@@ -481,6 +482,18 @@ Scenarios StacksCopyAndExpand(DType compute) {
           Misaligned(StackExpansions(compute, {0, 2}, 3, 64))};
 }
 
+// A GPU's tiles have 32 rows and ranks, and its eight warps share out 256
+// columns or 128 rows at a time. The last expert has more than its slots.
+Scenarios LoraDropoutBothWays(DType compute) {
+  return {LoraWithDropout(compute, {{1}, 8, 1, 4}),
+          LoraWithDropout(compute, {{33}, 24, 3, 12, 0.05F}),
+          LoraWithDropout(compute, {{5}, 520, 2, 4}),
+          LoraWithDropout(compute, {{9}, 16, 2, 36, 0.9F}),
+          LoraWithDropout(compute, {{7}, 19, 3, 3}),
+          LoraWithDropout(compute, {{0, 2, 0, 1, 141}, 8, 2, 4}),
+          Misaligned(LoraWithDropout(compute, {{3, 0, 9}, 16, 2, 8}))};
+}
+
 Scenarios CrossEntropyWithMaskAndPadding(DType compute) {
   Scenarios all = {Misaligned(Classifier(compute, 7, 61, true)),
                    Classifier(compute, 1, 151'936, true)};
@@ -562,6 +575,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(GroupedGradientsOfWeights),
           CASE(RowSumsOfEachGroup),
           CASE(StacksCopyAndExpand),
+          CASE(LoraDropoutBothWays),
           CASE(CrossEntropyWithMaskAndPadding),
           CASE(NaNReachesTheLoss),
           CASE(SumsAddToTheirTotal),

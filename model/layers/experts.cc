@@ -92,6 +92,7 @@ ExpertsLayer Declare(const ExpertsSpec& spec, Declarer& declarer) {
                                 .cols = declarer.width(),
                                 .lora_cols = layer.router.weight->lora_cols});
   DeclareRouting(layer, declarer);
+  layer.experts.in.group_tokens = layer.experts.out.group_tokens = layer.tokens;
   layer.outputs =
       declarer.Saved(TokenBuffer::Cost::kMlpMatMul,
                      {.name = "experts.outputs",

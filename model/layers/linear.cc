@@ -12,6 +12,8 @@ LinearLayer DeclareLinear(const LinearSpec& spec, Declarer& declarer) {
                          .is_router = spec.is_router,
                          .initializer = spec.initializer},
                         spec.modules)};
+  if (layer.weight->lora_cols > 0)
+    layer.dropout = declarer.inventory().dropout();
   if (spec.has_bias)
     layer.bias = DeclareBias(spec.name, spec.modules, spec.experts, declarer);
   if (spec.experts > 0 || spec.is_router) return layer;

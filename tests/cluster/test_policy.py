@@ -65,6 +65,19 @@ class Policy(ClusterCase):
             published = Path(got["weights_dir"], "model.safetensors").read_bytes()
             self.assertTrue(published == self.cluster.weights(output))
 
+    def test_dropout_is_the_same_however_a_step_is_cut_into_parts(self) -> None:
+        self.start("a", slots=2)
+        dropout = "model.lora.dropout=0.5"
+        norms = []
+        for settings in ([dropout], [dropout, "resources.workers=2"], []):
+            job = self.cluster.submit(
+                ADAPTER, "training.steps=1", *settings, output=f"{len(norms)}"
+            )
+            norms.append(self.step(job, 1, seeded_rollouts(1, 150))["grad_norm"])
+            self.assert_exits(self.cluster.run("wait", job), 0)
+        self.assertAlmostEqual(norms[1] / norms[0], 1, delta=1e-5)
+        self.assertNotAlmostEqual(norms[2] / norms[0], 1, delta=1e-3)
+
     def test_a_step_is_taken_once_and_in_turn(self) -> None:
         self.start("a")
         settings = [

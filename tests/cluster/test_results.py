@@ -109,9 +109,9 @@ class Results(ClusterCase):
 
     def test_each_unknown_key_has_a_line_of_its_own(self) -> None:
         job = self.cluster.shared / "axolotl.yaml"
-        job.write_text('base_model: a/b\nlora_dropout: 0.05\n"a\\nb": 1\n')
+        job.write_text('base_model: a/b\nneftune_noise_alpha: 5\n"a\\nb": 1\n')
         result = self.cluster.run("plan", job)
-        self.assert_exits(result, 2, "model.hub", "There is no dropout")
+        self.assert_exits(result, 2, "model.hub", "There is no noise")
         self.assertEqual([line[:6] for line in result.stderr.splitlines()], ["error:"] * 3)
 
     def test_a_branch_resumes_after_it_and_its_parent_have_moved(self) -> None:

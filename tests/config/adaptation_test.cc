@@ -89,10 +89,21 @@ TEST_F(Adaptation, PeftsOptionsAreHonouredOrRefusedByName) {
   const Resolution dropout = ValueOf(
       WithAdapter({{"lora_dropout", 0.05}, {"a_later_option", nullptr}}));
   EXPECT_EQ(dropout.job.spec().model().lora().rank(), 4);
-  EXPECT_THAT(dropout.notices,
-              testing::Contains(testing::HasSubstr("lora_dropout")));
-  EXPECT_OK(ResolveJob(dropout.job.spec(), ResolveFor::kPlanning));
+  EXPECT_EQ(dropout.job.spec().model().lora().dropout(), 0.05);
+  v1::JobSpec queued = dropout.job.spec();
+  const auto resolved_again = [&] {
+    return ValueOf(ResolveJob(queued, ResolveFor::kPlanning))
+        .job.spec()
+        .model()
+        .lora()
+        .dropout();
+  };
+  EXPECT_EQ(resolved_again(), 0.05);
+  // As a release that ignored it left the job in a coordinator's queue.
+  queued.mutable_model()->mutable_lora()->clear_dropout();
+  EXPECT_EQ(resolved_again(), 0);
   const Json refused = {{"use_dora", true},
+                        {"lora_dropout", 1},
                         {"modules_to_save", {"lm_head"}},
                         {"bias", "all"},
                         {"lora_bias", true},

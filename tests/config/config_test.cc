@@ -85,12 +85,13 @@ TEST_F(JobFileTest, TheKeysThatWeLackAreTheManualsWithItsLines) {
 
 TEST_F(JobFileTest, AllUnknownKeysAreListedBeforeAnyOtherFault) {
   const auto job = Resolve(
-      "optimizer: adamw_torch\nlora_dropout: 0.05\nlora_r: 8\n"
+      "optimizer: adamw_torch\nneftune_noise_alpha: 5\nlora_r: 8\n"
       "data: {train: [a.txt, {path: a.txt, wieght: 2}]}\nxformers: true\n");
   EXPECT_TRUE(FailsWith(
-      job, {"job.yaml:2: lora_dropout is not a job key. There is no dropout",
-            "job.yaml:3: lora_r", "nearest is data.train[1].weight",
-            "job.yaml:5: xformers is not a job key. docs/job-file.md"}));
+      job,
+      {"job.yaml:2: neftune_noise_alpha is not a job key. There is no noise",
+       "job.yaml:3: lora_r", "nearest is data.train[1].weight",
+       "job.yaml:5: xformers is not a job key. docs/job-file.md"}));
 }
 
 TEST_F(JobFileTest, ValuesThatLookUnsetStillOverrideDefaults) {

@@ -143,6 +143,45 @@ TEST_F(ResumedJob, WithCompactStateAndShardedWeightsEndsWithTheSameBits) {
   EXPECT_NEAR(Column("loss").back(), Losses("llama")[5], 2e-2);
 }
 
+TEST_F(ResumedJob, WithDropoutFollowsPyTorchAndEndsWithTheSameBits) {
+  const Arguments job = {"model.adapter=" + Golden("llama/adapter"),
+                         "model.lora.dropout=0.25",
+                         "training={precision: fp16, seed: 5, steps: 4}",
+                         "training.loss_scale.initial=256",
+                         "training.micro_batch_size=3",
+                         "tuning={recompute: mlp, attention: builtin}",
+                         "checkpoint.every_steps=2"};
+  const Result first = Train(job);
+  ASSERT_TRUE(Succeeded(first));
+  EXPECT_FALSE(Mentions(first.err, {"slower kernels"}));
+  const std::string undisturbed = Weights();
+  RollBackTo(2);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 2"}));
+  EXPECT_TRUE(Weights() == undisturbed);
+  std::vector<double> want = Want("lora_options")["llama"]["losses"];
+  want.resize(4);
+  EXPECT_THAT(Column("loss"), Pointwise(DoubleNear(1e-3), want));
+}
+
+TEST_F(OneGpuJob, DropoutInFp8FollowsBf16) {
+  if (!HasFp8()) GTEST_SKIP() << "the GPU has no FP8";
+  for (const std::string precision : {"bf16", "fp8"}) {
+    Arguments job = AlignedModel();
+    job.insert(
+        job.end(),
+        {"model.lora={rank: 4, dropout: 0.5, modules_to_save: k_proj}",
+         "data.sequence_length=16", "optimizer.adamw.learning_rate=0.02",
+         "training={steps: 3, global_batch_size: 2}",
+         "training.precision=" + precision, Set("output_dir", precision)});
+    ASSERT_TRUE(Succeeded(Train(job)));
+  }
+  EXPECT_THAT(Column("loss", "fp8"),
+              Pointwise(DoubleNear(2e-2), Column("loss", "bf16")));
+  EXPECT_NEAR(
+      Column("grad_norm", "fp8").back() / Column("grad_norm", "bf16").back(), 1,
+      0.2);
+}
+
 class FourGpuJob : public GpuJob {
  protected:
   FourGpuJob() : GpuJob(4) {}

@@ -147,6 +147,7 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
        {"HMMA.16816.F32", "LDSM.16.M88.4", "LDSM.16.MT88.4",
         "LDGSTS.E.BYPASS.128", "STG.E.128"}},
       {"MmaGrouped", {"HMMA.16816.F32", "LDSM.16.M", "LDGSTS.E.BYPASS.128"}},
+      {"MmaLora", {"HMMA.16816.F32", "LDG.E.128"}},
       {"Activation", {"LDG.E.128", "STG.E.128"}},
       {"AdamW", {"LDG.E.128", "STG.E.128"}},
       {"AddRowKernel", {"LDG.E.128", "STG.E.128"}},

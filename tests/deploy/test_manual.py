@@ -92,7 +92,7 @@ class CommandsTest(unittest.TestCase):
     def test_the_examples_for_hub_models_and_other_trainers_recipes_fit_their_gpus(self) -> None:
         page = (self.tree / "docs/other-trainers.md").read_text()
         recipes = re.findall(r"(?s)```yaml\n(.*?)```", page)
-        jobs = zip(recipes, ["llama3-8b", "llama3-8b", "qwen3-4b", "qwen3-4b"], strict=True)
+        jobs = zip(recipes, ["llama3-8b"] * 3 + ["qwen3-4b"] * 2, strict=True)
         for recipe, preset in jobs:
             (self.tree / "job.yaml").write_text(recipe)
             self.run_shell(f"build/bin/lockstep plan job.yaml --gpu h100 {STAND_IN}{preset}")

@@ -76,6 +76,10 @@ class ReferenceModel {
                                          0, 1, 2, 3, 4, 5, 6, 7};
     UploadBatch({tokens.data(), targets.data(), positions.data()},
                 arena_[arena_.plan().batch], *stream_);
+    Random random(3);
+    const Tensor keys = arena_[arena_.plan().dropout_keys];
+    for (int64_t i = 0; i < keys.cols; ++i)
+      keys.As<uint32_t>()[i] = static_cast<uint32_t>(random.Bits());
   }
 
   double* Weights(const Parameter& parameter) {
@@ -95,9 +99,10 @@ class ReferenceModel {
     const bool has_experts = plan.documents.present();
     if (has_experts) *arena_[plan.documents].As<double>() = kDocuments;
     stream_->Run(Zero{arena_[plan.totals]});
-    ForwardTransformer(
-        context_,
-        MicroBatch::Over(arena_[plan.batch], context_.work().sequence_length));
+    MicroBatch batch =
+        MicroBatch::Over(arena_[plan.batch], context_.work().sequence_length);
+    batch.dropout_keys = arena_[plan.dropout_keys];
+    ForwardTransformer(context_, batch);
     if (backward) {
       NextTokenObjective().Backward(context_, totals, &inputs, state);
       BackwardTransformer(context_);
@@ -246,6 +251,27 @@ TEST(ExpertsBackwardPass, MatchesFiniteDifferencesWithTheBalanceLoss) {
                     .fuses = trial / 4 % 2 == 0};
       work.training.set_router_balance(++trial % 7 == 0 ? 0 : 0.5);
       ExpectFiniteDifferences(ModelDescription(ExpertsShape(keys), spec), work);
+    }
+  }
+}
+
+TEST(DropoutBackwardPass, MatchesFiniteDifferencesBesideSavedModules) {
+  v1::ModelSpec spec;
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
+      R"(lora {rank: 3 alpha: 2 dropout: 0.3 targets: ["all-linear", "gate"]
+               modules_to_save: ["k_proj", "router", "lm_head"]})",
+      &spec));
+  int trial = 0;
+  for (const v1::ModelShape& shape :
+       {ValueOf(ReadModelConfig(SourcePath("tests/golden/gpt2"))).shape,
+        ExpertsShape(R"("model_type": "qwen3_moe", "mlp_only_layers": [1])"),
+        ExpertsShape(R"("model_type": "gpt_oss")")}) {
+    for (const bool on_gpu : {true, false}) {
+      for (const int recompute : {0, 1 + trial++ % 3})
+        ExpectFiniteDifferences(ModelDescription(shape, spec),
+                                {.on_gpu = on_gpu,
+                                 .recompute = static_cast<Recompute>(recompute),
+                                 .fuses = on_gpu});
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "tests/worker/tiny_job.h"
 #include "worker/storage/hugging_face/hf_export.h"
 #include "worker/storage/hugging_face/hf_weights.h"
+#include "worker/storage/job_exports.h"
 #include "worker/storage/output_folder.h"
 
 namespace lockstep {
@@ -111,7 +112,9 @@ TEST(OutputFolder, AnAttemptThatSeesALaterOneChangesNothing) {
       folder.Write("checkpoints/attempt-0001/step-00000001/manifest.json", "");
   folder.Write("checkpoints/attempt-0002/step-00000002/manifest.json", "");
   EXPECT_TRUE(FailsWith(output.Prune({}), {"later start"}));
-  EXPECT_TRUE(FailsWith(output.WriteExport(1, CreateFolder), {"later start"}));
+  EXPECT_TRUE(FailsWith(
+      JobExports(output).Write(1, /*adapter_only=*/false, CreateFolder),
+      {"later start"}));
   EXPECT_TRUE(PathExists(old));
   EXPECT_FALSE(PathExists(folder.Path("model")));
 }

@@ -8,6 +8,7 @@
 #include "proto/worker_task.h"
 #include "worker/backend.h"
 #include "worker/cuda/attention_choice.h"
+#include "worker/cuda/dropout_trial.h"
 #include "worker/cuda/fp8_outputs.h"
 #include "worker/cuda/fusion_trial.h"
 #include "worker/cuda/grouped_choice.h"
@@ -66,6 +67,7 @@ class CudaBackend final : public Backend {
     device_->matmul().AllowTf32(job.spec().tuning().tf32());
     // The others serve a job only once they have passed their trial.
     device_->grouped().UseByDefault(cuda::GroupedKernel::kPlain);
+    device_->UseTensorCoresForDropout(false);
     // The self-tests' matmuls too, so that a wrong algorithm ends no job.
     CheckedMatMuls checked(*device_, [&](const std::string& text) {
       preparation.decides ? preparation.notify(text) : LogWarning("{}", text);
@@ -80,6 +82,7 @@ class CudaBackend final : public Backend {
     RETURN_IF_ERROR(ChooseAttention(sound, *device_,
                                     cuda::AttentionCandidates(), preparation));
     RETURN_IF_ERROR(AllowSoundFp8Outputs(sound, *device_, preparation));
+    RETURN_IF_ERROR(TryDropoutOnTensorCores(sound, *device_, preparation));
     return ChooseMatMuls(sound, *device_, checked, preparation);
   }
 

@@ -11,7 +11,7 @@ lockstep_library(layers
 
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine
-  SOURCES batch_feeder.cc model_instance.cc parameter_source.cc rank_streams.cc
+  SOURCES batch_feeder.cc dropout_keys.cc model_instance.cc parameter_source.cc rank_streams.cc
           router_stats.cc step_graphs.cc step_times.cc stores/block_fetcher.cc
           stores/fp8_scalings.cc stores/gradient_store.cc stores/upload.cc
           stores/weight_store.cc trainer.cc update/schedule.cc

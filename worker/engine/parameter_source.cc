@@ -35,12 +35,12 @@ struct StartingSource {
                           float* out) const {
     if (parameter.role == ParameterRole::kAdapter)
       return (adapter ? adapter : random)(parameter, elements, out);
-    if (parameter.slice_of != nullptr) {
-      RETURN_IF_ERROR(ReadSlice(parameter, elements, out));
+    if (!mean_rows.contains(parameter.name)) {
+      RETURN_IF_ERROR(parameter.slice_of != nullptr
+                          ? ReadSlice(parameter, elements, out)
+                          : base(parameter, elements, out));
       return adapter ? adapter(parameter, elements, out) : absl::OkStatus();
     }
-    if (!mean_rows.contains(parameter.name))
-      return base(parameter, elements, out);
 
     const int64_t cols = parameter.cols;
     const Range stored =

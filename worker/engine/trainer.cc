@@ -46,6 +46,7 @@ absl::Status Trainer::Allocate(const v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(feeder_,
                    BatchFeeder::Create(arena, work_, *objective_, streams_));
   ASSIGN_OR_RETURN(router_stats_, RouterStats::Create(arena, streams_));
+  ASSIGN_OR_RETURN(dropout_, DropoutKeys::Create(arena, work_, streams_));
   update_ = std::make_unique<AdamWRule>(job.spec(), model_->layout(),
                                         streams_.compute(), inputs_, state_);
   return streams_.Drain();
@@ -154,6 +155,11 @@ absl::StatusOr<BatchFeeder::Shape> Trainer::Upload(const Batch& batch,
   if (router_stats_)
     router_stats_->CountDocuments(batch,
                                   batch.sequences * feeder_->LengthOf(shape));
+  // A rank with no rows may still run one of padding.
+  if (dropout_)
+    dropout_->Upload(
+        batch, host().state.updates + 1,
+        std::max<int64_t>(1, shape.sequences) * feeder_->LengthOf(shape));
   if (!model_->fp8().needs_calibration()) return shape;
   model_->fp8().Calibrate([&, sample = feeder_->SampleOf(shape)] {
     QueuePasses(sample, feeder_->PassesOf(sample), /*ends_step=*/true);
@@ -184,7 +190,8 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
     // Gradients are final only in the last pass, so only it measures them.
     const bool last = ends_step && left == 1;
     model_->gradients().BeginPass(last ? &totals()->gradient_squares : nullptr);
-    if (const auto micro_batch = feeder_->MicroBatchOf(shape, left)) {
+    if (auto micro_batch = feeder_->MicroBatchOf(shape, left)) {
+      if (dropout_) micro_batch->dropout_keys = dropout_->Of(*micro_batch);
       // By the pass and not by the bucket, which must not decide the rounding.
       const bool gathering =
           work_.shard_weights ||

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "worker/engine/batch_feeder.h"
+#include "worker/engine/dropout_keys.h"
 #include "worker/engine/model_instance.h"
 #include "worker/engine/objective/objective.h"
 #include "worker/engine/rank_exchange.h"
@@ -122,6 +123,7 @@ class Trainer {
   std::unique_ptr<Objective> objective_;
   std::unique_ptr<BatchFeeder> feeder_;
   std::unique_ptr<RouterStats> router_stats_;
+  std::unique_ptr<DropoutKeys> dropout_;
   std::unique_ptr<AdamWRule> update_;
   Tensor totals_;
   StepInputs* inputs_ = nullptr;

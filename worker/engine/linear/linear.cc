@@ -1,5 +1,8 @@
 #include "worker/engine/linear/linear.h"
 
+#include "base/checksum.h"
+#include "kernels/unfused.h"
+
 namespace lockstep {
 namespace {
 
@@ -49,6 +52,30 @@ TensorStack AdapterB(const LinearLayer& layer, LayerContext& context) {
       .Cols({weight.cols, weight.cols + weight.lora_cols});
 }
 
+bool Drops(const LinearLayer& layer, const LayerContext& context) {
+  return layer.dropout > 0 && context.batch().dropout_keys.present();
+}
+
+// Of u and du.
+float AdapterScale(const LinearLayer& layer, const LayerContext& context) {
+  return layer.weight->adapter_scale /
+         (Drops(layer, context) ? 1 - layer.dropout : 1);
+}
+
+// The overlays start with A, and then the first module's B.
+DropoutMasks MasksOf(const LinearLayer& layer, const LayerContext& context) {
+  const Parameter& weight = *layer.weight;
+  const Tensor tokens = context[layer.group_tokens];
+  const int64_t rank = weight.overlays[1].cols.size();
+  return {.keys = context.batch().dropout_keys,
+          .tokens = Tensor::Dense(tokens.data, tokens.dtype, 1, tokens.size()),
+          .ends = context[layer.group_ends],
+          .layer_seed = Checksum().Add(weight.name).Value(),
+          .modules = weight.overlays.front().rows.size() / rank,
+          .rank = rank,
+          .rate = layer.dropout};
+}
+
 // Runs `op` with `b`, which for experts has a matrix for each group.
 void Multiply(const LinearLayer& layer, LayerContext& context, MatMul op,
               const TensorStack& b) {
@@ -80,10 +107,51 @@ void MultiplyInFp8(const LinearLayer& layer, LayerContext& context,
            is_forward ? AdapterB(layer, context) : AdapterA(layer, context));
 }
 
+// `op` has no epilogue.
+void BackwardInputThroughDropout(const LinearLayer& layer,
+                                 LayerContext& context, const MatMul& op) {
+  const Parameter& weight = *layer.weight;
+  if (context.fp8().AppliesTo(layer)) {
+    context.stream().Run(
+        context.fp8().TimesWeight(layer, Fp8Operand::kOutputGradient, op));
+  } else {
+    Multiply(layer, context, op,
+             AssembledWeight(layer, context)
+                 .Rows(OwnRowsOf(weight))
+                 .Cols({0, weight.cols}));
+  }
+  const DropoutMasks masks = MasksOf(layer, context);
+  const Range ranks{0, masks.ranks()};
+  context.stream().Run(
+      LoraInputGradient{.masks = masks,
+                        .d_u = LoraColumns(op.a, weight).Cols(ranks),
+                        .a = AdapterA(layer, context).Rows(ranks),
+                        .d_x = op.out});
+}
+
+// Takes the gradient of an A whose input is dropped. Returns the other parts
+// that train.
+std::vector<Overlay> BackwardDroppedPart(const LinearLayer& layer,
+                                         LayerContext& context, const Tensor& x,
+                                         const Tensor& dy) {
+  std::vector<Overlay> parts = TrainedPartsOf(layer.weight);
+  if (!Drops(layer, context)) return parts;
+  const Parameter& a = *parts.front().parameter;
+  context.stream().Run(LoraWeightGradient{
+      .masks = MasksOf(layer, context),
+      .x = x,
+      .d_u = dy.Cols(parts.front().rows),
+      .d_a = TensorStack::Of(context.Gradient(&a), a.matrices()),
+      .accumulate = !context.gradients().IsFirstWrite(a)});
+  parts.erase(parts.begin());
+  return parts;
+}
+
 void BackwardExpertWeights(const LinearLayer& layer, LayerContext& context,
                            const Tensor& x, const Tensor& dy) {
   const Tensor ends = context[layer.group_ends];
-  for (const auto& [trained, rows, cols] : TrainedPartsOf(layer.weight))
+  for (const auto& [trained, rows, cols] :
+       BackwardDroppedPart(layer, context, x, dy))
     context.stream().Run(GroupedWeightGradient{
         .ends = ends,
         .a = dy.Cols(rows),
@@ -123,6 +191,15 @@ void ProjectInput(const LinearLayer& layer, LayerContext& context,
                   const Tensor& x) {
   const Parameter& weight = *layer.weight;
   if (weight.lora_cols == 0) return;
+  if (Drops(layer, context)) {
+    const DropoutMasks masks = MasksOf(layer, context);
+    return context.stream().Run(
+        LoraProjection{.masks = masks,
+                       .x = x,
+                       .a = AdapterA(layer, context).Rows({0, masks.ranks()}),
+                       .u = LoraColumns(x, weight),
+                       .scale = AdapterScale(layer, context)});
+  }
   Multiply(layer, context,
            {.a = x,
             .transpose_b = true,
@@ -137,10 +214,11 @@ void PrepareGradient(const LinearLayer& layer, LayerContext& context,
   if (context.fp8().AppliesTo(layer))
     context.fp8().Convert(layer, Fp8Operand::kOutputGradient, dy);
   if (weight.lora_cols == 0) return;
-  Multiply(
-      layer, context,
-      {.a = dy, .out = LoraColumns(dy, weight), .scale = weight.adapter_scale},
-      AdapterB(layer, context));
+  Multiply(layer, context,
+           {.a = dy,
+            .out = LoraColumns(dy, weight),
+            .scale = AdapterScale(layer, context)},
+           AdapterB(layer, context));
 }
 
 void ForwardOutput(const LinearLayer& layer, LayerContext& context, MatMul op) {
@@ -154,6 +232,16 @@ void ForwardOutput(const LinearLayer& layer, LayerContext& context, MatMul op) {
 }
 
 void BackwardInput(const LinearLayer& layer, LayerContext& context, MatMul op) {
+  if (Drops(layer, context)) {
+    // An epilogue must wait for the adapter's share.
+    return RunUnfused(op, [&]<typename Plain>(const Plain& plain) {
+      if constexpr (std::is_same_v<Plain, MatMul>) {
+        BackwardInputThroughDropout(layer, context, plain);
+      } else {
+        context.stream().Run(plain);
+      }
+    });
+  }
   if (context.fp8().AppliesTo(layer))
     return MultiplyInFp8(layer, context, Fp8Operand::kOutputGradient, op);
   op.a = WithLoraColumns(op.a, *layer.weight);
@@ -170,7 +258,8 @@ void BackwardWeights(const LinearLayer& layer, LayerContext& context,
   const bool sums_bias = context.work().fuses && !in_fp8 &&
                          TrainsInWhole(layer.weight) &&
                          TrainsInWhole(layer.bias);
-  for (const auto& [trained, rows, cols] : TrainedPartsOf(layer.weight)) {
+  for (const auto& [trained, rows, cols] :
+       BackwardDroppedPart(layer, context, x, dy)) {
     MatMul op{.a = dy.Cols(rows),
               .b = x.Cols(cols),
               .transpose_a = true,

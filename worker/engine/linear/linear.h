@@ -8,6 +8,10 @@
 //   y = [x, u]·[W, B]ᵀ        dB = dyᵀ·u
 //   dx = [dy, du]·[W; A]      dA = duᵀ·x
 //
+// With dropout, u = s·(mask ∘ x)·Aᵀ / (1 - rate), with a mask for each module.
+// The matmuls by A are then the ops of kernels/ops/lora_dropout.h, and A's
+// share of dx is a pass of its own.
+//
 // Under FP8 the matmuls by W, and the gradient of a W that trains in whole,
 // read FP8 values. Adapters stay in BF16, and are added by matmuls of their
 // own.

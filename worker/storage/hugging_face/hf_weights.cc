@@ -351,6 +351,13 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
     if (shape.tied_head()) {
       found.erase(kHfHeadName);
       found.erase(tensors.front().name);
+    } else if (adapter->unties_head) {
+      // The table that is not saved keeps what both had.
+      for (const auto& [from, to] : {std::pair<std::string, std::string>{
+                                         tensors.front().name, kHfHeadName},
+                                     {kHfHeadName, tensors.front().name}}) {
+        if (found.contains(from)) found.try_emplace(to, found.at(from));
+      }
     }
     for (const auto& [name, table] : adapter->tables)
       found.insert_or_assign(name, FileTensor{adapter->file, table});
@@ -373,10 +380,15 @@ absl::StatusOr<HfWeights> OpenPeftWeights(const PeftAdapter& adapter,
   std::vector<HfTensor> wanted;
   for (const HfTensor& tensor : model.inventory.adapter_tensors()) {
     const Parameter& parameter = *tensor.parameter;
-    if (parameter.role == ParameterRole::kAdapter) wanted.push_back(tensor);
-    if (parameter.slice_of != nullptr)
+    // Whole tables have taken the place of the model's.
+    if (parameter.has_row_for_each_token) continue;
+    if (parameter.slice_of != nullptr &&
+        parameter.slice_of->has_row_for_each_token) {
       RETURN_IF_ERROR(CutTokenRows(tensor.name, *parameter.slice_of,
                                    adapter.trained_tokens, found, wanted));
+    } else {
+      wanted.push_back(tensor);
+    }
   }
   return MatchAll(wanted, {std::move(found), ParentFolder(adapter.file.path()),
                            "adapter_config.json and model"});
