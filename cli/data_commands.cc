@@ -13,12 +13,14 @@
 #include "cli/terminal.h"
 #include "config/data_files.h"
 #include "config/defaults.h"
+#include "config/distillation.h"
 #include "config/hub_dataset.h"
 #include "config/job_file.h"
 #include "config/resolve.h"
 #include "data/job_data.h"
 #include "data/rollouts/rollout_file.h"
 #include "data/shard_writer.h"
+#include "data/teacher_vocabulary.h"
 #include "output/output_record.h"
 #include "proto/policy_job.h"
 
@@ -147,6 +149,8 @@ absl::Status ShowData(const Resolution& resolution,
   RETURN_IF_ERROR(FetchHubFiles(job, {}, CountRecordsIn).status());
   DataOptions options{.text = TextSettingsOf(job, resolution.model_dir),
                       .threads = UsableCores()};
+  RETURN_IF_ERROR(
+      CheckTeacherVocabulary(job, options.text, resolution.teacher_dir));
   const auto data = [&]() -> absl::StatusOr<JobData> {
     TokenizingProgress progress;
     options.progress = std::bind_front(&TokenizingProgress::Show, &progress);
@@ -192,6 +196,8 @@ absl::Status ShowData(const Resolution& resolution,
   PrintResult(fmt::format("A step has {}. The learning rate is {}.\n",
                           DescribeBatch(job.spec()),
                           DescribeRates(job.spec())));
+  if (job.has_teacher())
+    PrintResult(DescribeDistillation(job.spec().training().distill()) + "\n");
   return absl::OkStatus();
 }
 

@@ -83,6 +83,19 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
       {"  step time",
        step(overlap ? plan.with_overlap() : plan.without_overlap())},
   };
+  if (job.has_teacher()) {
+    const auto before = [&](const std::string& name) {
+      return std::ranges::find_if(rows, [&](const auto& row) {
+        return !row.empty() && row.front() == name;
+      });
+    };
+    rows.insert(
+        before("hardware"),
+        {"teacher",
+         fmt::format("{}, {} parameters", job.teacher().shape().family(),
+                     FormatCount(plan.teacher_parameters()))});
+    rows.insert(before("  runtime"), {"  teacher", bytes(memory.teacher())});
+  }
   if (plan.workers() > 1) {
     rows.push_back(
         {overlap ? "  without overlap" : "  with overlap",

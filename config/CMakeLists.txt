@@ -1,5 +1,5 @@
 lockstep_library(config
-  SOURCES adaptation.cc data_files.cc dataset_folder.cc dataset_layout.cc
+  SOURCES adaptation.cc data_files.cc dataset_folder.cc dataset_layout.cc distillation.cc
           experts.cc foreign_keys.cc hub_dataset.cc job_file.cc lora_options.cc
           branch.cc defaults.cc policy.cc precision.cc resolve.cc sources.cc spec_fields.cc sweep.cc yaml_document.cc
           yaml_struct.cc

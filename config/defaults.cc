@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "base/file.h"
 #include "base/units.h"
+#include "config/distillation.h"
 #include "config/policy.h"
 #include "config/precision.h"
 #include "config/spec_fields.h"
@@ -162,6 +163,8 @@ JobSpec DefaultsFor(const JobSpec& given) {
   training.set_max_grad_norm(1);
   training.set_seed(1);
   SetPreferenceDefaults(given.training().objective(), training);
+  if (given.training().objective() == v1::TrainingSpec::OBJECTIVE_DISTILL)
+    *training.mutable_distill() = DefaultDistill();
   training.mutable_loss_scale()->set_initial(65536);
   training.mutable_loss_scale()->set_growth_steps(2000);
   v1::OptimizerSpec::AdamW& adamw = *spec.mutable_optimizer()->mutable_adamw();

@@ -8,6 +8,7 @@
 #include "config/adaptation.h"
 #include "config/branch.h"
 #include "config/defaults.h"
+#include "config/distillation.h"
 #include "config/experts.h"
 #include "config/key_errors.h"
 #include "config/policy.h"
@@ -61,6 +62,8 @@ constexpr Bounds kBounds[] = {
     {"training.policy.clip_high", 0, 1e30},
     {"training.policy.keep_weights", 1, 1e9},
     {"training.policy.idle_minutes", 0, 1e6},
+    {"training.distill.temperature", 1e-2, 1e2},
+    {"training.distill.weight", 0, 1},
     {"training.loss_scale.initial", 1, 1e30},
     {"training.loss_scale.growth_steps", 1, kNoLimit},
     {"optimizer.adamw.learning_rate", 0, kNoLimit},
@@ -199,6 +202,7 @@ absl::Status CheckConsistent(const JobSpec& spec) {
         "schedule.warmup_steps and schedule.warmup_fraction are both set. Keep "
         "one.");
   RETURN_IF_ERROR(CheckPreferenceKeys(spec));
+  RETURN_IF_ERROR(CheckDistillKeys(spec.training()));
   RETURN_IF_ERROR(CheckTuning(spec));
   if (!ExportsMergedModel(spec) && !spec.model().has_lora() &&
       spec.model().adapter().empty())
@@ -233,6 +237,7 @@ absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
   const std::string& model = spec.model().path();
   const std::string& adapter = spec.model().adapter();
   const std::string& tokenizer = spec.data().tokenizer();
+  const std::string& teacher = spec.training().distill().teacher().path();
   for (const auto& [key, path] :
        {std::pair{"output_dir", spec.output_dir()},
         {"branch_from.output_dir", spec.branch_from().output_dir()},
@@ -243,6 +248,9 @@ absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
         {"model.adapter", JoinPath(adapter, kPeftConfigName)},
         {"model.adapter", JoinPath(adapter, kPeftWeightsName)},
         {"model.adapter", JoinPath(adapter, "tokenizer.json")},
+        {kTeacherPathKey, teacher},
+        {kTeacherPathKey, JoinPath(teacher, "config.json")},
+        {kTeacherPathKey, JoinPath(teacher, "tokenizer.json")},
         {"data.tokenizer", tokenizer},
         {"data.tokenizer", JoinPath(tokenizer, "tokenizer.json")},
         {"data.chat_template", spec.data().chat_template()}}) {
@@ -260,8 +268,7 @@ absl::StatusOr<ModelConfig> ReadHubConfig(
       const std::string folder,
       DownloadModel(repo, {.weights = false, .cancelled = cancelled}));
   // A snapshot is named for its commit, which every node must then use.
-  resolution.job.set_hub_snapshot(repo.substr(0, repo.find('@')) + "@" +
-                                  FileName(folder));
+  resolution.job.set_hub_snapshot(PinnedName(repo, folder));
   resolution.model_dir = folder;
   return ReadModelConfig(folder);
 }
@@ -411,6 +418,7 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   *resolution.job.mutable_shape() = config.shape;
   resolution.job.set_model_config(config.json);
   FitRateToShape(spec, resolution.job);
+  RETURN_IF_ERROR(ResolveTeacher(cancelled, resolution));
   RETURN_IF_ERROR(ResolvePrecision(resolution.job));
   RETURN_IF_ERROR(ResolveExperts(resolution));
   RETURN_IF_ERROR(ResolveAdaptation(resolution));

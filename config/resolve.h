@@ -15,6 +15,7 @@ inline constexpr int kMaxWorkers = 4096;
 struct Resolution {
   v1::ResolvedJob job;
   std::string model_dir;             // On this machine; "" for a preset.
+  std::string teacher_dir;           // The same; "" with no teacher.
   std::vector<std::string> notices;  // What the job asks for and will not get.
 };
 

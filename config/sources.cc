@@ -89,7 +89,8 @@ class SourceResolver {
         cancelled_(cancelled),
         others_{spec_.output_dir(),
                 {spec_.model().path(), spec_.model().adapter(),
-                 spec_.data().tokenizer(), spec_.data().chat_template()}} {}
+                 spec_.data().tokenizer(), spec_.data().chat_template(),
+                 spec_.training().distill().teacher().path()}} {}
 
   // Validation comes first, so that its files are left out of training.
   absl::Status Resolve(const Sources& sources, bool validates,

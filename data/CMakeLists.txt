@@ -12,6 +12,6 @@ lockstep_library(batches
 lockstep_library(data
   SOURCES cache_entry.cc cache_pruning.cc corpus_encoder.cc finding_log.cc first_records.cc
           job_data.cc job_length.cc job_size.cc open_source.cc record_encoder.cc shard_writer.cc
-          source_settings.cc text_codec.cc token_cache.cc validation_split.cc
+          source_settings.cc teacher_vocabulary.cc text_codec.cc token_cache.cc validation_split.cc
   DEPS lockstep_batches lockstep_chat lockstep_messages lockstep_records
        lockstep_tokenizer)

@@ -1,6 +1,7 @@
 #include "data/first_records.h"
 
 #include "data/source_settings.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -22,7 +23,7 @@ class SourceChecker {
     ASSIGN_OR_RETURN(const TokenShard shard,
                      source.OpenShard(source.files.paths(0)));
     return shard.tokens.CheckIds(
-        source.job.shape().vocab_size(),
+        SharedVocabSizeOf(source.job),
         {0, std::min(kCheckedTokens, shard.tokens.size())});
   }
 

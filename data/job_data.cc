@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "data/validation_split.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -30,7 +31,7 @@ class SourceOpener {
                JobData& data)
       : job_(job),
         length_(RowLengthOf(job.spec())),
-        vocab_size_(job.shape().vocab_size()),
+        vocab_size_(SharedVocabSizeOf(job)),
         options_(options),
         data_(data) {}
 
@@ -318,7 +319,7 @@ absl::StatusOr<JobData> OpenJobData(const v1::ResolvedJob& job,
 
   ASSIGN_OR_RETURN(const ValidationSplit split, SplitData(job.spec(), data));
   Dataset::Options order{.sequence_length = RowLengthOf(job.spec()),
-                         .vocab_size = job.shape().vocab_size(),
+                         .vocab_size = SharedVocabSizeOf(job),
                          .row_lengths = RowLengthsOf(job.spec())};
   if (HoldsPairs(job.spec()))
     order.reference_gaps = data.reference_gaps =

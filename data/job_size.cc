@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "data/corpus_encoder.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -153,9 +154,7 @@ absl::StatusOr<DataSize> MeasureData(const v1::ResolvedJob& job,
 
 v1::JobSpec ChooseSize(const v1::ResolvedJob& job, const DataSize& size,
                        const FitsInMemory& fits) {
-  v1::ResolvedJob sized;  // Without the lists of files, which can be long.
-  *sized.mutable_spec() = job.spec();
-  *sized.mutable_shape() = job.shape();
+  v1::ResolvedJob sized = SameModelsWith(job, job.spec());
   sized.set_chooses_packing(job.chooses_packing());
   const auto take = [&](int64_t length) -> const v1::ResolvedJob& {
     sized.mutable_spec()->mutable_data()->set_sequence_length(
@@ -166,7 +165,7 @@ v1::JobSpec ChooseSize(const v1::ResolvedJob& job, const DataSize& size,
   if (!job.chooses_length())
     return take(job.spec().data().sequence_length()).spec();
 
-  const int64_t positions = job.shape().max_positions();
+  const int64_t positions = MostPositionsOf(job);
   const int64_t usual = std::min<int64_t>(kUsualSequenceLength, positions);
   if (size.longest_example == 0) return take(usual).spec();
   const int64_t in_a_step = kMaxTokensPerStep /

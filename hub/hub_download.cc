@@ -379,6 +379,10 @@ absl::StatusOr<std::string> DownloadModel(const std::string& repo,
   return folder;
 }
 
+std::string PinnedName(const std::string& repo, const std::string& snapshot) {
+  return repo.substr(0, repo.find('@')) + "@" + FileName(snapshot);
+}
+
 absl::StatusOr<RepoListing> ListDataset(const std::string& repo,
                                         const HubOptions& options) {
   ASSIGN_OR_RETURN(const RepoName name,

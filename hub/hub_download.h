@@ -43,8 +43,11 @@ struct HubOptions {
 absl::StatusOr<std::string> DownloadModel(const std::string& repo,
                                           const HubOptions& options);
 
-// The same for a dataset, in two parts: its commit and files, and then the path
-// of one file of ORG/NAME@COMMIT.
+// ORG/NAME@COMMIT, from the folder that DownloadModel gave for `repo`.
+std::string PinnedName(const std::string& repo, const std::string& snapshot);
+
+// DownloadModel's work for a dataset, in two parts: its commit and files, and
+// then the path of one file of ORG/NAME@COMMIT.
 absl::StatusOr<RepoListing> ListDataset(const std::string& repo,
                                         const HubOptions& options);
 absl::StatusOr<std::string> DownloadDatasetFile(const std::string& snapshot,

@@ -83,8 +83,18 @@ ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
   first_backward_block = FirstBackwardBlockOf(*this);
 }
 
-ModelDescription ModelDescription::Frozen(const v1::ModelShape& shape) {
+ModelDescription::ModelDescription(const v1::ResolvedJob& job)
+    : ModelDescription(job.shape(), job.spec().model()) {
+  if (job.has_teacher())
+    teacher = std::make_shared<const ModelDescription>(
+        Frozen(job.teacher().shape(),
+               job.spec().training().distill().teacher().quantize()));
+}
+
+ModelDescription ModelDescription::Frozen(const v1::ModelShape& shape,
+                                          v1::ModelSpec::Quantize quantize) {
   v1::ModelSpec spec;
+  spec.set_quantize(quantize);
   spec.add_freeze("*");
   return ModelDescription(shape, spec);
 }

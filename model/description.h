@@ -3,6 +3,7 @@
 // all read it. layers/ has what each kind of layer declares.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "model/layers/branch.h"
@@ -14,10 +15,11 @@ struct ModelDescription {
   // `spec` must be resolved. By default everything trains.
   explicit ModelDescription(const v1::ModelShape& model_shape,
                             const v1::ModelSpec& spec = {});
-  explicit ModelDescription(const v1::ResolvedJob& job)
-      : ModelDescription(job.shape(), job.spec().model()) {}
+  explicit ModelDescription(const v1::ResolvedJob& job);
   // For a model that only runs.
-  static ModelDescription Frozen(const v1::ModelShape& shape);
+  static ModelDescription Frozen(
+      const v1::ModelShape& shape,
+      v1::ModelSpec::Quantize quantize = v1::ModelSpec::QUANTIZE_NONE);
 
   const std::deque<Parameter>& parameters() const {
     return inventory.parameters();
@@ -32,6 +34,8 @@ struct ModelDescription {
   v1::ModelShape shape;
   Architecture architecture;
   Inventory inventory;
+  // The frozen model that this one learns from, if its job has one.
+  std::shared_ptr<const ModelDescription> teacher;
 
   EmbeddingLayer embedding;
   std::vector<TransformerBlock> blocks;

@@ -58,7 +58,8 @@ double HostBytes(const v1::JobSpec& spec, const MemoryPlan& memory,
 
 void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
                  const Hardware& hardware, v1::Plan& plan) {
-  const MemoryPlan buffers = PlanMemory(model, WorkloadOf(spec));
+  const WorkerPlan worker(model, WorkloadOf(spec));
+  const MemoryPlan& buffers = worker.memory;
   const auto bytes = [&](MemoryPart part) {
     return static_cast<double>(buffers.BytesOf(part));
   };
@@ -69,7 +70,9 @@ void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
   memory.set_activations(bytes(MemoryPart::kActivations));
   memory.set_logits(bytes(MemoryPart::kLogits));
   memory.set_runtime(hardware.runtime_bytes);
-  plan.set_bytes_per_worker(static_cast<double>(buffers.bytes()) +
+  if (worker.teacher)
+    memory.set_teacher(static_cast<double>(worker.teacher->bytes()));
+  plan.set_bytes_per_worker(static_cast<double>(worker.bytes()) +
                             hardware.runtime_bytes);
   plan.set_available_bytes_per_worker(
       AvailableBytes(hardware, spec.resources().workers()));
@@ -84,10 +87,10 @@ void EstimateSpeed(const ModelDescription& model, const v1::JobSpec& spec,
                    const Hardware& hardware, v1::Plan& plan) {
   const Workload work = WorkloadOf(spec);
   const StepOps ops = CountStepOps(model, work);
-  plan.set_flops_per_step(
-      (FlopsOf(ops.forward) + FlopsOf(ops.classifier) + FlopsOf(ops.backward)) /
-      static_cast<double>(work.micro_batch_size) *
-      spec.training().global_batch_size());
+  plan.set_flops_per_step((FlopsOf(ops.teacher) + FlopsOf(ops.forward) +
+                           FlopsOf(ops.classifier) + FlopsOf(ops.backward)) /
+                          static_cast<double>(work.micro_batch_size) *
+                          spec.training().global_batch_size());
   const StepSpeeds speeds = AssumedSpeeds(ops, work, hardware);
   plan.set_assumed_flops(AssumedFlops(hardware, work));
   plan.set_assumed_link_bytes_per_second(speeds.all.bytes_per_second);
@@ -142,6 +145,9 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
   plan.set_parameters(static_cast<double>(model.ParameterCount()));
   plan.set_trained_parameters(
       static_cast<double>(model.TrainedParameterCount()));
+  if (model.teacher)
+    plan.set_teacher_parameters(
+        static_cast<double>(model.teacher->ParameterCount()));
   plan.set_hardware(hardware.name);
   plan.set_workers(work.workers);
   plan.set_micro_batch_size(spec.training().micro_batch_size());
@@ -166,7 +172,7 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
         "The job does not fit in memory: each worker needs {} and has {}. {}",
         FormatBytes(std::llround(plan.bytes_per_worker())),
         FormatBytes(std::llround(plan.available_bytes_per_worker())),
-        Remedy(job.shape(), given, hardware)));
+        Remedy(job, given, hardware)));
   }
   return plan;
 }

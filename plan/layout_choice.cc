@@ -152,8 +152,9 @@ StepSpeeds AssumedSpeeds(const StepOps& ops, const Workload& work,
           .update_seconds = nominal_seconds(ops.update),
           .all = RingOf(work.workers, 1, hardware, work.workers),
           .group = RingOf(work.shard_group, 1, hardware, work.workers),
-          .replicas = RingOf(work.replicas(), work.shard_group, hardware,
-                             work.workers)};
+          .replicas =
+              RingOf(work.replicas(), work.shard_group, hardware, work.workers),
+          .teacher_seconds = pass_seconds(ops.teacher)};
 }
 
 bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
@@ -171,7 +172,7 @@ bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
     for (const int size : sizes) {
       spec.mutable_training()->set_micro_batch_size(size);
       const Workload work = WorkloadOf(spec);
-      if (static_cast<double>(PlanMemory(model, work).bytes()) > room) continue;
+      if (static_cast<double>(WorkerPlan(model, work).bytes()) > room) continue;
       const StepSpeeds speeds =
           AssumedSpeeds(CountStepOps(model, work), work, hardware);
       const double seconds =

@@ -7,6 +7,7 @@
 #include "config/precision.h"
 #include "config/spec_fields.h"
 #include "plan/fit.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -17,13 +18,13 @@ struct Change {
 };
 
 // Options that make `given` into the first of `changes` that fits.
-std::optional<std::string> FirstThatFits(const v1::ModelShape& shape,
+std::optional<std::string> FirstThatFits(const v1::ResolvedJob& job,
                                          const v1::JobSpec& given,
                                          std::vector<Change> changes,
                                          const Hardware& hardware) {
   const std::map<std::string, std::string> before = Flatten(given, "");
   for (auto& [spec, options] : changes) {
-    if (!ChooseRoomyLayout(ModelDescription(shape, spec.model()), spec,
+    if (!ChooseRoomyLayout(ModelDescription(SameModelsWith(job, spec)), spec,
                            hardware))
       continue;
     for (const auto& [key, value] : Flatten(spec, "")) {
@@ -86,9 +87,20 @@ std::vector<Change> OtherTraining(const v1::JobSpec& open) {
         v1::TuningSpec::REDUCE_DTYPE_BF16);
   }
   Change adapted{open};
+  if (const auto& distill = open.training().distill();
+      distill.has_teacher() &&
+      distill.teacher().quantize() != v1::ModelSpec::QUANTIZE_NF4) {
+    adapted.spec.mutable_training()
+        ->mutable_distill()
+        ->mutable_teacher()
+        ->set_quantize(v1::ModelSpec::QUANTIZE_NF4);
+    if (distill.teacher().quantize() == v1::ModelSpec::QUANTIZE_UNSPECIFIED)
+      adapted.new_keys = " --set training.distill.teacher.quantize=nf4";
+    changes.push_back(adapted);
+  }
   if (!model.has_lora()) {
     *adapted.spec.mutable_model()->mutable_lora() = DefaultLora();
-    adapted.new_keys =
+    adapted.new_keys +=
         fmt::format(" --set model.lora.rank={}", DefaultLora().rank());
     changes.push_back(adapted);
   }
@@ -108,24 +120,23 @@ std::vector<Change> OtherTraining(const v1::JobSpec& open) {
 
 }  // namespace
 
-std::string Remedy(const v1::ModelShape& shape, const v1::JobSpec& given,
+std::string Remedy(const v1::ResolvedJob& job, const v1::JobSpec& given,
                    const Hardware& hardware) {
   v1::JobSpec open = given;
   open.mutable_training()->clear_micro_batch_size();
   open.mutable_tuning()->clear_sharding();
   open.mutable_tuning()->clear_shard_group();
   open.mutable_tuning()->clear_recompute();
-  if (const auto tuned = FirstThatFits(shape, given, {{open}}, hardware))
+  if (const auto tuned = FirstThatFits(job, given, {{open}}, hardware))
     return "It fits with" + *tuned;
   auto resized =
-      FirstThatFits(shape, given, OtherWorkerCounts(open, hardware), hardware);
+      FirstThatFits(job, given, OtherWorkerCounts(open, hardware), hardware);
   if (!resized) {
     resized =
-        FirstThatFits(shape, given, LargerBatches(open, hardware), hardware);
+        FirstThatFits(job, given, LargerBatches(open, hardware), hardware);
     if (resized) *resized += " (a larger batch, so that no worker is idle)";
   }
-  const auto altered =
-      FirstThatFits(shape, given, OtherTraining(open), hardware);
+  const auto altered = FirstThatFits(job, given, OtherTraining(open), hardware);
   constexpr const char* kWarning = "(which changes what is learned)";
   if (resized && altered)
     return fmt::format("It fits with{} or, on the same workers {}, with{}",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "worker/engine/worker_plan.h"
 
@@ -17,7 +18,8 @@ class StepPlayer {
         work_(work),
         overlap_(overlap),
         speeds_(speeds),
-        memory_(PlanMemory(model, work)),
+        plan_(model, work),
+        memory_(plan_.memory),
         all_{speeds.all, work.workers},
         group_{work.has_shard_groups() ? speeds.group : speeds.all,
                work.shard_group},
@@ -68,8 +70,8 @@ class StepPlayer {
     estimate.set_step_seconds(computed_ - start);
     const double busy =
         static_cast<double>(work_.passes()) *
-            (speeds_.forward_seconds + speeds_.classifier_seconds +
-             speeds_.backward_seconds) +
+            (speeds_.teacher_seconds + speeds_.forward_seconds +
+             speeds_.classifier_seconds + speeds_.backward_seconds) +
         speeds_.update_seconds;
     if (work_.workers > 1)
       estimate.set_exposed_communication_seconds(
@@ -113,6 +115,7 @@ class StepPlayer {
     for (int64_t pass = 1; pass <= played; ++pass) {
       const double start = computed_;
       const double sent_before = sent_bytes_;
+      if (plan_.teacher) ForwardTeacher();
       Forward();
       Backward(/*last=*/pass == played);
       if (pass + 1 != played) continue;
@@ -126,6 +129,21 @@ class StepPlayer {
       computed_ += buckets_[i].update_seconds;
       if (buffers.bucket.fetched_with < 0)
         buckets_[i].gathered = Gather(buffers.bucket);
+    }
+  }
+
+  void ForwardTeacher() {
+    const int layers = model_.teacher->block_count();
+    const auto fetch = [&](int block) {
+      return work_.shard_weights && block < layers
+                 ? Send(group_, 1,
+                        plan_.teacher->frozen.ExtentOfBlock(block).size())
+                 : 0;
+    };
+    double arrived = fetch(0);
+    for (int block = 0; block < layers; ++block) {
+      Await(std::exchange(arrived, fetch(block + 1)));
+      computed_ += speeds_.teacher_seconds / layers;
     }
   }
 
@@ -207,7 +225,8 @@ class StepPlayer {
   const Workload& work_;
   const bool overlap_;
   const StepSpeeds& speeds_;
-  const MemoryPlan memory_;
+  const WorkerPlan plan_;
+  const MemoryPlan& memory_;
   const Ring all_;
   const Ring group_;
   const Ring replicas_;

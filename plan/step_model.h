@@ -24,6 +24,7 @@ struct StepSpeeds {
   // that hold the same shard.
   RingSpeed group;
   RingSpeed replicas;
+  double teacher_seconds = 0;  // Of one micro-batch.
 };
 
 // Plays the step as the worker queues it: the same buckets, on a stream that

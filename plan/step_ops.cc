@@ -1,6 +1,7 @@
 #include "plan/step_ops.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "plan/hardware.h"
@@ -77,8 +78,28 @@ class OpCounter final : public DryRunStream {
   std::vector<CountedOp> ops_;
 };
 
-StepOps CountMicroBatch(LayerContext& context, const Objective& objective,
-                        OpCounter& counter) {
+// A model whose ops are only counted.
+struct CountedModel {
+  CountedModel(const ModelDescription& model, const Workload& workload,
+               MemoryPlan plan)
+      : work(workload),
+        arena(std::move(plan), DryRunDevice::Addresses()),
+        parameters(arena, work),
+        counter(arena),
+        context(model, work, arena, parameters, &parameters, counter) {}
+
+  const Workload work;
+  const Arena arena;
+  UnplacedParameters parameters;
+  OpCounter counter;
+  LayerContext context;
+};
+
+StepOps CountMicroBatch(CountedModel& model,
+                        std::optional<CountedModel>& teacher,
+                        const Objective& objective) {
+  LayerContext& context = model.context;
+  OpCounter& counter = model.counter;
   const Workload& work = context.work();
   const Arena& arena = context.arena();
   const MemoryPlan& plan = arena.plan();
@@ -96,11 +117,20 @@ StepOps CountMicroBatch(LayerContext& context, const Objective& objective,
   const int64_t counted =
       std::min(tokens, kMostCountedChunks * plan.logits.rows);
   context.Begin(first(counted));
+  if (teacher) {
+    ForwardTransformer(teacher->context, first(tokens));
+    ops.teacher = teacher->counter.Take();
+    teacher->context.Begin(first(counted));
+  }
   objective.Backward(context, arena[plan.totals].As<StepTotals>(),
                      arena[plan.step_inputs].As<StepInputs>(),
                      arena[plan.update_state].As<UpdateState>());
-  ops.classifier =
-      counter.Take(static_cast<double>(tokens) / static_cast<double>(counted));
+  const double times =
+      static_cast<double>(tokens) / static_cast<double>(counted);
+  ops.classifier = counter.Take(times);
+  if (teacher)
+    std::ranges::copy(teacher->counter.Take(times),
+                      std::back_inserter(ops.classifier));
 
   context.Begin(first(tokens));
   BackwardTransformer(context);
@@ -135,17 +165,21 @@ double FlopsOf(const std::vector<CountedOp>& ops) {
 
 StepOps CountStepOps(const ModelDescription& model, const Workload& work) {
   WorkerPlan plan(model, work);
-  const Arena arena(std::move(plan.memory), DryRunDevice::Addresses());
-  UnplacedParameters parameters(arena, work);
-  OpCounter counter(arena);
-  LayerContext context(model, work, arena, parameters, &parameters, counter);
-  context.fp8().Use(arena[arena.plan().fp8_scalings].As<Fp8Scaling>());
+  CountedModel own(model, work, std::move(plan.memory));
+  std::optional<CountedModel> teacher;
+  if (plan.teacher) {
+    teacher.emplace(*model.teacher, TeachersWorkload(work),
+                    *std::move(plan.teacher));
+    own.context.UseTeacher(&teacher->context);
+  }
+  const Arena& arena = own.arena;
+  own.context.fp8().Use(arena[arena.plan().fp8_scalings].As<Fp8Scaling>());
   // Only a step's first micro-batch converts weights that are kept in FP8, so
   // the second is the usual one.
   if (arena.plan().keeps_fp8_weights)
-    CountMicroBatch(context, *plan.objective, counter);
-  StepOps ops = CountMicroBatch(context, *plan.objective, counter);
-  ops.update = CountUpdate(arena, work, counter);
+    CountMicroBatch(own, teacher, *plan.objective);
+  StepOps ops = CountMicroBatch(own, teacher, *plan.objective);
+  ops.update = CountUpdate(arena, work, own.counter);
   return ops;
 }
 
@@ -160,6 +194,7 @@ UsefulFlops::UsefulFlops(const ModelDescription& model, Workload work,
   work.has_pairs = false;
   const StepOps ops = CountStepOps(model, work);
   for (const auto& [phase, phase_tokens] : {std::pair{&ops.forward, tokens},
+                                            {&ops.teacher, tokens},
                                             {&ops.classifier, trained_tokens},
                                             {&ops.backward, tokens}}) {
     const double sequences =

@@ -26,6 +26,8 @@ struct StepOps {
   std::vector<CountedOp> forward;
   std::vector<CountedOp> classifier;
   std::vector<CountedOp> backward;
+  // A teacher's forward pass. Its head counts with the classifier.
+  std::vector<CountedOp> teacher;
   // The gradients' norm and the optimizer, once a step.
   std::vector<CountedOp> update;
 };

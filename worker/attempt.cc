@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "config/defaults.h"
+#include "config/distillation.h"
 #include "config/spec_fields.h"
 #include "output/output_layout.h"
 #include "output/saved_job.h"
@@ -203,6 +204,8 @@ class Attempt {
           {spec_, rank_, inputs_, *trainer_, device_,
            output_.folder ? &*output_.folder : nullptr, link_}));
     }
+    if (Teacher* teacher = trainer_->teacher())
+      RETURN_IF_ERROR(teacher->Load(inputs_.teacher.source));
     RETURN_IF_ERROR(trainer_->Load(inputs_.weights.all, start.state,
                                    start.saved, start.fp8_magnitudes));
     if (output_.folder) {
@@ -334,6 +337,8 @@ class Attempt {
                         : fmt::format(" ({} trained)", count(trained)),
                     SpellEnum(spec_.training().precision()),
                     Plural(workers_, "worker"), device_.Description()));
+    if (model.teacher)
+      link_.Notify(DescribeDistillation(spec_.training().distill()));
     link_.Notify(SettingsNotice(spec_, total_steps_));
     if (step_ > 0 && !output_.branch_sequences)
       link_.Notify(fmt::format("Resuming from step {}.", step_));

@@ -95,6 +95,12 @@ absl::StatusOr<JobIdentity> IdentityOf(const v1::ResolvedJob& job,
         (*identity.record.mutable_identity())["model.adapter_checksum"],
         inputs.weights.adapter.checksum());
   }
+  if (job.has_teacher()) {
+    ASSIGN_OR_RETURN(
+        (*identity.record
+              .mutable_identity())["training.distill.teacher.weights_checksum"],
+        inputs.teacher.checksum());
+  }
   for (const internal::StoredFile& source : inputs.export_files.sources) {
     // Each node keeps a model from the Hub in a cache of its own.
     if (job.hub_snapshot().empty() ||

@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "base/units.h"
 #include "config/hub_dataset.h"
+#include "data/teacher_vocabulary.h"
 #include "hub/hub_download.h"
 #include "output/exports.h"
 #include "output/output_record.h"
@@ -19,19 +20,28 @@ namespace {
 
 struct Downloads {
   std::string model_dir;
+  std::string teacher_dir;
   std::vector<std::string> caches;
 };
 
 absl::StatusOr<Downloads> DownloadInputs(v1::ResolvedJob& job,
-                                         const HubOptions& options) {
-  Downloads downloads{job.spec().model().path()};
+                                         HubOptions options) {
+  Downloads downloads{job.spec().model().path(),
+                      job.spec().training().distill().teacher().path()};
   ASSIGN_OR_RETURN(downloads.caches,
                    FetchHubFiles(job, options, CountRecordsIn));
-  if (job.hub_snapshot().empty()) return downloads;
-  ASSIGN_OR_RETURN(downloads.model_dir,
-                   DownloadModel(job.hub_snapshot(), options));
-  // A snapshot's files are links to its repository's blobs.
-  downloads.caches.push_back(ParentFolder(ParentFolder(downloads.model_dir)));
+  const auto download = [&](const std::string& snapshot,
+                            std::string& folder) -> absl::Status {
+    if (snapshot.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(folder, DownloadModel(snapshot, options));
+    // A snapshot's files are links to its repository's blobs.
+    downloads.caches.push_back(ParentFolder(ParentFolder(folder)));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(download(job.hub_snapshot(), downloads.model_dir));
+  options.weights = true;  // Also for a student that starts from none.
+  RETURN_IF_ERROR(
+      download(job.teacher().hub_snapshot(), downloads.teacher_dir));
   return downloads;
 }
 
@@ -89,7 +99,8 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
   }
 
   // Or the job would quietly go without the tokenizer that was there.
-  for (const std::string& folder : {model_dir, spec.data().tokenizer()}) {
+  for (const std::string& folder :
+       {model_dir, downloads->teacher_dir, spec.data().tokenizer()}) {
     if (!folder.starts_with('/') || IsFolder(folder)) continue;
     return FailedPrecondition(
         "{} was there when the job was submitted, but this node does not find "
@@ -106,6 +117,12 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
   if (task.id().rank() == 0)
     KeepExportsNamedBy(inputs.recorded_job.spec(), link);
   ASSIGN_OR_RETURN(inputs.weights, StartingWeights::Open(job, model_dir));
+  if (job.has_teacher()) {
+    RETURN_IF_ERROR(
+        CheckTeacherVocabulary(job, inputs.text, downloads->teacher_dir));
+    ASSIGN_OR_RETURN(inputs.teacher, OpenHfWeights(downloads->teacher_dir,
+                                                   job.teacher().shape()));
+  }
   // One rank on a node tokenizes while the others wait, so it may use every
   // core.
   const DataOptions options{

@@ -17,6 +17,7 @@ struct JobInputs {
   v1::ResolvedJob recorded_job;
   TextSettings text;
   StartingWeights weights;
+  HfWeights teacher;  // Empty unless the job has one.
   JobData data;
   JobLength length;
   ExportFiles export_files;  // Rank 0 alone has them.

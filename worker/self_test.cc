@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "kernels/selftest/distillation_scenarios.h"
 #include "kernels/selftest/dropout_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
@@ -12,6 +13,7 @@
 #include "kernels/selftest/suite.h"
 #include "model/layer_spec.h"
 #include "plan/workload.h"
+#include "proto/job_models.h"
 #include "worker/engine/layers/layer_kinds.h"
 #include "worker/engine/objective/preference.h"
 
@@ -67,6 +69,60 @@ void AddLayerScenarios(const Architecture& model, DType compute,
   for (const bool inverse : {false, true})
     all.push_back(Rotation(compute, kFewTokens, attention.head_size, inverse,
                            attention.head_size - model.ropes.front().rotated));
+}
+
+// Its attention and its fused ops come with the student's, and its matmuls are
+// checked as the job picks them.
+void AddTeacherScenarios(const v1::ResolvedJob& job,
+                         std::vector<Scenario>& all) {
+  const v1::TrainingSpec::Distill& distill = job.spec().training().distill();
+  const Architecture layers = Architecture::Of(job.teacher().shape());
+  const NormKind norm = NormKindOf(layers.final_norm);
+  const Workload work = WorkloadOf(job.spec());
+  const DType compute = work.compute;
+  const int64_t width = layers.width;
+  all.insert(
+      all.end(),
+      {Embedding(compute, 4 * kFewTokens, width,
+                 layers.embedding.learned_positions > 0),
+       ResidualNorm(compute, norm, kFewTokens, width),
+       RowGather(compute, kFewTokens, width),
+       Distillation(
+           compute,
+           {.tokens = 3,
+            .vocab_size = job.shape().vocab_size(),
+            .teacher_vocab_size = layers.embedding.vocab_size,
+            .temperature = 2,
+            .reverse = distill.divergence() ==
+                       v1::TrainingSpec::Distill::DIVERGENCE_REVERSE_KL})});
+  if (work.narrow_residual)
+    all.push_back(NarrowResidual(compute, norm, kFewTokens, width));
+  if (distill.teacher().quantize() == v1::ModelSpec::QUANTIZE_NF4)
+    all.push_back(Dequantization(compute, kFewTokens, width));
+  AddLayerScenarios(layers, compute, all);
+}
+
+void AddAttentionScenarios(const Architecture& model, const Workload& work,
+                           std::vector<Scenario>& all) {
+  // A window has all the cases that no window has.
+  const AttentionSpec attention =
+      std::ranges::max(model.All<AttentionSpec>(), {}, &AttentionSpec::window);
+  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
+  all.push_back(
+      Attention(work.compute,
+                {.sequences = 1,
+                 .length = length,
+                 .heads = attention.heads > attention.key_value_heads ? 2 : 1,
+                 .key_heads = 1,
+                 .head_size = attention.head_size,
+                 .window = attention.window > 0 ? length / 2 : 0,
+                 .chance_of_new_document = 0.005,
+                 .has_sinks = attention.has_sinks}));
+  // Tensor Cores' kernels have shortcuts for whole tiles.
+  if (work.compute != DType::kF32 && attention.head_size % 8 == 0)
+    all.push_back(DocumentsAcrossEdge(
+        work.compute, attention.head_size,
+        work.sequence_length > kLargestTile ? kLargestTile : kSmallestTile));
 }
 
 std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
@@ -127,6 +183,7 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
     all.push_back(CompactUpdates(1024));
   }
   AddLayerScenarios(layers, compute, all);
+  if (job.has_teacher()) AddTeacherScenarios(job, all);
   return all;
 }
 
@@ -150,10 +207,13 @@ std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
   std::vector<Scenario> all;
   if (!work.fuses) return all;
   const Architecture layers = Architecture::Of(job.shape());
-  const AttentionSpec attention = layers.All<AttentionSpec>().front();
-  if (attention.qk_norm == AttentionSpec::QkNorm::kEachHead)
-    all.push_back(
-        RotatedHeadNorm(work.compute, kFewTokens, attention.head_size));
+  for (const v1::ModelShape* shape : ShapesOf(job)) {
+    const AttentionSpec attention =
+        Architecture::Of(*shape).All<AttentionSpec>().front();
+    if (attention.qk_norm == AttentionSpec::QkNorm::kEachHead)
+      all.push_back(
+          RotatedHeadNorm(work.compute, kFewTokens, attention.head_size));
+  }
   for (const MlpSpec& mlp : layers.Distinct<MlpSpec>()) {
     if (work.fp8) all.push_back(SwiGluInFp8(kFp8Multiple, mlp.width));
   }
@@ -161,27 +221,10 @@ std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
 }
 
 std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job) {
-  // A window has all the cases that no window has.
-  const AttentionSpec attention =
-      std::ranges::max(Architecture::Of(job.shape()).All<AttentionSpec>(), {},
-                       &AttentionSpec::window);
-  const Workload work = WorkloadOf(job.spec());
-  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
-  std::vector<Scenario> all = {
-      Attention(work.compute,
-                {.sequences = 1,
-                 .length = length,
-                 .heads = attention.heads > attention.key_value_heads ? 2 : 1,
-                 .key_heads = 1,
-                 .head_size = attention.head_size,
-                 .window = attention.window > 0 ? length / 2 : 0,
-                 .chance_of_new_document = 0.005,
-                 .has_sinks = attention.has_sinks})};
-  // Tensor Cores' kernels have shortcuts for whole tiles.
-  if (work.compute != DType::kF32 && attention.head_size % 8 == 0)
-    all.push_back(DocumentsAcrossEdge(
-        work.compute, attention.head_size,
-        work.sequence_length > kLargestTile ? kLargestTile : kSmallestTile));
+  std::vector<Scenario> all;
+  for (const v1::ModelShape* shape : ShapesOf(job))
+    AddAttentionScenarios(Architecture::Of(*shape), WorkloadOf(job.spec()),
+                          all);
   return all;
 }
 

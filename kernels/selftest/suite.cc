@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/selftest/decode_scenarios.h"
+#include "kernels/selftest/distillation_scenarios.h"
 #include "kernels/selftest/dropout_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/gated_scenarios.h"
@@ -578,6 +579,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(LoraDropoutBothWays),
           CASE(CrossEntropyWithMaskAndPadding),
           CASE(NaNReachesTheLoss),
+          CASE(DistillationBothWaysAcrossVocabularies),
           CASE(SumsAddToTheirTotal),
           CASE(UpdatesClipSkipAndRescale),
           CASE(CompactUpdatesRoundStochastically)};

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "config/spec_fields.h"
 #include "plan/fit.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -17,9 +18,7 @@ struct FittedJob {
 
 FittedJob FitTo(const v1::ResolvedJob& job, const DevicePool& pool, int workers,
                 double memory_limit = INFINITY) {
-  v1::ResolvedJob copy;  // Without the lists of files, which can be long.
-  *copy.mutable_shape() = job.shape();
-  *copy.mutable_spec() = job.spec();
+  v1::ResolvedJob copy = SameModelsWith(job, job.spec());
   v1::ResourcesSpec& resources = *copy.mutable_spec()->mutable_resources();
   resources.set_workers(workers);
   resources.set_device(pool.is_gpu() ? v1::ResourcesSpec::DEVICE_CUDA

@@ -51,7 +51,7 @@ v1::Diagnosis JobObserver::Diagnose(const JobRecord& record) const {
   const v1::Diagnosis& last = record.stored.last_diagnosis();
   if (!record.has_gang() && last.steps() > 0) return last;
   return DiagnoseAttempt(
-      {record.job(), record.stored.spec(), record.resolved.shape(),
+      {record.job(), record.stored.spec(), record.resolved,
        record.observations},
       [&] { return HardwareOf(nodes_.pools()[record.pool]); });
 }

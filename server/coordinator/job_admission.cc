@@ -8,11 +8,14 @@
 #include "base/secrets.h"
 #include "base/text.h"
 #include "config/defaults.h"
+#include "config/distillation.h"
 #include "config/key_errors.h"
 #include "config/resolve.h"
 #include "config/sweep.h"
 #include "data/first_records.h"
 #include "data/job_size.h"
+#include "data/source_settings.h"
+#include "data/teacher_vocabulary.h"
 #include "hub/hub_download.h"
 #include "output/folder_owners.h"
 #include "output/output_record.h"
@@ -34,6 +37,8 @@ AllowedPaths ReadableBy(const Resolution& resolution,
   // A snapshot's files are links to its repository's blobs.
   if (!folders.empty() && !resolution.job.hub_snapshot().empty())
     folders.push_back(ParentFolder(ParentFolder(resolution.model_dir)));
+  if (!folders.empty() && !resolution.job.teacher().hub_snapshot().empty())
+    folders.push_back(ParentFolder(ParentFolder(resolution.teacher_dir)));
   return AllowedPaths(folders);
 }
 
@@ -42,7 +47,11 @@ absl::Status CheckFirstRecordsWithin(const AllowedPaths& allowed,
   const ScopedFileConfinement confinement{ReadableBy(resolution, allowed)};
   v1::ResolvedJob job = resolution.job;
   SkipBadRecordsIfReadingChanged(*job.mutable_spec());
-  return CheckFirstRecords(job, resolution.model_dir);
+  RETURN_IF_ERROR(CheckFirstRecords(job, resolution.model_dir));
+  const absl::Status status = CheckTeacherVocabulary(
+      job, TextSettingsOf(job, resolution.model_dir), resolution.teacher_dir);
+  // The workers check it again, and may run as a user who can read more.
+  return absl::IsPermissionDenied(status) ? absl::OkStatus() : status;
 }
 
 // Whether the job's files are all on this machine, and quick to read through.
@@ -135,15 +144,22 @@ absl::Status PinHubCommits(const v1::ResolvedJob& found,
     for (int i = 0; i < sources->size(); ++i)
       sources->at(i).set_hub(lists->at(i).hub_snapshot());
   }
-  const std::string repo = spec.model().hub();
-  if (repo.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(
-      const std::string snapshot,
-      AtKey("model.hub",
-            DownloadModel(repo, {.weights = false, .cancelled = cancelled})));
-  spec.mutable_model()->set_hub(repo.substr(0, repo.find('@')) + "@" +
-                                FileName(snapshot));
-  return absl::OkStatus();
+  const auto pin = [&](std::string_view key,
+                       std::string& repo) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string snapshot,
+                     AtKey(key, DownloadModel(repo, {.weights = false,
+                                                     .cancelled = cancelled})));
+    repo = PinnedName(repo, snapshot);
+    return absl::OkStatus();
+  };
+  if (!spec.model().hub().empty())
+    RETURN_IF_ERROR(pin("model.hub", *spec.mutable_model()->mutable_hub()));
+  if (spec.training().distill().teacher().hub().empty())
+    return absl::OkStatus();
+  return pin(kTeacherHubKey, *spec.mutable_training()
+                                  ->mutable_distill()
+                                  ->mutable_teacher()
+                                  ->mutable_hub());
 }
 
 absl::Status CheckRequestId(const std::string& id, size_t most_bytes) {

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/checksum.h"
+#include "config/distillation.h"
 #include "config/spec_fields.h"
 #include "data/token_shard.h"
 #include "output/output_layout.h"
@@ -16,6 +17,8 @@ std::string DescribeOtherSetting(const v1::ResolvedJob& job,
                                  const internal::OutputRecord& stored) {
   std::map<std::string, std::string> ours = Flatten(job.spec(), "");
   ours.merge(Flatten(job.shape(), "model"));
+  if (job.has_teacher())
+    ours.merge(Flatten(job.teacher().shape(), kTeacherKey));
   std::map<std::string, std::string> theirs(stored.identity().begin(),
                                             stored.identity().end());
   // A record leaves out what has its default. These have none.

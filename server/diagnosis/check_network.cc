@@ -196,7 +196,8 @@ class NetworkCheck {
   }
 
   void CountBuckets() {
-    const ModelDescription model(inquiry_.shape, inquiry_.spec.model());
+    const ModelDescription model(inquiry_.models.shape(),
+                                 inquiry_.spec.model());
     const std::vector<Bucket> buckets = PlanBuckets(
         ParameterLayout::OfTrained(model, table_.ranks()), inquiry_.work);
     buckets_ = std::ssize(buckets);

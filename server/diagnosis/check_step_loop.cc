@@ -149,7 +149,8 @@ void CheckRouters(Inquiry& inquiry) {
   constexpr double kLeastSpread = 0.1;
   constexpr double kLeastPicksOfAnExpert = 4;
   const StepTable& table = inquiry.table;
-  const auto layers = Architecture::Of(inquiry.shape).All<ExpertsSpec>();
+  const auto layers =
+      Architecture::Of(inquiry.models.shape()).All<ExpertsSpec>();
   if (layers.empty()) return;
   const auto count = static_cast<double>(layers.front().count);
   const auto per_token = static_cast<double>(layers.front().per_token);

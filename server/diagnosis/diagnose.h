@@ -11,8 +11,8 @@ namespace lockstep {
 
 struct AttemptFacts {
   const v1::Job& job;
-  const v1::JobSpec& spec;  // As it was fitted for the attempt.
-  const v1::ModelShape& shape;
+  const v1::JobSpec& spec;        // As it was fitted for the attempt.
+  const v1::ResolvedJob& models;  // For their shapes alone.
   const Observations& observations;
 };
 

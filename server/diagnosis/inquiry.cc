@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "plan/fit.h"
+#include "proto/job_models.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +25,7 @@ std::vector<std::string> NodesOf(const v1::Job& job,
 Inquiry::Inquiry(const AttemptFacts& attempt, const StepTable& steps,
                  Hardware devices)
     : job(attempt.job),
-      shape(attempt.shape),
+      models(attempt.models),
       observations(attempt.observations),
       table(steps),
       hardware(std::move(devices)),
@@ -40,9 +41,7 @@ Inquiry::Inquiry(const AttemptFacts& attempt, const StepTable& steps,
 
 v1::Plan Inquiry::PlanFor(const v1::JobSpec& changed,
                           const Hardware& devices) const {
-  v1::ResolvedJob resolved;
-  *resolved.mutable_spec() = changed;
-  *resolved.mutable_shape() = shape;
+  v1::ResolvedJob resolved = SameModelsWith(models, changed);
   return FitJob(resolved, devices);
 }
 

@@ -37,7 +37,7 @@ struct Inquiry {
   std::string Describe(const std::vector<int>& ranks) const;
 
   const v1::Job& job;
-  const v1::ModelShape& shape;
+  const v1::ResolvedJob& models;  // For their shapes alone.
   const Observations& observations;
   const StepTable& table;
   const Hardware hardware;

@@ -1,4 +1,5 @@
 #include "plan/step_ops.h"
+#include "proto/job_models.h"
 #include "server/diagnosis/inquiry.h"
 
 namespace lockstep {
@@ -35,8 +36,8 @@ v1::Performance MeasurePerformance(const Inquiry& inquiry) {
                                     : inquiry.model.tokens_per_step();
   if (inquiry.hardware.known_model && tokens > 0) {
     const UsefulFlops flops(
-        ModelDescription(inquiry.shape, inquiry.spec.model()), inquiry.work,
-        tokens, table.Mean(0, &StepSample::tokens));
+        ModelDescription(SameModelsWith(inquiry.models, inquiry.spec)),
+        inquiry.work, tokens, table.Mean(0, &StepSample::tokens));
     speed.set_peak_flops(flops.PeakGiven(PeakFlops(inquiry)));
     speed.set_mfu(flops.all / (seconds * table.ranks() * speed.peak_flops()));
   }

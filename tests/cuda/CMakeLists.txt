@@ -53,7 +53,8 @@ lockstep_test(cuda_backend
           matmul_choice_test.cc nccl_communicator_test.cc
   DEPS lockstep_gpu_ranks)
 
-lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc DEPS lockstep_gpu_ranks lockstep_inference)
+lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc distillation_step_test.cc
+              DEPS lockstep_gpu_ranks lockstep_inference)
 
 lockstep_test(cuda_step
   SOURCES cudnn_engine_test.cc grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
@@ -93,7 +94,7 @@ endif()
 # The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
 # where a copy of `lockstep` finds the worker that is built on the harness.
 lockstep_test(gpu_jobs
-  SOURCES experts_job_test.cc job_faults_test.cc jobs_test.cc pair_loss_jobs_test.cc ../end_to_end/command.cc
+  SOURCES experts_job_test.cc distillation_jobs_test.cc job_faults_test.cc jobs_test.cc pair_loss_jobs_test.cc ../end_to_end/command.cc
   DEPS lockstep_gpus)
 add_dependencies(gpu_jobs_test lockstep)
 if(TARGET lockstep_fake_nvml)

@@ -128,6 +128,8 @@ absl::StatusOr<Numbers> RunShortJob(
   ASSIGN_OR_RETURN(
       const auto trainer,
       Trainer::Create(job, device, communicator, [] { return false; }));
+  if (trainer->teacher() != nullptr)
+    RETURN_IF_ERROR(trainer->teacher()->Load(RandomParameters(2)));
   RETURN_IF_ERROR(trainer->Load(RandomParameters(1), {}));
   Numbers numbers;
   for (int step = 1; step <= kShortJobSteps; ++step) {

@@ -27,6 +27,9 @@ def shortened(text: str) -> str:
 
 # A preset of the same shape, or a larger one, in place of a model on the Hub.
 STAND_IN = "--set model.hub= --set model.preset="
+STAND_IN_TEACHER = """{"model_type": "qwen2", "vocab_size": 151936, "hidden_size": 1536,
+"intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12,
+"num_key_value_heads": 2}"""
 
 
 class CommandsTest(unittest.TestCase):
@@ -92,9 +95,12 @@ class CommandsTest(unittest.TestCase):
     def test_the_examples_for_hub_models_and_other_trainers_recipes_fit_their_gpus(self) -> None:
         page = (self.tree / "docs/other-trainers.md").read_text()
         recipes = re.findall(r"(?s)```yaml\n(.*?)```", page)
-        jobs = zip(recipes, ["llama3-8b"] * 3 + ["qwen3-4b"] * 2, strict=True)
+        jobs = zip(recipes, ["llama3-8b"] * 3 + ["qwen3-4b"] * 2 + ["qwen3-0.6b"], strict=True)
+        (self.tree / "teacher").mkdir()
+        (self.tree / "teacher/config.json").write_text(STAND_IN_TEACHER)
         for recipe, preset in jobs:
-            (self.tree / "job.yaml").write_text(recipe)
+            local = re.sub(r"teacher: \{.*?\}", "teacher: {path: teacher}", recipe)
+            (self.tree / "job.yaml").write_text(local)
             self.run_shell(f"build/bin/lockstep plan job.yaml --gpu h100 {STAND_IN}{preset}")
         for name, gpu in [("qlora", "rtx4090"), ("dpo", "h100"), ("continued-pretraining", "h100")]:
             preset = "llama3-8b" if name == "qlora" else "qwen3-4b"

@@ -90,7 +90,7 @@ class Gang {
   }
 
   v1::Diagnosis Diagnose() const {
-    return DiagnoseAttempt({state_, job_.spec(), job_.shape(), observations_},
+    return DiagnoseAttempt({state_, job_.spec(), job_, observations_},
                            [&] { return hardware; });
   }
 

@@ -1,5 +1,6 @@
 #include "worker/cuda/attention_benchmark.h"
 
+#include <array>
 #include <map>
 #include <set>
 
@@ -20,7 +21,7 @@ absl::StatusOr<int64_t> SpareBytes(const v1::ResolvedJob& job,
   constexpr int64_t kLeastBytes = int64_t{512} << 20;
   constexpr int64_t kNcclAndGraphBytes = int64_t{2} << 30;
   ASSIGN_OR_RETURN(int64_t bytes, device.FreeBytes());
-  bytes -= PlanMemory(ModelDescription(job), WorkloadOf(job.spec())).bytes();
+  bytes -= WorkerPlan(ModelDescription(job), WorkloadOf(job.spec())).bytes();
   return std::max(kLeastBytes, bytes - kNcclAndGraphBytes);
 }
 
@@ -109,6 +110,16 @@ absl::StatusOr<std::vector<AttentionBackward>> AttentionOpsOf(
   return kinds.Ops();
 }
 
+int64_t LayersLike(const AttentionForward& op, const v1::ModelShape& shape) {
+  return std::ranges::count_if(Architecture::Of(shape).All<AttentionSpec>(),
+                               [&](const AttentionSpec& layer) {
+                                 return layer.window == op.window &&
+                                        layer.head_size == op.head_size &&
+                                        layer.query_width() == op.q.cols &&
+                                        layer.key_width() == op.k.cols;
+                               });
+}
+
 }  // namespace
 
 absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
@@ -123,20 +134,19 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
   ASSIGN_OR_RETURN(const std::vector<AttentionBackward> ops,
                    AttentionOpsOf(job, !packed_positions.empty()));
   std::vector<int32_t> positions = std::move(packed_positions);
-  std::set<int64_t> timed_windows;
+  std::set<std::array<int64_t, 4>> timed;
   for (const AttentionBackward& op : ops) {
     for (auto i = std::ssize(positions); i < op.d_q.rows; ++i)
       positions.push_back(static_cast<int32_t>(i % op.forward.sequence_length));
     ASSIGN_OR_RETURN(auto trial,
                      cuda::AttentionTrial::Create(device, op, positions));
-    const int64_t window = op.forward.window;
-    benchmark.kinds_.push_back(
-        {timed_windows.insert(window).second
-             ? std::ranges::count(
-                   Architecture::Of(job.shape()).All<AttentionSpec>(), window,
-                   &AttentionSpec::window)
-             : 0,
-         std::move(trial)});
+    Kind& kind = benchmark.kinds_.emplace_back(Kind{.trial = std::move(trial)});
+    const AttentionForward& in = op.forward;
+    if (!timed.insert({in.window, in.head_size, in.q.cols, in.k.cols}).second)
+      continue;
+    kind.layers = LayersLike(in, job.shape());
+    if (job.has_teacher())
+      kind.teacher_layers = LayersLike(in, job.teacher().shape());
   }
   benchmark.timeout_seconds_ = 10 + 20 * stopwatch.Seconds();
   return benchmark;
@@ -164,11 +174,12 @@ absl::StatusOr<double> AttentionBenchmark::Seconds(
     cuda::AttentionEngine& engine) {
   double seconds = 0;
   for (const Kind& kind : kinds_) {
-    if (kind.layers == 0) continue;
+    if (kind.layers + kind.teacher_layers == 0) continue;
     ASSIGN_OR_RETURN(const cuda::AttentionTimes times,
                      kind.trial->Time(engine));
     seconds += static_cast<double>(kind.layers) *
-               (times.forward_seconds + times.backward_seconds);
+                   (times.forward_seconds + times.backward_seconds) +
+               static_cast<double>(kind.teacher_layers) * times.forward_seconds;
   }
   return seconds;
 }

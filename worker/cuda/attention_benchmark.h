@@ -31,7 +31,9 @@ class AttentionBenchmark {
 
  private:
   struct Kind {
-    int64_t layers;  // That its time stands for.
+    // The layers that its time stands for. A teacher's only go forward.
+    int64_t layers = 0;
+    int64_t teacher_layers = 0;
     std::unique_ptr<cuda::AttentionTrial> trial;
   };
 

@@ -20,7 +20,7 @@
 namespace lockstep {
 namespace {
 
-absl::Status CheckGpuLimits(const Architecture& model) {
+absl::Status CheckGpuLimits(std::string_view role, const Architecture& model) {
   int64_t widest_norm = model.width;
   int64_t widest_head = 0;
   for (const AttentionSpec& attention : model.All<AttentionSpec>()) {
@@ -31,9 +31,9 @@ absl::Status CheckGpuLimits(const Architecture& model) {
   if (widest_norm <= cuda::kMaxNormWidth && widest_head <= cuda::kMaxHeadSize)
     return absl::OkStatus();
   return FailedPrecondition(
-      "The model is {} wide with heads of {}, but on a GPU the limits are {} "
+      "The {} is {} wide with heads of {}, but on a GPU the limits are {} "
       "and {}. Use another model, or `device: cpu`.",
-      widest_norm, widest_head, cuda::kMaxNormWidth, cuda::kMaxHeadSize);
+      role, widest_norm, widest_head, cuda::kMaxNormWidth, cuda::kMaxHeadSize);
 }
 
 class CudaBackend final : public Backend {
@@ -56,7 +56,10 @@ class CudaBackend final : public Backend {
 
   absl::Status Prepare(const v1::ResolvedJob& job,
                        Preparation& preparation) override {
-    RETURN_IF_ERROR(CheckGpuLimits(Architecture::Of(job.shape())));
+    RETURN_IF_ERROR(CheckGpuLimits("model", Architecture::Of(job.shape())));
+    if (job.has_teacher())
+      RETURN_IF_ERROR(
+          CheckGpuLimits("teacher", Architecture::Of(job.teacher().shape())));
     if (WorkloadOf(job.spec()).fp8 && !HasFp8())
       return FailedPrecondition(
           "training.precision is fp8, but {} has no FP8 Tensor Cores. Use "

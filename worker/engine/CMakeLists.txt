@@ -4,6 +4,7 @@ lockstep_library(layers
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
           layers/residual.cc layers/rope_table.cc linear/fp8_operands.cc linear/fusion.cc
           linear/linear.cc linear/weight_assembler.cc objective/classifier.cc
+          objective/distillation.cc
           objective/next_token.cc objective/objective.cc objective/policy.cc
           objective/preference.cc op_cost.cc
           stores/bucket_shard.cc transformer.cc update/adamw_rule.cc
@@ -14,6 +15,6 @@ lockstep_library(engine
   SOURCES batch_feeder.cc dropout_keys.cc model_instance.cc parameter_source.cc rank_streams.cc
           router_stats.cc step_graphs.cc step_times.cc stores/block_fetcher.cc
           stores/fp8_scalings.cc stores/gradient_store.cc stores/upload.cc
-          stores/weight_store.cc trainer.cc update/schedule.cc
+          stores/weight_store.cc teacher.cc trainer.cc update/schedule.cc
   DEPS lockstep_batches lockstep_comm lockstep_layers lockstep_plan)
 set_target_properties(lockstep_layers lockstep_engine PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -17,6 +17,8 @@ class LayerContext {
 
   // For decoding. Without one, a micro-batch holds whole sequences.
   void UseCache(KeyValueCache* cache) { cache_ = cache; }
+  // For an objective that needs one.
+  void UseTeacher(LayerContext* teacher) { teacher_ = teacher; }
   void Begin(const MicroBatch& batch);
 
   const ModelDescription& model() const { return model_; }
@@ -25,6 +27,7 @@ class LayerContext {
   const MicroBatch& batch() const { return batch_; }
   Stream& stream() { return stream_; }
   KeyValueCache* cache() { return cache_; }
+  LayerContext* teacher() { return teacher_; }
   WeightAssembler& weights() { return weights_; }
   GradientAccess& gradients() { return *gradients_; }
   Fp8Operands& fp8() { return fp8_; }
@@ -49,6 +52,7 @@ class LayerContext {
   WeightAssembler weights_;
   Fp8Operands fp8_;
   KeyValueCache* cache_ = nullptr;
+  LayerContext* teacher_ = nullptr;
   MicroBatch batch_;
 };
 

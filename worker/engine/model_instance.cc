@@ -8,7 +8,7 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<ModelInstance>> ModelInstance::Create(
-    std::unique_ptr<const ModelDescription> description, const Workload& work,
+    std::shared_ptr<const ModelDescription> description, const Workload& work,
     MemoryPlan plan, bool overlap, RankStreams& streams) {
   Device& device = streams.device();
   ASSIGN_OR_RETURN(Arena arena, Arena::Allocate(device, std::move(plan)));
@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<ModelInstance>> ModelInstance::Create(
 }
 
 ModelInstance::ModelInstance(
-    std::unique_ptr<const ModelDescription> description, const Workload& work,
+    std::shared_ptr<const ModelDescription> description, const Workload& work,
     Arena arena, Memory fp8_staging, bool overlap, RankStreams& streams)
     : streams_(streams),
       description_(std::move(description)),

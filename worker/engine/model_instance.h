@@ -24,7 +24,7 @@ class ModelInstance {
   // `plan` is that of `description` and `work`. With `overlap`, collectives run
   // beside computation.
   static absl::StatusOr<std::unique_ptr<ModelInstance>> Create(
-      std::unique_ptr<const ModelDescription> description, const Workload& work,
+      std::shared_ptr<const ModelDescription> description, const Workload& work,
       MemoryPlan plan, bool overlap, RankStreams& streams);
 
   // `start` has the frozen parameters, and the trained ones unless there is
@@ -47,12 +47,12 @@ class ModelInstance {
   LayerContext& context() { return context_; }
 
  private:
-  ModelInstance(std::unique_ptr<const ModelDescription> description,
+  ModelInstance(std::shared_ptr<const ModelDescription> description,
                 const Workload& work, Arena arena, Memory fp8_staging,
                 bool overlap, RankStreams& streams);
 
   RankStreams& streams_;
-  std::unique_ptr<const ModelDescription> description_;
+  std::shared_ptr<const ModelDescription> description_;
   Arena arena_;
   const std::vector<BucketShard> shards_;
   WeightStore weights_;

@@ -32,10 +32,17 @@ absl::Status Trainer::Allocate(const v1::ResolvedJob& job) {
   auto description = std::make_unique<const ModelDescription>(job);
   WorkerPlan plan(*description, work_);
   objective_ = std::move(plan.objective);
+  if (plan.teacher) {
+    ASSIGN_OR_RETURN(
+        teacher_,
+        Teacher::Create(description->teacher, work_, *std::move(plan.teacher),
+                        job.spec().tuning().overlap(), streams_));
+  }
   ASSIGN_OR_RETURN(
       model_, ModelInstance::Create(std::move(description), work_,
                                     std::move(plan.memory),
                                     job.spec().tuning().overlap(), streams_));
+  if (teacher_) model_->context().UseTeacher(&teacher_->context());
   const Arena& arena = model_->arena();
   totals_ = arena[arena.plan().totals];
   inputs_ = arena[arena.plan().step_inputs].As<StepInputs>();
@@ -96,6 +103,8 @@ void Trainer::RehearseStep(BatchFeeder::Shape shape) {
 absl::Status Trainer::Load(const ParameterSource& start,
                            const UpdateState& state, const SavedState& saved,
                            std::span<const float> fp8_magnitudes) {
+  if (teacher_ && !teacher_->is_loaded())
+    return absl::InternalError("The teacher has no weights.");
   RETURN_IF_ERROR(model_->fp8().Restore(fp8_magnitudes));
   RETURN_IF_ERROR(model_->Load(start, saved));
   loaded_ = true;
@@ -143,6 +152,12 @@ absl::Status Trainer::Accumulate(const Batch& part) {
   return absl::OkStatus();
 }
 
+BatchFeeder::Shape Trainer::Feed(const Batch& batch) {
+  const BatchFeeder::Shape shape = feeder_->Upload(batch);
+  if (teacher_) teacher_->Upload(batch, feeder_->LengthOf(shape));
+  return shape;
+}
+
 absl::StatusOr<BatchFeeder::Shape> Trainer::Upload(const Batch& batch,
                                                    double learning_rate) {
   // Ranks see unequal token counts, so a mean of their means would be biased.
@@ -151,7 +166,7 @@ absl::StatusOr<BatchFeeder::Shape> Trainer::Upload(const Batch& batch,
                        std::max<int64_t>(1, batch.loss_terms()))};
   // So that a short batch's gradients fit the scales that full ones left.
   host().fp8_loss_scale = host().inputs.trained_tokens;
-  const BatchFeeder::Shape shape = feeder_->Upload(batch);
+  const BatchFeeder::Shape shape = Feed(batch);
   if (router_stats_)
     router_stats_->CountDocuments(batch,
                                   batch.sequences * feeder_->LengthOf(shape));
@@ -198,7 +213,7 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
           (work_.shard_optimizer && starts_step && left == passes);
       const bool reducing = work_.shard_gradients || last;
       stream.ExpectCollectives(shared.value_or(overlaps_ && gathering));
-      ForwardTransformer(context, *micro_batch);
+      QueueForward(*micro_batch);
       stream.ExpectCollectives(shared.value_or(overlaps_ && reducing));
       if (router_stats_) router_stats_->AwaitDocuments();
       objective_->Backward(context, totals(), inputs_, state_);
@@ -207,6 +222,12 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
     }
     model_->gradients().EndPass();
   }
+}
+
+// The teacher goes first, while the student's updated weights still travel.
+void Trainer::QueueForward(const MicroBatch& micro_batch) {
+  if (teacher_) teacher_->Forward(micro_batch);
+  ForwardTransformer(model_->context(), micro_batch);
 }
 
 void Trainer::QueueStepStart() {
@@ -240,14 +261,14 @@ void Trainer::QueueScoring(BatchFeeder::Shape shape, int64_t passes) {
   streams_.compute().Run(Zero{totals_});
   for (int64_t left = passes; left > 0; --left) {
     if (const auto micro_batch = feeder_->MicroBatchOf(shape, left)) {
-      ForwardTransformer(context, *micro_batch);
+      QueueForward(*micro_batch);
       objective_->Score(context, totals());
     }
   }
 }
 
 absl::StatusOr<StepTotals> Trainer::Evaluate(const Batch& batch) {
-  const BatchFeeder::Shape shape = feeder_->Upload(batch);
+  const BatchFeeder::Shape shape = Feed(batch);
   QueueScoring(shape, feeder_->PassesOf(shape));
   SumTotalsOverRanks();
   RETURN_IF_ERROR(streams_.Drain());

@@ -12,6 +12,7 @@
 #include "worker/engine/router_stats.h"
 #include "worker/engine/step_graphs.h"
 #include "worker/engine/step_times.h"
+#include "worker/engine/teacher.h"
 #include "worker/engine/update/adamw_rule.h"
 
 namespace lockstep {
@@ -42,7 +43,7 @@ class Trainer {
       std::function<bool()> stop_requested, ShardGroups groups = {});
 
   // As ModelInstance's. An FP8 job with no `fp8_magnitudes` finds them from its
-  // next batch.
+  // next batch. Any teacher must have been loaded.
   absl::Status Load(const ParameterSource& start, const UpdateState& state,
                     const SavedState& saved = {},
                     std::span<const float> fp8_magnitudes = {});
@@ -72,6 +73,7 @@ class Trainer {
   const UpdateState& update_state() const { return host().state; }
   ModelInstance& model() { return *model_; }
   const ModelInstance& model() const { return *model_; }
+  Teacher* teacher() { return teacher_.get(); }  // Null without one.
   RankStreams& streams() { return streams_; }
   RankExchange exchange() {
     return {streams_, model_->arena()[model_->arena().plan().exchange]};
@@ -94,6 +96,7 @@ class Trainer {
   absl::Status WarmUp(const v1::JobSpec& spec);
   // A first pass and a last one hold every kind of work.
   int64_t FewPasses() const { return std::min<int64_t>(2, work_.passes()); }
+  BatchFeeder::Shape Feed(const Batch& batch);
   absl::StatusOr<BatchFeeder::Shape> Upload(const Batch& batch,
                                             double learning_rate);
 
@@ -103,6 +106,7 @@ class Trainer {
                  std::optional<bool> shared = std::nullopt);
   void QueuePasses(BatchFeeder::Shape shape, int64_t passes, bool ends_step,
                    std::optional<bool> shared = std::nullopt);
+  void QueueForward(const MicroBatch& micro_batch);
   void QueueStepStart();
   void QueueUpdate();
   void QueueScoring(BatchFeeder::Shape shape, int64_t passes);
@@ -120,6 +124,7 @@ class Trainer {
 
   Memory staging_;
   std::unique_ptr<ModelInstance> model_;
+  std::unique_ptr<Teacher> teacher_;
   std::unique_ptr<Objective> objective_;
   std::unique_ptr<BatchFeeder> feeder_;
   std::unique_ptr<RouterStats> router_stats_;

@@ -1,22 +1,40 @@
 #pragma once
 
+#include <optional>
+
 #include "worker/engine/objective/objective.h"
 #include "worker/engine/update/adamw_rule.h"
 
 namespace lockstep {
 
+// A teacher has no scales for FP8, and runs as it would in `eval`.
+inline Workload TeachersWorkload(Workload student) {
+  student.fp8 = false;
+  return student;
+}
+
 // All of a worker's memory: the model's, with the state that the update rule
-// declares and the objective's buffers.
+// declares and the objective's buffers, and any teacher's.
 // Ownership: borrows the description's parameters.
 struct WorkerPlan {
   WorkerPlan(const ModelDescription& model, const Workload& work)
       : memory(model, work, AdamWRule::kStateNames),
-        objective(Objective::Create(work, memory)) {}
+        objective(Objective::Create(work, memory)) {
+    if (model.teacher)
+      teacher = MemoryPlan(*model.teacher, TeachersWorkload(work),
+                           /*state_names=*/{});
+  }
+
+  int64_t bytes() const {
+    return memory.bytes() + (teacher ? teacher->bytes() : 0);
+  }
 
   MemoryPlan memory;
+  std::optional<MemoryPlan> teacher;  // An arena of its own.
   std::unique_ptr<Objective> objective;
 };
 
+// Without a teacher's.
 inline MemoryPlan PlanMemory(const ModelDescription& model,
                              const Workload& work) {
   return WorkerPlan(model, work).memory;

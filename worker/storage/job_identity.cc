@@ -5,6 +5,7 @@
 
 #include "base/checksum.h"
 #include "base/units.h"
+#include "config/distillation.h"
 #include "config/spec_fields.h"
 #include "output/output_record.h"
 #include "plan/workload.h"
@@ -41,6 +42,13 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   training.clear_micro_batch_size();
   if (training.precision() != v1::TrainingSpec::PRECISION_FP16)
     training.clear_loss_scale();
+  if (training.has_distill()) {
+    auto& teacher = *training.mutable_distill()->mutable_teacher();
+    teacher.clear_path();
+    teacher.clear_hub();
+    if (teacher.quantize() != v1::ModelSpec::QUANTIZE_NF4)
+      training.mutable_distill()->clear_teacher();
+  }
   v1::DataSpec& data = *spec.mutable_data() = job.spec().data();
   if (TakesRollouts(spec)) {
     // The rollouts decide each step, however they are laid into rows.
@@ -71,6 +79,8 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   }
   std::map<std::string, std::string> keys = Flatten(spec, "");
   keys.merge(Flatten(job.shape(), "model"));
+  if (job.has_teacher())
+    keys.merge(Flatten(job.teacher().shape(), kTeacherKey));
   return keys;
 }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
+
 #include "worker/engine/layer_context.h"
 
 namespace lockstep {
@@ -9,7 +12,15 @@ namespace lockstep {
 // logits never exist together. Ownership: borrows the context.
 class Classifier {
  public:
-  explicit Classifier(LayerContext& context);
+  // Queues another loss on a chunk's logits. Before a backward pass, it must
+  // replace them with their gradient.
+  using ChunkLoss = std::function<void(Range chunk, const Tensor& logits)>;
+
+  explicit Classifier(LayerContext& context,
+                      int64_t most_chunk_rows = INT64_MAX);
+
+  int64_t chunk_rows() const { return logits_.rows; }
+  const Tensor& targets() const { return targets_; }
 
   // Each row's, after either of the next two.
   const Tensor& losses() const { return losses_; }
@@ -20,10 +31,15 @@ class Classifier {
   // BackwardTransformer needs it.
   void Backward(const CrossEntropy& loss);
 
+  // The same two, with another loss in place of the cross-entropy.
+  void ScoreWith(const ChunkLoss& loss);
+  void BackwardWith(const ChunkLoss& loss);
+  // Of at most chunk_rows() rows. They last until the next call.
+  Tensor Logits(Range chunk);
+
  private:
   int64_t chunks() const { return CeilDiv(input_.rows, logits_.rows); }
-  // Returns what `loss` has left of the chunk's logits.
-  Tensor Classify(Range chunk, CrossEntropy loss);
+  void Classify(CrossEntropy loss, Range chunk, const Tensor& logits);
 
   LayerContext& context_;
   Tensor input_;

@@ -1,5 +1,6 @@
 #include "worker/engine/objective/objective.h"
 
+#include "worker/engine/objective/distillation.h"
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/objective/policy.h"
 #include "worker/engine/objective/preference.h"
@@ -20,6 +21,8 @@ std::unique_ptr<Objective> Objective::Create(const Workload& work,
   if (work.has_pairs) return CreatePreferenceObjective(work, plan);
   if (work.training.objective() == v1::TrainingSpec::OBJECTIVE_POLICY)
     return CreatePolicyObjective(work, plan);
+  if (work.training.objective() == v1::TrainingSpec::OBJECTIVE_DISTILL)
+    return CreateDistillationObjective(work);
   return std::make_unique<NextTokenObjective>();
 }
 

@@ -208,6 +208,9 @@ v1::JobSpec PinnedSpecOf(const v1::ResolvedJob& job) {
   v1::JobSpec spec = job.spec();
   if (!job.hub_snapshot().empty())
     spec.mutable_model()->set_hub(job.hub_snapshot());
+  if (!job.teacher().hub_snapshot().empty())
+    spec.mutable_training()->mutable_distill()->mutable_teacher()->set_hub(
+        job.teacher().hub_snapshot());
   return spec;
 }
 
