@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-void QuantizeNf4(std::span<const float> values, uint8_t* codes, float* scales) {
+void QuantizeNf4(std::span<const float> values, uint8_t* packed,
+                 float* scales) {
   for (int64_t first = 0; first < std::ssize(values); first += kNf4Block) {
     const int64_t count = std::min(kNf4Block, std::ssize(values) - first);
     // Whole, so that the loops below have a fixed length and vectorize.
@@ -33,16 +34,16 @@ void QuantizeNf4(std::span<const float> values, uint8_t* codes, float* scales) {
         nearest[i] += block[i] > midpoint ? 1 : 0;
     }
     for (int64_t i = 0; i < count; i += 2)
-      *codes++ = static_cast<uint8_t>(nearest[i] << 4 | nearest[i + 1]);
+      *packed++ = static_cast<uint8_t>(nearest[i] << 4 | nearest[i + 1]);
   }
 }
 
 void RoundToNf4(std::span<float> values) {
-  std::vector<uint8_t> codes(CeilDiv(std::ssize(values), 2));
+  std::vector<uint8_t> packed(CeilDiv(std::ssize(values), 2));
   std::vector<float> scales(CeilDiv(std::ssize(values), kNf4Block));
-  QuantizeNf4(values, codes.data(), scales.data());
+  QuantizeNf4(values, packed.data(), scales.data());
   for (int64_t i = 0; i < std::ssize(values); ++i)
-    values[i] = kNf4Values[Nf4Code(codes.data(), i)] * scales[i / kNf4Block];
+    values[i] = kNf4Values[Nf4Code(packed.data(), i)] * scales[i / kNf4Block];
 }
 
 }  // namespace lockstep

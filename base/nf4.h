@@ -31,15 +31,15 @@ inline constexpr std::array<float, 16> kNf4Values = {-1.0F,
                                                      1.0F};
 
 // The code of element `index`.
-constexpr int Nf4Code(const uint8_t* codes, int64_t index) {
-  return index % 2 == 0 ? codes[index / 2] >> 4 : codes[index / 2] & 15;
+constexpr int Nf4Code(const uint8_t* packed, int64_t index) {
+  return index % 2 == 0 ? packed[index / 2] >> 4 : packed[index / 2] & 15;
 }
 
 // On the host. `values` start at a block's edge. Writes a byte for every two of
 // them and a scale for every block, counting any that is left over.
-void QuantizeNf4(std::span<const float> values, uint8_t* codes, float* scales);
+void QuantizeNf4(std::span<const float> values, uint8_t* packed, float* scales);
 
-// Replaces `values` by what their codes and scales stand for.
+// Replaces `values` by what NF4 makes of them.
 void RoundToNf4(std::span<float> values);
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "config/job_file.h"
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 #include "server/agent/gpus.h"
 
 namespace lockstep::cli {

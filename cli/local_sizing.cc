@@ -1,7 +1,7 @@
 #include "cli/local_sizing.h"
 
 #include "data/job_size.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 
 namespace lockstep::cli {
 

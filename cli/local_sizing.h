@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "data/job_data.h"
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 
 namespace lockstep::cli {
 

@@ -13,7 +13,7 @@
 #include "config/resolve.h"
 #include "config/spec_fields.h"
 #include "data/job_data.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "proto/message_io.h"
 #include "proto/step_size.h"
 

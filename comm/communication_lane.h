@@ -25,7 +25,7 @@ class CommunicationLane {
   int size(Among among = Among::kAll) const { return Of(among).size(); }
   bool has_groups() const { return groups_.group != nullptr; }
   TimedStream& stream() { return stream_; }
-  // While muted, collectives do nothing, so that a step can be rehearsed alone.
+  // While muted, collectives do nothing, so that a step can be warmed up alone.
   void SetMuted(bool muted) { muted_ = muted; }
 
   // As the Communicator's. `bucket` only labels them in a trace.

@@ -91,7 +91,7 @@ class Reception {
           std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
       if (left.count() <= 0)
         return absl::UnavailableError("it never connected");
-      RETURN_IF_ERROR(AwaitNews(left));
+      RETURN_IF_ERROR(AwaitMessage(left));
     }
   }
 
@@ -109,7 +109,7 @@ class Reception {
     return size > 0 || (size < 0 && errno == EAGAIN);
   }
 
-  absl::Status AwaitNews(std::chrono::milliseconds timeout) {
+  absl::Status AwaitMessage(std::chrono::milliseconds timeout) {
     std::vector<pollfd> sockets = {{.fd = listener_, .events = POLLIN}};
     for (const Call& call : calls_)
       sockets.push_back({.fd = call.socket.get(), .events = POLLIN});

@@ -99,6 +99,14 @@ ModelDescription ModelDescription::Frozen(const v1::ModelShape& shape,
   return ModelDescription(shape, spec);
 }
 
+ModelDescription ModelDescription::FrozenWithAdapters(
+    const v1::ModelShape& shape, const v1::ModelSpec& spec) {
+  ModelDescription model(shape, spec);
+  model.inventory.FreezeAll();
+  model.first_backward_block = model.block_count();
+  return model;
+}
+
 int64_t ModelDescription::ParameterCount() const {
   int64_t count = 0;
   for (const HfTensor& tensor : inventory.model_tensors())

@@ -20,6 +20,9 @@ struct ModelDescription {
   static ModelDescription Frozen(
       const v1::ModelShape& shape,
       v1::ModelSpec::Quantize quantize = v1::ModelSpec::QUANTIZE_NONE);
+  // The same, with the adapters of `spec` applied and not merged.
+  static ModelDescription FrozenWithAdapters(const v1::ModelShape& shape,
+                                             const v1::ModelSpec& spec);
 
   const std::deque<Parameter>& parameters() const {
     return inventory.parameters();

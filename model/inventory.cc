@@ -115,6 +115,13 @@ BufferId Inventory::Add(TokenBuffer buffer) {
   return {static_cast<int>(buffers_.size()) - 1};
 }
 
+void Inventory::FreezeAll() {
+  for (Parameter& parameter : parameters_) {
+    if (parameter.storage == Storage::kTrainable)
+      parameter.storage = Storage::kFrozen;
+  }
+}
+
 Parameter& Inventory::Register(Parameter parameter) {
   parameter.index = static_cast<int>(parameters_.size());
   parameter.block = block_;

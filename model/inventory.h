@@ -26,6 +26,8 @@ class Inventory {
   // modules give its other side.
   const Parameter* Add(Parameter parameter, const std::vector<Module>& modules);
   BufferId Add(TokenBuffer buffer);
+  // Overlays stay, as frozen parameters.
+  void FreezeAll();
 
   // Overlays included.
   const std::deque<Parameter>& parameters() const { return parameters_; }

@@ -2,7 +2,7 @@ lockstep_library(diagnosis
   SOURCES diagnosis/check_network.cc diagnosis/check_ranks.cc
           diagnosis/check_step_loop.cc diagnosis/diagnose.cc diagnosis/inquiry.cc
           diagnosis/observations.cc diagnosis/performance.cc diagnosis/step_table.cc
-  DEPS lockstep_plan lockstep_messages)
+  DEPS lockstep_fit lockstep_messages)
 
 # The coordinator's logic, with no I/O, clock or gRPC.
 lockstep_library(cluster

@@ -56,7 +56,7 @@ class Attempt {
     Announce();
     // So that the branch outlives its parent's checkpoint.
     if (output_.branch_sequences) {
-      link_.Enter(Progress::CONFERRING);
+      link_.Enter(Progress::AGREEING);
       RETURN_IF_ERROR(saver_->SaveLast(step_));
     }
     branch_point_ = {};
@@ -67,7 +67,7 @@ class Attempt {
                   std::move(past));
     ASSIGN_OR_RETURN(step_, loop_->Run());
     ReportMemoryInUse();
-    link_.Enter(Progress::CONFERRING);
+    link_.Enter(Progress::AGREEING);
     const bool finished = (step_ == total_steps_ || loop_->IsOutOfPatience()) &&
                           !loop_->owes_validation();
     if (finished && output_.folder) RETURN_IF_ERROR(Finish());
@@ -174,7 +174,7 @@ class Attempt {
     ASSIGN_OR_RETURN(trainer_, Trainer::Create(
                                    job, device_, *gang_.all,
                                    [this] {
-                                     return loop_ ? loop_->WantsToConfer()
+                                     return loop_ ? loop_->VotesToGather()
                                                   : StopSignalPending();
                                    },
                                    gang_.groups()));
@@ -296,8 +296,7 @@ class Attempt {
              .metrics = metrics_file_ ? &*metrics_file_ : nullptr,
              .on_disk_wait =
                  [this](bool waiting) {
-                   link_.Enter(waiting ? Progress::SAVING
-                                       : Progress::CONFERRING);
+                   link_.Enter(waiting ? Progress::SAVING : Progress::AGREEING);
                  },
              .notify = [this](const std::string& text) { link_.Notify(text); },
              .on_saved = [this](int step) { link_.ReportCheckpoint(step); }}));

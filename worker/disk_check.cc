@@ -4,9 +4,9 @@
 #include <filesystem>
 
 #include "base/units.h"
+#include "fit/fit.h"
 #include "output/checkpoint_folders.h"
 #include "output/exports.h"
-#include "plan/fit.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-lockstep_library(self_test SOURCES self_test.cc DEPS lockstep_plan lockstep_conformance)
+lockstep_library(self_test SOURCES self_test.cc DEPS lockstep_fit lockstep_conformance)
 target_link_libraries(lockstep_worker PUBLIC lockstep_self_test)
 
 lockstep_library(cpu_backend SOURCES cpu_backend.cc

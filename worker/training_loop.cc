@@ -151,7 +151,7 @@ absl::StatusOr<int> TrainingLoop::Run() {
   return step_;
 }
 
-bool TrainingLoop::WantsToConfer() const {
+bool TrainingLoop::VotesToGather() const {
   return requests_.HasNew(OwnRequests()) || saver_.has_new_status();
 }
 
@@ -178,7 +178,7 @@ absl::Status TrainingLoop::AgreeOnRequestsIf(bool voted) {
 // If the ranks agree to stop first, it saves and returns false.
 absl::StatusOr<bool> TrainingLoop::AwaitRollouts() {
   const PolicyStepper::Gathering gathering{
-      .votes = [this] { return WantsToConfer(); },
+      .votes = [this] { return VotesToGather(); },
       .agree = [this](bool voted) -> absl::StatusOr<bool> {
         RETURN_IF_ERROR(AgreeOnRequestsIf(voted));
         RETURN_IF_ERROR(WatchOutput());
@@ -187,7 +187,7 @@ absl::StatusOr<bool> TrainingLoop::AwaitRollouts() {
   ASSIGN_OR_RETURN(const bool have_come,
                    policy_->AwaitRollouts(step_ + 1, gathering));
   if (have_come) return true;
-  link_.Enter(internal::Progress::CONFERRING);
+  link_.Enter(internal::Progress::AGREEING);
   RETURN_IF_ERROR(saver_.Finish());
   if (step_ > saved_step_ ||
       std::ranges::count(saver_.dropped_steps(), step_) > 0)
@@ -284,7 +284,7 @@ absl::StatusOr<StepResult> TrainingLoop::TakeFiniteStep(
     }
     return result;
   }
-  link_.Enter(internal::Progress::CONFERRING);
+  link_.Enter(internal::Progress::AGREEING);
   saver_.Finish().IgnoreError();
   return FailedPrecondition(
       "The {} is NaN or infinite at step {}, so the job stops without saving "
@@ -353,7 +353,7 @@ absl::Status TrainingLoop::WatchOutput() {
 }
 
 absl::Status TrainingLoop::Save(bool last) {
-  link_.Enter(internal::Progress::CONFERRING);
+  link_.Enter(internal::Progress::AGREEING);
   const StepTracer::HostSpan stalled(tracer_, "checkpoint");
   RETURN_IF_ERROR(last ? saver_.SaveLast(step_) : saver_.Begin(step_));
   checkpoint_seconds_ += stalled.Seconds();

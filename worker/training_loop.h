@@ -36,7 +36,7 @@ class TrainingLoop {
 
   // Whether this rank has something to tell the others after the step. The
   // trainer asks on a stream's thread.
-  bool WantsToConfer() const;
+  bool VotesToGather() const;
 
  private:
   Requests OwnRequests() const;

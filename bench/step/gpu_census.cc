@@ -16,12 +16,12 @@
 #include "bench/step/op_cost.h"
 #include "bench/step/packed_positions.h"
 #include "config/spec_fields.h"
+#include "fit/fit.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/matmul/grouped_kernels.h"
 #include "kernels/cuda/matmul/hopper_matmul.h"
 #include "kernels/op_check.h"
 #include "kernels/unfused.h"
-#include "plan/fit.h"
 #include "plan/memory_plan.h"
 #include "worker/engine/dry_run.h"
 

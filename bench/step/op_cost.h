@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 #include "worker/engine/op_cost.h"
 
 namespace lockstep {

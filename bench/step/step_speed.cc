@@ -10,8 +10,8 @@
 #include "bench/step/lone_step.h"
 #include "bench/step/timing_device.h"
 #include "config/spec_fields.h"
-#include "plan/fit.h"
-#include "plan/step_ops.h"
+#include "fit/fit.h"
+#include "fit/step_ops.h"
 #include "server/agent/gpus.h"
 #include "worker/backend.h"
 

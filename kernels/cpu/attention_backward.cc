@@ -103,7 +103,7 @@ class BackwardPass {
       const int64_t query = queries_.begin + r;
       first_keys_[r] = static_cast<int32_t>(group.FirstKey(query));
       shifts_[r] = group.LogSumExp(task.head, query) * kLog2E;
-      expected_[r] = Dot(Row(d_out, r), Row(out, r), out.cols) * scale_;
+      delta_[r] = Dot(Row(d_out, r), Row(out, r), out.cols) * scale_;
     }
   }
 
@@ -199,7 +199,7 @@ class BackwardPass {
       Cell* panel = panels.At(rows.begin / kValues, first) - first;
       for (int64_t j = first; j < first + panels.width; j += kLanes) {
         const Floats shift = hn::LoadU(tag, &shifts_[j]);
-        const Floats expected = hn::LoadU(tag, &expected_[j]);
+        const Floats delta = hn::LoadU(tag, &delta_[j]);
         const auto first_keys = hn::LoadU(ints, &first_keys_[j]);
         const int64_t query = queries_.begin + j;
         const auto queries =
@@ -211,8 +211,7 @@ class BackwardPass {
           Floats weight = Exp2(
               hn::MulSub(hn::Load(tag, scores + at), exponent_scale, shift));
           Floats d_score = hn::Mul(
-              weight,
-              hn::MulSub(hn::Load(tag, d_weights + at), scale, expected));
+              weight, hn::MulSub(hn::Load(tag, d_weights + at), scale, delta));
           if (!all_seen) {
             const auto keys = hn::Set(ints, static_cast<int32_t>(key + r));
             const auto hidden = hn::RebindMask(
@@ -251,7 +250,7 @@ class BackwardPass {
   // denominator, and d_out · out, scaled.
   std::array<int32_t, kBlockQueries> first_keys_;
   std::array<float, kBlockQueries> shifts_{};
-  std::array<float, kBlockQueries> expected_{};
+  std::array<float, kBlockQueries> delta_{};
 };
 
 // A task, and all before it in its group, have left the tiles before this one.

@@ -10,7 +10,7 @@ namespace {
 template <typename Element>
 void ExpandRow(const DequantizeNf4& op, int64_t row) {
   const Range elements = Range{0, op.out.cols}.Shifted(row * op.out.cols);
-  const auto* codes = op.codes.As<uint8_t>();
+  const auto* packed = op.packed.As<uint8_t>();
   auto* out = op.out.As<Element>(row);
   for (int64_t block = elements.begin / kNf4Block;
        block * kNf4Block < elements.end; ++block) {
@@ -23,7 +23,7 @@ void ExpandRow(const DequantizeNf4& op, int64_t row) {
     const Range part =
         Intersection(elements, Block(op.out.size(), kNf4Block, block));
     for (int64_t i = part.begin; i < part.end; ++i)
-      *out++ = table[Nf4Code(codes, i)];
+      *out++ = table[Nf4Code(packed, i)];
   }
 }
 

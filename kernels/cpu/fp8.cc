@@ -16,14 +16,14 @@ constexpr int64_t kFp8Strip = 64;
 
 // Up to kFp8Strip rows. Returns their largest magnitude.
 template <uint8_t (*kRound)(float)>
-float QuantizeStrip(const QuantizeFp8& op, Range rows, uint8_t* codes) {
+float QuantizeStrip(const QuantizeFp8& op, Range rows, uint8_t* fp8_values) {
   const int64_t cols = op.in.cols;
   const float inverse = 1 / op.scaling->scale;
   // Magnitudes are ordered as their bits are.
   int16_t largest = 0;
   for (int64_t r = 0; r < rows.size(); ++r) {
     const auto* __restrict in = op.in.As<uint16_t>(rows.begin + r);
-    uint8_t* __restrict row = codes + r * cols;
+    uint8_t* __restrict row = fp8_values + r * cols;
     for (int64_t c = 0; c < cols; ++c) {
       const auto magnitude = static_cast<int16_t>(in[c] & 0x7FFF);
       largest = std::max(largest, magnitude > 0x7F80 ? int16_t{0} : magnitude);
@@ -34,27 +34,28 @@ float QuantizeStrip(const QuantizeFp8& op, Range rows, uint8_t* codes) {
   }
   for (int64_t c = 0; op.transposed.present() && c < cols; ++c) {
     uint8_t* column = op.transposed.As<uint8_t>(c) + rows.begin;
-    for (int64_t r = 0; r < rows.size(); ++r) column[r] = codes[r * cols + c];
+    for (int64_t r = 0; r < rows.size(); ++r)
+      column[r] = fp8_values[r * cols + c];
   }
   return Bf16ToFloat(largest);
 }
 
-Tensor Widened(const Tensor& codes, float scale, uint16_t* memory,
+Tensor Widened(const Tensor& fp8_values, float scale, uint16_t* memory,
                Context& context) {
   std::array<uint16_t, 256> values{};
   for (size_t i = 0; i < values.size(); ++i) {
     const auto code = static_cast<uint8_t>(i);
     values[i] = FloatToBf16(
-        static_cast<float>(LoadElement(&code, codes.dtype, 0)) * scale);
+        static_cast<float>(LoadElement(&code, fp8_values.dtype, 0)) * scale);
   }
-  context.ForEachRange(codes.rows, codes.cols, [&](Range rows) {
+  context.ForEachRange(fp8_values.rows, fp8_values.cols, [&](Range rows) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
-      const auto* row = codes.As<uint8_t>(r);
-      std::transform(row, row + codes.cols, memory + r * codes.cols,
+      const auto* row = fp8_values.As<uint8_t>(r);
+      std::transform(row, row + fp8_values.cols, memory + r * fp8_values.cols,
                      [&](uint8_t code) { return values[code]; });
     }
   });
-  return Tensor::Dense(memory, DType::kBF16, codes.rows, codes.cols);
+  return Tensor::Dense(memory, DType::kBF16, fp8_values.rows, fp8_values.cols);
 }
 
 }  // namespace

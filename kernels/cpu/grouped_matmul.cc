@@ -68,10 +68,11 @@ void MultiplyAndActivate(const MatMul& op, Range rows, Range cols,
     return RunOnThisThread(ActivationForward{
         op.activation, out.Cols(gates_to_ups), aux.Cols(cols)});
   }
-  const bool remakes = op.epilogue == MatMul::Epilogue::kGatedGradientAndValue;
+  const bool recomputes =
+      op.epilogue == MatMul::Epilogue::kGatedGradientAndValue;
   RunOnThisThread(ActivationBackward{op.activation, aux.Cols(gates_to_ups),
                                      out.Cols(cols), aux.Cols(gates_to_ups),
-                                     remakes ? out.Cols(cols) : Tensor()});
+                                     recomputes ? out.Cols(cols) : Tensor()});
 }
 
 }  // namespace

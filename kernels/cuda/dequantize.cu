@@ -10,15 +10,15 @@ namespace {
 template <typename T>
 struct DequantizeArgs {
   Cells cells;
-  const uint8_t* codes;
+  const uint8_t* packed;
   const float* scales;
   Matrix<T> out;
   std::array<float, kNf4Values.size()> values;
 };
 
-// The smallest integer that holds V codes.
+// The smallest integer that holds V 4-bit values.
 template <int V>
-using CodeWord =
+using PackedWord =
     std::conditional_t<V == 8, uint32_t,
                        std::conditional_t<V == 4, uint16_t, uint8_t>>;
 
@@ -30,8 +30,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto [row, col, inside] = a.cells.template Own<V>();
   const int64_t first = row * a.cells.vectors_per_row * V + col;
   const uint32_t word =
-      inside ? Load(reinterpret_cast<const CodeWord<V>*>(a.codes + first / 2))
-             : 0;
+      inside
+          ? Load(reinterpret_cast<const PackedWord<V>*>(a.packed + first / 2))
+          : 0;
   const float scale = inside ? Load(a.scales + first / kNf4Block) : 0;
   auto* book = reinterpret_cast<float*>(SharedMemory());
   if (threadIdx.x < a.values.size()) book[threadIdx.x] = a.values[threadIdx.x];
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int swap = a.is_nf4 ? 1 : 0;
   ForVectorsOfLane<V>(a.width, [&](int col) {
     const uint32_t word =
-        Load(reinterpret_cast<const CodeWord<V>*>(a.packed.At(row, col / 2)));
+        Load(reinterpret_cast<const PackedWord<V>*>(a.packed.At(row, col / 2)));
     // MXFP4's scale is an FP32 exponent.
     const float scale =
         a.is_nf4
@@ -100,10 +101,10 @@ cudaError_t Run(const DequantizeNf4& op, const Queue& queue) {
     Grid grid = GridOver(cells);
     grid.shared_bytes = sizeof(kNf4Values);
     return Launch(queue, DequantizeKernel<T, V>, grid,
-                  {cells, op.codes.As<uint8_t>(), op.scales.As<float>(),
+                  {cells, op.packed.As<uint8_t>(), op.scales.As<float>(),
                    Matrix<T>::Of(op.out), kNf4Values});
   };
-  return reinterpret_cast<uintptr_t>(op.codes.data) % sizeof(uint32_t) == 0
+  return reinterpret_cast<uintptr_t>(op.packed.data) % sizeof(uint32_t) == 0
              ? WithVectors<kMostlyCompute>(op.out.dtype, {op.out}, launch)
              : WithType(op.out.dtype, launch);
 }

@@ -56,7 +56,7 @@ class Fp8Patch {
     if (a.out.present()) {
 #pragma unroll
       for (int r = 0; r < kOwnFp8Rows; ++r)
-        Store(reinterpret_cast<Codes*>(a.out.At(row + r, col)), rows_[r]);
+        Store(reinterpret_cast<Fp8Values*>(a.out.At(row + r, col)), rows_[r]);
     }
     if (!a.transposed.present()) return;
 #pragma unroll
@@ -80,9 +80,9 @@ class Fp8Patch {
   }
 
  private:
-  using Codes = Stored<uint8_t, kOwnFp8Cols>;
+  using Fp8Values = Stored<uint8_t, kOwnFp8Cols>;
 
-  Codes rows_[kOwnFp8Rows];
+  Fp8Values rows_[kOwnFp8Rows];
 };
 
 // As the op that writes them in BF16 would, so that fusing changes no bit.

@@ -159,9 +159,9 @@ absl::Status Check(const AddRows& op) {
 
 absl::Status Check(const DequantizeNf4& op) {
   return Require("DequantizeNf4",
-                 {RULE(Is(op.codes, 1, CeilDiv(op.out.size(), 2))),
+                 {RULE(Is(op.packed, 1, CeilDiv(op.out.size(), 2))),
                   RULE(Is(op.scales, 1, CeilDiv(op.out.size(), kNf4Block))),
-                  RULE(op.codes.dtype == DType::kU8),
+                  RULE(op.packed.dtype == DType::kU8),
                   RULE(op.scales.dtype == DType::kF32 && IsFloat(op.out))});
 }
 

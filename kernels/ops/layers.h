@@ -136,7 +136,7 @@ struct AddRows {
 
 // Expands 4-bit weights; base/nf4.h has the format.
 struct DequantizeNf4 {
-  Tensor codes;   // [n/2] U8, for the n elements of `out`, row after row
+  Tensor packed;  // [n/2] U8, for the n elements of `out`, row after row
   Tensor scales;  // [n/64] FP32
   Tensor out;     // compute
 };

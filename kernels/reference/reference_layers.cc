@@ -145,7 +145,7 @@ void Run(const DequantizeNf4& op) {
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
     const int64_t i = r * op.out.cols + c;
     Set(op.out, r, c,
-        kNf4Values[Nf4Code(op.codes.As<uint8_t>(), i)] *
+        kNf4Values[Nf4Code(op.packed.As<uint8_t>(), i)] *
             Get(op.scales, 0, i / kNf4Block));
   });
 }

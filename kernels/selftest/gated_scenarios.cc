@@ -32,16 +32,16 @@ Scenario GatedMatMuls(DType compute, Activation activation,
                .aux = bench.Output(compute, tokens, mlp_width),
                .activation = activation});
     const Tensor down = bench.Normal(compute, width, mlp_width, deviation);
-    for (const bool remakes : {false, true}) {
-      bench.Run(
-          MatMul{.a = x,
-                 .b = down,
-                 .out = remakes ? bench.Output(compute, tokens, mlp_width)
-                                : bench.Workspace(tokens, mlp_width, compute),
-                 .epilogue = remakes ? Epilogue::kGatedGradientAndValue
-                                     : Epilogue::kGatedGradient,
-                 .aux = bench.Normal(compute, tokens, 2 * mlp_width, spread),
-                 .activation = activation});
+    for (const bool recomputes : {false, true}) {
+      bench.Run(MatMul{
+          .a = x,
+          .b = down,
+          .out = recomputes ? bench.Output(compute, tokens, mlp_width)
+                            : bench.Workspace(tokens, mlp_width, compute),
+          .epilogue = recomputes ? Epilogue::kGatedGradientAndValue
+                                 : Epilogue::kGatedGradient,
+          .aux = bench.Normal(compute, tokens, 2 * mlp_width, spread),
+          .activation = activation});
     }
   };
 }

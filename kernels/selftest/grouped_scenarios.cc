@@ -107,17 +107,17 @@ Scenario GroupedGatedMatMuls(DType compute, Activation activation,
         .activation = activation});
     const TensorStack down = NormalStack(
         bench, compute, StackFor(shape, shape.depth, width), deviation);
-    for (const bool remakes : {false, true}) {
-      bench.Run(
-          GroupedMatMul{.ends = ends,
-                        .a = x,
-                        .b = down,
-                        .out = remakes ? bench.Output(compute, rows, width)
-                                       : bench.Workspace(rows, width, compute),
-                        .epilogue = remakes ? Epilogue::kGatedGradientAndValue
-                                            : Epilogue::kGatedGradient,
-                        .aux = bench.Normal(compute, rows, 2 * width, spread),
-                        .activation = activation});
+    for (const bool recomputes : {false, true}) {
+      bench.Run(GroupedMatMul{
+          .ends = ends,
+          .a = x,
+          .b = down,
+          .out = recomputes ? bench.Output(compute, rows, width)
+                            : bench.Workspace(rows, width, compute),
+          .epilogue = recomputes ? Epilogue::kGatedGradientAndValue
+                                 : Epilogue::kGatedGradient,
+          .aux = bench.Normal(compute, rows, 2 * width, spread),
+          .activation = activation});
     }
   };
 }

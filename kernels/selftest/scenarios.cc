@@ -222,11 +222,11 @@ Scenario NarrowGradients(DType compute, int64_t tokens, int64_t width) {
 
 Scenario Dequantization(DType compute, int64_t rows, int64_t cols) {
   return [=](Workbench& bench) {
-    std::vector<double> codes(CeilDiv(rows * cols, 2));
-    for (double& pair : codes)
+    std::vector<double> packed(CeilDiv(rows * cols, 2));
+    for (double& pair : packed)
       pair = static_cast<double>(bench.random().Between(0, 255));
     bench.Run(DequantizeNf4{
-        bench.Values(DType::kU8, 1, codes),
+        bench.Values(DType::kU8, 1, packed),
         bench.Normal(kFp32, 1, CeilDiv(rows * cols, kNf4Block), 0.2, 1),
         bench.Output(compute, rows, cols)});
   };

@@ -207,11 +207,11 @@ class GrpcAgent final : public Agent {
       if (!stream.Write(message)) return;
       lock.lock();
       if (leaving && !std::exchange(said_leaving_, true)) changed_.notify_all();
-      changed_.wait(lock,
-                    [&] { return !open || beat_due_ || workers_.HasNews(); });
+      changed_.wait(
+          lock, [&] { return !open || beat_due_ || workers_.HasMessage(); });
       if (!open) return;
-      message =
-          std::exchange(beat_due_, false) ? Heartbeat() : *workers_.TakeNews();
+      message = std::exchange(beat_due_, false) ? Heartbeat()
+                                                : *workers_.TakeMessage();
     }
   }
 

@@ -118,7 +118,7 @@ AgentMessage WorkerSet::Heartbeat() const {
   return message;
 }
 
-std::optional<AgentMessage> WorkerSet::TakeNews() {
+std::optional<AgentMessage> WorkerSet::TakeMessage() {
   if (meetings_.empty()) return outbox_.Next();
   AgentMessage message;
   *message.mutable_report() = std::move(meetings_.front());

@@ -29,8 +29,8 @@ class WorkerSet {
   // Starts a connection: all that was not acknowledged will be said again.
   void Introduce(internal::AgentMessage::Hello& hello);
   internal::AgentMessage Heartbeat() const;
-  bool HasNews() const { return !meetings_.empty() || outbox_.HasNext(); }
-  std::optional<internal::AgentMessage> TakeNews();
+  bool HasMessage() const { return !meetings_.empty() || outbox_.HasNext(); }
+  std::optional<internal::AgentMessage> TakeMessage();
 
   bool leaving() const { return leaving_; }
   bool idle() const;

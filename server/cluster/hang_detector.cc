@@ -47,7 +47,7 @@ std::string_view Activity(const Progress& progress) {
     case Progress::STEPPING:
       return "training";
     case Progress::SAVING:
-    case Progress::CONFERRING:
+    case Progress::AGREEING:
       return "saving";
     case Progress::EXITING:
       return "exiting";

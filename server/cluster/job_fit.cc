@@ -5,7 +5,7 @@
 
 #include "base/units.h"
 #include "config/spec_fields.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "proto/job_models.h"
 
 namespace lockstep {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/status.h"
+#include "fit/hardware.h"
 #include "lockstep/internal/cluster_state.pb.h"
-#include "plan/hardware.h"
 #include "server/cluster/node_table.h"
 
 namespace lockstep {

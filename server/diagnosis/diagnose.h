@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "fit/hardware.h"
 #include "lockstep/v1/diagnosis.pb.h"
-#include "plan/hardware.h"
 #include "server/diagnosis/observations.h"
 
 namespace lockstep {

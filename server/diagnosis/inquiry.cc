@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/units.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "proto/job_models.h"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "plan/step_ops.h"
+#include "fit/step_ops.h"
 #include "proto/job_models.h"
 #include "server/diagnosis/inquiry.h"
 

@@ -40,23 +40,19 @@ void ForEachInclude(const std::string& folder, const Check& check) {
 }
 
 TEST(Layering, TheEngineKnowsNoFilesAndLayersKnowNoStore) {
-  ForEachInclude("worker/engine",
-                 [](const std::string& file, const std::string& header) {
-                   EXPECT_TRUE(!header.starts_with("worker/") ||
-                               header.starts_with("worker/engine/"))
-                       << file << " includes " << header;
-                   // The rest of plan/ lies above it.
-                   EXPECT_TRUE(!header.starts_with("plan/") ||
-                               header == "plan/memory_plan.h" ||
-                               header == "plan/parameter_layout.h")
-                       << file << " includes " << header;
-                   if (!file.starts_with("worker/engine/layers/") &&
-                       !file.starts_with("worker/engine/linear/"))
-                     return;
-                   EXPECT_TRUE(!header.starts_with("worker/engine/stores/") ||
-                               header.ends_with("/parameter_access.h"))
-                       << file << " includes " << header;
-                 });
+  ForEachInclude("worker/engine", [](const std::string& file,
+                                     const std::string& header) {
+    EXPECT_TRUE(!header.starts_with("worker/") ||
+                header.starts_with("worker/engine/"))
+        << file << " includes " << header;
+    EXPECT_FALSE(header.starts_with("fit/")) << file << " includes " << header;
+    if (!file.starts_with("worker/engine/layers/") &&
+        !file.starts_with("worker/engine/linear/"))
+      return;
+    EXPECT_TRUE(!header.starts_with("worker/engine/stores/") ||
+                header.ends_with("/parameter_access.h"))
+        << file << " includes " << header;
+  });
 }
 
 // The rest of a ModelShape is what a job adds to the model, or names it by.
@@ -76,7 +72,7 @@ TEST(Layering, OnlyTheModelFolderReadsAShapesArchitecture) {
   ASSERT_THAT(fields, testing::HasSubstr("head_size"));
   const std::regex read(R"(shape(_|\(\))?(\.|->)(has_)?()" + fields + R"()\()");
   for (const char* folder :
-       {"cli", "config", "data", "output", "plan", "server", "worker"}) {
+       {"cli", "config", "data", "output", "fit", "plan", "server", "worker"}) {
     ForEachLine(folder, [&](const std::string& file, const std::string& line) {
       EXPECT_FALSE(line.find("shape") != std::string::npos &&
                    std::regex_search(line, read))
@@ -113,17 +109,19 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       {"model", {"base", "proto"}},
       {"config", {"base", "proto", "hub", "model", "output"}},
       {"plan", {"base", "proto", "model", "config"}},
+      {"fit", {"base", "proto", "model", "config", "plan"}},
       {"data", {"base", "proto"}},
       {"kernels", {"base"}},
       {"comm", {"base", "kernels"}},
       {"worker",
-       {"base", "proto", "hub", "model", "config", "plan", "data", "kernels",
-        "comm", "output"}},
+       {"base", "proto", "hub", "model", "config", "plan", "fit", "data",
+        "kernels", "comm", "output"}},
       {"server",
-       {"base", "proto", "hub", "output", "model", "config", "plan", "data"}},
+       {"base", "proto", "hub", "output", "model", "config", "plan", "fit",
+        "data"}},
       {"cli",
-       {"base", "proto", "hub", "model", "config", "plan", "data", "output",
-        "server"}}};
+       {"base", "proto", "hub", "model", "config", "plan", "fit", "data",
+        "output", "server"}}};
   const std::set<std::string> rpc_files = {
       "cli/client.cc",
       "proto/rpc.cc",
@@ -140,7 +138,7 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
           if (owner == "lockstep") owner = "proto";
           const bool ours = allowed.contains(owner) || owner == "tests";
           const bool dry_runs =
-              file.starts_with("plan/") && header.starts_with("worker/engine/");
+              file.starts_with("fit/") && header.starts_with("worker/engine/");
           EXPECT_TRUE(!ours || dry_runs || owner == layer.first ||
                       layer.second.contains(owner))
               << file << " includes " << header;

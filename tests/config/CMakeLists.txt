@@ -1,2 +1,2 @@
 lockstep_test(config SOURCES adaptation_test.cc config_test.cc step_model_test.cc step_ops_test.cc
-              DEPS lockstep_plan)
+              DEPS lockstep_fit)

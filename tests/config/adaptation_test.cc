@@ -1,7 +1,7 @@
 // The keys that say what trains, and what the plan makes of them.
 #include "base/json.h"
 #include "config/resolve.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

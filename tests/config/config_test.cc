@@ -5,9 +5,9 @@
 #include "config/foreign_keys.h"
 #include "config/resolve.h"
 #include "config/spec_fields.h"
+#include "fit/fit.h"
 #include "model/presets.h"
 #include "plan/bucket_plan.h"
-#include "plan/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

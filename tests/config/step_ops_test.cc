@@ -1,11 +1,11 @@
 // The dry run's counts, against figures worked out from the models' shapes.
-#include "plan/step_ops.h"
+#include "fit/step_ops.h"
 
 #include "config/adaptation.h"
 #include "config/job_file.h"
 #include "config/resolve.h"
+#include "fit/fit.h"
 #include "model/presets.h"
-#include "plan/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

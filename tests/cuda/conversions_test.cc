@@ -24,7 +24,7 @@ class OpCollector final : public DryRunStream {
   std::vector<Op>& ops_;
 };
 
-// Those of a rehearsed step of one pass.
+// Those of a warmed up step of one pass.
 template <typename Typed>
 std::vector<Typed> OpsOfAStep(const v1::ResolvedJob& job) {
   std::vector<Op> ops;

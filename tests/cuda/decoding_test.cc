@@ -16,7 +16,8 @@ std::unique_ptr<LoadedModel> RandomModel(const std::string& family,
   v1::ModelShape shape = TinyGpuJob(family, "").shape();
   // Enough for attention to tell the keys apart.
   shape.set_initializer_range(0.3);
-  return ValueOf(LoadedModel::Load(RandomParameters(1), shape,
+  return ValueOf(LoadedModel::Load(RandomParameters(1),
+                                   ModelDescription::Frozen(shape),
                                    {.compute = DType::kF32,
                                     .sequence_length = 48,
                                     .micro_batch_size = 1,

@@ -68,7 +68,7 @@ std::map<std::string, std::map<std::string, Resources>> Reports() {
 int MostThreadsOf(const std::string& kernel) {
   if (Holds(kernel, "CrossEntropy")) return 1024;
   if (Holds(kernel, "Norm")) return 512;
-  if (Holds(kernel, "Hopper") && !Holds(kernel, "QueryNotes")) return 384;
+  if (Holds(kernel, "Hopper") && !Holds(kernel, "SoftmaxStats")) return 384;
   // Two blocks of 128, so that one computes while the other waits for tiles.
   return 256;
 }
@@ -103,7 +103,7 @@ TEST(Ptxas, KeepsEveryWgmmaAsynchronousAndHonoursTheRegisterLimits) {
   // With any other number, setmaxnreg would wait for ever or fault.
   const auto reports = Reports();
   for (const auto& [kernel, used] : reports.at("90a")) {
-    if (!Holds(kernel, "QueryNotes")) {
+    if (!Holds(kernel, "SoftmaxStats")) {
       EXPECT_EQ(used.registers, 168) << kernel;
     }
   }

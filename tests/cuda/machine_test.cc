@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/file.h"
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 #include "server/agent/gpus.h"
 #include "tests/support/files.h"
 #include "tests/support/scoped_variable.h"

@@ -159,7 +159,7 @@ TEST(GpuStep, ExpertsFollowTheReferenceWithTheSameBitsGraphOrNot) {
         {"mixtral", "training {micro_batch_size: 1}"},
         {"gpt_oss",
          "model {lora {rank: 4}} tuning {recompute: RECOMPUTE_MLP}"}}) {
-    FolderRendezvous unused;
+    LocalRendezvous unused;
     const std::string job = fmt::format("{} {}", kBalanced, changes);
     const Numbers want = ValueOf(RunShortJob(
         TinyJob(

@@ -120,10 +120,12 @@ TEST_F(KernelTraffic, NormsWriteWholeSectorsOfFp8AndReadNothingBack) {
 
 TEST_F(KernelTraffic, Fp8WritesWholeSectorsOfBothCopies) {
   constexpr int64_t kSide = 128;
-  const auto codes = [&] { return tensors_.New(DType::kE4M3, kSide, kSide); };
+  const auto fp8_values = [&] {
+    return tensors_.New(DType::kE4M3, kSide, kSide);
+  };
   ExpectMoves(QuantizeFp8{.in = Half(kSide, kSide),
-                          .out = codes(),
-                          .transposed = codes(),
+                          .out = fp8_values(),
+                          .transposed = fp8_values(),
                           .scaling = tensors_.Scalars(Fp8Scaling())},
               2 * kSide * kSide, 2 * kSide * kSide);
 }

@@ -95,22 +95,26 @@ class CommandsTest(unittest.TestCase):
     def test_the_examples_for_hub_models_and_other_trainers_recipes_fit_their_gpus(self) -> None:
         page = (self.tree / "docs/other-trainers.md").read_text()
         recipes = re.findall(r"(?s)```yaml\n(.*?)```", page)
-        jobs = zip(recipes, ["llama3-8b"] * 3 + ["qwen3-4b"] * 2 + ["qwen3-0.6b"], strict=True)
+        jobs = zip(recipes, ["llama3-8b"] * 4 + ["qwen3-4b"] * 2 + ["qwen3-0.6b"], strict=True)
         (self.tree / "teacher").mkdir()
         (self.tree / "teacher/config.json").write_text(STAND_IN_TEACHER)
         for recipe, preset in jobs:
             local = re.sub(r"teacher: \{.*?\}", "teacher: {path: teacher}", recipe)
             (self.tree / "job.yaml").write_text(local)
             self.run_shell(f"build/bin/lockstep plan job.yaml --gpu h100 {STAND_IN}{preset}")
-        for name, gpu in [("qlora", "rtx4090"), ("dpo", "h100"), ("continued-pretraining", "h100")]:
-            preset = "llama3-8b" if name == "qlora" else "qwen3-4b"
+        for name, gpu, preset in [
+            ("qlora", "rtx4090", "llama3-8b"),
+            ("experts", "rtx4090", "gpt-oss-20b"),
+            ("dpo", "h100", "qwen3-4b"),
+            ("continued-pretraining", "h100", "qwen3-4b"),
+        ]:
             job = f"config/examples/{name}.yaml"
             self.run_shell(f"build/bin/lockstep plan {job} --gpu {gpu} {STAND_IN}{preset}")
 
     def test_the_example_that_is_too_large_runs_when_it_is_shrunk(self) -> None:
         examples = sorted(path.name for path in self.tree.glob("config/examples/*"))
-        tried = ["chat", "continued-pretraining", "dpo", "llama-13b", "lora", "qlora", "tiny"]
-        tried = [f"{name}.yaml" for name in tried]
+        names = "chat continued-pretraining dpo experts llama-13b lora qlora tiny"
+        tried = [f"{name}.yaml" for name in names.split()]
         self.assertEqual(examples, tried, "Run the new one.")
         self.run_shell(
             "mkdir config/examples/shards\n"
@@ -138,7 +142,7 @@ class PagesTest(unittest.TestCase):
         return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
     def test_the_messages_that_troubleshooting_quotes_are_the_programs_own(self) -> None:
-        folders = ["base", "cli", "comm", "config", "data", "kernels", "model", "plan"]
+        folders = ["base", "cli", "comm", "config", "data", "kernels", "model", "plan", "fit"]
         folders += ["server", "worker"]
         source = "".join(file.read_text() for f in folders for file in (ROOT / f).rglob("*.cc"))
         joined = re.sub(r'"\s+"', "", source)

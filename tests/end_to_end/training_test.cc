@@ -46,7 +46,8 @@ TEST_P(Family, DecodesFromItsCacheAsFromTheWholeSequence) {
       ValueOf(ReadModelConfig(Golden(GetParam()))).shape;
   const auto load = [&] {
     return ValueOf(LoadedModel::Load(
-        ValueOf(OpenHfWeights(Golden(GetParam()), shape)).source, shape,
+        ValueOf(OpenHfWeights(Golden(GetParam()), shape)).source,
+        ModelDescription::Frozen(shape),
         {.compute = DType::kF64,
          .sequence_length = 24,
          .micro_batch_size = 1,
@@ -91,7 +92,8 @@ TEST_P(Family, FollowsPyTorchInFp32AndExportsWhatItLearned) {
   const v1::ModelShape shape =
       ValueOf(ReadModelConfig(folder_.Path("out/model"))).shape;
   const auto exported = ValueOf(LoadedModel::Load(
-      ValueOf(OpenHfWeights(folder_.Path("out/model"), shape)).source, shape,
+      ValueOf(OpenHfWeights(folder_.Path("out/model"), shape)).source,
+      ModelDescription::Frozen(shape),
       {.compute = DType::kF64,
        .sequence_length = 24,
        .micro_batch_size = 1,

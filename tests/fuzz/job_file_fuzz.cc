@@ -1,8 +1,8 @@
 // The input is tried as a job file, and as a config.json. Whatever is accepted
 // must be plannable.
 #include "config/resolve.h"
+#include "fit/fit.h"
 #include "model/hf_config.h"
-#include "plan/fit.h"
 #include "tests/fuzz/scratch_file.h"
 
 namespace lockstep {

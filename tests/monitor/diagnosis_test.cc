@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "server/cluster/usage_meter.h"
 #include "server/diagnosis/diagnose.h"
 #include "server/monitor/trace_format.h"

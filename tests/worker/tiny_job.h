@@ -3,7 +3,7 @@
 #include <google/protobuf/text_format.h>
 
 #include "config/resolve.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 

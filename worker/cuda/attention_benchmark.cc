@@ -7,7 +7,7 @@
 #include "base/stopwatch.h"
 #include "kernels/cuda/attention/cudnn_plan.h"
 #include "plan/memory_plan.h"
-#include "worker/cuda/rehearsal.h"
+#include "worker/cuda/dry_warm_up.h"
 #include "worker/engine/worker_plan.h"
 #include "worker/self_test.h"
 
@@ -99,9 +99,9 @@ absl::StatusOr<std::vector<AttentionBackward>> AttentionOpsOf(
   const auto recorder = [&] {
     return std::make_unique<AttentionRecorder>(kinds);
   };
-  RETURN_IF_ERROR(DryRunRehearsal(job, RehearsedRank::kFirst, recorder));
+  RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kFirst, recorder));
   if (job.spec().training().global_batch_size() % work.workers != 0)
-    RETURN_IF_ERROR(DryRunRehearsal(job, RehearsedRank::kLast, recorder));
+    RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kLast, recorder));
   // Packed pairs fill any number of rows, and a plan for the most serves all.
   if (packed) {
     for (const AttentionBackward& op : kinds.Ops())

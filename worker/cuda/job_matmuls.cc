@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/trial_bench.h"
 #include "kernels/unfused.h"
-#include "worker/cuda/rehearsal.h"
+#include "worker/cuda/dry_warm_up.h"
 
 namespace lockstep {
 namespace {
@@ -119,17 +119,17 @@ absl::StatusOr<JobMatMuls> MatMulsOf(const v1::ResolvedJob& job,
       for (BatchFeeder::Shape shape :
            MicroBatchShapesOf(job.spec(), preparation.training_batch_sizes)) {
         shape.classified_parts = parts;
-        trainer.RehearseStep(shape);
+        trainer.WarmUpStep(shape);
       }
       for (BatchFeeder::Shape shape :
            MicroBatchShapesOf(job.spec(), preparation.validation_batch_sizes)) {
         shape.classified_parts = parts;
-        trainer.RehearseScoring(shape);
+        trainer.WarmUpScoring(shape);
       }
     }
   };
-  RETURN_IF_ERROR(DryRunRehearsal(
-      job, RehearsedRank::kFirst,
+  RETURN_IF_ERROR(DryRunWarmUp(
+      job, DryRunRank::kFirst,
       [&] { return std::make_unique<MatMulRecorder>(list); },
       queue_rarer_shapes));
   return list.Take();

@@ -8,7 +8,7 @@ lockstep_library(layers
           objective/next_token.cc objective/objective.cc objective/policy.cc
           objective/preference.cc op_cost.cc
           stores/bucket_shard.cc transformer.cc update/adamw_rule.cc
-  DEPS lockstep_memory_plan)
+  DEPS lockstep_plan)
 
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine
@@ -16,5 +16,5 @@ lockstep_library(engine
           router_stats.cc step_graphs.cc step_times.cc stores/block_fetcher.cc
           stores/fp8_scalings.cc stores/gradient_store.cc stores/upload.cc
           stores/weight_store.cc teacher.cc trainer.cc update/schedule.cc
-  DEPS lockstep_batches lockstep_comm lockstep_layers lockstep_plan)
+  DEPS lockstep_batches lockstep_comm lockstep_layers lockstep_fit)
 set_target_properties(lockstep_layers lockstep_engine PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

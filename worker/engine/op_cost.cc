@@ -54,7 +54,7 @@ struct LeastWork {
     return Moving({op.in, op.out, op.out});
   }
   OpCost operator()(const DequantizeNf4& op) const {
-    return Moving({op.codes, op.scales, op.out});
+    return Moving({op.packed, op.scales, op.out});
   }
   OpCost operator()(const EmbeddingForward& op) const {
     return Moving({op.token_table.Rows({0, op.out.rows}), op.out});

@@ -18,7 +18,7 @@ StepTimes SumStepTimes(const std::vector<StreamSpan>& spans) {
     } else if (name == "forward") {
       times.forward_seconds += seconds;
     } else if (name == "classifier") {
-      // Its chunks alternate one product forward with two backward.
+      // Its chunks alternate one matmul forward with two backward.
       times.forward_seconds += seconds / 3;
       times.backward_seconds += 2 * seconds / 3;
     } else if (name == "backward") {

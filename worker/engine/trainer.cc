@@ -75,9 +75,9 @@ absl::Status Trainer::WarmUp(const v1::JobSpec& spec) {
       std::max<int64_t>(1, CeilDiv(sequences, work_.micro_batch_size));
   for (const int64_t micro_batch :
        std::set{sequences / passes, CeilDiv(sequences, passes)}) {
-    RehearseStep({micro_batch});
+    WarmUpStep({micro_batch});
     // Validation and untrained tokens have kernels of their own.
-    RehearseScoring({micro_batch, BatchFeeder::kParts / 2});
+    WarmUpScoring({micro_batch, BatchFeeder::kParts / 2});
   }
   RETURN_IF_ERROR(streams_.Drain());
   lane.SetMuted(false);
@@ -95,7 +95,7 @@ absl::Status Trainer::WarmUp(const v1::JobSpec& spec) {
   return work_.has_pairs ? absl::OkStatus() : graphs_->Capture({sequences});
 }
 
-void Trainer::RehearseStep(BatchFeeder::Shape shape) {
+void Trainer::WarmUpStep(BatchFeeder::Shape shape) {
   QueueStep(shape, FewPasses(), /*shared=*/false);
   if (overlaps_) QueueStep(shape, FewPasses(), /*shared=*/true);
 }

@@ -61,8 +61,8 @@ class Trainer {
   // They queue all that a step, or scoring, does with micro-batches of this
   // shape, on whatever batch the device holds. A dry run learns the ops from
   // them.
-  void RehearseStep(BatchFeeder::Shape shape);
-  void RehearseScoring(BatchFeeder::Shape shape) {
+  void WarmUpStep(BatchFeeder::Shape shape);
+  void WarmUpScoring(BatchFeeder::Shape shape) {
     QueueScoring(shape, /*passes=*/1);
   }
 

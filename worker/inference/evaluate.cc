@@ -85,7 +85,7 @@ absl::Status Evaluate(const internal::EvalTask& task, Device& device) {
                       .batch_size = batch_size};
   ASSIGN_OR_RETURN(
       const auto model,
-      LoadedModel::Load(source.weights, source.shape, work, device));
+      LoadedModel::Load(source.weights, source.Describe(), work, device));
 
   std::vector<int32_t> memory(3 * batch_size * length);
   double loss_sum = 0;

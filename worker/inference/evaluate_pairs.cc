@@ -53,7 +53,7 @@ absl::StatusOr<std::vector<PairScore>> ScoreEachPair(
                       .has_pairs = true};
   ASSIGN_OR_RETURN(
       const auto model,
-      LoadedModel::Load(source.weights, source.shape, work, device));
+      LoadedModel::Load(source.weights, source.Describe(), work, device));
   std::vector<int32_t> memory(3 * batch_size * row);
   std::vector<PairScore> scores;
   for (int64_t i = 0; i < CeilDiv(pairs.size(), batch_size); ++i) {

@@ -14,10 +14,9 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<LoadedModel>> LoadedModel::Load(
-    const ParameterSource& weights, const v1::ModelShape& shape,
+    const ParameterSource& weights, ModelDescription frozen,
     const Workload& work, Device& device) {
-  auto model =
-      std::make_unique<const ModelDescription>(ModelDescription::Frozen(shape));
+  auto model = std::make_unique<const ModelDescription>(std::move(frozen));
   ASSIGN_OR_RETURN(Arena arena,
                    Arena::Allocate(device, PlanMemory(*model, work)));
   std::unique_ptr<LoadedModel> loaded(

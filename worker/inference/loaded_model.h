@@ -18,7 +18,7 @@ class LoadedModel {
   // Batches may hold `work.batch_size` sequences of up to
   // `work.sequence_length`.
   static absl::StatusOr<std::unique_ptr<LoadedModel>> Load(
-      const ParameterSource& weights, const v1::ModelShape& shape,
+      const ParameterSource& weights, ModelDescription frozen,
       const Workload& work, Device& device);
 
   // The sum of the targets' losses. The sequences are of the full length.

@@ -1,5 +1,6 @@
 #include "worker/inference/model_source.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 
@@ -42,6 +43,22 @@ absl::Status ReadMergedModule(const ParameterSource& merged,
   return absl::OkStatus();
 }
 
+// Merging would make experts in 4 bits four times as large, and the GPU that
+// trained them might not hold that.
+ModelSource UnmergedModel(const v1::ResolvedJob& job,
+                          const ExportedValues& values) {
+  const auto model = std::make_shared<const ModelDescription>(job);
+  return {
+      .shape = job.shape(),
+      .weights =
+          [model, values](const Parameter& frozen, Range elements, float* out) {
+            const Parameter& own = model->parameters()[frozen.index];
+            const bool trains = own.storage == Storage::kTrainable;
+            return (trains ? values.trained : values.start)(own, elements, out);
+          },
+      .unmerged = job.spec().model()};
+}
+
 // The values that an export of `job` in `dtype` would hold.
 ModelSource MergedModel(const v1::ResolvedJob& job,
                         const ExportedValues& values, DType dtype) {
@@ -75,6 +92,17 @@ ModelSource MergedModel(const v1::ResolvedJob& job,
     return absl::OkStatus();
   };
   return source;
+}
+
+ModelSource TrainedModel(const v1::ResolvedJob& job,
+                         const ExportedValues& values, DType dtype) {
+  const ModelDescription model(job);
+  const bool adapts_mxfp4 =
+      job.spec().model().has_lora() &&
+      std::ranges::count(model.parameters(), Storage::kMxfp4,
+                         &Parameter::storage) > 0;
+  return adapts_mxfp4 ? UnmergedModel(job, values)
+                      : MergedModel(job, values, dtype);
 }
 
 absl::StatusOr<std::string> FolderOf(const std::string& name) {
@@ -133,7 +161,7 @@ absl::StatusOr<ModelSource> OpenAdapter(const std::string& folder,
   ASSIGN_OR_RETURN(const StartingWeights start,
                    StartingWeights::Open(resolution.job, resolution.model_dir));
   ModelSource source =
-      MergedModel(resolution.job, {start.all, start.all}, dtype);
+      TrainedModel(resolution.job, {start.all, start.all}, dtype);
   source.text.model_dir = resolution.model_dir;
   source.text.adapter_dir = folder;
   source.job = job;
@@ -146,8 +174,8 @@ absl::StatusOr<ModelSource> OpenKeptModel(
   fmt::print(stderr, "Using the checkpoint of step {}.{}{}\n", kept.step,
              kept.notice.empty() ? "" : " ", kept.notice);
   ModelSource source =
-      MergedModel(kept.job, kept.values,
-                  ComputeType(kept.job.spec().training().precision()));
+      TrainedModel(kept.job, kept.values,
+                   ComputeType(kept.job.spec().training().precision()));
   source.weights = [weights = source.weights, hold = kept.hold](
                        const Parameter& parameter, Range elements, float* out) {
     return weights(parameter, elements, out);

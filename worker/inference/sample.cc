@@ -99,8 +99,9 @@ class Sampler {
                         .sequence_length = window_,
                         .micro_batch_size = 1,
                         .batch_size = 1};
-    ASSIGN_OR_RETURN(model_, LoadedModel::Load(source_.weights, source_.shape,
-                                               work, device_));
+    ASSIGN_OR_RETURN(
+        model_,
+        LoadedModel::Load(source_.weights, source_.Describe(), work, device_));
     return absl::OkStatus();
   }
 

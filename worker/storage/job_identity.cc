@@ -25,7 +25,10 @@ std::map<std::string, std::string> DecidingKeys(const v1::ResolvedJob& job) {
   model.clear_adapter();
   if (model.quantize() == v1::ModelSpec::QUANTIZE_NONE) model.clear_quantize();
   const auto sort = [](auto& names) { std::sort(names.begin(), names.end()); };
-  if (model.has_lora()) sort(*model.mutable_lora()->mutable_targets());
+  if (model.has_lora()) {
+    sort(*model.mutable_lora()->mutable_targets());
+    sort(*model.mutable_lora()->mutable_modules_to_save());
+  }
   sort(*model.mutable_freeze());
   *spec.mutable_optimizer() = job.spec().optimizer();
   if (spec.optimizer().state() == v1::OptimizerSpec::STATE_FP32)

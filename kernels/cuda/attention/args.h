@@ -61,8 +61,8 @@ struct AttentionGradientArgs : AttentionArgs<T> {
   }
 
   Matrix<T> d_out, d_q, d_k, d_v;
-  // Where the first kernel leaves a note on each query of each head.
-  std::byte* notes;
+  // Where the first kernel leaves each query's log-sum-exp and delta.
+  std::byte* stats;
   Matrix<float> key_parts;  // See key_parts.h.
 };
 

@@ -1,5 +1,5 @@
 // Both kernels rebuild the weights P from the saved log-sum-exp, and find the
-// scores' gradient as P ∘ (d_out · vᵀ - expected).
+// scores' gradient as P ∘ (d_out · vᵀ - delta).
 #include "kernels/cuda/attention/flash_tiles.h"
 #include "kernels/cuda/attention/key_parts.h"
 
@@ -8,17 +8,17 @@ namespace {
 
 // What the keys' kernel needs of a query, in one chunk. Zeros, with a zero
 // query and gradient, add nothing.
-struct alignas(16) QueryNote {
+struct alignas(16) SoftmaxStats {
   float log2_sum_exp;
-  float expected;  // d_out · out
+  float delta;  // d_out · out
   int first_key;
   int unused;
 };
 
 template <typename T>
-__device__ QueryNote* NoteOn(const AttentionGradientArgs<T>& a, int head,
-                             int query) {
-  return reinterpret_cast<QueryNote*>(a.notes) + int64_t{head} * a.tokens +
+__device__ SoftmaxStats* StatsOf(const AttentionGradientArgs<T>& a, int head,
+                                 int query) {
+  return reinterpret_cast<SoftmaxStats*>(a.stats) + int64_t{head} * a.tokens +
          query;
 }
 
@@ -40,28 +40,28 @@ struct QueryTiles {
   Tile<T, kKeys, D> v;
 };
 
-// The four lanes that hold a row work out its note, and one of them stores it.
+// The four lanes that hold a row work out its stats, and one stores them.
 template <typename T, int kRows, int D>
-__device__ __forceinline__ QueryNote
-WriteNote(const AttentionGradientArgs<T>& a, Tile<T, kRows, D>& d_out, int head,
-          int first, int row) {
+__device__ __forceinline__ SoftmaxStats
+WriteStats(const AttentionGradientArgs<T>& a, Tile<T, kRows, D>& d_out,
+           int head, int first, int row) {
   const Head<T> out(a, a.out, head);
   const int query = first + row;
-  float expected = 0;
+  float delta = 0;
 #pragma unroll
   for (int i = 0; i < D / kChunk; i += kQuad) {
     const int chunk = i + Lane() % kQuad;
     if (!out.Has(query, chunk)) continue;
     const auto values = out.matrix.template Read<kChunk>(query, chunk * kChunk);
     const Floats<kChunk> gradients = Widen(d_out.At(row, chunk));
-    for (int j = 0; j < kChunk; ++j) expected += values[j] * gradients[j];
+    for (int j = 0; j < kChunk; ++j) delta += values[j] * gradients[j];
   }
-  QueryNote note{.expected = ReduceLanes(expected, kQuad, Plus())};
-  if (query >= a.tokens) return note;
-  note.log2_sum_exp = Load(a.log_sum_exp.At(query, head)) * kLog2E;
-  note.first_key = a.FirstKey(query);
-  if (Lane() % kQuad == 0) Store(NoteOn(a, head, query), note);
-  return note;
+  SoftmaxStats own{.delta = ReduceLanes(delta, kQuad, Plus())};
+  if (query >= a.tokens) return own;
+  own.log2_sum_exp = Load(a.log_sum_exp.At(query, head)) * kLog2E;
+  own.first_key = a.FirstKey(query);
+  if (Lane() % kQuad == 0) Store(StatsOf(a, head, query), own);
+  return own;
 }
 
 template <typename T, int D>
@@ -87,10 +87,10 @@ __global__ void __launch_bounds__(kFlashThreads)
   tiles.v.Fetch(values, key);
 
   Fragment<kWarpRows, D> d_q;
-  QueryNote notes[kWarpRows / 8];
+  SoftmaxStats stats[kWarpRows / 8];
 #pragma unroll
   for (int r = 0; r < d_q.kOwnRows; ++r)
-    notes[r] = WriteNote(a, tiles.d_out, head, first, top + d_q.Row(r));
+    stats[r] = WriteStats(a, tiles.d_out, head, first, top + d_q.Row(r));
   const float scale = a.scale * kLog2E;
   for (; key < end; key += kKeys) {
     const bool sees = visibility.SeesAny(key, kKeys);
@@ -105,8 +105,8 @@ __global__ void __launch_bounds__(kFlashThreads)
     AddProductWithTranspose(scores, tiles.q, top, tiles.k);
     visibility.Mask(a, key, scores);
     scores.ForEach([&](int r, int c, float& score) {
-      score = Exp2(score * scale - notes[r].log2_sum_exp) *
-              (d_weights(r, c) - notes[r].expected);
+      score = Exp2(score * scale - stats[r].log2_sum_exp) *
+              (d_weights(r, c) - stats[r].delta);
     });
     AddProduct(d_q, scores, tiles.k);
   }
@@ -128,12 +128,13 @@ struct KeyTiles {
       const auto row = static_cast<int>(threadIdx.x);
       const bool valid = first + row < a.tokens;
       if (row < kQueries)
-        CopyAsync(&notes[row], NoteOn(a, head, valid ? first + row : 0), valid);
+        CopyAsync(&stats[row], StatsOf(a, head, valid ? first + row : 0),
+                  valid);
     }
 
     Tile<T, kQueries, D> q;
     Tile<T, kQueries, D> d_out;
-    QueryNote notes[kQueries];
+    SoftmaxStats stats[kQueries];
   };
 
   Tile<T, kKeys, D> k;
@@ -179,22 +180,22 @@ __global__ void __launch_bounds__(kFlashThreads)
     if (head < end_head) tiles.stages[turn ^ 1].Fetch(a, head, next);
     auto& stage = tiles.stages[turn];
     if (query + kQueries <= first + top ||
-        stage.notes[0].first_key >= first + top + kWarpRows)
+        stage.stats[0].first_key >= first + top + kWarpRows)
       continue;
 
     Fragment<kWarpRows, kQueries> weights;
     AddProductWithTranspose(weights, tiles.k, top, stage.q);
     weights.ForEach([&](int r, int c, float& score) {
-      const QueryNote& note = stage.notes[weights.Col(c)];
+      const SoftmaxStats& own = stage.stats[weights.Col(c)];
       const int key = first + top + weights.Row(r);
-      const bool seen = key >= note.first_key && key <= query + weights.Col(c);
-      score = Exp2(seen ? score * scale - note.log2_sum_exp : -INFINITY);
+      const bool seen = key >= own.first_key && key <= query + weights.Col(c);
+      score = Exp2(seen ? score * scale - own.log2_sum_exp : -INFINITY);
     });
     AddProduct(d_v, weights, stage.d_out, left);
     Fragment<kWarpRows, kQueries> d_scores;
     AddProductWithTranspose(d_scores, tiles.v, top, stage.d_out);
     d_scores.ForEach([&](int r, int c, float& value) {
-      value = weights(r, c) * (value - stage.notes[weights.Col(c)].expected);
+      value = weights(r, c) * (value - stage.stats[weights.Col(c)].delta);
     });
     AddProduct(d_k, d_scores, stage.q, left);
   }
@@ -220,7 +221,7 @@ cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
                               {in, FlashQueryGradientTiling(D), queue},
                               {in, FlashKeyGradientTiling(D), queue}};
     args.done_tokens = done_tokens;
-    args.notes = args.key_schedule.NotesMemory(op, queue);
+    args.stats = args.key_schedule.StatsMemory(op, queue);
     if (const cudaError_t error =
             PlanSchedules(in, queue, args.query_schedule, args.key_schedule))
       return error;

@@ -1,7 +1,7 @@
-// Three kernels: one writes a note on each query, one owns queries and finds
+// Three kernels: one writes the queries' stats, one owns queries and finds
 // d_q, and one owns keys and finds d_k and d_v. The last two rebuild the
 // weights P from the saved log-sum-exp, and find the scores' gradient as P ∘
-// (d_out · vᵀ - expected).
+// (d_out · vᵀ - delta).
 #include "kernels/cuda/attention/hopper_pipeline.h"
 #include "kernels/cuda/attention/key_parts.h"
 
@@ -10,19 +10,19 @@ namespace {
 
 // On 64 queries of one head. Those past the last token have zeros, which with a
 // zero query and gradient add nothing.
-struct alignas(16) QueryNotes {
+struct alignas(16) SoftmaxStatsTile {
   static constexpr int kQueries = 64;
 
   float log2_sum_exp[kQueries];
-  float expected[kQueries];  // d_out · out
+  float delta[kQueries];  // d_out · out
   int first_key[kQueries];
 };
 
 template <typename T, int D>
 struct HopperGradientArgs : AttentionGradientArgs<T> {
-  __device__ QueryNotes* NotesOn(int head, int query) const {
-    return reinterpret_cast<QueryNotes*>(this->notes) +
-           (int64_t{head} * padded_tokens + query) / QueryNotes::kQueries;
+  __device__ SoftmaxStatsTile* StatsOf(int head, int query) const {
+    return reinterpret_cast<SoftmaxStatsTile*>(this->stats) +
+           (int64_t{head} * padded_tokens + query) / SoftmaxStatsTile::kQueries;
   }
 
   Schedule query_schedule;
@@ -35,29 +35,29 @@ struct HopperGradientArgs : AttentionGradientArgs<T> {
 // D / 8 neighbouring lanes take one query. It reads `out` and `d_out` once.
 template <typename T, int D>
 __global__ void __launch_bounds__(kBlockThreads)
-    QueryNotesKernel(const __grid_constant__ HopperGradientArgs<T, D> a) {
+    SoftmaxStatsKernel(const __grid_constant__ HopperGradientArgs<T, D> a) {
   constexpr int kLanes = D / kChunk;
   const auto head = static_cast<int>(blockIdx.y);
   const auto query = static_cast<int>(blockIdx.x * (kBlockThreads / kLanes) +
                                       threadIdx.x / kLanes);
   const int chunk = Lane() % kLanes;
   const Head<T> out(a, a.out, head);
-  float expected = 0;
+  float delta = 0;
   if (out.Has(query, chunk)) {
     const auto values = out.matrix.template Read<kChunk>(query, chunk * kChunk);
     const auto gradients =
         Head<T>(a, a.d_out, head)
             .matrix.template Read<kChunk>(query, chunk * kChunk);
-    for (int i = 0; i < kChunk; ++i) expected += values[i] * gradients[i];
+    for (int i = 0; i < kChunk; ++i) delta += values[i] * gradients[i];
   }
-  expected = ReduceLanes(expected, kLanes, Plus());
+  delta = ReduceLanes(delta, kLanes, Plus());
   if (chunk != 0) return;
-  QueryNotes* notes = a.NotesOn(head, query);
-  const int at = query % QueryNotes::kQueries;
-  Store(&notes->log2_sum_exp[at],
+  SoftmaxStatsTile* stats = a.StatsOf(head, query);
+  const int at = query % SoftmaxStatsTile::kQueries;
+  Store(&stats->log2_sum_exp[at],
         query < a.tokens ? Load(a.log_sum_exp.At(query, head)) * kLog2E : 0);
-  Store(&notes->expected[at], expected);
-  Store(&notes->first_key[at], a.FirstKey(query));
+  Store(&stats->delta[at], delta);
+  Store(&stats->first_key[at], a.FirstKey(query));
 }
 
 // The same tokens of two matrices.
@@ -114,13 +114,13 @@ struct HopperQueryGradient {
     WarpgroupSums<kKeys> scores;
     WarpgroupSums<kKeys> d_weights;
     WarpgroupSums<D> d_q;
-    const QueryNotes* notes = a.NotesOn(piece.head, first);
+    const SoftmaxStatsTile* stats = a.StatsOf(piece.head, first);
     float log2_sum_exp[2];
-    float expected[2];
+    float delta[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      log2_sum_exp[r] = Load(&notes->log2_sum_exp[WarpTop() + d_q.Row(r)]);
-      expected[r] = Load(&notes->expected[WarpTop() + d_q.Row(r)]);
+      log2_sum_exp[r] = Load(&stats->log2_sum_exp[WarpTop() + d_q.Row(r)]);
+      delta[r] = Load(&stats->delta[WarpTop() + d_q.Row(r)]);
     }
 
     const auto& [q, d_out] = queries.Acquire(piece_turn);
@@ -139,7 +139,7 @@ struct HopperQueryGradient {
       ring.Release(turn);
       if (key + kKeys >= piece.end) queries.Release(piece_turn);
       scores.ForEach([&](int r, int c, float& weight) {
-        weight *= d_weights(r, c) - expected[r];
+        weight *= d_weights(r, c) - delta[r];
       });
       RoundedSums<T, kKeys> d_scores;
       d_scores.Set(scores);
@@ -166,16 +166,17 @@ struct HopperKeyGradient {
   using Keys = TilePair<T, kKeys, D>;
 
   struct Stage {
-    __device__ const QueryNotes& NotesOn(int c) const {
-      return notes[c / (QueryNotes::kQueries / kQuad)];
+    __device__ const SoftmaxStatsTile& StatsOf(int c) const {
+      return stats[c / (SoftmaxStatsTile::kQueries / kQuad)];
     }
-    // A lane's c-th column, among the queries of NotesOn(c).
+    // A lane's c-th column, among the queries of StatsOf(c).
     static __device__ int At(int c) {
-      return WarpgroupSums<kQueries>::Col(c % (QueryNotes::kQueries / kQuad));
+      return WarpgroupSums<kQueries>::Col(c %
+                                          (SoftmaxStatsTile::kQueries / kQuad));
     }
 
     TilePair<T, kQueries, D> tiles;
-    QueryNotes notes[kQueries / QueryNotes::kQueries];
+    SoftmaxStatsTile stats[kQueries / SoftmaxStatsTile::kQueries];
   };
   using Shared =
       Rings<Ring<Keys, D == 64 ? 2 : 1>, Ring<Stage, D == 256 ? 2 : 4>>;
@@ -191,12 +192,12 @@ struct HopperKeyGradient {
          head < piece.first_query_head + piece.query_heads; ++head) {
 #pragma unroll 1
       for (int query = piece.first; query < piece.end; query += kQueries) {
-        ring.Fill(turn++, decltype(Stage::tiles)::kBytes + sizeof(Stage::notes),
+        ring.Fill(turn++, decltype(Stage::tiles)::kBytes + sizeof(Stage::stats),
                   [&](Stage& stage, Barrier& landed) {
                     stage.tiles.Fetch(a.maps.q, a.d_out_map, head, query,
                                       landed);
-                    CopyBytes(stage.notes, a.NotesOn(head, query),
-                              sizeof(stage.notes), landed);
+                    CopyBytes(stage.stats, a.StatsOf(head, query),
+                              sizeof(stage.stats), landed);
                   });
       }
     }
@@ -206,12 +207,12 @@ struct HopperKeyGradient {
   static __device__ __forceinline__ void Mask(const Stage& stage, int first,
                                               int query,
                                               WarpgroupSums<kQueries>& scores) {
-    const int latest_first_key =
-        stage.NotesOn(scores.kOwnCols - 1).first_key[QueryNotes::kQueries - 1];
+    const int latest_first_key = stage.StatsOf(scores.kOwnCols - 1)
+                                     .first_key[SoftmaxStatsTile::kQueries - 1];
     if (first + 15 <= query && first >= latest_first_key) return;
     scores.ForEach([&](int r, int c, float& score) {
       const int key = first + scores.Row(r);
-      if (key < stage.NotesOn(c).first_key[stage.At(c)] ||
+      if (key < stage.StatsOf(c).first_key[stage.At(c)] ||
           key > query + scores.Col(c))
         score = -INFINITY;
     });
@@ -243,13 +244,12 @@ struct HopperKeyGradient {
         Mask(stage, first, query, scores);
         scores.ForEach([&](int /*r*/, int c, float& score) {
           score = Exp2(score * log2_scale -
-                       stage.NotesOn(c).log2_sum_exp[stage.At(c)]);
+                       stage.StatsOf(c).log2_sum_exp[stage.At(c)]);
         });
         ring.ComputeFirst(scores, turn);
         AwaitSums<0>(d_weights);
         d_weights.ForEach([&](int r, int c, float& value) {
-          value =
-              scores(r, c) * (value - stage.NotesOn(c).expected[stage.At(c)]);
+          value = scores(r, c) * (value - stage.StatsOf(c).delta[stage.At(c)]);
         });
         RoundedSums<T, kQueries> weights;
         RoundedSums<T, kQueries> d_scores;
@@ -295,7 +295,7 @@ cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue) {
                                   {in, HopperQueryTiling(D), queue},
                                   {in, HopperKeyTiling(D), queue},
                                   static_cast<int>(padded_tokens)};
-    args.notes = args.key_schedule.NotesMemory(op, queue);
+    args.stats = args.key_schedule.StatsMemory(op, queue);
     if (const cudaError_t error = args.maps.Describe(in)) return error;
     if (const cudaError_t error =
             MapHeads(op.d_out, in.head_size, args.d_out_map))
@@ -304,7 +304,7 @@ cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue) {
             PlanSchedules(in, queue, args.query_schedule, args.key_schedule))
       return error;
     if (const cudaError_t error =
-            Launch(queue, QueryNotesKernel<T, D>,
+            Launch(queue, SoftmaxStatsKernel<T, D>,
                    {.blocks = padded_tokens * D / kChunk / kBlockThreads,
                     .blocks_y = heads},
                    args))

@@ -125,9 +125,9 @@ __global__ void __launch_bounds__(kSide* kSide)
 
 // d_out · out, which the queries' kernel leaves for the keys'.
 template <typename T>
-__device__ float* ExpectedOf(const AttentionGradientArgs<T>& a, int head,
-                             int query) {
-  return reinterpret_cast<float*>(a.notes) + int64_t{head} * a.tokens + query;
+__device__ float* DeltaOf(const AttentionGradientArgs<T>& a, int head,
+                          int query) {
+  return reinterpret_cast<float*>(a.stats) + int64_t{head} * a.tokens + query;
 }
 
 template <typename T>
@@ -148,14 +148,13 @@ __global__ void __launch_bounds__(kSide* kSide)
   q.Fill(a.q, head, first, a.tokens);
   d_out.Fill(a.d_out, head, first, a.tokens);
   d_q.Fill(a.out, head, first, a.tokens);
-  float expected = 0;
-  d_q.ForOwn([&](int col, float out) {
-    expected += out * d_out.Row(threadIdx.y)[col];
-  });
+  float delta = 0;
+  d_q.ForOwn(
+      [&](int col, float out) { delta += out * d_out.Row(threadIdx.y)[col]; });
   d_q.Clear();
-  expected = ReduceLanes(expected, kSide, Plus());
+  delta = ReduceLanes(delta, kSide, Plus());
   if (threadIdx.x == 0 && query < a.tokens)
-    Store(ExpectedOf(a, head, query), expected);
+    Store(DeltaOf(a, head, query), delta);
   for (int tile = a.FirstKey(first) / kSide * kSide; tile <= first;
        tile += kSide) {
     k.Fill(a.k, head / a.group, tile, a.tokens);
@@ -164,7 +163,7 @@ __global__ void __launch_bounds__(kSide* kSide)
     d_scores.OwnPair() =
         Sees(a, query, tile + static_cast<int>(threadIdx.x))
             ? expf(q.Dot(k) * a.scale - Load(a.log_sum_exp.At(query, head))) *
-                  (d_out.Dot(v) - expected)
+                  (d_out.Dot(v) - delta)
             : 0;
     __syncthreads();
     d_q.Accumulate(d_scores, k);
@@ -198,8 +197,8 @@ __global__ void __launch_bounds__(kSide* kSide)
       if (Sees(a, query, first + static_cast<int>(threadIdx.y))) {
         weights.OwnPair() =
             expf(k.Dot(q) * a.scale - Load(a.log_sum_exp.At(query, head)));
-        d_scores.OwnPair() = weights.OwnPair() *
-                             (v.Dot(d_out) - Load(ExpectedOf(a, head, query)));
+        d_scores.OwnPair() =
+            weights.OwnPair() * (v.Dot(d_out) - Load(DeltaOf(a, head, query)));
       }
       __syncthreads();
       d_v.Accumulate(weights, d_out);

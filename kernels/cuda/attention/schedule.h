@@ -68,7 +68,7 @@ class Schedule {
     constexpr int kFewPiecesPerSlot = 8;
     splits_ = group_ > 1 && tiles_ <= kMostRangeTiles &&
               tiles_ * heads_ < kFewPiecesPerSlot * slots_ &&
-              NotesBytesOf(op) <= kScratchBytes - kNotesOffset;
+              StatsBytesOf(op) <= kScratchBytes - kStatsOffset;
     if (splits_) {
       // PartsOf makes at most this many more.
       const auto more = static_cast<int>(CeilDiv(2 * slots_, heads_) +
@@ -85,12 +85,12 @@ class Schedule {
   // its sums in the op's workspace, and AddKeyParts adds them up.
   __device__ __host__ bool splits() const { return splits_; }
 
-  // Where backward keeps its notes on the queries, of at most 16 bytes each.
-  std::byte* NotesMemory(const AttentionBackward& op,
+  // Where backward keeps the queries' softmax stats, of at most 16 bytes each.
+  std::byte* StatsMemory(const AttentionBackward& op,
                          const Queue& queue) const {
     // Padding outgrows the workspace only if it has a handful of tokens.
-    return splits_ || NotesBytesOf(op.forward) > op.workspace.bytes()
-               ? queue.scratch + kNotesOffset
+    return splits_ || StatsBytesOf(op.forward) > op.workspace.bytes()
+               ? queue.scratch + kStatsOffset
                : op.workspace.data;
   }
 
@@ -179,11 +179,11 @@ class Schedule {
 
  private:
   static constexpr int64_t kListBytes = 2 << 20;
-  static constexpr int64_t kNotesOffset =
+  static constexpr int64_t kStatsOffset =
       kScratchLeftToCallers + 2 * kListBytes;
   static_assert(kMostFlashTokens / 64 * sizeof(TilePart) <= kListBytes / 2);
 
-  static int64_t NotesBytesOf(const AttentionForward& op) {
+  static int64_t StatsBytesOf(const AttentionForward& op) {
     return 16 * RoundUp(op.q.rows, kFlashTileTokens) * op.q.cols / op.head_size;
   }
 

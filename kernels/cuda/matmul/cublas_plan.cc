@@ -29,10 +29,10 @@ absl::StatusOr<BlasOwned<Handle>> CreateOwned(
 }
 
 template <typename T>
-absl::Status Set(cublasLtMatmulDesc_t product,
+absl::Status Set(cublasLtMatmulDesc_t matmul,
                  cublasLtMatmulDescAttributes_t attribute, T value) {
   return Blas(
-      cublasLtMatmulDescSetAttribute(product, attribute, &value, sizeof(T)));
+      cublasLtMatmulDescSetAttribute(matmul, attribute, &value, sizeof(T)));
 }
 
 template <typename T>
@@ -108,29 +108,29 @@ absl::StatusOr<BlasOwned<cublasLtHandle_t>> OpenCublas() {
 absl::StatusOr<CublasPlan> CublasPlan::Create(cublasLtHandle_t handle,
                                               const MatMul& op,
                                               const Queue& queue, bool tf32) {
-  ASSIGN_OR_RETURN(auto product, CreateOwned(cublasLtMatmulDescCreate,
-                                             cublasLtMatmulDescDestroy,
-                                             tf32 && op.a.dtype == DType::kF32
-                                                 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                 : CUBLAS_COMPUTE_32F,
-                                             CUDA_R_32F));
+  ASSIGN_OR_RETURN(auto matmul, CreateOwned(cublasLtMatmulDescCreate,
+                                            cublasLtMatmulDescDestroy,
+                                            tf32 && op.a.dtype == DType::kF32
+                                                ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                : CUBLAS_COMPUTE_32F,
+                                            CUDA_R_32F));
   const auto operation = [](bool transposed) -> int32_t {
     return transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   };
-  RETURN_IF_ERROR(Set(product.get(), CUBLASLT_MATMUL_DESC_TRANSA,
+  RETURN_IF_ERROR(Set(matmul.get(), CUBLASLT_MATMUL_DESC_TRANSA,
                       operation(op.transpose_b)));
-  RETURN_IF_ERROR(Set(product.get(), CUBLASLT_MATMUL_DESC_TRANSB,
+  RETURN_IF_ERROR(Set(matmul.get(), CUBLASLT_MATMUL_DESC_TRANSB,
                       operation(op.transpose_a)));
   RETURN_IF_ERROR(
-      Set(product.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, CublasEpilogueOf(op)));
+      Set(matmul.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, CublasEpilogueOf(op)));
   if (op.fast_accumulation)
     RETURN_IF_ERROR(
-        Set(product.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
+        Set(matmul.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
   // A kernel that planned on every multiprocessor would run a second wave for
   // the blocks that a collective displaced.
   if (queue.reserved_multiprocessors > 0)
     RETURN_IF_ERROR(
-        Set(product.get(), CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+        Set(matmul.get(), CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
             int32_t{queue.multiprocessors - queue.reserved_multiprocessors}));
   std::vector<Layout> layouts;
   for (const Tensor& t : MatricesOf(op)) {
@@ -140,7 +140,7 @@ absl::StatusOr<CublasPlan> CublasPlan::Create(cublasLtHandle_t handle,
                     CublasTypeOf(t.dtype), t.cols, t.rows, t.stride));
     layouts.push_back(std::move(layout));
   }
-  CublasPlan plan(handle, std::move(product), std::move(layouts));
+  CublasPlan plan(handle, std::move(matmul), std::move(layouts));
   // The heuristic judges their alignment.
   RETURN_IF_ERROR(plan.SetAddresses(op, queue));
   RETURN_IF_ERROR(plan.AskForAlgorithms(op));
@@ -154,7 +154,7 @@ absl::Status CublasPlan::Run(const MatMul& op, int algorithm,
   const float beta = op.accumulate || op.addend.present() ? 1 : 0;
   const auto [a, b, c, d] = MatricesOf(op);
   RETURN_IF_ERROR(Blas(cublasLtMatmul(
-      handle_, product_.get(), &alpha, a.data, layouts_[0].get(), b.data,
+      handle_, matmul_.get(), &alpha, a.data, layouts_[0].get(), b.data,
       layouts_[1].get(), &beta, c.data, layouts_[2].get(), d.data,
       layouts_[3].get(), &algorithms_[algorithm], queue.scratch,
       WorkspaceBytesOf(op), queue.stream)));
@@ -166,23 +166,23 @@ absl::Status CublasPlan::Run(const MatMul& op, int algorithm,
 
 absl::Status CublasPlan::SetAddresses(const MatMul& op,
                                       const Queue& queue) const {
-  cublasLtMatmulDesc_t product = product_.get();
+  cublasLtMatmulDesc_t matmul = matmul_.get();
   if (op.bias.present())
     RETURN_IF_ERROR(
-        Set(product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data));
+        Set(matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data));
   if (op.epilogue == Epilogue::kBiasGradient) {
-    RETURN_IF_ERROR(Set(product, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+    RETURN_IF_ERROR(Set(matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                         FreshBiasGradient(op, queue).data));
   } else if (op.aux.present()) {
     RETURN_IF_ERROR(
-        Set(product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, op.aux.data));
+        Set(matmul, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, op.aux.data));
     RETURN_IF_ERROR(
-        Set(product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, op.aux.stride));
+        Set(matmul, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, op.aux.stride));
   }
   if (op.a_scaling == nullptr) return absl::OkStatus();
   RETURN_IF_ERROR(
-      Set(product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &op.b_scaling->scale));
-  return Set(product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+      Set(matmul, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &op.b_scaling->scale));
+  return Set(matmul, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
              &op.a_scaling->scale);
 }
 
@@ -191,7 +191,7 @@ absl::Status CublasPlan::AskForAlgorithms(const MatMul& op) {
   std::array<cublasLtMatmulHeuristicResult_t, 4> results{};
   int count = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      handle_, product_.get(), layouts_[0].get(), layouts_[1].get(),
+      handle_, matmul_.get(), layouts_[0].get(), layouts_[1].get(),
       layouts_[2].get(), layouts_[3].get(), preference.get(), results.size(),
       results.data(), &count);
   // An epilogue is optional, whatever the reason for refusing it.

@@ -34,17 +34,17 @@ class CublasPlan {
  private:
   using Layout = BlasOwned<cublasLtMatrixLayout_t>;
 
-  CublasPlan(cublasLtHandle_t handle, BlasOwned<cublasLtMatmulDesc_t> product,
+  CublasPlan(cublasLtHandle_t handle, BlasOwned<cublasLtMatmulDesc_t> matmul,
              std::vector<Layout> layouts)
       : handle_(handle),
-        product_(std::move(product)),
+        matmul_(std::move(matmul)),
         layouts_(std::move(layouts)) {}
 
   absl::Status SetAddresses(const MatMul& op, const Queue& queue) const;
   absl::Status AskForAlgorithms(const MatMul& op);
 
   cublasLtHandle_t handle_;
-  BlasOwned<cublasLtMatmulDesc_t> product_;
+  BlasOwned<cublasLtMatmulDesc_t> matmul_;
   std::vector<Layout> layouts_;  // Its A, B, C and D.
   std::vector<cublasLtMatmulAlgo_t> algorithms_;
 };

@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "fit/hardware.h"
 #include "lockstep/v1/job_spec.pb.h"
-#include "plan/hardware.h"
 
 namespace lockstep {
 

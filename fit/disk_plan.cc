@@ -1,4 +1,4 @@
-#include "plan/disk_plan.h"
+#include "fit/disk_plan.h"
 
 #include <algorithm>
 #include <cmath>

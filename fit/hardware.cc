@@ -1,4 +1,4 @@
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 
 #include <algorithm>
 #include <array>

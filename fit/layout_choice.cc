@@ -1,4 +1,4 @@
-#include "plan/layout_choice.h"
+#include "fit/layout_choice.h"
 
 #include <algorithm>
 #include <cmath>

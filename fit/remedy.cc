@@ -1,4 +1,4 @@
-#include "plan/remedy.h"
+#include "fit/remedy.h"
 
 #include <algorithm>
 #include <optional>
@@ -6,7 +6,7 @@
 #include "config/adaptation.h"
 #include "config/precision.h"
 #include "config/spec_fields.h"
-#include "plan/fit.h"
+#include "fit/fit.h"
 #include "proto/job_models.h"
 
 namespace lockstep {

@@ -20,7 +20,7 @@ struct Hardware {
   double memory_bytes = 0;
   // Taken by each worker's process, libraries and workspaces.
   double runtime_bytes = 0;
-  // Matrix products reach full speed at about this many tokens.
+  // Matmuls reach full speed at about this many tokens.
   int micro_batch_tokens = 0;
 
   bool has_fp8 = true;

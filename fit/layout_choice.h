@@ -2,9 +2,9 @@
 // the model of a step.
 #pragma once
 
-#include "plan/hardware.h"
-#include "plan/step_model.h"
-#include "plan/step_ops.h"
+#include "fit/hardware.h"
+#include "fit/step_model.h"
+#include "fit/step_ops.h"
 
 namespace lockstep {
 

@@ -1,11 +1,11 @@
-#include "plan/fit.h"
+#include "fit/fit.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/units.h"
-#include "plan/layout_choice.h"
-#include "plan/remedy.h"
+#include "fit/layout_choice.h"
+#include "fit/remedy.h"
 #include "proto/export_spec.h"
 #include "worker/engine/worker_plan.h"
 

@@ -1,4 +1,4 @@
-#include "plan/step_model.h"
+#include "fit/step_model.h"
 
 #include <algorithm>
 #include <array>

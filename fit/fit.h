@@ -1,10 +1,10 @@
 #pragma once
 
+#include "fit/disk_plan.h"
+#include "fit/hardware.h"
 #include "lockstep/v1/job_spec.pb.h"
 #include "lockstep/v1/plan.pb.h"
 #include "model/description.h"
-#include "plan/disk_plan.h"
-#include "plan/hardware.h"
 
 namespace lockstep {
 

@@ -10,19 +10,19 @@ namespace lockstep {
 
 // Where a batch does not divide evenly, ranks have one of two sizes of share,
 // and these two have both.
-enum class RehearsedRank : uint8_t { kFirst, kLast };
+enum class DryRunRank : uint8_t { kFirst, kLast };
 
-// Queues a rank's rehearsal on the given streams, and runs nothing. It has
+// Queues a rank's warm-up on the given streams, and runs nothing. It has
 // every kind of op that a whole step has. `then` may have the trainer queue
 // more.
-inline absl::Status DryRunRehearsal(
-    const v1::ResolvedJob& job, RehearsedRank rank,
+inline absl::Status DryRunWarmUp(
+    const v1::ResolvedJob& job, DryRunRank rank,
     std::function<std::unique_ptr<Stream>()> create_stream,
     const std::function<void(Trainer&)>& then = nullptr) {
   DryRunDevice device(std::move(create_stream));
   const Workload work = WorkloadOf(job.spec());
   const auto one_of = [&](int size) {
-    return AbsentPeers(rank == RehearsedRank::kFirst ? 0 : size - 1, size);
+    return AbsentPeers(rank == DryRunRank::kFirst ? 0 : size - 1, size);
   };
   AbsentPeers peers = one_of(work.workers);
   AbsentPeers group = one_of(work.shard_group);

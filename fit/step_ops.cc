@@ -1,10 +1,10 @@
-#include "plan/step_ops.h"
+#include "fit/step_ops.h"
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "plan/hardware.h"
+#include "fit/hardware.h"
 #include "worker/engine/dry_run.h"
 #include "worker/engine/transformer.h"
 #include "worker/engine/worker_plan.h"
