@@ -3,7 +3,7 @@
 set(message_protos v1/model_shape v1/job_key v1/job_spec v1/job v1/plan v1/diagnosis
                    internal/storage internal/worker_task internal/worker_report
                    internal/telemetry v1/rollout internal/policy_steps
-                   internal/agent_messages internal/cluster_state)
+                   internal/agent_messages internal/cluster_state internal/uploads)
 set(service_protos v1/job_service internal/cluster_service)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
