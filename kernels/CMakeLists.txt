@@ -19,13 +19,14 @@ set(vector_sources
     cpu/activation.cc cpu/attention_backward.cc cpu/attention_decode.cc
     cpu/attention_forward.cc cpu/attention_sinks.cc cpu/cross_entropy.cc cpu/elementwise.cc
     cpu/embedding.cc cpu/expert_stacks.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
+    cpu/logit_cap.cc
     cpu/distillation.cc cpu/lora_dropout.cc cpu/pack.cc cpu/preference.cc cpu/rope.cc cpu/routing.cc)
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc
           cpu/balance_loss.cc cpu/cpu_device.cc cpu/cpu_stream.cc cpu/dequantize.cc cpu/fp8.cc
           cpu/grouped_matmul.cc cpu/instruction_set.cc
-          cpu/matmul.cc cpu/packed_operands.cc cpu/thread_pool.cc
+          cpu/matmul.cc cpu/packed_operands.cc cpu/scale_picks.cc cpu/thread_pool.cc
   DEPS lockstep_kernels PkgConfig::highway)
 # Rounding happens where the source says, so every instruction set with FMA
 # applies the same update to the weights.

@@ -49,7 +49,9 @@ std::string_view NameOf(const Op& op) {
                                        "DistillationLoss",
                                        "LoraProjection",
                                        "LoraWeightGradient",
-                                       "LoraInputGradient"});
+                                       "LoraInputGradient",
+                                       "ScalePicks",
+                                       "ScalePicksBackward"});
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

@@ -28,6 +28,7 @@ using Op = std::variant<
     RouteTokensBackward, SortPicks, CombineExperts, CombineExpertsBackward,
     TallyRouting, BalanceLoss, GroupedMatMul, GroupedWeightGradient,
     GroupedAddRows, CopyStack, DequantizeStack, DistillationLoss,
-    LoraProjection, LoraWeightGradient, LoraInputGradient>;
+    LoraProjection, LoraWeightGradient, LoraInputGradient, ScalePicks,
+    ScalePicksBackward>;
 
 }  // namespace lockstep

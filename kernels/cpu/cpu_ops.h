@@ -33,6 +33,8 @@ void Run(const ApplySinks& op, Context& context);
 void Run(const SinkGradient& op, Context& context);
 void Run(const RouteTokens& op, Context& context);
 void Run(const RouteTokensBackward& op, Context& context);
+void Run(const ScalePicks& op, Context& context);
+void Run(const ScalePicksBackward& op, Context& context);
 void Run(const SortPicks& op, Context& context);
 void Run(const CombineExperts& op, Context& context);
 void Run(const CombineExpertsBackward& op, Context& context);

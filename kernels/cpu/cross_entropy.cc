@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/logit_cap.h"
 #include "kernels/loss_terms.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -78,6 +79,19 @@ namespace lockstep::cpu {
 
 HWY_EXPORT(ScoreToken);
 
+namespace {
+
+void ScoreUnderCap(CrossEntropy op, int64_t token, ScratchBuffer& buffer) {
+  const int64_t size = op.vocab_size;
+  float* scratch = buffer.Get<float>((op.logit_cap > 0 ? 2 : 1) * size);
+  const CappedRow row(op.logits, token, size, op.logit_cap, scratch + size);
+  op.logits = row.logits();
+  HWY_DYNAMIC_DISPATCH(ScoreToken)(op, token, scratch);
+  if (op.inputs != nullptr) row.PassGradientBack();
+}
+
+}  // namespace
+
 void Run(const CrossEntropy& op, Context& context) {
   const int64_t tokens_per_task = CeilDiv(1 << 14, op.vocab_size);
   const int64_t tokens = op.logits.rows;
@@ -88,8 +102,7 @@ void Run(const CrossEntropy& op, Context& context) {
         for (int64_t i = range.begin; i < range.end; ++i) {
           const bool trained = op.targets.As<int32_t>()[i] != kIgnoredTarget;
           if (trained) {
-            HWY_DYNAMIC_DISPATCH(ScoreToken)
-            (op, i, scratch.op.Get<float>(op.vocab_size));
+            ScoreUnderCap(op, i, scratch.op);
           } else {
             for (const Tensor* result :
                  {&op.losses, &op.policy.is_clipped, &op.policy.sampler_kl}) {

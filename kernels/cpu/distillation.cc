@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/logit_cap.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/distillation.cc"
@@ -119,6 +120,24 @@ namespace lockstep::cpu {
 
 HWY_EXPORT(DistillToken);
 
+namespace {
+
+void DistillUnderCaps(DistillationLoss op, int64_t token,
+                      ScratchBuffer& buffer) {
+  const int64_t size = op.vocab_size;
+  float* scratch = buffer.Get<float>(5 * size);
+  const CappedRow student(op.logits, token, size, op.logit_cap,
+                          scratch + 3 * size);
+  const CappedRow teacher(op.teacher_logits, token, op.shared_vocab_size,
+                          op.teacher_logit_cap, scratch + 4 * size);
+  op.logits = student.logits();
+  op.teacher_logits = teacher.logits();
+  HWY_DYNAMIC_DISPATCH(DistillToken)(op, token, scratch);
+  if (op.inputs != nullptr) student.PassGradientBack();
+}
+
+}  // namespace
+
 void Run(const DistillationLoss& op, Context& context) {
   const int64_t tokens_per_task = CeilDiv(1 << 14, op.vocab_size);
   const int64_t tokens = op.logits.rows;
@@ -129,8 +148,7 @@ void Run(const DistillationLoss& op, Context& context) {
         for (int64_t i = range.begin; i < range.end; ++i) {
           const bool trained = op.targets.As<int32_t>()[i] != kIgnoredTarget;
           if (trained) {
-            HWY_DYNAMIC_DISPATCH(DistillToken)
-            (op, i, scratch.op.Get<float>(3 * op.vocab_size));
+            DistillUnderCaps(op, i, scratch.op);
           } else {
             op.divergences.As<float>()[i] = 0;
             op.cross_entropies.As<float>()[i] = 0;

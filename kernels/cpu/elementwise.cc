@@ -117,11 +117,14 @@ void Run(const Zero& op, Context& context) {
 }
 
 void Run(const Convert& op, Context& context) {
+  float scale = op.scale;
+  if (op.factor.present())
+    scale *=
+        static_cast<float>(LoadElement(op.factor.data, op.factor.dtype, 0));
   ForEachPart(op.out, context, [&](const auto& part) {
     const Convert own{part(op.in), part(op.out),
-                      op.addend.present() ? part(op.addend) : Tensor(),
-                      op.scale};
-    if (op.scale == 1) return ConvertOnThisThread(own.in, own.addend, own.out);
+                      op.addend.present() ? part(op.addend) : Tensor(), scale};
+    if (scale == 1) return ConvertOnThisThread(own.in, own.addend, own.out);
     HWY_DYNAMIC_DISPATCH(ConvertScaledRows)(own);
   });
 }

@@ -10,7 +10,7 @@ set(sources activation.cu attention/decode.cu attention/document_table.cu
             attention/flash_backward.cu attention/flash_forward.cu attention/key_parts.cu
             attention/plain_attention.cu attention/schedule.cu attention/sinks.cu cross_entropy.cu
             experts/balance_loss.cu experts/combine.cu experts/copy_stack.cu
-            experts/route_tokens.cu experts/sort_picks.cu
+            experts/route_tokens.cu experts/scale_picks.cu experts/sort_picks.cu
             dequantize.cu distillation.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
             optimizer.cu preference.cu rope.cu matmul/grouped_mma.cu matmul/grouped_plain.cu
             matmul/dropout_mma.cu matmul/lora_dropout.cu)

@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/logit_cap.h"
 #include "kernels/cuda/reduce.h"
 #include "kernels/loss_terms.h"
 
@@ -35,13 +36,14 @@ struct CrossEntropyArgs {
   const UpdateState* state;
   const float* weights;
   PolicyArgs policy;
+  LogitCap cap;
 };
 
 // Padding becomes -infinity, whose probability is 0.
-template <typename T, int V>
-__device__ __forceinline__ Floats<V> LogitsOf(const Stored<T, V>& stored,
-                                              int vector, int vocab_size) {
-  Floats<V> logits = Widen(stored);
+template <int V>
+__device__ __forceinline__ Floats<V> WithoutPadding(Floats<V> logits,
+                                                    int vector,
+                                                    int vocab_size) {
   if ((vector + 1) * V > vocab_size) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
@@ -112,7 +114,9 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
     for (int i = 0; i < kLoadsAtOnce; ++i) {
       const int v = first + i * threads;
       if (v < a.kept_vectors) kept[v] = stored[i];
-      if (v < a.vectors) total.Add(LogitsOf(stored[i], v, a.vocab_size));
+      if (v < a.vectors)
+        total.Add(
+            WithoutPadding(a.cap.Apply(Widen(stored[i])), v, a.vocab_size));
     }
   }
   total.Rebase(ReduceAcrossX(total.largest, Larger()));
@@ -121,7 +125,7 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
   const bool has_target = thread == target / V % threads;
   float loss = 0;
   if (has_target) {
-    const float logit = a.logits.template Read<1>(row, target)[0];
+    const float logit = a.cap.Apply(a.logits.template Read<1>(row, target))[0];
     loss = logf(total.sum) + (total.largest - logit);
   }
   float weight = a.weights != nullptr ? Load(a.weights + row) : 1;
@@ -144,16 +148,18 @@ __global__ void __launch_bounds__(kMaxClassifierThreads, 1)
   // Backwards, so that what must be read again is the most recently read.
   const int own_vectors = (a.vectors - thread + threads - 1) / threads;
   for (int v = thread + (own_vectors - 1) * threads; v >= 0; v -= threads) {
-    Floats<V> values = LogitsOf(
-        v < a.kept_vectors ? kept[v]
-                           : a.logits.template ReadStored<V>(row, v * V),
+    const Floats<V> logits = WithoutPadding(
+        a.cap.Apply(Widen(v < a.kept_vectors
+                              ? kept[v]
+                              : a.logits.template ReadStored<V>(row, v * V))),
         v, a.vocab_size);
+    Floats<V> slopes;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      values[i] = total.Weigh(values[i]) * per_weight -
+      slopes[i] = total.Weigh(logits[i]) * per_weight -
                   (v * V + i == target ? scale : 0);
     }
-    a.logits.Write(row, v * V, values);
+    a.logits.Write(row, v * V, a.cap.PassBack(slopes, logits));
   }
 }
 
@@ -187,7 +193,8 @@ cudaError_t Run(const CrossEntropy& op, const Queue& queue) {
              op.weights.As<float>(),
              {policy.sampler_logprobs.As<float>(),
               policy.advantages.As<float>(), policy.clip,
-              policy.is_clipped.As<float>(), policy.sampler_kl.As<float>()}});
+              policy.is_clipped.As<float>(), policy.sampler_kl.As<float>()},
+             LogitCap::Of(op.logit_cap)});
       });
 }
 

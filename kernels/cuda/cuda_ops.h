@@ -51,6 +51,8 @@ cudaError_t Run(const ApplySinks& op, const Queue& queue);
 cudaError_t Run(const SinkGradient& op, const Queue& queue);
 cudaError_t Run(const RouteTokens& op, const Queue& queue);
 cudaError_t Run(const RouteTokensBackward& op, const Queue& queue);
+cudaError_t Run(const ScalePicks& op, const Queue& queue);
+cudaError_t Run(const ScalePicksBackward& op, const Queue& queue);
 cudaError_t Run(const SortPicks& op, const Queue& queue);
 cudaError_t Run(const CombineExperts& op, const Queue& queue);
 cudaError_t Run(const CombineExpertsBackward& op, const Queue& queue);

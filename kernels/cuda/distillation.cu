@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/logit_cap.h"
 #include "kernels/cuda/reduce.h"
 
 namespace lockstep::cuda {
@@ -28,6 +29,8 @@ struct DistillationArgs {
   float* cross_entropies;
   const StepInputs* inputs;
   const UpdateState* state;
+  LogitCap cap;
+  LogitCap teacher_cap;
 };
 
 // One vector of both rows.
@@ -40,10 +43,11 @@ struct LogitPairs {
 template <int V, typename T>
 __device__ __forceinline__ LogitPairs<V> ReadPairs(const DistillationArgs<T>& a,
                                                    int64_t row, int first) {
-  return {a.logits.template Read<V>(row, first),
-          first < a.shared_vocab_size
-              ? a.teacher_logits.template Read<V>(row, first)
-              : Floats<V>{}};
+  return {
+      a.cap.Apply(a.logits.template Read<V>(row, first)),
+      first < a.shared_vocab_size
+          ? a.teacher_cap.Apply(a.teacher_logits.template Read<V>(row, first))
+          : Floats<V>{}};
 }
 
 // A number for each of a token's three softmaxes. `hard` is the student's over
@@ -125,7 +129,7 @@ __global__ void __launch_bounds__(kMaxDistillationThreads)
   const float mean_gap = ReduceAcrossX(gaps, Plus()) / from;
   // By the thread that will overwrite the target's logit.
   if (thread == target / V % threads) {
-    const float logit = a.logits.template Read<1>(row, target)[0];
+    const float logit = a.cap.Apply(a.logits.template Read<1>(row, target))[0];
     Store(a.cross_entropies + row, logf(sums.hard) + (largest.hard - logit));
     Store(a.divergences + row, mean_gap - logf(from / to));
   }
@@ -152,7 +156,7 @@ __global__ void __launch_bounds__(kMaxDistillationThreads)
           (a.reverse ? p * (exponents.student - exponents.teacher - mean_gap)
                      : p - WeightOf(exponents.teacher) * per_weight.teacher);
     }
-    a.logits.Write(row, v * V, slopes);
+    a.logits.Write(row, v * V, a.cap.PassBack(slopes, x.student));
   }
 }
 
@@ -175,7 +179,8 @@ cudaError_t Run(const DistillationLoss& op, const Queue& queue) {
              static_cast<int>(op.shared_vocab_size), op.targets.As<int32_t>(),
              1 / op.temperature, op.reverse, op.divergence_weight,
              op.cross_entropy_weight, op.divergences.As<float>(),
-             op.cross_entropies.As<float>(), op.inputs, op.state});
+             op.cross_entropies.As<float>(), op.inputs, op.state,
+             LogitCap::Of(op.logit_cap), LogitCap::Of(op.teacher_logit_cap)});
       });
 }
 

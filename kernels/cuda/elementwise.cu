@@ -11,7 +11,17 @@ struct ConvertArgs {
   Matrix<To> out;
   Matrix<To> addend;
   float scale;
+  const void* factor;
+  DType factor_dtype;
 };
+
+// Tested here, since an instance for each type would triple the kernels.
+__device__ __forceinline__ float LoadFactor(const void* factor, DType dtype) {
+  if (dtype == DType::kF32) return Load(static_cast<const float*>(factor));
+  const uint16_t bits = Load(static_cast<const uint16_t*>(factor));
+  return dtype == DType::kF16 ? Widen(Stored<__half, 1>{{bits}})[0]
+                              : Widen(Stored<__nv_bfloat16, 1>{{bits}})[0];
+}
 
 template <typename From, typename To, int V>
 __global__ void __launch_bounds__(kBlockThreads)
@@ -19,8 +29,10 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto [row, col, inside] = a.cells.template Own<V>();
   if (!inside) return;
   Floats<V> values = a.in.template Read<V>(row, col);
+  float scale = a.scale;
+  if (a.factor != nullptr) scale *= LoadFactor(a.factor, a.factor_dtype);
 #pragma unroll
-  for (int i = 0; i < V; ++i) values[i] *= a.scale;
+  for (int i = 0; i < V; ++i) values[i] *= scale;
   a.out.Write(row, col,
               a.addend.present() ? values + a.addend.template Read<V>(row, col)
                                  : values);
@@ -155,7 +167,8 @@ cudaError_t Run(const Convert& op, const Queue& queue) {
           const Cells cells{op.out.rows, op.out.cols / V};
           return Launch(queue, ConvertKernel<From, To, V>, GridOver(cells),
                         {cells, Matrix<From>::Of(op.in), Matrix<To>::Of(op.out),
-                         Matrix<To>::Of(op.addend), op.scale});
+                         Matrix<To>::Of(op.addend), op.scale, op.factor.data,
+                         op.factor.dtype});
         });
   });
 }

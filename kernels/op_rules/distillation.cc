@@ -12,6 +12,7 @@ absl::Status Check(const DistillationLoss& op) {
             op.shared_vocab_size <= op.teacher_logits.cols),
        RULE(HaveTypeOf(op.logits, {op.teacher_logits})),
        RULE(IsIndex(op.targets, tokens)), RULE(op.temperature > 0),
+       RULE(op.logit_cap >= 0 && op.teacher_logit_cap >= 0),
        RULE(Is(op.divergences, 1, tokens) && IsFp32(op.divergences)),
        RULE(Is(op.cross_entropies, 1, tokens) && IsFp32(op.cross_entropies)),
        RULE((op.inputs == nullptr) == (op.state == nullptr))});

@@ -36,6 +36,16 @@ absl::Status CheckRouting(std::string_view name, const RouteTokens& op) {
                         RULE(IsFp32Like(op.weights, op.picks))});
 }
 
+absl::Status CheckScaling(std::string_view name, const ScalePicks& op,
+                          const Tensor& result) {
+  return Require(
+      name,
+      {RULE(HoldsPicks(op.picks, op.weights.rows)),
+       RULE(IsFp32Like(op.weights, op.picks) && IsFp32Like(result, op.picks)),
+       RULE(Is(op.scales, 1, op.scales.cols) && IsFloat(op.scales)),
+       RULE(IsExpertCount(op.scales.cols))});
+}
+
 }  // namespace
 
 absl::Status Check(const RouteTokens& op) {
@@ -54,6 +64,16 @@ absl::Status Check(const RouteTokensBackward& op) {
       {RULE(IsFp32Like(op.d_weights, in.weights)),
        RULE(AbsentOrFp32Like(op.d_probabilities, in.probabilities)),
        RULE(Like(op.d_logits, in.probabilities) && IsFloat(op.d_logits))});
+}
+
+absl::Status Check(const ScalePicks& op) {
+  return CheckScaling("ScalePicks", op, op.out);
+}
+
+absl::Status Check(const ScalePicksBackward& op) {
+  RETURN_IF_ERROR(CheckScaling("ScalePicksBackward", op.forward, op.d_weights));
+  return Require("ScalePicksBackward",
+                 {RULE(AbsentOrFp32Like(op.d_scales, op.forward.scales))});
 }
 
 absl::Status Check(const SortPicks& op) {

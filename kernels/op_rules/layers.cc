@@ -108,10 +108,12 @@ absl::Status Check(const Zero& op) {
 }
 
 absl::Status Check(const Convert& op) {
-  return Require("Convert", {RULE(Like(op.in, op.out)),
-                             RULE(IsFloat(op.in) && IsFloat(op.out)),
-                             RULE(AbsentOrLike(op.addend, op.out) &&
-                                  HaveTypeOf(op.out, {op.addend}))});
+  return Require(
+      "Convert",
+      {RULE(Like(op.in, op.out)), RULE(IsFloat(op.in) && IsFloat(op.out)),
+       RULE(AbsentOrLike(op.addend, op.out) && HaveTypeOf(op.out, {op.addend})),
+       RULE(!op.factor.present() || Is(op.factor, 1, 1)),
+       RULE(IsFloat(op.factor))});
 }
 
 absl::Status Check(const GatherRows& op) {

@@ -14,7 +14,7 @@ absl::Status Check(const CrossEntropy& op) {
        RULE(op.vocab_size > 0 && op.vocab_size <= op.logits.cols),
        RULE(IsIndex(op.targets, op.logits.rows)),
        RULE(Is(op.losses, 1, op.logits.rows) && IsFp32(op.losses)),
-       RULE(IsFloat(op.logits)),
+       RULE(IsFloat(op.logits)), RULE(op.logit_cap >= 0),
        RULE(!policy.present() || !op.weights.present()),
        RULE(is_for_each_token(policy.sampler_logprobs)),
        RULE(is_for_each_token(policy.advantages)),

@@ -38,6 +38,8 @@ absl::Status Check(const ApplySinks& op);
 absl::Status Check(const SinkGradient& op);
 absl::Status Check(const RouteTokens& op);
 absl::Status Check(const RouteTokensBackward& op);
+absl::Status Check(const ScalePicks& op);
+absl::Status Check(const ScalePicksBackward& op);
 absl::Status Check(const SortPicks& op);
 absl::Status Check(const CombineExperts& op);
 absl::Status Check(const CombineExpertsBackward& op);

@@ -28,6 +28,9 @@ struct DistillationLoss {
   Tensor cross_entropies;  // [N] FP32
   const StepInputs* inputs = nullptr;
   const UpdateState* state = nullptr;
+  // As CrossEntropy's, before the temperature.
+  float logit_cap = 0;
+  float teacher_logit_cap = 0;
 };
 
 }  // namespace lockstep

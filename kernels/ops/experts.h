@@ -35,6 +35,20 @@ struct RouteTokensBackward {
   Tensor d_logits;         // [N, E] compute
 };
 
+// out = each pick's weight, times its expert's scale.
+struct ScalePicks {
+  Tensor picks;    // [N, k] I32
+  Tensor weights;  // [N, k] FP32
+  Tensor scales;   // [E] compute
+  Tensor out;      // [N, k] FP32
+};
+
+struct ScalePicksBackward {
+  ScalePicks forward;  // Its `out` is not read.
+  Tensor d_weights;    // [N, k] FP32; it comes as the gradient of `out`
+  Tensor d_scales;     // [E] FP32, added to; optional
+};
+
 // Orders the picks by expert, and then by token.
 struct SortPicks {
   Tensor picks;   // [N, k] I32

@@ -14,13 +14,14 @@ struct Zero {
   Tensor out;
 };
 
-// out = scale · in + addend, between any two types of 16 bits or more, rounding
-// to nearest even. `out` may be either of the others.
+// out = scale · factor · in + addend, between any two types of 16 bits or more,
+// rounding to nearest even. `out` may be `in` or `addend`.
 struct Convert {
   Tensor in;
   Tensor out;
   Tensor addend;  // Of the type of `out`; optional.
   float scale = 1;
+  Tensor factor;  // [1] FP32 or compute; optional
 };
 
 // out[i] = in[indexes[i]], or zeros where the index is negative.

@@ -45,6 +45,9 @@ struct CrossEntropy {
   const UpdateState* state = nullptr;
   Tensor weights;     // [N] FP32; optional: each loss's factor in that sum
   PolicyLoss policy;  // Optional, without weights: `losses` are then its own.
+  // If positive, each logit z counts as logit_cap · tanh(z / logit_cap). The
+  // gradient is still z's.
+  float logit_cap = 0;
 };
 
 // A pair's gap is its chosen answer's log-probability less its rejected one's.

@@ -8,10 +8,11 @@ namespace lockstep::reference {
 namespace {
 
 std::vector<double> LogSoftmaxOfRow(const Tensor& logits, int64_t row,
-                                    int64_t cols, double temperature) {
+                                    int64_t cols, double cap,
+                                    double temperature) {
   std::vector<double> values(cols);
   for (int64_t v = 0; v < cols; ++v)
-    values[v] = Get(logits, row, v) / temperature;
+    values[v] = Capped(Get(logits, row, v), cap) / temperature;
   const double largest = std::ranges::max(values);
   double sum = 0;
   for (const double value : values) sum += std::exp(value - largest);
@@ -27,11 +28,11 @@ void Run(const DistillationLoss& op) {
     const int64_t target = Index(op.targets, i);
     const bool trained = target != kIgnoredTarget;
     const std::vector<double> log_hard =
-        LogSoftmaxOfRow(op.logits, i, op.vocab_size, 1);
+        LogSoftmaxOfRow(op.logits, i, op.vocab_size, op.logit_cap, 1);
     const std::vector<double> log_p =
-        LogSoftmaxOfRow(op.logits, i, shared, op.temperature);
-    const std::vector<double> log_q =
-        LogSoftmaxOfRow(op.teacher_logits, i, shared, op.temperature);
+        LogSoftmaxOfRow(op.logits, i, shared, op.logit_cap, op.temperature);
+    const std::vector<double> log_q = LogSoftmaxOfRow(
+        op.teacher_logits, i, shared, op.teacher_logit_cap, op.temperature);
     double divergence = 0;
     for (int64_t v = 0; v < shared; ++v)
       divergence += op.reverse ? std::exp(log_p[v]) * (log_p[v] - log_q[v])
@@ -52,6 +53,8 @@ void Run(const DistillationLoss& op) {
                  (op.reverse ? p * (log_p[v] - log_q[v] - divergence)
                              : p - std::exp(log_q[v]));
       }
+      if (v < op.vocab_size)
+        slope *= SlopeOfCap(Get(op.logits, i, v), op.logit_cap);
       Set(op.logits, i, v, trained ? slope * scale : 0);
     }
   }

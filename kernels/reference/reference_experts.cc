@@ -88,6 +88,26 @@ void Run(const RouteTokensBackward& op) {
   }
 }
 
+void Run(const ScalePicks& op) {
+  ForEachElement(op.picks, [&](int64_t token, int64_t j) {
+    Set(op.out, token, j,
+        Get(op.weights, token, j) *
+            Get(op.scales, 0, IndexAt(op.picks, token, j)));
+  });
+}
+
+void Run(const ScalePicksBackward& op) {
+  const ScalePicks& in = op.forward;
+  std::vector<double> sums(in.scales.cols);
+  ForEachElement(in.picks, [&](int64_t token, int64_t j) {
+    const int32_t expert = IndexAt(in.picks, token, j);
+    const double d_out = Get(op.d_weights, token, j);
+    sums[expert] += d_out * Get(in.weights, token, j);
+    Set(op.d_weights, token, j, d_out * Get(in.scales, 0, expert));
+  });
+  for (int64_t e = 0; e < in.scales.cols; ++e) Add(op.d_scales, 0, e, sums[e]);
+}
+
 void Run(const SortPicks& op) {
   int32_t row = 0;
   for (int64_t expert = 0; expert < op.ends.cols; ++expert) {

@@ -68,10 +68,12 @@ void Run(const Zero& op) {
 }
 
 void Run(const Convert& op) {
+  const double scale =
+      op.scale * (op.factor.present() ? Get(op.factor, 0, 0) : 1);
   ForEachElement(op.out, [&](int64_t r, int64_t c) {
     Set(op.out, r, c,
-        op.addend.present() ? op.scale * Get(op.in, r, c) + Get(op.addend, r, c)
-                            : op.scale * Get(op.in, r, c));
+        op.addend.present() ? scale * Get(op.in, r, c) + Get(op.addend, r, c)
+                            : scale * Get(op.in, r, c));
   });
 }
 
@@ -320,15 +322,18 @@ AnswerScore ScoreAnswer(const PreferenceLoss::Formula& formula, double logprob,
 void Run(const CrossEntropy& op) {
   for (int64_t i = 0; i < op.logits.rows; ++i) {
     const int64_t target = Index(op.targets, i);
-    double largest = Get(op.logits, i, 0);
+    const auto logit = [&](int64_t v) {
+      return Capped(Get(op.logits, i, v), op.logit_cap);
+    };
+    double largest = logit(0);
     for (int64_t v = 0; v < op.vocab_size; ++v)
-      largest = std::max(largest, Get(op.logits, i, v));
+      largest = std::max(largest, logit(v));
     double sum = 0;
     for (int64_t v = 0; v < op.vocab_size; ++v)
-      sum += std::exp(Get(op.logits, i, v) - largest);
+      sum += std::exp(logit(v) - largest);
     const double log_sum = largest + std::log(sum);
     const bool trained = target != kIgnoredTarget;
-    const double loss = trained ? log_sum - Get(op.logits, i, target) : 0;
+    const double loss = trained ? log_sum - logit(target) : 0;
     Set(op.losses, 0, i, loss);
     double weight = op.weights.present() ? Get(op.weights, 0, i) : 1;
     if (op.policy.present()) weight = ApplyPolicy(op, i, loss);
@@ -337,7 +342,8 @@ void Run(const CrossEntropy& op) {
         op.state->loss_scale / op.inputs->trained_tokens * weight;
     for (int64_t v = 0; v < op.logits.cols; ++v) {
       const double error =
-          std::exp(Get(op.logits, i, v) - log_sum) - (v == target ? 1 : 0);
+          (std::exp(logit(v) - log_sum) - (v == target ? 1 : 0)) *
+          SlopeOfCap(Get(op.logits, i, v), op.logit_cap);
       Set(op.logits, i, v, trained && v < op.vocab_size ? error * scale : 0);
     }
   }

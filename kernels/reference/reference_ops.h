@@ -1,6 +1,8 @@
 // The reference back end's ops. kernels/ops.h says what each one means.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/ops.h"
 
 namespace lockstep::reference {
@@ -21,6 +23,14 @@ inline void Set(const Tensor& t, int64_t row, int64_t col, double value) {
 }
 inline void Add(const Tensor& t, int64_t row, int64_t col, double value) {
   Set(t, row, col, GetOrZero(t, row, col) + value);
+}
+
+// A logit under CrossEntropy's cap, and that function's slope.
+inline double Capped(double logit, double cap) {
+  return cap > 0 ? cap * std::tanh(logit / cap) : logit;
+}
+inline double SlopeOfCap(double logit, double cap) {
+  return cap > 0 ? std::pow(std::cosh(logit / cap), -2) : 1;
 }
 
 template <typename Function>
@@ -57,6 +67,8 @@ void Run(const ApplySinks& op);
 void Run(const SinkGradient& op);
 void Run(const RouteTokens& op);
 void Run(const RouteTokensBackward& op);
+void Run(const ScalePicks& op);
+void Run(const ScalePicksBackward& op);
 void Run(const SortPicks& op);
 void Run(const CombineExperts& op);
 void Run(const CombineExpertsBackward& op);

@@ -131,6 +131,12 @@ struct LeastWork {
   OpCost operator()(const RouteTokensBackward& op) const {
     return Moving({op.forward.probabilities, op.d_probabilities, op.d_logits});
   }
+  OpCost operator()(const ScalePicks& op) const {
+    return Moving({op.picks, op.weights, op.out});
+  }
+  OpCost operator()(const ScalePicksBackward& op) const {
+    return Moving({op.forward.picks, op.d_weights, op.d_weights});
+  }
   OpCost operator()(const SortPicks& op) const {
     return Moving({op.picks, op.rows, op.tokens});
   }
