@@ -42,18 +42,27 @@ absl::StatusOr<GpuInventory> GpusFor(const std::string& device) {
                  "--device");
 }
 
-absl::StatusOr<GpuInventory> ChooseGpus(JobFile& file) {
-  const v1::ResourcesSpec& resources = file.spec().resources();
-  auto found = FindFor(resources.device(), "resources.device");
+absl::StatusOr<GpuInventory> GpusFor(const JobFile& file) {
+  auto found = FindFor(file.spec().resources().device(), "resources.device");
   if (!found.ok())
     return file.Locate(absl::InvalidArgumentError(found.status().message()));
-  const GpuInventory& gpus = *found;
-  if (gpus.usable.empty()) return found;
-  if (!gpus.problem.empty()) PrintRemark(gpus.problem);
+  if (!found->usable.empty() && !found->problem.empty())
+    PrintRemark(found->problem);
+  return found;
+}
+
+int MostOfOneModel(const std::vector<v1::Gpu>& gpus) {
   std::map<std::string, int> counts;
   int most = 0;
-  for (const v1::Gpu& gpu : gpus.usable)
-    most = std::max(most, ++counts[gpu.model()]);
+  for (const v1::Gpu& gpu : gpus) most = std::max(most, ++counts[gpu.model()]);
+  return most;
+}
+
+absl::StatusOr<GpuInventory> ChooseGpus(JobFile& file) {
+  ASSIGN_OR_RETURN(GpuInventory found, GpusFor(file));
+  if (found.usable.empty()) return found;
+  const int most = MostOfOneModel(found.usable);
+  const v1::ResourcesSpec& resources = file.spec().resources();
   const v1::TrainingSpec& training = file.spec().training();
   if (!resources.has_workers()) {
     const int sequences = training.has_global_batch_size()

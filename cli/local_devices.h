@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "config/job_file.h"
 #include "fit/hardware.h"
@@ -14,8 +15,14 @@ namespace lockstep::cli {
 // "auto" takes only where there is no GPU that should have worked.
 absl::StatusOr<GpuInventory> GpusFor(const std::string& device);
 
-// The same for a job's resources.device. A job that does not say how many
-// workers it wants is given all the GPUs that it can use.
+// The same for a job's resources.device.
+absl::StatusOr<GpuInventory> GpusFor(const JobFile& file);
+
+// As many as one job can use.
+int MostOfOneModel(const std::vector<v1::Gpu>& gpus);
+
+// A job's GPUs. One that does not say how many workers it wants is given all
+// that it can use.
 // Errors: INVALID_ARGUMENT, at the key's line, if this machine has too few.
 absl::StatusOr<GpuInventory> ChooseGpus(JobFile& file);
 

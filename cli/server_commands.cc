@@ -1,53 +1,25 @@
-// The commands that run a coordinator, an agent, or both.
-#include <unistd.h>
-
-#include <algorithm>
+// The commands that run a coordinator or an agent.
 #include <functional>
-#include <future>
 
 #include "base/allowed_paths.h"
 #include "base/file.h"
 #include "base/machine.h"
-#include "base/secrets.h"
 #include "base/signals.h"
 #include "base/structured_logging.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/local_devices.h"
-#include "cli/progress.h"
-#include "cli/terminal.h"
-#include "config/resolve.h"
-#include "proto/policy_job.h"
+#include "cli/monitoring.h"
 #include "server/access/policy_file.h"
 #include "server/agent/agent.h"
 #include "server/agent/power_limit.h"
 #include "server/coordinator/server.h"
-#include "server/monitor/monitor_server.h"
 #include "server/monitor/service_notifier.h"
 
 namespace lockstep::cli {
 namespace {
 
 constexpr std::chrono::seconds kTimeToExit(30);
-
-// A crash's own words, such as the loader's, are only in its output.
-void ShowOutputOfCrash(const Client& client, const v1::Job& job) {
-  client
-      .ReadLogs(job.id(), /*after_cursor=*/0, /*follow=*/false,
-                [&](const v1::LogLine& line) {
-                  if (line.attempt() == job.attempt() &&
-                      line.text().find(" [worker] ") == std::string::npos)
-                    PrintRemark(
-                        fmt::format("[rank {}] {}", line.rank(), line.text()));
-                })
-      .IgnoreError();
-}
-
-absl::StatusOr<PriceList> PricesOf(const MonitorArguments& monitor) {
-  absl::StatusOr<PriceList> prices = PriceList::Parse(monitor.prices);
-  RETURN_IF_ERROR(WithContext("--device-hour-price", prices.status()));
-  return prices;
-}
 
 // Null for no limit.
 absl::StatusOr<std::unique_ptr<PowerLimit>> LimitPower(const GpuInventory& gpus,
@@ -58,13 +30,6 @@ absl::StatusOr<std::unique_ptr<PowerLimit>> LimitPower(const GpuInventory& gpus,
                    : PowerLimit::Set(gpus.usable, watts);
   RETURN_IF_ERROR(WithContext("--gpu-power-limit-watts", limit.status()));
   return limit;
-}
-
-// The variable may be meant for other programs, so a bad one stops nothing.
-std::optional<MlflowSettings> FindMlflow(void (*warn)(std::string_view)) {
-  const auto settings = MlflowSettings::FromEnvironment();
-  if (!settings.ok()) warn(MessageOf(settings.status()));
-  return settings.value_or(std::nullopt);
 }
 
 LocalUsers TrustedUsers(const std::vector<std::string>& groups) {
@@ -128,31 +93,6 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
   return options;
 }
 
-// With no address it is empty, and nothing is served.
-absl::StatusOr<MonitorOptions> OptionsOf(const MonitorArguments& arguments) {
-  MonitorOptions options;
-  if (!arguments.listen.empty()) {
-    const absl::StatusOr<HostPort> listen = HostPort::Parse(arguments.listen);
-    RETURN_IF_ERROR(WithContext("--metrics-listen", listen.status()));
-    options.http.listen = *listen;
-  }
-  if (arguments.token_file.empty()) return options;
-  ASSIGN_OR_RETURN(const std::vector<std::string> tokens,
-                   ReadTokens(arguments.token_file));
-  const auto access = std::make_shared<AccessList>();
-  for (const std::string& token : tokens)
-    access->Add({.role = Role::kReader}, token);
-  options.access = access;
-  return options;
-}
-
-absl::StatusOr<std::unique_ptr<HttpServer>> Serve(
-    MonitorOptions options, std::vector<Monitored*> parts) {
-  if (options.http.listen.host.empty()) return nullptr;
-  options.parts = std::move(parts);
-  return StartMonitorServer(std::move(options));
-}
-
 void StartLogging(const std::string& source, const MonitorArguments& monitor) {
   SetLogFormat(monitor.log_format == "json" ? LogFormat::kJson
                                             : LogFormat::kText);
@@ -161,79 +101,12 @@ void StartLogging(const std::string& source, const MonitorArguments& monitor) {
 
 }  // namespace
 
-absl::Status Run(const JobArguments& job, const MonitorArguments& monitor,
-                 bool json) {
-  ASSIGN_OR_RETURN(MonitorOptions watching, OptionsOf(monitor));
-  ASSIGN_OR_RETURN(const PriceList prices, PricesOf(monitor));
-  ASSIGN_OR_RETURN(JobFile file, JobFile::Read(job.file, job.overrides));
-  BlockStopSignals();
-  SetUpLogging("run", LogLevel::kError);
-  ASSIGN_OR_RETURN(GpuInventory gpus, ChooseGpus(file));
-  ASSIGN_OR_RETURN(
-      const auto server,
-      CoordinatorServer::Start(
-          {.listen = {.host = "127.0.0.1"},
-           .policy = {.prices = prices, .checks_first_records = false},
-           .mlflow = FindMlflow(PrintRemark)}));
-  const Endpoint endpoint{.address = server->address().ToString()};
-  // The user is at hand to end a slow stop, so it has no deadline to speak of.
-  const auto agent =
-      Agent::Start({.coordinator = endpoint,
-                    .name = HostName(),
-                    .advertise_address = "127.0.0.1",
-                    .cpu_slots = std::clamp(file.spec().resources().workers(),
-                                            1, kMaxWorkers),
-                    .gpus = std::move(gpus),
-                    .stop_grace = std::chrono::hours(24)});
-  // The page shows the job's paths and settings, and `run` has no tokens.
-  if (!monitor.listen.empty() && watching.http.listen.IsLoopback())
-    watching.page =
-        std::bind_front(&CoordinatorServer::ServePage, server.get());
-  ASSIGN_OR_RETURN(const auto http,
-                   Serve(std::move(watching), {server.get(), agent.get()}));
-  if (http) PrintRemark("Serving metrics on " + http->url());
-  const Client client(endpoint);
-
-  std::promise<std::string> created;
-  const std::shared_future<std::string> id = created.get_future();
-  const StopSignalListener listener([&](int count) {
-    if (id.wait_for(std::chrono::milliseconds(100)) !=
-        std::future_status::ready)
-      _exit(1);
-    if (count > 1) return agent->Leave(/*at_once=*/true);
-    PrintRemark(
-        "Stopping after this step, with a checkpoint. Interrupt again to stop "
-        "at once without one.");
-    client.CancelJob(id.get()).IgnoreError();
-  });
-  RETURN_IF_ERROR(agent->AwaitAttached());
-  ASSIGN_OR_RETURN(const v1::Job submitted, client.CreateJob(file));
-  created.set_value(submitted.id());
-  if (TakesRollouts(submitted.spec())) {
-    PrintRemark(fmt::format(
-        "Send its steps with `lockstep step {} ROLLOUTS.jsonl --step N "
-        "--coordinator {}`.",
-        submitted.id(), endpoint.address));
-  }
-
-  ASSIGN_OR_RETURN(const v1::Job ended,
-                   FollowJob(client, submitted.id(), /*after_cursor=*/0, json));
-  if (const absl::Status sent = server->FlushTracking(); !sent.ok())
-    PrintRemark(
-        "MLflow lacks some of this job, and catches up if it is run again. " +
-        MessageOf(sent));
-  if (ended.state() == v1::Job::FAILED) ShowOutputOfCrash(client, ended);
-  if (ended.state() != v1::Job::CANCELLED) return StatusOfEnded(ended);
-  return absl::CancelledError(ended.message() +
-                              " Run the same command again to go on.");
-}
-
 absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
                               const MonitorArguments& monitor) {
   BlockStopSignals();
   StartLogging("coordinator", monitor);
   ASSIGN_OR_RETURN(const auto options, OptionsOf(arguments, monitor));
-  ASSIGN_OR_RETURN(MonitorOptions watching, OptionsOf(monitor));
+  ASSIGN_OR_RETURN(MonitorOptions watching, MonitorOptionsOf(monitor));
   if (options.credentials) {
     watching.access = options.credentials->tokens;
     watching.http.certificate_pem = options.credentials->certificate_pem;
@@ -252,7 +125,7 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
   RETURN_IF_ERROR(AsFailure(server.status()));
   watching.page = std::bind_front(&CoordinatorServer::ServePage, server->get());
   ASSIGN_OR_RETURN(const auto http,
-                   Serve(std::move(watching), {server->get()}));
+                   ServeMonitor(std::move(watching), {server->get()}));
   LogInfo("Listening on {}", (*server)->address().ToString());
   const ServiceNotifier notifier(**server);
   const StopSignalListener listener([&](int /*count*/) {
@@ -266,7 +139,7 @@ absl::Status ServeCoordinator(const CoordinatorArguments& arguments,
 absl::Status ServeAgent(const ClientArguments& client,
                         const AgentArguments& arguments,
                         const MonitorArguments& monitor) {
-  ASSIGN_OR_RETURN(MonitorOptions watching, OptionsOf(monitor));
+  ASSIGN_OR_RETURN(MonitorOptions watching, MonitorOptionsOf(monitor));
   ASSIGN_OR_RETURN(const Endpoint coordinator, client.LoadEndpoint());
   ASSIGN_OR_RETURN(const HostPort target, HostPort::Parse(coordinator.address));
   for (const std::string& text :
@@ -301,7 +174,8 @@ absl::Status ServeAgent(const ClientArguments& client,
            },
        .stop_grace = grace,
        .logs_output = true});
-  ASSIGN_OR_RETURN(const auto http, Serve(std::move(watching), {agent.get()}));
+  ASSIGN_OR_RETURN(const auto http,
+                   ServeMonitor(std::move(watching), {agent.get()}));
   // Not once it has joined, or a coordinator that is away would fail the unit.
   const ServiceNotifier notifier(*agent);
   const StopSignalListener listener([&](int count) {

@@ -7,6 +7,7 @@
 #   systemd     boots a guest, where a job goes through a stop, a reboot and a power cut (needs root)
 #   kubelet     runs the image and the chart on a Kubernetes of one node, in a guest (needs root)
 #   mlflow      tracks a sweep in a real MLflow server
+#   slurm       has a real Slurm time out and preempt a job on two nodes (needs root)
 # Usage: scripts/check-deploy.sh CHECK [ARGUMENT...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -18,13 +19,18 @@ case ${1:-} in
     scripts/build.sh lockstep faults
     MLFLOW_DISABLE_TELEMETRY=true exec scripts/python.sh mlflow -B tests/tracking/check_mlflow.py "${@:2}"
     ;;
+  slurm)
+    scripts/install-packages.sh slurm
+    scripts/build.sh lockstep faults
+    exec python3 -B tests/deploy/check_slurm.py "${@:2}"
+    ;;
   kubernetes)
     scripts/install-packages.sh build
     PATH+=:$(scripts/install-tools.sh kubernetes)
     exec scripts/python.sh test -B tests/deploy/check_kubernetes.py "${@:2}"
     ;;
   *)
-    echo "Usage: $0 ci|deb|clone|kubernetes|systemd|kubelet|mlflow" >&2
+    echo "Usage: $0 ci|deb|clone|kubernetes|systemd|kubelet|mlflow|slurm" >&2
     exit 2
     ;;
 esac

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever is missing of the named groups of Debian or Ubuntu packages.
-# Usage: scripts/install-packages.sh build|test|package|bootstrap|guest|image|lint|python|fuzz...
+# Usage: scripts/install-packages.sh build|test|package|bootstrap|guest|image|slurm|lint|python|fuzz...
 set -euo pipefail
 
 declare -A groups=(
@@ -14,6 +14,7 @@ declare -A groups=(
   [bootstrap]="bubblewrap debootstrap"
   [guest]="e2fsprogs qemu-system-x86 systemd"
   [image]="buildah catatonit"
+  [slurm]="slurm-client slurmctld slurmd"
   [package]="dpkg-dev file"
   [lint]="clang-format-14 clang-tidy-22 git libclang-rt-22-dev shellcheck"
   [python]="python3-venv"

@@ -8,7 +8,7 @@ files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 scripts/install-packages.sh lint
 files '*.cc' '*.cu' '*.h' '*.proto' | xargs -0 clang-format-14 --dry-run --Werror
-files '*.sh' .ci/run | xargs -0 shellcheck
+files '*.sh' '*.sbatch' .ci/run | xargs -0 shellcheck
 scripts/python.sh lint -m ruff check --quiet
 scripts/python.sh lint -m ruff format --check --quiet
 files '*.py' | xargs -0 scripts/python.sh lint -m mypy --no-error-summary

@@ -5,17 +5,18 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 HEAD_ADDRESS = "10.77.0.1"
-_UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
+_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount")
 
 
 def _run(command: str, prefix: list[str] | None = None) -> None:
     subprocess.run([*(prefix or []), *command.split()], check=True)
 
 
-def enter_namespaces() -> bool:
+def enter_namespaces(unshare: Sequence[str] = _UNSHARE) -> bool:
     """Starts this program again in private namespaces. False if the system allows none."""
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     if os.environ.get("LOCKSTEP_TEST_ISOLATED"):
@@ -28,10 +29,10 @@ def enter_namespaces() -> bool:
     probe = "ip link add name hub type bridge && ip link add name near type veth peer name far"
     if not shutil.which("unshare"):
         return False
-    if subprocess.run([*_UNSHARE, "sh", "-c", probe], capture_output=True).returncode != 0:
+    if subprocess.run([*unshare, "sh", "-c", probe], capture_output=True).returncode != 0:
         return False
     os.environ["LOCKSTEP_TEST_ISOLATED"] = "1"
-    os.execvp(_UNSHARE[0], [*_UNSHARE, sys.executable, "-B", *sys.argv])
+    os.execvp(unshare[0], [*unshare, sys.executable, "-B", *sys.argv])
 
 
 class Host:

@@ -1,0 +1,1 @@
+target_sources(lockstep PRIVATE allocation.cc slurm_step.cc step_credentials.cc)
