@@ -5,13 +5,14 @@ endif()
 lockstep_library(kernels
   SOURCES op_check.cc op_rules/distillation.cc op_rules/experts.cc op_rules/layers.cc
           op_rules/lora_dropout.cc op_rules/losses.cc op_rules/update.cc
+          op_rules/linear_attention.cc delta_rule_chunks.cc
   DEPS lockstep_base)
 
 lockstep_library(reference
   SOURCES reference/reference_attention.cc reference/reference_device.cc
           reference/reference_experts.cc reference/reference_layers.cc
           reference/reference_distillation.cc reference/reference_lora_dropout.cc
-          reference/reference_optimizer.cc
+          reference/reference_linear_attention.cc reference/reference_optimizer.cc
   DEPS lockstep_kernels)
 
 # Highway includes each of these once for each instruction set.
@@ -20,7 +21,8 @@ set(vector_sources
     cpu/attention_forward.cc cpu/attention_sinks.cc cpu/cross_entropy.cc cpu/elementwise.cc
     cpu/embedding.cc cpu/expert_stacks.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
     cpu/logit_cap.cc
-    cpu/distillation.cc cpu/lora_dropout.cc cpu/pack.cc cpu/preference.cc cpu/rope.cc cpu/routing.cc)
+    cpu/distillation.cc cpu/lora_dropout.cc cpu/pack.cc cpu/preference.cc cpu/rope.cc cpu/routing.cc
+    cpu/delta_rule.cc)
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc

@@ -50,6 +50,14 @@ std::string_view NameOf(const Op& op) {
                                        "LoraProjection",
                                        "LoraWeightGradient",
                                        "LoraInputGradient",
+                                       "ConvolutionForward",
+                                       "ConvolutionBackward",
+                                       "DeltaGatesForward",
+                                       "DeltaGatesBackward",
+                                       "DeltaRuleForward",
+                                       "DeltaRuleBackward",
+                                       "GateForward",
+                                       "GateBackward",
                                        "ScalePicks",
                                        "ScalePicksBackward"});
   static_assert(kNames.size() == std::variant_size_v<Op>);

@@ -13,6 +13,7 @@
 #include "kernels/ops/distillation.h"
 #include "kernels/ops/experts.h"
 #include "kernels/ops/layers.h"
+#include "kernels/ops/linear_attention.h"
 #include "kernels/ops/lora_dropout.h"
 #include "kernels/ops/losses.h"
 #include "kernels/ops/update.h"
@@ -28,7 +29,9 @@ using Op = std::variant<
     RouteTokensBackward, SortPicks, CombineExperts, CombineExpertsBackward,
     TallyRouting, BalanceLoss, GroupedMatMul, GroupedWeightGradient,
     GroupedAddRows, CopyStack, DequantizeStack, DistillationLoss,
-    LoraProjection, LoraWeightGradient, LoraInputGradient, ScalePicks,
+    LoraProjection, LoraWeightGradient, LoraInputGradient, ConvolutionForward,
+    ConvolutionBackward, DeltaGatesForward, DeltaGatesBackward,
+    DeltaRuleForward, DeltaRuleBackward, GateForward, GateBackward, ScalePicks,
     ScalePicksBackward>;
 
 }  // namespace lockstep

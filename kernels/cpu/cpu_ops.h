@@ -49,6 +49,14 @@ void Run(const DistillationLoss& op, Context& context);
 void Run(const LoraProjection& op, Context& context);
 void Run(const LoraWeightGradient& op, Context& context);
 void Run(const LoraInputGradient& op, Context& context);
+void Run(const ConvolutionForward& op, Context& context);
+void Run(const ConvolutionBackward& op, Context& context);
+void Run(const DeltaGatesForward& op, Context& context);
+void Run(const DeltaGatesBackward& op, Context& context);
+void Run(const DeltaRuleForward& op, Context& context);
+void Run(const DeltaRuleBackward& op, Context& context);
+void Run(const GateForward& op, Context& context);
+void Run(const GateBackward& op, Context& context);
 
 // The same matmul, on copies of its FP8 operands in BF16, which holds them
 // exactly. They lie in the context's shared buffer.

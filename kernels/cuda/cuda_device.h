@@ -53,6 +53,11 @@ class CudaDevice final : public Device {
     state_.dropout_on_tensor_cores = use;
   }
 
+  // Otherwise the delta rule runs as a plain recurrence.
+  void UseTensorCoresForDeltaRule(bool use) {
+    state_.delta_rule_on_tensor_cores = use;
+  }
+
   MatMulEngine& matmul() { return *state_.matmul; }
   GroupedEngine& grouped() { return state_.grouped; }
   const AttentionEngine& attention() const { return *state_.attention; }

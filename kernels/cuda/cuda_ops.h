@@ -67,5 +67,13 @@ cudaError_t Run(const DistillationLoss& op, const Queue& queue);
 cudaError_t Run(const LoraProjection& op, const Queue& queue);
 cudaError_t Run(const LoraWeightGradient& op, const Queue& queue);
 cudaError_t Run(const LoraInputGradient& op, const Queue& queue);
+cudaError_t Run(const ConvolutionForward& op, const Queue& queue);
+cudaError_t Run(const ConvolutionBackward& op, const Queue& queue);
+cudaError_t Run(const DeltaGatesForward& op, const Queue& queue);
+cudaError_t Run(const DeltaGatesBackward& op, const Queue& queue);
+cudaError_t Run(const DeltaRuleForward& op, const Queue& queue);
+cudaError_t Run(const DeltaRuleBackward& op, const Queue& queue);
+cudaError_t Run(const GateForward& op, const Queue& queue);
+cudaError_t Run(const GateBackward& op, const Queue& queue);
 
 }  // namespace lockstep::cuda

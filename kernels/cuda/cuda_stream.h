@@ -28,6 +28,7 @@ struct DeviceState {
   std::unique_ptr<AttentionEngine> attention;
   bool fuses_fp8_outputs = true;
   bool dropout_on_tensor_cores = true;
+  bool delta_rule_on_tensor_cores = true;
   std::map<const std::byte*, int64_t> allocations;  // With their sizes.
   // Numbers the capture in progress from 1; 0 when there is none.
   int capture = 0;

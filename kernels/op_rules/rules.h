@@ -54,6 +54,14 @@ absl::Status Check(const DistillationLoss& op);
 absl::Status Check(const LoraProjection& op);
 absl::Status Check(const LoraWeightGradient& op);
 absl::Status Check(const LoraInputGradient& op);
+absl::Status Check(const ConvolutionForward& op);
+absl::Status Check(const ConvolutionBackward& op);
+absl::Status Check(const DeltaGatesForward& op);
+absl::Status Check(const DeltaGatesBackward& op);
+absl::Status Check(const DeltaRuleForward& op);
+absl::Status Check(const DeltaRuleBackward& op);
+absl::Status Check(const GateForward& op);
+absl::Status Check(const GateBackward& op);
 
 struct Rule {
   bool holds;

@@ -83,5 +83,13 @@ void Run(const DistillationLoss& op);
 void Run(const LoraProjection& op);
 void Run(const LoraWeightGradient& op);
 void Run(const LoraInputGradient& op);
+void Run(const ConvolutionForward& op);
+void Run(const ConvolutionBackward& op);
+void Run(const DeltaGatesForward& op);
+void Run(const DeltaGatesBackward& op);
+void Run(const DeltaRuleForward& op);
+void Run(const DeltaRuleBackward& op);
+void Run(const GateForward& op);
+void Run(const GateBackward& op);
 
 }  // namespace lockstep::reference

@@ -186,6 +186,40 @@ struct LeastWork {
     return {.bytes = BytesOf({op.d_u, op.d_x, op.d_x}),
             .flops = FlopsOf(op.masks, op.d_x)};
   }
+  OpCost operator()(const ConvolutionForward& op) const {
+    return Moving({op.in, op.out});
+  }
+  OpCost operator()(const ConvolutionBackward& op) const {
+    return Moving({op.forward.in, op.d_out, op.d_in});
+  }
+  OpCost operator()(const DeltaGatesForward& op) const {
+    return Moving({op.a, op.b, op.log_decay, op.beta});
+  }
+  OpCost operator()(const DeltaGatesBackward& op) const {
+    return Moving({op.forward.a, op.forward.b, op.d_log_decay, op.d_beta,
+                   op.d_a, op.d_b});
+  }
+  OpCost operator()(const DeltaRuleForward& op) const {
+    OpCost cost = Moving({op.q, op.k, op.v, op.log_decay, op.beta, op.out});
+    // A token reads the state by its key and its query, and updates it.
+    cost.flops = 6 * static_cast<double>(op.v.size() * op.key_size);
+    return cost;
+  }
+  OpCost operator()(const DeltaRuleBackward& op) const {
+    const DeltaRuleForward& in = op.forward;
+    OpCost cost = Moving({in.q, in.k, in.v, in.log_decay, in.beta, op.d_out,
+                          op.d_q, op.d_k, op.d_v, op.d_log_decay, op.d_beta});
+    const double forward = (*this)(in).flops;
+    cost.repeated_flops = forward * 2 / 3;  // The states, but not the results.
+    cost.flops = 2 * forward + cost.repeated_flops;
+    return cost;
+  }
+  OpCost operator()(const GateForward& op) const {
+    return Moving({op.x, op.gate, op.addend, op.out});
+  }
+  OpCost operator()(const GateBackward& op) const {
+    return Moving({op.x, op.gate, op.d_out, op.d_x, op.d_gate});
+  }
 
   static double FlopsOf(const DropoutMasks& masks, const Tensor& x) {
     return 2.0 * static_cast<double>(x.size() * masks.ranks());
