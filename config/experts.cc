@@ -6,6 +6,7 @@
 #include "base/nf4.h"
 #include "model/expert_names.h"
 #include "model/peft.h"
+#include "model/peft_experts.h"
 
 namespace lockstep {
 namespace {
@@ -17,7 +18,7 @@ constexpr double kRouterBalanceFromScratch = 0.001;
 // that is by expert, it loses theirs unless down has one too.
 absl::Status CheckPeftCanApply(const ModelDescription& model,
                                const v1::ModelSpec& spec) {
-  const bool came_fused = model.shape.experts().shared_adapter_rank() > 0;
+  const bool came_fused = StartsFromFusedAdapter(model.shape);
   // Whatever made such an adapter can apply it.
   if (!spec.adapter().empty() && !came_fused) return absl::OkStatus();
   const std::set<std::string> adapted(model.inventory.adapted_modules().begin(),

@@ -23,15 +23,16 @@ absl::Status CheckCompactState(const v1::JobSpec& spec) {
 
 absl::Status CheckFp8Sizes(const v1::ResolvedJob& job) {
   const ModelDescription model(job.shape());
-  for (const LinearLayer* layer : model.Fp8Layers()) {
-    const Parameter& weight = *layer->weight;
-    const int64_t side =
-        weight.cols % kFp8Multiple != 0 ? weight.cols : weight.rows;
-    if (side % kFp8Multiple == 0) continue;
-    return InvalidArgument(
-        "training.precision is fp8, which needs the sides of the model's "
-        "matrices to be multiples of {}, but one is {}. Use bf16.",
-        kFp8Multiple, side);
+  // Columns first, since a fused matrix's rows are no number of the config.
+  for (const auto side : {&Parameter::cols, &Parameter::rows}) {
+    for (const LinearLayer* layer : model.Fp8Layers()) {
+      const int64_t size = layer->weight->*side;
+      if (size % kFp8Multiple == 0) continue;
+      return InvalidArgument(
+          "training.precision is fp8, which needs the sides of the model's "
+          "matrices to be multiples of {}, but one is {}. Use bf16.",
+          kFp8Multiple, size);
+    }
   }
   const int length = job.spec().data().sequence_length();
   if (length % kFp8Multiple == 0) return absl::OkStatus();

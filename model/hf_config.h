@@ -28,4 +28,9 @@ absl::StatusOr<std::string> ExportModelConfig(const std::string& json,
                                               const v1::ModelShape& shape,
                                               DType dtype);
 
+// Whether the model's files do, whatever the job then trains them in.
+inline bool StoresExpertsInMxfp4(const v1::ModelShape& shape) {
+  return shape.experts().in_mxfp4();
+}
+
 }  // namespace lockstep

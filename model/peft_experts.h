@@ -14,6 +14,11 @@ namespace lockstep {
 void ReadExpertAdapters(const ConfigKeys& keys, const ModelDescription& base,
                         PeftAdapter& adapter);
 
+// Whether the job goes on with an adapter whose gate and up are one module.
+inline bool StartsFromFusedAdapter(const v1::ModelShape& shape) {
+  return shape.experts().shared_adapter_rank() > 0;
+}
+
 // Whether the adapter has an A for the module, in either layout.
 bool Adapts(const PeftAdapter& adapter, const std::string& module);
 

@@ -6,4 +6,5 @@ model:
 data:
   train: [chats.jsonl]
   sequence_length: 2048
+training: {epochs: 1}
 output_dir: ../../runs/experts

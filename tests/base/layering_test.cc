@@ -129,6 +129,8 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       "server/agent/agent.cc",
       "server/coordinator/cluster_service.cc",
       "server/coordinator/job_service.cc",
+      "server/coordinator/local_gate.cc",
+      "server/coordinator/local_gate.h",
       "server/coordinator/server.cc",
       "server/coordinator/services.h"};
   for (const auto& layer : allowed) {

@@ -56,7 +56,7 @@ TEST_F(BadInput, BrokenOrUnsupportedModel) {
   folder_.Write("model/pytorch_model.bin", "");
   ExpectRefusal({model}, 1, {"pickle"});
   folder_.Write("model/config.json", R"({"model_type": "mamba"})");
-  ExpectRefusal({model}, 2, {"config.json", "mamba", "gpt2, granite"});
+  ExpectRefusal({model}, 2, {"config.json", "mamba", "gpt2, gpt_oss"});
 }
 
 TEST_F(BadInput, BrokenOrTooLittleData) {

@@ -75,7 +75,8 @@ TEST_F(OwnData, ACorpusIsTokenizedOnceAndAgainOnlyIfItChanges) {
   EXPECT_EQ(Lockstep(moved).out, before.out) << "a damaged entry is made again";
   folder_.Write("b.txt", text + "b");
   EXPECT_NE(Lockstep(moved).out, before.out);
-  EXPECT_EQ(entries().size(), 2);
+  ASSERT_EQ(entries().size(), 1) << "the former contents' entry is pruned";
+  EXPECT_NE(entries().begin()->first, first.begin()->first);
 }
 
 TEST_F(OwnData, AChatExportCarriesItsTemplateAndStopsAtItsEndOfTurn) {

@@ -12,6 +12,7 @@
 #include "base/mxfp4.h"
 #include "model/expert_names.h"
 #include "model/family.h"
+#include "model/hf_config.h"
 #include "model/peft.h"
 #include "model/safetensors.h"
 #include "model/wrapped_names.h"
@@ -367,7 +368,7 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   RETURN_IF_ERROR(CutFusedExperts(tensors, found));
   ASSIGN_OR_RETURN(HfWeights weights,
                    MatchAll(tensors, {std::move(found), folder, "config.json",
-                                      shape.experts().in_mxfp4()}));
+                                      StoresExpertsInMxfp4(shape)}));
   weights.wrapping = std::move(wrapping);
   return weights;
 }
