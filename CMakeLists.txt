@@ -16,7 +16,7 @@ include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
-foreach(folder base proto output model config plan fit data hub kernels comm worker server cli)
+foreach(folder base store proto output model config plan fit data hub kernels comm worker server cli)
   add_subdirectory(${folder})
 endforeach()
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/text.h"
 
@@ -14,6 +15,8 @@ namespace {
 // Unlike weakly_canonical, it follows a link whose target does not exist yet,
 // as creating a file there would. Gives "" for a loop of links.
 std::string FollowLinks(const std::string& path) {
+  // A bucket's links lead only downwards from their own folder.
+  if (IsBucketPath(path)) return CleanBucketPath(path);
   using Path = std::filesystem::path;
   constexpr int kMaxLinks = 40;
   std::error_code error;

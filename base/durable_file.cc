@@ -5,6 +5,7 @@
 
 #include <cstdio>
 
+#include "base/buckets.h"
 #include "base/folder_entry.h"
 
 namespace lockstep {
@@ -15,6 +16,11 @@ std::string PartialPath(const std::string& path) { return path + ".partial"; }
 }  // namespace
 
 absl::StatusOr<DurableFile> DurableFile::Create(const std::string& path) {
+  if (IsBucketPath(path)) {
+    DurableFile file(path, UniqueFd());
+    ASSIGN_OR_RETURN(file.upload_, InBucket(&Buckets::Create, path));
+    return file;
+  }
   ASSIGN_OR_RETURN(UniqueFd fd,
                    OpenFile(PartialPath(path), O_WRONLY | O_CREAT | O_TRUNC));
   return DurableFile(path, std::move(fd));
@@ -26,6 +32,7 @@ DurableFile::~DurableFile() {
 
 absl::Status DurableFile::Append(std::string_view bytes) {
   checksum_.Add(bytes);
+  if (upload_) return upload_->Append(bytes);
   RETURN_IF_ERROR(WriteAll(fd_.get(), bytes, path_));
   // One sync of a huge file could take so long that it looked like a hang.
   constexpr int64_t kMostUnsyncedBytes = 256 << 20;
@@ -37,11 +44,18 @@ absl::Status DurableFile::Append(std::string_view bytes) {
 }
 
 absl::Status DurableFile::ReplaceStart(std::string_view bytes) {
+  if (upload_) {
+    return InvalidArgument(
+        "{} is in a bucket, where such a file cannot be written. Write it to "
+        "disk, and copy it there.",
+        path_);
+  }
   if (lseek(fd_.get(), 0, SEEK_SET) != 0) return SystemError("seek in", path_);
   return WriteAll(fd_.get(), bytes, path_);
 }
 
 absl::Status DurableFile::Commit() {
+  if (upload_) return upload_->Commit();
   if (fsync(fd_.get()) != 0) return SystemError("sync", path_);
   if (close(fd_.Release()) != 0) return SystemError("close", path_);
   return RenameDurably(PartialPath(path_), path_);
@@ -54,6 +68,7 @@ absl::Status WriteFileDurably(const std::string& path, std::string_view bytes) {
 }
 
 absl::Status SyncFolder(const std::string& path) {
+  if (IsBucketPath(path)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(path, O_RDONLY | O_DIRECTORY));
   return fsync(fd.get()) == 0 ? absl::OkStatus() : SystemError("sync", path);
 }

@@ -1,9 +1,11 @@
 // Writes that survive a crash: a reader sees the old content or the new.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 
+#include "base/blob_writer.h"
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/status.h"
@@ -33,6 +35,7 @@ class DurableFile {
 
   std::string path_;
   UniqueFd fd_;
+  std::unique_ptr<BlobWriter> upload_;  // In place of `fd_`, in a bucket.
   int64_t unsynced_bytes_ = 0;
   Checksum checksum_;
 };

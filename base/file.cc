@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "base/allowed_paths.h"
+#include "base/buckets.h"
 #include "base/folder_entry.h"
 #include "base/units.h"
 
@@ -40,6 +41,13 @@ absl::StatusOr<UniqueFd> OpenOrCreate(const std::string& path, int flags) {
   return fd;
 }
 
+absl::StatusOr<std::string> ReadStart(const std::string& path,
+                                      int64_t max_bytes, Pipes pipes) {
+  if (IsBucketPath(path)) return InBucket(&Buckets::Read, path, max_bytes);
+  ASSIGN_OR_RETURN(const UniqueFd fd, OpenToRead(path, pipes));
+  return ReadUpTo(fd.get(), max_bytes, path);
+}
+
 }  // namespace
 
 UniqueFd::~UniqueFd() {
@@ -47,6 +55,14 @@ UniqueFd::~UniqueFd() {
 }
 
 absl::StatusOr<UniqueFd> OpenFile(const std::string& path, int flags) {
+  if (IsBucketPath(path)) {
+    if ((flags & O_ACCMODE) == O_RDONLY)
+      return InBucket(&Buckets::Download, path);
+    return InvalidArgument(
+        "{} is in a bucket, where such a file cannot be written. Name a local "
+        "path.",
+        path);
+  }
   RETURN_IF_ERROR(FileConfinement().Check(path));
   ASSIGN_OR_RETURN(UniqueFd fd,
                    OpenOrCreate(path, (flags & ~O_TRUNC) | O_CLOEXEC));
@@ -97,8 +113,7 @@ absl::StatusOr<std::string> ReadUpTo(int fd, int64_t max_bytes,
 
 absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t max_bytes,
                                      Pipes pipes) {
-  ASSIGN_OR_RETURN(const UniqueFd fd, OpenToRead(path, pipes));
-  ASSIGN_OR_RETURN(std::string bytes, ReadUpTo(fd.get(), max_bytes + 1, path));
+  ASSIGN_OR_RETURN(std::string bytes, ReadStart(path, max_bytes + 1, pipes));
   if (std::ssize(bytes) > max_bytes) {
     return InvalidArgument(
         "{} is over the limit of {} for such a file. Check that it is the "
@@ -109,10 +124,12 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t max_bytes,
 }
 
 std::string JoinPath(const std::string& folder, std::string_view name) {
+  if (IsBucketPath(name)) return std::string(name);
   return fs::path(folder) / name;
 }
 
 std::string AbsolutePath(const std::string& path) {
+  if (IsBucketPath(path)) return CleanBucketPath(path);
   std::error_code error;
   fs::path clean;
   for (const fs::path& part : fs::absolute(path, error)) {
@@ -128,6 +145,7 @@ std::string AbsolutePath(const std::string& path) {
 }
 
 std::string ParentFolder(const std::string& path) {
+  if (IsBucketPath(path)) return CleanBucketPath(path + "/..");
   return fs::path(AbsolutePath(path)).parent_path();
 }
 
@@ -136,6 +154,10 @@ std::string FileName(const std::string& path) {
 }
 
 std::string RealPath(const std::string& path) {
+  if (IsBucketPath(path)) {
+    return ValueOrKeepError(InBucket(&Buckets::FollowLinks, path),
+                            CleanBucketPath(path));
+  }
   std::error_code error;
   const fs::path real = fs::weakly_canonical(AbsolutePath(path), error);
   return error ? AbsolutePath(path) : real.string();
@@ -148,16 +170,27 @@ bool IsAtOrUnder(const std::string& path, const std::string& folder) {
 }
 
 bool PathExists(const std::string& path) {
+  if (IsBucketPath(path)) {
+    const auto stamp = InBucket(&Buckets::Stamp, path);
+    if (stamp.ok() && *stamp) return true;
+    // Unlike that of a HEAD, a listing's refusal gives its reason.
+    if (!absl::IsPermissionDenied(stamp.status()))
+      KeepBucketError(stamp.status());
+    return IsFolder(path);
+  }
   std::error_code error;
   return fs::exists(path, error);
 }
 
 bool IsFolder(const std::string& path) {
+  if (IsBucketPath(path))
+    return ValueOrKeepError(InBucket(&Buckets::IsFolder, path), false);
   std::error_code error;
   return fs::is_directory(path, error);
 }
 
 absl::Status CreateFolders(const std::string& path) {
+  if (IsBucketPath(path)) return Buckets::For(path).status();
   if (!FileConfinement().folders().empty()) return CreateConfinedFolders(path);
   std::error_code error;
   fs::create_directories(path, error);
@@ -165,12 +198,14 @@ absl::Status CreateFolders(const std::string& path) {
 }
 
 absl::Status CreateFolder(const std::string& path) {
+  if (IsBucketPath(path)) return Buckets::For(path).status();
   RETURN_IF_ERROR(FileConfinement().Check(path));
   absl::Status created = CreateNewFolder(path, "create the folder");
   return created.ok() || IsFolder(path) ? absl::OkStatus() : std::move(created);
 }
 
 absl::Status RemoveRecursively(const std::string& path) {
+  if (IsBucketPath(path)) return InBucket(&Buckets::RemoveRecursively, path);
   // A link is removed, and not followed.
   RETURN_IF_ERROR(FileConfinement().Check(ParentFolder(path)));
   const absl::StatusOr<FolderEntry> entry = FolderEntry::Of(path, "remove");
@@ -182,6 +217,7 @@ absl::Status RemoveRecursively(const std::string& path) {
 }
 
 absl::StatusOr<std::vector<std::string>> ListFolder(const std::string& folder) {
+  if (IsBucketPath(folder)) return InBucket(&Buckets::List, folder);
   RETURN_IF_ERROR(FileConfinement().Check(folder));
   const UniqueFd fd(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!fd.valid() && errno == ENOENT) return std::vector<std::string>();

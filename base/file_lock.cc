@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <thread>
 
+#include "base/buckets.h"
 #include "base/file_stamp.h"
 #include "base/stopwatch.h"
 
@@ -52,12 +53,17 @@ absl::StatusOr<UniqueFd> TryLock(const std::string& path) {
 }
 
 absl::StatusOr<UniqueFd> HoldFile(const std::string& path) {
+  if (IsBucketPath(path)) return InBucket(&Buckets::Hold, path);
   ASSIGN_OR_RETURN(UniqueFd fd, OpenToRead(path));
   if (!IsLockedByAnother(fd, LOCK_SH) && IsFileAt(fd, path)) return fd;
   return Error(absl::StatusCode::kNotFound, "{} was removed just now.", path);
 }
 
 absl::StatusOr<bool> RemoveFileUnlessHeld(const std::string& path) {
+  if (IsBucketPath(path)) {
+    ASSIGN_OR_RETURN(const bool is_held, InBucket(&Buckets::IsHeld, path));
+    if (is_held) return false;
+  }
   // NFS locks only files that are open for writing.
   const absl::StatusOr<UniqueFd> fd = OpenFile(path, O_RDWR | O_NONBLOCK);
   if (fd.ok() && IsLockedByAnother(*fd, LOCK_EX)) return false;

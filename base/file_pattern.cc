@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/text.h"
 
@@ -21,7 +22,18 @@ bool HasWildcard(std::string_view text) {
 absl::StatusOr<std::vector<std::string>> Match(const std::string& pattern,
                                                const AllowedPaths& allowed) {
   std::vector<std::string> paths = {""};
-  for (const std::string part : std::filesystem::path(pattern)) {
+  std::string rest = pattern;
+  if (IsBucketPath(pattern)) {
+    // A user's rights may begin below the top of the bucket.
+    paths[0] = CleanBucketPath(pattern);
+    const size_t whole = paths[0].size();
+    while (HasWildcard(paths[0]) && paths[0] != ParentFolder(paths[0]))
+      paths[0] = ParentFolder(paths[0]);
+    if (!PathExists(paths[0])) return std::vector<std::string>();
+    rest =
+        CleanBucketPath(pattern).substr(std::min(whole, paths[0].size() + 1));
+  }
+  for (const std::string part : std::filesystem::path(rest)) {
     std::vector<std::string> longer;
     for (const std::string& path : paths) {
       if (!allowed.MayList(JoinPath(path, part)))

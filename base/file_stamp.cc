@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include "base/buckets.h"
+
 namespace lockstep {
 namespace {
 
@@ -20,6 +22,10 @@ FileStamp StampFrom(const struct stat& facts) {
 }  // namespace
 
 std::optional<FileStamp> FileStamp::Of(const std::string& path) {
+  if (IsBucketPath(path)) {
+    return ValueOrKeepError(InBucket(&Buckets::Stamp, path),
+                            std::optional<FileStamp>());
+  }
   struct stat facts {};
   if (stat(path.c_str(), &facts) != 0) return std::nullopt;
   return StampFrom(facts);

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "base/buckets.h"
 #include "base/file_stamp.h"
 #include "base/machine.h"
 
@@ -23,18 +24,25 @@ struct InputFile::Opened {
   std::string path;
   UniqueFd fd;
   FileStamp stamp;
+  std::unique_ptr<ObjectReader> object;  // In place of `fd`, in a bucket.
 };
 
 absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   // A job holds all its shards open.
   static std::once_flag raised;
   std::call_once(raised, RaiseOpenFileLimit);
-  ASSIGN_OR_RETURN(UniqueFd fd, OpenToRead(path));
-  const std::optional<FileStamp> stamp = FileStamp::Of(fd);
-  if (!stamp) return SystemError("inspect", path);
+  Opened opened{.path = path};
+  if (IsBucketPath(path)) {
+    ASSIGN_OR_RETURN(opened.object, InBucket(&Buckets::Open, path));
+    opened.stamp.size = opened.object->size();
+  } else {
+    ASSIGN_OR_RETURN(opened.fd, OpenToRead(path));
+    const std::optional<FileStamp> stamp = FileStamp::Of(opened.fd);
+    if (!stamp) return SystemError("inspect", path);
+    opened.stamp = *stamp;
+  }
   InputFile file;
-  file.opened_ =
-      std::make_shared<const Opened>(Opened{path, std::move(fd), *stamp});
+  file.opened_ = std::make_shared<const Opened>(std::move(opened));
   return file;
 }
 
@@ -43,6 +51,12 @@ const std::string& InputFile::path() const { return opened_->path; }
 int64_t InputFile::size() const { return opened_->stamp.size; }
 
 absl::Status InputFile::Read(Range bytes, void* out) const {
+  if (opened_->object) {
+    char* next = static_cast<char*>(out);
+    return opened_->object->Scan(bytes, [&](std::string_view piece) {
+      next += piece.copy(next, piece.size());
+    });
+  }
   for (int64_t done = 0; done < bytes.size();) {
     const ssize_t count =
         pread(opened_->fd.get(), static_cast<char*>(out) + done,
@@ -67,6 +81,7 @@ absl::StatusOr<std::string> InputFile::Read(Range bytes) const {
 
 absl::Status InputFile::Scan(
     Range bytes, const std::function<void(std::string_view)>& visit) const {
+  if (opened_->object) return opened_->object->Scan(bytes, visit);
   constexpr int64_t kPieceBytes = 1 << 20;
   std::string piece;
   for (int64_t i = 0; i < CeilDiv(bytes.size(), kPieceBytes); ++i) {

@@ -21,3 +21,10 @@ pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(yaml_cpp REQUIRED IMPORTED_TARGET yaml-cpp)
+
+# Where scripts/install-arrow.sh puts Apache Arrow's.
+if(DEFINED ENV{XDG_CACHE_HOME})
+  set(LOCKSTEP_ARROW_WHEELS $ENV{XDG_CACHE_HOME}/lockstep/arrow/wheels)
+else()
+  set(LOCKSTEP_ARROW_WHEELS $ENV{HOME}/.cache/lockstep/arrow/wheels)
+endif()

@@ -4,17 +4,15 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "base/environment.h"
+#include "base/cache_folder.h"
 #include "base/file_lock.h"
 #include "base/file_stamp.h"
-#include "base/text.h"
 
 namespace lockstep {
 namespace {
@@ -29,23 +27,6 @@ int VersionOfEntry(const std::string& name) {
                         parts.second.size() == 16 &&
                         std::ranges::all_of(parts.second, absl::ascii_isxdigit);
   return is_entry ? version : 0;
-}
-
-absl::StatusOr<double> CacheLimitBytes(const std::string& folder) {
-  const std::string given = Variable({"LOCKSTEP_CACHE_GIB"});
-  if (given.empty()) {
-    std::error_code error;
-    const uintmax_t disk = std::filesystem::space(folder, error).capacity;
-    // Some network file systems give no size.
-    return error || disk == 0 ? 100 * 0x1p30 : static_cast<double>(disk) / 10;
-  }
-  double gib = 0;
-  if (absl::SimpleAtod(given, &gib) && gib >= 0) return gib * 0x1p30;
-  return WithBlame(
-      Blame::kNode,
-      FailedPrecondition("LOCKSTEP_CACHE_GIB is \"{}\". Set it to a number of "
-                         "GiB, such as 50, or unset it.",
-                         Excerpt(OneLine(given))));
 }
 
 // Says whether the entry is gone.

@@ -2,9 +2,9 @@
 
 #include <cmath>
 #include <deque>
-#include <filesystem>
 #include <future>
 
+#include "base/file_stamp.h"
 #include "base/units.h"
 #include "data/record_encoder.h"
 
@@ -175,10 +175,10 @@ absl::Status EncodeCorpus(
     const Progress& progress) {
   std::vector<double> bytes_before = {0};
   for (const std::string& path : corpus.paths) {
-    std::error_code unreadable;  // Opening the file will say why.
-    const uintmax_t bytes = std::filesystem::file_size(path, unreadable);
+    // If it is missing, opening it will say so.
+    const int64_t bytes = FileStamp::Of(path).value_or(FileStamp()).size;
     bytes_before.push_back(bytes_before.back() + 1 +
-                           (unreadable ? 0 : static_cast<double>(bytes)));
+                           static_cast<double>(bytes));
   }
   TaskQueue queue(corpus, codec, threads, sink);
   for (size_t file = 0; file < corpus.paths.size() && !queue.is_full();

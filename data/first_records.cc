@@ -1,5 +1,6 @@
 #include "data/first_records.h"
 
+#include "base/buckets.h"
 #include "data/source_settings.h"
 #include "proto/job_models.h"
 
@@ -8,6 +9,7 @@ namespace {
 
 constexpr int64_t kCheckedTokens = 1 << 16;
 constexpr size_t kCheckedBytes = 128 << 10;
+constexpr int64_t kMostDownloadedBytes = 32 << 20;
 
 class SourceChecker {
  public:
@@ -32,6 +34,13 @@ class SourceChecker {
       ASSIGN_OR_RETURN(codec_, TextCodec::Open(text_));
     }
     Corpus corpus = source.AsCorpus();
+    // A reader waits until the whole of its file is downloaded.
+    if (const std::string first = corpus.paths.front(); IsBucketPath(first)) {
+      if (FileStamp::Of(first).value_or(FileStamp()).size >
+          kMostDownloadedBytes)
+        return absl::OkStatus();
+      corpus.paths = {first};
+    }
     corpus.max_bytes = kCheckedBytes;
     return EncodeCorpus(
         corpus, *codec_, /*threads=*/1,

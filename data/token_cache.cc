@@ -1,11 +1,7 @@
 #include "data/token_cache.h"
 
-#include <pwd.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
+#include "base/cache_folder.h"
 #include "base/checksum.h"
-#include "base/environment.h"
 #include "base/file_lock.h"
 #include "base/file_stamp.h"
 #include "data/cache_pruning.h"
@@ -107,35 +103,7 @@ absl::StatusOr<EntryKeys> KeysOfEntry(
                    origin.Hex()};
 }
 
-// Tokens give away the text of files that other users may not read.
-absl::Status MakePrivate(const std::string& path) {
-  const mode_t mode = IsFolder(path) ? 0700 : 0600;
-  return chmod(path.c_str(), mode) == 0 ? absl::OkStatus()
-                                        : SystemError("make private", path);
-}
-
-// A cache folder that was already there may have other uses, so it keeps its
-// mode.
-absl::Status CreatePrivateFolders(const std::string& tokens_folder) {
-  const std::string cache = ParentFolder(tokens_folder);
-  const bool is_new = !PathExists(cache);
-  RETURN_IF_ERROR(CreateFolders(tokens_folder));
-  if (is_new) RETURN_IF_ERROR(MakePrivate(cache));
-  return MakePrivate(tokens_folder);
-}
-
 }  // namespace
-
-std::string CacheFolder() {
-  std::string own = Variable({"LOCKSTEP_CACHE_DIR"});
-  if (!own.empty()) return own;
-  const std::string caches = Variable({"XDG_CACHE_HOME"});
-  if (!caches.empty()) return JoinPath(caches, "lockstep");
-  std::string home = Variable({"HOME"});
-  const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr;
-  if (user != nullptr) home = user->pw_dir;
-  return JoinPath(home, ".cache/lockstep");
-}
 
 absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
                                             const TextCodec& codec,
@@ -156,7 +124,7 @@ absl::StatusOr<CachedCorpus> TokenizeCached(const Corpus& corpus,
   absl::StatusOr<CachedCorpus> cached = open_entry();
   if (cached.ok()) return cached;
 
-  RETURN_IF_ERROR(AsCacheFault(CreatePrivateFolders(ParentFolder(path))));
+  RETURN_IF_ERROR(AsCacheFault(CreatePrivateCacheFolder(ParentFolder(path))));
   const absl::StatusOr<UniqueFd> lock = WaitForLock(path + ".lock");
   RETURN_IF_ERROR(AsCacheFault(lock.status()));
   RETURN_IF_ERROR(AsCacheFault(MakePrivate(path + ".lock")));

@@ -17,9 +17,6 @@ struct CachedCorpus {
   std::shared_ptr<const UniqueFd> hold;
 };
 
-// LOCKSTEP_CACHE_DIR, or else a folder in the user's cache.
-std::string CacheFolder();
-
 // Under CacheFolder(), where only this user can read it. If another process is
 // tokenizing the same corpus, this waits for its result. Before it writes an
 // entry, it prunes others; see cache_pruning.h.

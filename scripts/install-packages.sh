@@ -9,7 +9,8 @@ declare -A groups=(
     libfmt-dev libgloo-dev libmicrohttpd-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
     libprotobuf-dev libsimde-dev libspdlog-dev libsqlite3-dev libssl-dev
     libpcre2-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzstd-dev
-    nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev"
+    nlohmann-json3-dev libboost-context-dev zlib1g-dev libsystemd-dev prometheus-cpp-dev
+    libtinyxml2-dev"
   [test]="bubblewrap chromium chromium-driver curl fish fonts-dejavu-core git strace systemd zsh"
   [bootstrap]="bubblewrap debootstrap"
   [guest]="e2fsprogs qemu-system-x86 systemd"

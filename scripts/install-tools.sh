@@ -6,7 +6,7 @@
 set -euo pipefail
 
 declare -A groups=(
-  [test]="grpcurl kubernetes-helm"
+  [test]="grpcurl kubernetes-helm seaweedfs"
   [kubernetes]="etcd kubernetes-client kubernetes-helm kubernetes-server"
   [kubelet]="etcd kubernetes-client kubernetes-helm kubernetes-node kubernetes-server"
 )

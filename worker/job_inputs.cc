@@ -1,6 +1,8 @@
 #include "worker/job_inputs.h"
 
 #include "base/allowed_paths.h"
+#include "base/buckets.h"
+#include "base/cache_folder.h"
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/signals.h"
@@ -101,7 +103,7 @@ absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
   // Or the job would quietly go without the tokenizer that was there.
   for (const std::string& folder :
        {model_dir, downloads->teacher_dir, spec.data().tokenizer()}) {
-    if (!folder.starts_with('/') || IsFolder(folder)) continue;
+    if (!IsAbsolutePath(folder) || IsFolder(folder)) continue;
     return FailedPrecondition(
         "{} was there when the job was submitted, but this node does not find "
         "it. Put it back, on storage that all nodes share.",
