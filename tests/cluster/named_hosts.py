@@ -1,6 +1,8 @@
 """Hosts that know each other by name, as a Slurm cluster's nodes do."""
 
+import contextlib
 import subprocess
+from collections.abc import Iterator
 
 from cluster import Cluster
 from network import HEAD_ADDRESS, Host
@@ -8,7 +10,8 @@ from network import HEAD_ADDRESS, Host
 HEAD_NAME = "head"
 
 
-def add_named_hosts(cluster: Cluster, names: list[str]) -> None:
+@contextlib.contextmanager
+def named_hosts(cluster: Cluster, names: list[str]) -> Iterator[None]:
     """Call only in private namespaces: it replaces /etc/hosts."""
     cluster.hosts |= {name: Host() for name in names}
     addresses = {"localhost": "127.0.0.1", HEAD_NAME: HEAD_ADDRESS}
@@ -21,6 +24,8 @@ def add_named_hosts(cluster: Cluster, names: list[str]) -> None:
     subprocess.run(
         ["mount", "--bind", cluster.folder / f"hosts-{HEAD_NAME}", "/etc/hosts"], check=True
     )
+    yield
+    subprocess.run(["umount", "--lazy", "/etc/hosts"], check=True)
 
 
 def on_host(cluster: Cluster, name: str) -> list[str]:

@@ -9,7 +9,7 @@ import sys
 
 from cluster import eventually
 from cluster_case import SKIPPED, ClusterCase, main
-from named_hosts import add_named_hosts, on_host
+from named_hosts import named_hosts, on_host
 from network import enter_namespaces
 
 NODES = ["node1", "node2"]
@@ -18,7 +18,7 @@ NODES = ["node1", "node2"]
 class Step(ClusterCase):
     def setUp(self) -> None:
         super().setUp()
-        add_named_hosts(self.cluster, NODES)
+        self.enterContext(named_hosts(self.cluster, NODES))
         self.cluster.job_file.write_text(
             self.cluster.job_file.read_text().replace("workers: 2,", "")
         )
@@ -95,7 +95,7 @@ class Step(ClusterCase):
 
 
 if __name__ == "__main__":
-    if not enter_namespaces():
-        print("Skipped: this system allows no namespaces.")
+    if not os.path.exists("/etc/hosts") or not enter_namespaces():
+        print("Skipped: this system allows no namespaces, or has no /etc/hosts.")
         sys.exit(SKIPPED)
     main()

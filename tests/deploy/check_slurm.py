@@ -5,14 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "cluster"))
 
 from cluster import BINARIES, ROOT, eventually, status_figure
 from cluster_case import ClusterCase, main
-from named_hosts import HEAD_NAME, add_named_hosts, on_host
+from named_hosts import HEAD_NAME, named_hosts, on_host
 from network import enter_namespaces
 
 NODES = ["node1", "node2"]
@@ -43,7 +42,7 @@ class Slurm(ClusterCase):
     def setUp(self) -> None:
         super().setUp()
         cluster = self.cluster
-        add_named_hosts(cluster, NODES)
+        self.enterContext(named_hosts(cluster, NODES))
         subprocess.run(["hostname", HEAD_NAME], check=True)
         # Slurm's own paths may have no spaces.
         subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)
@@ -74,24 +73,23 @@ class Slurm(ClusterCase):
     def shown(self, job: str) -> str:
         return self.slurm("scontrol", "show", "job", job)
 
-    def sbatch_held(self) -> str:
-        """The example, less the GPUs that these nodes lack, standing still after step 25."""
+    def sbatch_slowed(self) -> str:
+        """The example, less the GPUs that these nodes lack, with steps of 3 seconds."""
         lines = (ROOT / "deploy/slurm/train.sbatch").read_text().splitlines(keepends=True)
         script = self.cluster.shared / "train.sbatch"
         script.write_text("".join(line for line in lines if "--gpus-per-node" not in line))
-        self.hold_at(25)
+        self.faults.arm("rank=0", "write", "metrics.jsonl", "delay 3000000", always=True)
         output = f"--output={self.cluster.folder / 'sbatch.log'}"
         arguments = self.cluster.job_arguments()
         job = self.slurm("sbatch", "--parsable", output, script.name, *arguments)
-        eventually(self.faults.fired)
+        eventually(self.cluster.metrics)
         return job
 
     def assert_saves_and_resumes(self, job: str) -> None:
         cluster = self.cluster
         eventually(lambda: "Stopping after this step" in cluster.log("sbatch"), seconds=120)
-        time.sleep(5)  # As a real step and its save would take.
-        self.release_to_stop()
         eventually(lambda: "JobState=PENDING" in self.shown(job))
+        self.faults.disarm()
         stopped_at = len(cluster.metrics())
         self.assertLess(stopped_at, 30)
         self.assertIn(f"step-{stopped_at:08}", cluster.checkpoints()[-1])
@@ -104,24 +102,23 @@ class Slurm(ClusterCase):
         self.assertEqual(list(cluster.shared.glob(".lockstep-*")), [])
 
     def test_a_job_goes_on_past_its_time_limit(self) -> None:
-        job = self.sbatch_held()
+        job = self.sbatch_slowed()
         self.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=4")
         self.assert_saves_and_resumes(job)
 
     def test_a_job_goes_on_after_preemption(self) -> None:
-        job = self.sbatch_held()
+        job = self.sbatch_slowed()
         urgent = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
         self.slurm("sbatch", *urgent, "--wrap=true")
         self.assert_saves_and_resumes(job)
 
     def test_a_job_that_loses_a_task_gives_up_its_allocation(self) -> None:
-        job = self.sbatch_held()
+        job = self.sbatch_slowed()
         ours = f"SLURMD_NODENAME={NODES[1]}\0".encode()
         for pid in self.cluster.workers():
             with contextlib.suppress(OSError):
                 if ours in Path(f"/proc/{pid}/environ").read_bytes():
                     os.kill(status_figure(pid, "PPid"), signal.SIGKILL)
-        self.faults.release()
         eventually(lambda: "JobState=FAILED" in self.shown(job), pause=0.2)
         self.assertIn("has lost 1 node", self.cluster.log("sbatch"))
 
