@@ -5,7 +5,7 @@ endif()
 lockstep_library(kernels
   SOURCES op_check.cc op_rules/distillation.cc op_rules/experts.cc op_rules/layers.cc
           op_rules/lora_dropout.cc op_rules/losses.cc op_rules/update.cc
-          op_rules/linear_attention.cc delta_rule_chunks.cc
+          op_rules/linear_attention.cc delta_rule_passes.cc
   DEPS lockstep_base)
 
 lockstep_library(reference
@@ -22,7 +22,7 @@ set(vector_sources
     cpu/embedding.cc cpu/expert_stacks.cc cpu/float_tile_kernel.cc cpu/norm.cc cpu/optimizer.cc
     cpu/logit_cap.cc
     cpu/distillation.cc cpu/lora_dropout.cc cpu/pack.cc cpu/preference.cc cpu/rope.cc cpu/routing.cc
-    cpu/delta_rule.cc)
+    cpu/convolution.cc cpu/delta_rule.cc cpu/gates.cc)
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 lockstep_library(cpu
   SOURCES ${vector_sources} cpu/amx_tile_kernel.cc cpu/bf16_tile_kernel.cc
@@ -52,7 +52,7 @@ lockstep_library(conformance
   SOURCES selftest/decode_scenarios.cc selftest/dropout_scenarios.cc
           selftest/fp8_scenarios.cc selftest/gated_scenarios.cc
           selftest/grouped_scenarios.cc selftest/routing_scenarios.cc selftest/scenarios.cc
-          selftest/distillation_scenarios.cc
+          selftest/distillation_scenarios.cc selftest/linear_attention_scenarios.cc
           selftest/sink_scenarios.cc selftest/suite.cc selftest/workbench.cc
   DEPS lockstep_reference)
 

@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/activation.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/sigmoid-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
@@ -16,12 +16,6 @@ struct Gate {
   Floats value;
   Floats slope;
 };
-
-HWY_INLINE Floats Sigmoid(Floats x) {
-  // Min may drop a NaN, which x itself then carries into the result.
-  const Floats exponent = hn::Min(hn::Mul(x, Splat(-kLog2E)), Splat(126));
-  return hn::Div(Splat(1), hn::Add(Splat(1), Exp2(exponent)));
-}
 
 // The standard normal's distribution function and density. The former is
 // Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8.

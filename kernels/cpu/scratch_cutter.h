@@ -11,18 +11,18 @@ class ScratchCutter {
   explicit ScratchCutter(const TileKernel& kernel, Cell* memory = nullptr)
       : kernel_(kernel), memory_(memory) {}
 
-  // The cells that `Parts(cutter, head_size)` takes.
-  template <typename Parts>
-  static int64_t SizeOf(const TileKernel& kernel, int64_t head_size) {
+  // The cells that `Parts(cutter, shape)` takes.
+  template <typename Parts, typename Shape>
+  static int64_t SizeOf(const TileKernel& kernel, const Shape& shape) {
     ScratchCutter counter(kernel);
-    static_cast<void>(Parts(counter, head_size));
+    static_cast<void>(Parts(counter, shape));
     return counter.used_;
   }
 
-  template <typename Parts>
-  static Parts Cut(const TileKernel& kernel, int64_t head_size, Cell* memory) {
+  template <typename Parts, typename Shape>
+  static Parts Cut(const TileKernel& kernel, const Shape& shape, Cell* memory) {
     ScratchCutter cutter(kernel, memory);
-    return Parts(cutter, head_size);
+    return Parts(cutter, shape);
   }
 
   int64_t strip_rows() const { return kernel_.strip_rows; }

@@ -14,7 +14,8 @@ set(sources activation.cu attention/decode.cu attention/document_table.cu
             dequantize.cu distillation.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
             optimizer.cu preference.cu rope.cu matmul/grouped_mma.cu matmul/grouped_plain.cu
             matmul/dropout_mma.cu matmul/lora_dropout.cu
-            linear_attention/plain_delta_rule.cu)
+            linear_attention/chunked_delta_rule.cu linear_attention/convolution.cu
+            linear_attention/gates.cu linear_attention/plain_delta_rule.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu
                    matmul/hopper_matmul.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

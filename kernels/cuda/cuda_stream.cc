@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_stream.h"
 
 #include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/linear_attention/chunked_delta_rule.h"
 #include "kernels/cuda/matmul/dropout_mma.h"
 #include "kernels/op_check.h"
 #include "kernels/unfused.h"
@@ -107,6 +108,11 @@ void CudaStream::Run(const Op& op) {
         } else if constexpr (requires { RunOnTensorCores(typed, queue_); }) {
           return StatusOf(state_.dropout_on_tensor_cores
                               ? RunOnTensorCores(typed, queue_)
+                              : cuda::Run(typed, queue_),
+                          NameOf(op));
+        } else if constexpr (requires { RunInChunks(typed, queue_); }) {
+          return StatusOf(state_.delta_rule_on_tensor_cores
+                              ? RunInChunks(typed, queue_)
                               : cuda::Run(typed, queue_),
                           NameOf(op));
         } else {

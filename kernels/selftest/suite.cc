@@ -8,6 +8,7 @@
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/gated_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
+#include "kernels/selftest/linear_attention_scenarios.h"
 #include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/sink_scenarios.h"
@@ -567,6 +568,9 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(AttentionWithSinks),
           CASE(DecodingFromCachedKeys),
           CASE(SinksJoinTheSoftmax),
+          CASE(DeltaRuleWithGroupsAndDocuments),
+          CASE(DeltaRuleFromAState),
+          CASE(DeltaNetConvolutionAndGates),
           CASE(RoutingWithTiesAndNaN),
           CASE(PicksSortByExpertAndToken),
           CASE(ExpertsCombineBothWays),

@@ -1,5 +1,5 @@
 lockstep_test(kernels
-  SOURCES conformance_test.cc dropout_mask_test.cc
+  SOURCES conformance_test.cc delta_rule_test.cc dropout_mask_test.cc
           emulated_amx.cc emulated_bf16.cc expert_rules_test.cc fp8_test.cc
           stream_test.cc thread_pool_test.cc
   DEPS lockstep_conformance lockstep_cpu)
