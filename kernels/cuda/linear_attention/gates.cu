@@ -14,7 +14,7 @@ __device__ __forceinline__ ValueAndSlope GateOf(GateKind kind, float x) {
 }
 
 template <typename T>
-struct GateArgs {
+struct RowGateArgs {
   template <int V>
   __device__ Floats<V> Gates(int64_t token, int col) const {
     if (!is_single) return gate.template Read<V>(token, col);
@@ -35,7 +35,7 @@ struct GateArgs {
 };
 
 template <typename T, typename Gate>
-GateArgs<T> GateArgsOf(const Gate& op) {
+RowGateArgs<T> RowGateArgsOf(const Gate& op) {
   return {.kind = op.kind,
           .x = Matrix<T>::Of(op.x),
           .gate = Matrix<T>::Of(op.gate),
@@ -46,7 +46,7 @@ GateArgs<T> GateArgsOf(const Gate& op) {
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    GateForwardKernel(const GateArgs<T> a) {
+    GateForwardKernel(const RowGateArgs<T> a) {
   const int64_t token = ItemOfWarp();
   if (token >= a.tokens) return;
   ForVectorsOfLane<V>(a.width, [&](int col) {
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kBlockThreads)
-    GateBackwardKernel(const GateArgs<T> a) {
+    GateBackwardKernel(const RowGateArgs<T> a) {
   const int64_t token = ItemOfWarp();
   if (token >= a.tokens) return;
   float total = 0;
@@ -177,7 +177,7 @@ cudaError_t Run(const GateForward& op, const Queue& queue) {
   return WithVectors<kMostlyCompute>(
       op.x.dtype, {op.x, UnlessSingle(op.gate), op.addend, op.out},
       [&]<typename T, int V>(Instance<T, V>) {
-        GateArgs<T> args = GateArgsOf<T>(op);
+        RowGateArgs<T> args = RowGateArgsOf<T>(op);
         args.addend = Matrix<T>::Of(op.addend);
         args.out = Matrix<T>::Of(op.out);
         return Launch(queue, GateForwardKernel<T, V>, GridOfWarps(args.tokens),
@@ -190,7 +190,7 @@ cudaError_t Run(const GateBackward& op, const Queue& queue) {
       op.x.dtype,
       {op.x, UnlessSingle(op.gate), op.d_out, op.d_x, UnlessSingle(op.d_gate)},
       [&]<typename T, int V>(Instance<T, V>) {
-        GateArgs<T> args = GateArgsOf<T>(op);
+        RowGateArgs<T> args = RowGateArgsOf<T>(op);
         args.d_out = Matrix<T>::Of(op.d_out);
         args.d_x = Matrix<T>::Of(op.d_x);
         args.d_gate = Matrix<T>::Of(op.d_gate);
