@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "data/jinja/failure.h"
@@ -14,6 +15,13 @@ class Budget {
   explicit Budget(int64_t input_weight)
       : max_steps_(kBaseSteps + 4 * input_weight),
         max_bytes_(kBaseBytes + 8 * input_weight) {}
+
+  // Some templates, as gpt-oss's does, look through all later messages from
+  // each one.
+  void AllowForPairsOf(uint64_t messages) {
+    max_steps_ +=
+        std::min(kStepsPerPair * messages * messages, kMostStepsForPairs);
+  }
 
   void Spend(uint64_t steps) {
     if (steps > max_steps_ - steps_) {
@@ -47,6 +55,8 @@ class Budget {
  private:
   static constexpr uint64_t kBaseSteps = 4'000'000;
   static constexpr uint64_t kBaseBytes = 16 << 20;
+  static constexpr uint64_t kStepsPerPair = 8;
+  static constexpr uint64_t kMostStepsForPairs = 1 << 28;
   static constexpr uint64_t kBytesPerStep = 16;
   static constexpr int kMaxDepth = 100;
 

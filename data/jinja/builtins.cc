@@ -339,20 +339,9 @@ Value StrftimeNow(const Call& call) {
 }
 
 Value MakeRange(const Call& call) {
-  constexpr size_t kMaxItems = 100'000;  // As in Jinja's sandbox.
-  const bool only_stop = call.arguments.size() == 1;
-  const int64_t stop = IntegerOr(call.Argument(only_stop ? 0 : 1), 0);
-  const int64_t step = IntegerOr(call.Argument(2), 1);
-  if (step == 0) Fail("a range's step cannot be zero");
-  std::vector<Value> items;
-  for (int64_t i = only_stop ? 0 : IntegerOr(call.Argument(0), 0);
-       step > 0 ? i < stop : i > stop;) {
-    if (items.size() == kMaxItems) {
-      Fail("a range has more than {} items", kMaxItems);
-    }
-    items.push_back(Value::Integer(i));
-    if (__builtin_add_overflow(i, step, &i)) break;
-  }
+  const IntegerRange range = IntegerRange::Of(call);
+  std::vector<Value> items(range.size);
+  for (int64_t i = 0; i < range.size; ++i) items[i] = range[i];
   return call.budget.Admit(Value::List(std::move(items)));
 }
 
@@ -445,6 +434,23 @@ const Value& Call::Argument(size_t position, std::string_view name) const {
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) return kUndefined;
   return arguments[positional_count() + (found - names.begin())];
+}
+
+IntegerRange IntegerRange::Of(const Call& call) {
+  constexpr uint64_t kMaxItems = 100'000;  // As in Jinja's sandbox.
+  const bool only_stop = call.arguments.size() == 1;
+  const int64_t stop = IntegerOr(call.Argument(only_stop ? 0 : 1), 0);
+  const int64_t step = IntegerOr(call.Argument(2), 1);
+  if (step == 0) Fail("a range's step cannot be zero");
+  const int64_t start = only_stop ? 0 : IntegerOr(call.Argument(0), 0);
+  if (step > 0 ? start >= stop : start <= stop) return {};
+  const auto distance = [](int64_t a, int64_t b) {
+    return static_cast<uint64_t>(std::max(a, b)) -
+           static_cast<uint64_t>(std::min(a, b));
+  };
+  const uint64_t size = (distance(start, stop) - 1) / distance(0, step) + 1;
+  if (size > kMaxItems) Fail("a range has more than {} items", kMaxItems);
+  return {start, step, static_cast<int64_t>(size)};
 }
 
 const Builtin* FindBuiltin(Builtin::Kind kind, std::string_view name) {

@@ -32,6 +32,22 @@ struct Builtin {
   Value (*run)(const Call&);  // May throw Failure.
 };
 
+// What a call of range() stands for, without making its items.
+struct IntegerRange {
+  static IntegerRange Of(const Call& call);  // May throw Failure.
+
+  // The product may wrap round, but the sum lies between the range's ends.
+  Value operator[](int64_t index) const {
+    return Value::Integer(static_cast<int64_t>(
+        static_cast<uint64_t>(start) +
+        static_cast<uint64_t>(index) * static_cast<uint64_t>(step)));
+  }
+
+  int64_t start = 0;
+  int64_t step = 1;
+  int64_t size = 0;
+};
+
 // Null if there is none.
 const Builtin* FindBuiltin(Builtin::Kind kind, std::string_view name);
 

@@ -26,11 +26,13 @@ class Interpreter {
   Interpreter(const Program& program, std::span<const Input> inputs)
       : budget_(TotalWeight(inputs)),
         globals_(program.slots.size()),
-        locals_(program.slots.size()) {
+        locals_(program.slots.size()),
+        reads_(program.slots.size()) {
     for (const auto& [name, value] : inputs) {
       const auto slot = program.slots.find(name);
       if (slot != program.slots.end()) globals_[slot->second] = value;
       if (name != "messages") continue;
+      budget_.AllowForPairsOf(value.items().size());
       for (const Value& message : value.items()) {
         message_numbers_[message.items().data()] = result_.turns.size();
         result_.turns.emplace_back();
@@ -54,8 +56,17 @@ class Interpreter {
     int64_t call = -1;
   };
 
+  // Its items are a list's, or else a range's, which are made as it goes.
   struct Loop {
+    int64_t size() const {
+      return list.is_defined() ? std::ssize(list.items()) : range.size;
+    }
+    Value operator[](int64_t i) const {
+      return list.is_defined() ? list.items()[i] : range[i];
+    }
+
     Value list;
+    IntegerRange range;
     int64_t index = 0;
   };
 
@@ -81,8 +92,9 @@ class Interpreter {
 
   // Variables.
 
-  Value Lookup(const Node& variable) const {
+  Value Lookup(const Node& variable) {
     const int slot = variable.slots[0];
+    ++reads_[slot];
     const Value& value =
         locals_[slot].call == call_ ? locals_[slot].value : globals_[slot];
     if (value.is_defined()) return value;
@@ -174,6 +186,7 @@ class Interpreter {
     budget_.Scan(value.text().size());
     budget_.CheckSize(out_->size() + value.text().size());
     *out_ += value.text();
+    ++effects_;
   }
 
   void Set(const Node& node) {
@@ -190,9 +203,11 @@ class Interpreter {
     }
     Value value = Evaluate(node.children[1]);
     namespaces_[target.integer()][node.value.text()] = std::move(value);
+    ++effects_;
   }
 
   void Generation(const Node& body) {
+    ++effects_;
     const Scope scope(this);
     const int64_t begin = std::ssize(result_.text);
     const size_t earlier_blocks = result_.generated.size();
@@ -212,26 +227,43 @@ class Interpreter {
     if (found != message_numbers_.end()) message_ = found->second;
   }
 
-  Value LoopItems(const Node& node) {
-    Value list = Elements(Evaluate(node.children[0]), budget_);
+  static bool IsRangeCall(const Node& node) {
+    return node.kind == Kind::kBuiltin &&
+           node.builtin->kind == Builtin::Kind::kFunction &&
+           node.builtin->name == "range";
+  }
+
+  Loop LoopOf(const Node& node) {
+    const Node& source = node.children[0];
     const Node& condition = node.children[1];
-    if (condition.kind == Kind::kConstant && condition.value.Truth()) {
-      return list;
-    }
+    const bool takes_all =
+        condition.kind == Kind::kConstant && condition.value.Truth();
+    if (takes_all && IsRangeCall(source))
+      return {.range = IntegerRange::Of(
+                  {Value(), EvaluateFrom(1, source), source.names, budget_})};
+    const Value list = Elements(Evaluate(source), budget_);
+    if (takes_all) return {list};
     std::vector<Value> kept;
     for (const Value& item : list.items()) {
       const Scope scope(this);
       Unpack(node.slots, item);
       if (Evaluate(condition).Truth()) kept.push_back(item);
     }
-    return Value::List(std::move(kept));
+    return {Value::List(std::move(kept))};
+  }
+
+  // It rises with each effect, and each look at a loop's item or position.
+  int64_t ActivityOf(const Node& loop) const {
+    return effects_ + reads_[loop.slots[0]] + reads_[kLoopSlot];
   }
 
   void For(const Node& node) {
-    const Value list = LoopItems(node);
+    const Loop loop = LoopOf(node);
     const Value handle = Value::Handle(Value::Kind::kLoop, std::ssize(loops_));
-    loops_.push_back({list});
-    for (const Value& item : list.items()) {
+    loops_.push_back(loop);
+    for (int64_t i = 0; i < loop.size(); ++i) {
+      const Value item = loop[i];
+      const int64_t activity = ActivityOf(node);
       const Scope scope(this);
       Assign(kLoopSlot, handle);
       Unpack(node.slots, item);
@@ -244,10 +276,13 @@ class Interpreter {
       }
       message_ = outer_message;
       if (flow == Flow::kBreak) break;
+      // Every later pass would do nothing too. Gemma 4's template ends its
+      // searches so, with a flag in place of `break`.
+      if (node.slots.size() == 1 && ActivityOf(node) == activity) break;
       ++loops_.back().index;
     }
     loops_.pop_back();
-    if (list.items().empty()) {
+    if (loop.size() == 0) {
       const Scope scope(this);
       Execute(node.children[3]);
     }
@@ -390,23 +425,23 @@ class Interpreter {
     return {};
   }
 
-  Value LoopField(const Value& handle, std::string_view name) const {
+  Value LoopField(const Value& handle, std::string_view name) {
+    ++reads_[kLoopSlot];  // A namespace may have held the handle.
     if (handle.integer() >= std::ssize(loops_)) {
       Unsupported("using `loop` after its loop");
     }
     const Loop& loop = loops_[handle.integer()];
-    const std::span<const Value> items = loop.list.items();
-    const int64_t left = std::ssize(items) - 1 - loop.index;
+    const int64_t left = loop.size() - 1 - loop.index;
     if (name == "first") return Value::Bool(loop.index == 0);
     if (name == "last") return Value::Bool(left == 0);
     if (name == "index0") return Value::Integer(loop.index);
     if (name == "index") return Value::Integer(loop.index + 1);
     if (name == "revindex0") return Value::Integer(left);
     if (name == "revindex") return Value::Integer(left + 1);
-    if (name == "length") return Value::Integer(std::ssize(items));
-    if (name == "nextitem") return left > 0 ? items[loop.index + 1] : Value();
+    if (name == "length") return Value::Integer(loop.size());
+    if (name == "nextitem") return left > 0 ? loop[loop.index + 1] : Value();
     if (name == "previtem") {
-      return loop.index > 0 ? items[loop.index - 1] : Value();
+      return loop.index > 0 ? loop[loop.index - 1] : Value();
     }
     Unsupported(fmt::format("loop.{}", name));
   }
@@ -459,6 +494,8 @@ class Interpreter {
   std::vector<Value> globals_;
   std::vector<Local> locals_;
   std::vector<std::pair<int, Local>> shadowed_;
+  std::vector<int64_t> reads_;  // By slot.
+  int64_t effects_ = 0;  // What outlasts a pass: printing, and setting fields.
   int open_scopes_ = 0;
   int64_t call_ = 0;
   int64_t calls_made_ = 0;

@@ -98,8 +98,9 @@ TEST(InterpreterTest, StopsARunawayTemplate) {
     return Render("{% set n = namespace(x='ab') %}{% for i in range(999) %}" +
                   step + "{% endfor %}");
   };
-  EXPECT_TRUE(
-      FailsWith(grow("{% for j in range(99999) %}{% endfor %}"), {"steps"}));
+  EXPECT_TRUE(FailsWith(
+      grow("{% for j in range(99999) %}{% set k = i + j %}{% endfor %}"),
+      {"steps"}));
   EXPECT_TRUE(FailsWith(grow("{% set n.x = n.x + n.x %}"), {"bytes"}));
   EXPECT_TRUE(FailsWith(grow("{% set n.x = [n.x, n.x] %}"), {"bytes"}));
   EXPECT_TRUE(FailsWith(grow("{% set n.x = [n.x] %}"), {"nests data"}));
@@ -108,6 +109,36 @@ TEST(InterpreterTest, StopsARunawayTemplate) {
   EXPECT_TRUE(FailsWith(Render("{{ range(100001) }}"), {"range"}));
   EXPECT_TRUE(FailsWith(
       Render("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"), {"recurses"}));
+}
+
+// Taken to their ends, these searches would be 4 * 10^8 passes.
+TEST(InterpreterTest, EndsALoopOnceAFlagMakesItsPassesIdle) {
+  EXPECT_EQ(ValueOf(Render(
+                "{% set all = namespace(sum=0) %}{% for i in range(30000) %}"
+                "{% set n = namespace(found=false) %}"
+                "{% for j in range(i, -1, -1) %}{% if not n.found %}"
+                "{% if j % 3 == 0 %}{% set n.found = true %}"
+                "{% set all.sum = all.sum + i - j %}{% endif %}"
+                "{% endif %}{% endfor %}{% endfor %}{{ all.sum }}")),
+            "30000");
+}
+
+TEST(InterpreterTest, GoesOnWithALoopWhosePassesCouldDiffer) {
+  for (const auto& [body, want] :
+       {std::pair{"{% if i == 2 %}x{% endif %}", "x"},
+        {"{% if loop.last %}x{% endif %}", "x"},
+        {"{% set n.k = n.k + 1 %}{% if n.k == 4 %}x{% endif %}", "x"},
+        {"{% if n.held is none %}{% set n.held = loop %}"
+         "{% elif n.held.last %}x{% endif %}",
+         "x"},
+        {"{{ loop.previtem }}{{ loop.nextitem }},", "2,31,20,1,"}}) {
+    EXPECT_EQ(
+        ValueOf(Render(std::string("{% set n = namespace(k=0, held=none) %}"
+                                   "{% for i in range(3, -1, -1) %}") +
+                       body + "{% endfor %}")),
+        want)
+        << body;
+  }
 }
 
 TEST(InterpreterTest, RendersOrNamesTheTemplateWhateverIsCutOutOfIt) {
