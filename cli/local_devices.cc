@@ -87,7 +87,8 @@ absl::StatusOr<Hardware> LocalHardware(JobFile& file) {
   if (!found.usable.empty()) {
     if (!file.spec().resources().has_workers())
       RETURN_IF_ERROR(ChooseGpus(file).status());
-    return GpuNode(found.usable[0], static_cast<int>(found.usable.size()));
+    return GpuNode(found.usable[0], static_cast<int>(found.usable.size()),
+                   PhysicalMemoryBytes());
   }
   if (found.broken && device != v1::ResourcesSpec::DEVICE_CUDA)
     RETURN_IF_ERROR(ChooseGpus(file).status());

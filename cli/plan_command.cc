@@ -20,6 +20,24 @@
 namespace lockstep::cli {
 namespace {
 
+std::string DescribeRecompute(const v1::Plan& plan) {
+  std::string text = SpellEnum(plan.recompute());
+  if (plan.tile_tokens() > 0)
+    text += fmt::format(", in tiles of {} tokens", plan.tile_tokens());
+  if (plan.offload() == v1::TuningSpec::OFFLOAD_ACTIVATIONS)
+    text += ", with activations offloaded";
+  return text;
+}
+
+std::string DescribeHostMemory(const v1::Plan& plan) {
+  std::string text = FormatBytes(std::llround(plan.host_bytes_per_worker())) +
+                     " more for each worker";
+  if (const double pinned = plan.offloaded_bytes_per_worker(); pinned > 0)
+    text += fmt::format(", of which {} is pinned for activations",
+                        FormatBytes(std::llround(pinned)));
+  return text;
+}
+
 std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
   const auto bytes = [](double count) {
     return FormatBytes(std::llround(count));
@@ -53,7 +71,7 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
        SpellEnum(plan.sharding()) +
            (grouped ? fmt::format(", in groups of {}", plan.shard_group())
                     : "")},
-      {"recompute", SpellEnum(plan.recompute())},
+      {"recompute", DescribeRecompute(plan)},
       {},
       {"memory a worker",
        fmt::format("{} of {}: {}", bytes(plan.bytes_per_worker()),
@@ -65,8 +83,7 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
       {"  activations", bytes(memory.activations())},
       {"  logits", bytes(memory.logits())},
       {"  runtime", bytes(memory.runtime())},
-      {"host memory",
-       bytes(plan.host_bytes_per_worker()) + " more for each worker"},
+      {"host memory", DescribeHostMemory(plan)},
       {"disk",
        fmt::format("up to {}: {} a checkpoint, and {} an export",
                    bytes(plan.disk_bytes()), bytes(plan.checkpoint_bytes()),

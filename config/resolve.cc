@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "config/adaptation.h"
 #include "config/branch.h"
@@ -82,6 +83,7 @@ constexpr Bounds kBounds[] = {
     {"resources.max_hours", 0, 1e6, true},
     {"tuning.bucket_mib", 0, 1e6, true},
     {"tuning.shard_group", 1, kMaxWorkers},
+    {"tuning.tile_tokens", 0, kNoLimit},
     {"checkpoint.every_steps", 0, kNoLimit},
     {"checkpoint.every_minutes", 0, 1e6},
     {"checkpoint.keep", 1, kNoLimit},
@@ -118,8 +120,28 @@ absl::Status CheckBounds(const JobSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckTilesAndOffload(const v1::TuningSpec& tuning) {
+  // FP8's operands need it, and every kernel's rows then start aligned.
+  constexpr int kTileMultiple = 16;
+  if (tuning.tile_tokens() % kTileMultiple != 0)
+    return InvalidArgument(
+        "tuning.tile_tokens is {}, but must be a multiple of {}, such as "
+        "16384.",
+        tuning.tile_tokens(), kTileMultiple);
+  const bool offloads = tuning.offload() == v1::TuningSpec::OFFLOAD_ACTIVATIONS;
+  if ((!offloads && tuning.tile_tokens() == 0) ||
+      tuning.recompute() == v1::TuningSpec::RECOMPUTE_UNSPECIFIED ||
+      tuning.recompute() == v1::TuningSpec::RECOMPUTE_BLOCKS)
+    return absl::OkStatus();
+  return InvalidArgument(
+      "tuning.{} needs `recompute: blocks`, but that is {}. Remove one of "
+      "them.",
+      offloads ? "offload" : "tile_tokens", SpellEnum(tuning.recompute()));
+}
+
 absl::Status CheckTuning(const JobSpec& spec) {
   const v1::TuningSpec& tuning = spec.tuning();
+  RETURN_IF_ERROR(CheckTilesAndOffload(tuning));
   if (!tuning.has_shard_group()) return absl::OkStatus();
   if (tuning.sharding() == v1::TuningSpec::SHARDING_NONE)
     return InvalidArgument(
@@ -329,6 +351,25 @@ std::string DefaultName(const std::string& output_dir) {
   return name.size() <= kMaxNameBytes ? name : Excerpt(name, kMaxNameBytes - 3);
 }
 
+// Random weights have learned no length, and RoPE has no table that would limit
+// it. Scalings that are reckoned from the positions must keep theirs.
+ModelConfig WithPositionsFor(const JobSpec& spec, ModelConfig config) {
+  const int length = spec.data().sequence_length();
+  if (spec.model().init() != v1::ModelSpec::INIT_RANDOM ||
+      !config.shape.has_rope() || length <= config.shape.max_positions())
+    return config;
+  Json keys =
+      ParseJsonObject(config.json, "config.json").value_or(Json::object());
+  keys["max_position_embeddings"] = length;
+  absl::StatusOr<ModelConfig> longer =
+      ParseModelConfig(keys.dump(), "config.json");
+  v1::ModelShape wanted = config.shape;
+  wanted.set_max_positions(length);
+  if (longer.ok() && Flatten(longer->shape, "") == Flatten(wanted, ""))
+    return *std::move(longer);
+  return config;
+}
+
 absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
   v1::DataSpec& data = *spec.mutable_data();
   if (!data.has_sequence_length())
@@ -337,9 +378,13 @@ absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
     const v1::ModelSpec& model = spec.model();
     return InvalidArgument(
         "data.sequence_length is {}, but {} has {} positions. Set it to {} or "
-        "less.",
+        "less.{}",
         data.sequence_length(), model.path() + model.hub() + model.preset(),
-        shape.max_positions(), shape.max_positions());
+        shape.max_positions(), shape.max_positions(),
+        shape.has_rope()
+            ? " To extend the model, raise max_position_embeddings or add "
+              "rope_scaling in its config.json."
+            : "");
   }
   const int batch = spec.training().global_batch_size();
   if (int64_t{batch} * data.sequence_length() > kMaxTokensPerStep) {
@@ -393,8 +438,8 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
                                       const std::function<bool()>& cancelled) {
   ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
   JobSpec& resolved = *resolution.job.mutable_spec();
-  ASSIGN_OR_RETURN(const ModelConfig config,
-                   ResolveModel(cancelled, resolution));
+  ASSIGN_OR_RETURN(ModelConfig config, ResolveModel(cancelled, resolution));
+  config = WithPositionsFor(resolved, std::move(config));
   RETURN_IF_ERROR(ResolveBatch(config.shape, resolved));
   if (TakesRollouts(spec)) RETURN_IF_ERROR(ResolvePolicyBatch(spec, resolved));
   if (!config.shape.wrapper().empty() &&

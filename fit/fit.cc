@@ -43,7 +43,6 @@ DiskSizes CountDiskSizes(const ModelDescription& model, const v1::JobSpec& spec,
 // Loading and exporting take a few pieces of a tensor at a time, never a model.
 double HostBytes(const v1::JobSpec& spec, const MemoryPlan& memory,
                  const Hardware& hardware) {
-  constexpr double kCudaProcessBytes = 2 * 0x1p30;
   const v1::CheckpointSpec& when = spec.checkpoint();
   const bool saves_while_training =
       when.every_minutes() > 0 ||
@@ -67,16 +66,21 @@ void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
   memory.set_weights(bytes(MemoryPart::kWeights));
   memory.set_gradients(bytes(MemoryPart::kGradients));
   memory.set_optimizer(bytes(MemoryPart::kOptimizer));
-  memory.set_activations(bytes(MemoryPart::kActivations));
+  // On the CPU, what is offloaded stays in the same memory.
+  const auto offloaded = static_cast<double>(buffers.offloaded_bytes);
+  const double beside_arena = hardware.shared ? offloaded : 0;
+  plan.set_offloaded_bytes_per_worker(offloaded - beside_arena);
+  memory.set_activations(bytes(MemoryPart::kActivations) + beside_arena);
   memory.set_logits(bytes(MemoryPart::kLogits));
   memory.set_runtime(hardware.runtime_bytes);
   if (worker.teacher)
     memory.set_teacher(static_cast<double>(worker.teacher->bytes()));
-  plan.set_bytes_per_worker(static_cast<double>(worker.bytes()) +
+  plan.set_bytes_per_worker(static_cast<double>(worker.bytes()) + beside_arena +
                             hardware.runtime_bytes);
   plan.set_available_bytes_per_worker(
       AvailableBytes(hardware, spec.resources().workers()));
-  plan.set_host_bytes_per_worker(HostBytes(spec, buffers, hardware));
+  plan.set_host_bytes_per_worker(HostBytes(spec, buffers, hardware) +
+                                 plan.offloaded_bytes_per_worker());
   const DiskSizes sizes = CountDiskSizes(model, spec, buffers);
   plan.set_checkpoint_bytes(sizes.checkpoint);
   plan.set_export_bytes(sizes.merged + sizes.adapter);
@@ -101,6 +105,21 @@ void EstimateSpeed(const ModelDescription& model, const v1::JobSpec& spec,
           .step_seconds());
 }
 
+std::string DescribeShortage(const v1::Plan& plan, const Hardware& hardware) {
+  const auto bytes = [](double count) {
+    return FormatBytes(std::llround(count));
+  };
+  if (plan.bytes_per_worker() > plan.available_bytes_per_worker())
+    return fmt::format("each worker needs {} and has {}",
+                       bytes(plan.bytes_per_worker()),
+                       bytes(plan.available_bytes_per_worker()));
+  return fmt::format(
+      "each worker must offload {} of activations, and its node has room for "
+      "{}",
+      bytes(plan.offloaded_bytes_per_worker()),
+      bytes(OffloadRoom(hardware, plan.workers())));
+}
+
 }  // namespace
 
 bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
@@ -108,11 +127,14 @@ bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
   constexpr double kShareLeftFree = 0.03;
   Hardware smaller = hardware;
   smaller.memory_bytes *= 1 - kShareLeftFree;
-  v1::JobSpec roomy = spec;
-  if (!ChooseLayout(model, roomy, smaller))
-    return ChooseLayout(model, spec, hardware);
-  spec = std::move(roomy);
-  return true;
+  const v1::JobSpec given = spec;
+  const auto choose = [&](const Hardware& within, Savings savings) {
+    spec = given;
+    return ChooseLayout(model, spec, within, savings);
+  };
+  return choose(smaller, Savings::kAsGiven) ||
+         choose(hardware, Savings::kAsGiven) ||
+         choose(smaller, Savings::kAny) || choose(hardware, Savings::kAny);
 }
 
 void PlanWholeJob(const v1::JobSpec& spec, int steps, v1::Plan& plan) {
@@ -154,6 +176,8 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
   plan.set_sharding(spec.tuning().sharding());
   plan.set_shard_group(work.shard_group);
   plan.set_recompute(spec.tuning().recompute());
+  plan.set_offload(spec.tuning().offload());
+  plan.set_tile_tokens(spec.tuning().tile_tokens());
   plan.set_tokens_per_step(static_cast<double>(
       spec.training().global_batch_size() * work.sequence_length));
   plan.set_wire_bytes_per_step(WireBytesPerStep(model, work));
@@ -168,11 +192,9 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
                     "4090. {} has no FP8 Tensor Cores. Use bf16.",
                     hardware.name));
   } else if (!plan.fits()) {
-    plan.set_advice(fmt::format(
-        "The job does not fit in memory: each worker needs {} and has {}. {}",
-        FormatBytes(std::llround(plan.bytes_per_worker())),
-        FormatBytes(std::llround(plan.available_bytes_per_worker())),
-        Remedy(job, given, hardware)));
+    plan.set_advice(fmt::format("The job does not fit in memory: {}. {}",
+                                DescribeShortage(plan, hardware),
+                                Remedy(job, given, hardware)));
   }
   return plan;
 }

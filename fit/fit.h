@@ -8,13 +8,14 @@
 
 namespace lockstep {
 
-// Settles the micro-batch size, sharding and recomputation that a resolved job
-// left open, with the fastest choice that fits the hardware or else the
-// smallest, and says what the job then needs.
+// Settles the layout that a resolved job left open, with the fastest choice
+// that fits the hardware or else the smallest, and says what the job then
+// needs.
 v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware);
 
 // ChooseLayout, but with 3% of the memory left free where some layout does,
-// since what the runtime takes is only an allowance.
+// since what the runtime takes is only an allowance. It adds tiles or
+// offloading only if nothing fits without.
 bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
                        const Hardware& hardware);
 

@@ -47,6 +47,8 @@ std::array<double, 2> CoreWidths() {
 }
 
 Hardware HardwareOf(const Gpu& gpu) {
+  // The links of 16 lanes. Hopper and Blackwell have the fifth generation's.
+  const bool has_pcie5 = gpu.name.starts_with('h') || gpu.name.starts_with('b');
   return {.name = std::string(gpu.name),
           .workers_per_node = 8,
           .memory_bytes = gpu.memory_gib * 0x1p30,
@@ -59,6 +61,7 @@ Hardware HardwareOf(const Gpu& gpu) {
           .memory_bytes_per_second = gpu.memory_gb_per_second * 1e9,
           .local_link_bytes_per_second = gpu.link_gb_per_second * 1e9,
           .network_bytes_per_second = 25e9,
+          .host_link_bytes_per_second = has_pcie5 ? 64e9 : 32e9,
           .local_latency_seconds = 3e-6,
           .network_latency_seconds = 15e-6};
 }
@@ -81,7 +84,7 @@ absl::StatusOr<Hardware> NamedGpu(const std::string& name) {
   return HardwareOf(*matches[0]);
 }
 
-Hardware GpuNode(const v1::Gpu& gpu, int count) {
+Hardware GpuNode(const v1::Gpu& gpu, int count, int64_t node_memory_bytes) {
   // "NVIDIA GeForce RTX 4090" has the word "rtx4090". An L40 is no L4.
   const std::string model = absl::StrReplaceAll(
       absl::AsciiStrToLower(gpu.model()), {{"rtx ", "rtx"}});
@@ -108,6 +111,8 @@ Hardware GpuNode(const v1::Gpu& gpu, int count) {
   node.is_hopper = gpu.compute_capability() == 90;
   // The driver keeps a little of it.
   node.memory_bytes = 0.99 * static_cast<double>(gpu.memory_bytes());
+  if (node_memory_bytes > 0)
+    node.host_memory_bytes = static_cast<double>(node_memory_bytes);
   return node;
 }
 
@@ -124,6 +129,7 @@ Hardware CpuNode(int64_t memory_bytes, int slots) {
           .memory_bytes_per_second = 10e9 * std::min(UsableCores(), 16),
           .local_link_bytes_per_second = 2e9,
           .network_bytes_per_second = 1.25e9,
+          .host_link_bytes_per_second = 10e9,
           .local_latency_seconds = 100e-6,
           .network_latency_seconds = 200e-6};
 }

@@ -1,6 +1,7 @@
 // What a plan knows of the machines that a job would run on.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -18,6 +19,8 @@ struct Hardware {
   bool shared = false;
   int workers_per_node = 1;
   double memory_bytes = 0;
+  // A GPU node's own memory, where that is known.
+  double host_memory_bytes = INFINITY;
   // Taken by each worker's process, libraries and workspaces.
   double runtime_bytes = 0;
   // Matmuls reach full speed at about this many tokens.
@@ -34,6 +37,7 @@ struct Hardware {
   double memory_bytes_per_second = 0;
   double local_link_bytes_per_second = 0;
   double network_bytes_per_second = 0;
+  double host_link_bytes_per_second = 0;
   // Of one hop of a ring.
   double local_latency_seconds = 0;
   double network_latency_seconds = 0;
@@ -47,8 +51,9 @@ struct Hardware {
 absl::StatusOr<Hardware> NamedGpu(const std::string& name);
 
 // A node with `count` such GPUs. A model that is not in our table is given the
-// speeds of the nearest that is, or else an RTX 4090's.
-Hardware GpuNode(const v1::Gpu& gpu, int count);
+// speeds of the nearest that is, or else an RTX 4090's. The node's memory is 0
+// if it is not known.
+Hardware GpuNode(const v1::Gpu& gpu, int count, int64_t node_memory_bytes = 0);
 
 // A node of this machine's kind with the given memory, running up to `slots`
 // workers.

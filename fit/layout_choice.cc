@@ -61,11 +61,42 @@ std::vector<int> MicroBatchSizes(const JobSpec& spec,
   return sizes;
 }
 
-// Those that `given` allows, from the simplest to the smallest.
-std::vector<TuningSpec> Tunings(const JobSpec& given,
-                                const Hardware& hardware) {
-  const TuningSpec& tuning = given.tuning();
-  const int workers = given.resources().workers();
+// `tuning` with its tiles and offloading settled, from the simplest to the
+// smallest. Either of them settles its recomputation.
+std::vector<TuningSpec> TilesAndOffloads(const TuningSpec& tuning,
+                                         const Hardware& hardware,
+                                         Savings savings) {
+  const bool is_open = tuning.recompute() == TuningSpec::RECOMPUTE_UNSPECIFIED;
+  const bool may_add =
+      savings == Savings::kAny &&
+      (is_open || tuning.recompute() == TuningSpec::RECOMPUTE_BLOCKS);
+  const int fastest = hardware.micro_batch_tokens;
+  std::vector tiles = {tuning.tile_tokens()};
+  if (may_add && !tuning.has_tile_tokens())
+    tiles = {fastest, fastest / 4, fastest / 16};
+  std::vector offloads = {std::max(tuning.offload(), TuningSpec::OFFLOAD_NONE)};
+  // A CPU has no other memory.
+  if (may_add && tuning.offload() == TuningSpec::OFFLOAD_UNSPECIFIED &&
+      !hardware.shared)
+    offloads.push_back(TuningSpec::OFFLOAD_ACTIVATIONS);
+
+  std::vector<TuningSpec> tunings;
+  for (const int tile : tiles) {
+    for (const TuningSpec::Offload offload : offloads) {
+      TuningSpec& next = tunings.emplace_back(tuning);
+      next.set_tile_tokens(tile);
+      next.set_offload(offload);
+      if (is_open && (tile > 0 || offload != TuningSpec::OFFLOAD_NONE))
+        next.set_recompute(TuningSpec::RECOMPUTE_BLOCKS);
+    }
+  }
+  return tunings;
+}
+
+// Those that `tuning` allows, from the simplest to the smallest.
+std::vector<TuningSpec> RecomputesAndShardings(const TuningSpec& tuning,
+                                               int workers,
+                                               const Hardware& hardware) {
   std::vector recomputes = {
       TuningSpec::RECOMPUTE_NONE, TuningSpec::RECOMPUTE_ACTIVATIONS,
       TuningSpec::RECOMPUTE_MLP, TuningSpec::RECOMPUTE_BLOCKS};
@@ -102,10 +133,50 @@ std::vector<TuningSpec> Tunings(const JobSpec& given,
   return tunings;
 }
 
+bool FitsInMemory(const ModelDescription& model, const Workload& work,
+                  const Hardware& hardware) {
+  const WorkerPlan plan(model, work);
+  const double room =
+      AvailableBytes(hardware, work.workers) - hardware.runtime_bytes;
+  const auto own = static_cast<double>(plan.bytes());
+  const auto offloaded = static_cast<double>(plan.memory.offloaded_bytes);
+  if (hardware.shared) return own + offloaded <= room;
+  return own <= room && offloaded <= OffloadRoom(hardware, work.workers);
+}
+
+// Those that are worth trying, or else the smallest. `spec` has its
+// smallest micro-batch.
+std::vector<TuningSpec> Tunings(const ModelDescription& model, JobSpec spec,
+                                const Hardware& hardware, Savings savings) {
+  const int workers = spec.resources().workers();
+  const std::vector<TuningSpec> options =
+      TilesAndOffloads(spec.tuning(), hardware, savings);
+  std::vector<TuningSpec> tunings;
+  for (const TuningSpec& option : options) {
+    const std::vector<TuningSpec> layouts =
+        RecomputesAndShardings(option, workers, hardware);
+    *spec.mutable_tuning() = layouts.back();
+    // A remedy searches many times, and mostly in vain.
+    if (savings == Savings::kAsGiven ||
+        FitsInMemory(model, WorkloadOf(spec), hardware))
+      tunings.insert(tunings.end(), layouts.begin(), layouts.end());
+  }
+  if (tunings.empty()) tunings.push_back(spec.tuning());
+  return tunings;
+}
+
 }  // namespace
 
 double AvailableBytes(const Hardware& hardware, int workers) {
   return std::floor(hardware.memory_bytes / Sharers(hardware, workers));
+}
+
+double OffloadRoom(const Hardware& hardware, int workers) {
+  // Pinned memory cannot be reclaimed, and the system needs some too.
+  constexpr double kShareOfNode = 0.9;
+  return std::max(0.0, kShareOfNode * hardware.host_memory_bytes /
+                               std::min(workers, hardware.workers_per_node) -
+                           kCudaProcessBytes);
 }
 
 double AssumedFlops(const Hardware& hardware, const Workload& work) {
@@ -146,33 +217,41 @@ StepSpeeds AssumedSpeeds(const StepOps& ops, const Workload& work,
     return fullness * (hardware.measured_flops > 0 ? FlopsOf(phase) / flops
                                                    : nominal_seconds(phase));
   };
-  return {.forward_seconds = pass_seconds(ops.forward),
-          .classifier_seconds = pass_seconds(ops.classifier),
-          .backward_seconds = pass_seconds(ops.backward),
-          .update_seconds = nominal_seconds(ops.update),
-          .all = RingOf(work.workers, 1, hardware, work.workers),
-          .group = RingOf(work.shard_group, 1, hardware, work.workers),
-          .replicas =
-              RingOf(work.replicas(), work.shard_group, hardware, work.workers),
-          .teacher_seconds = pass_seconds(ops.teacher)};
+  // Each block's computation hides the copy of one input, or waits for it.
+  const double offload_seconds =
+      work.offloads
+          ? fullness * ops.offloaded_bytes /
+                (kShareOfNominalSpeed * hardware.host_link_bytes_per_second)
+          : 0;
+  return {
+      .forward_seconds = std::max(pass_seconds(ops.forward), offload_seconds),
+      .classifier_seconds = pass_seconds(ops.classifier),
+      .backward_seconds = std::max(pass_seconds(ops.backward), offload_seconds),
+      .update_seconds = nominal_seconds(ops.update),
+      .all = RingOf(work.workers, 1, hardware, work.workers),
+      .group = RingOf(work.shard_group, 1, hardware, work.workers),
+      .replicas =
+          RingOf(work.replicas(), work.shard_group, hardware, work.workers),
+      .teacher_seconds = pass_seconds(ops.teacher)};
 }
 
 bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
-                  const Hardware& hardware) {
+                  const Hardware& hardware, Savings savings) {
   // The speeds are nominal, so a simpler layout stays unless it clearly loses.
   // A CPU's are only a guess.
   const double margin = hardware.shared ? 0.7 : 0.95;
   const std::vector<int> sizes = MicroBatchSizes(spec, hardware);
-  const double room = AvailableBytes(hardware, spec.resources().workers()) -
-                      hardware.runtime_bytes;
   std::optional<JobSpec> best;
   double best_seconds = INFINITY;
-  for (const TuningSpec& tuning : Tunings(spec, hardware)) {
+  spec.mutable_training()->set_micro_batch_size(sizes.back());
+  for (const TuningSpec& tuning : Tunings(model, spec, hardware, savings)) {
+    // Smaller tiles are only slower.
+    if (best && tuning.tile_tokens() < best->tuning().tile_tokens()) break;
     *spec.mutable_tuning() = tuning;
     for (const int size : sizes) {
       spec.mutable_training()->set_micro_batch_size(size);
       const Workload work = WorkloadOf(spec);
-      if (static_cast<double>(WorkerPlan(model, work).bytes()) > room) continue;
+      if (!FitsInMemory(model, work, hardware)) continue;
       const StepSpeeds speeds =
           AssumedSpeeds(CountStepOps(model, work), work, hardware);
       const double seconds =

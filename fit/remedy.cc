@@ -127,6 +127,8 @@ std::string Remedy(const v1::ResolvedJob& job, const v1::JobSpec& given,
   open.mutable_tuning()->clear_sharding();
   open.mutable_tuning()->clear_shard_group();
   open.mutable_tuning()->clear_recompute();
+  open.mutable_tuning()->clear_offload();
+  open.mutable_tuning()->clear_tile_tokens();
   if (const auto tuned = FirstThatFits(job, given, {{open}}, hardware))
     return "It fits with" + *tuned;
   auto resized =

@@ -14,6 +14,16 @@ namespace {
 
 // The classifier's chunks are all alike, and a job may ask for millions.
 constexpr int64_t kMostCountedChunks = 16;
+// Fewer and larger tiles count the same, but for rereading the weights.
+constexpr int64_t kMostCountedTiles = 16;
+
+Workload WithFewTiles(Workload work) {
+  if (work.tiles())
+    work.tile_tokens = std::max(
+        work.tile_tokens, CeilDiv(work.micro_batch_size * work.sequence_length,
+                                  kMostCountedTiles));
+  return work;
+}
 
 // Where a parameter lies changes no op, so all lie at the arena's start.
 class UnplacedParameters final : public WeightAccess, public GradientAccess {
@@ -163,7 +173,8 @@ double FlopsOf(const std::vector<CountedOp>& ops) {
   return flops;
 }
 
-StepOps CountStepOps(const ModelDescription& model, const Workload& work) {
+StepOps CountStepOps(const ModelDescription& model, const Workload& workload) {
+  const Workload work = WithFewTiles(workload);
   WorkerPlan plan(model, work);
   CountedModel own(model, work, std::move(plan.memory));
   std::optional<CountedModel> teacher;
@@ -179,6 +190,7 @@ StepOps CountStepOps(const ModelDescription& model, const Workload& work) {
   if (arena.plan().keeps_fp8_weights)
     CountMicroBatch(own, teacher, *plan.objective);
   StepOps ops = CountMicroBatch(own, teacher, *plan.objective);
+  ops.offloaded_bytes = static_cast<double>(arena.plan().offloaded_bytes);
   ops.update = CountUpdate(arena, work, own.counter);
   return ops;
 }
@@ -190,6 +202,8 @@ UsefulFlops::UsefulFlops(const ModelDescription& model, Workload work,
   work.sequence_length = work.longest_document();
   work.micro_batch_size = work.batch_size = 1;
   work.recompute = Recompute::kNone;
+  work.offloads = false;
+  work.tile_tokens = 0;
   work.on_gpu = true;
   work.has_pairs = false;
   const StepOps ops = CountStepOps(model, work);

@@ -30,10 +30,12 @@ struct StepOps {
   std::vector<CountedOp> teacher;
   // The gradients' norm and the optimizer, once a step.
   std::vector<CountedOp> update;
+  // What goes to the host in a micro-batch's forward, and back in its backward.
+  double offloaded_bytes = 0;
 };
 
 // It needs no device, and no memory for the model.
-StepOps CountStepOps(const ModelDescription& model, const Workload& work);
+StepOps CountStepOps(const ModelDescription& model, const Workload& workload);
 
 // What MFU counts: the operations that a step cannot do without. That leaves
 // out recomputation, and the classifier's for tokens that are not trained.

@@ -17,11 +17,17 @@ void DeclareResidualBuffers(ModelDescription& model, Declarer& declarer) {
       changes_results |= !branch.is_added_as_is();
     }
   }
-  model.branch = declarer.Scratch({.name = "branch", .cols = width});
-  model.final_input = declarer.Scratch(
-      {.name = "final_input", .type = kResidual, .cols = width});
-  model.final_normed =
-      declarer.Scratch({.name = "final_normed", .cols = width});
+  model.branch =
+      declarer.Scratch({.name = "branch",
+                        .cols = width,
+                        .phases = TokenBuffer::kOutsideMixerBackward});
+  model.final_input =
+      declarer.Scratch({.name = "final_input",
+                        .type = kResidual,
+                        .cols = width,
+                        .phases = TokenBuffer::kOutsideMixerBackward});
+  model.final_normed = declarer.Scratch(
+      {.name = "final_normed", .cols = width, .phases = TokenBuffer::kHead});
   model.d_residual = declarer.ForBackward(
       {.name = "d_residual", .type = kResidual, .cols = width});
   model.d_branch = declarer.ForBackward(
@@ -29,20 +35,29 @@ void DeclareResidualBuffers(ModelDescription& model, Declarer& declarer) {
   if (changes_results)
     model.d_result = declarer.ForBackward(
         {.name = "d_result", .cols = width, .lora_cols = lora_cols});
-  model.d_normed = declarer.ForBackward({.name = "d_normed", .cols = width});
+  model.d_normed = declarer.ForBackward(
+      {.name = "d_normed",
+       .cols = width,
+       .phases = TokenBuffer::kHead | TokenBuffer::kTileBackward |
+                 TokenBuffer::kInputBackward});
 }
 
-void DeclareFp8Buffers(ModelDescription& model, Declarer& declarer) {
+// For the layers of tokenwise branches, or for the others. Buffers of one name
+// share memory, so either's ids serve all layers.
+void DeclareFp8Buffers(ModelDescription& model, bool tokenwise,
+                       Declarer& declarer) {
   constexpr TokenBuffer::Type kFp8 = TokenBuffer::Type::kFp8;
   int64_t widest_operand = 0;
   int64_t longest_side = 0;
   for (const LinearLayer* layer : model.Fp8Layers()) {
     const Parameter& weight = *layer->weight;
+    if ((weight.tokenwise_branch >= 0) != tokenwise) continue;
     widest_operand = std::max(
         {widest_operand, layer->fp8_input_room.present() ? 0 : weight.cols,
          layer->fp8_gradient_room.present() ? 0 : weight.rows});
     longest_side = std::max({longest_side, weight.rows, weight.cols});
   }
+  declarer.inventory().SetTokenwiseBranch(tokenwise ? 0 : -1);
   model.fp8_operand = declarer.Scratch(
       {.name = "fp8_operand", .type = kFp8, .cols = widest_operand});
   model.fp8_transposed_gradient = declarer.ForBackward(
@@ -79,7 +94,8 @@ ModelDescription::ModelDescription(const v1::ModelShape& model_shape,
   head = DeclareHead(architecture.head, embedding, declarer);
   routing = DeclareRoutingTally(architecture.All<ExpertsSpec>(), declarer);
   DeclareResidualBuffers(*this, declarer);
-  DeclareFp8Buffers(*this, declarer);
+  for (const bool tokenwise : {true, false})
+    DeclareFp8Buffers(*this, tokenwise, declarer);
   first_backward_block = FirstBackwardBlockOf(*this);
 }
 

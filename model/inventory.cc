@@ -111,6 +111,7 @@ const Parameter* Inventory::Add(Parameter parameter,
 
 BufferId Inventory::Add(TokenBuffer buffer) {
   buffer.block = block_;
+  buffer.of_tokenwise_branch = tokenwise_branch_ >= 0;
   buffers_.push_back(std::move(buffer));
   return {static_cast<int>(buffers_.size()) - 1};
 }
@@ -126,6 +127,7 @@ Parameter& Inventory::Register(Parameter parameter) {
   parameter.index = static_cast<int>(parameters_.size());
   parameter.block = block_;
   parameter.stage = stage_;
+  parameter.tokenwise_branch = tokenwise_branch_;
   parameter.padded_rows = parameter.rows;
   return parameters_.emplace_back(std::move(parameter));
 }

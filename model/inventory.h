@@ -21,6 +21,8 @@ class Inventory {
   // What is declared from here on belongs to a later layer than all before it.
   void NextStage() { ++stage_; }
   void SetBlock(int block) { block_ = block; }
+  // As Parameter's, for what is declared from here on.
+  void SetTokenwiseBranch(int branch) { tokenwise_branch_ = branch; }
 
   // `parameter` needs its name, role, initializer and, for a matrix, cols. The
   // modules give its other side.
@@ -78,6 +80,7 @@ class Inventory {
   int64_t shared_adapter_rank_;
   int stage_ = 0;
   int block_ = -1;
+  int tokenwise_branch_ = -1;
   std::deque<Parameter> parameters_;
   std::vector<TokenBuffer> buffers_;
   std::vector<HfTensor> model_tensors_;

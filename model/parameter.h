@@ -87,6 +87,8 @@ struct Parameter {
   int index = 0;   // In the description's list.
   int block = -1;  // -1 outside the blocks.
   int stage = 0;   // Its layer's place in the forward pass.
+  // Its branch's place in the block, if that can run in tiles. Otherwise -1.
+  int tokenwise_branch = -1;
 
   // The outputs of each of transformers' modules that it fuses.
   std::vector<Range> parts;

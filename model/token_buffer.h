@@ -27,12 +27,27 @@ struct TokenBuffer {
     kWholeBlock,
     kCannotRecompute,
   };
+  // The stretches of a pass. In a job that runs in tiles, buffers that have
+  // none in common share memory.
+  static constexpr unsigned kForward = 1;  // And a block's recomputation.
+  static constexpr unsigned kHead = 2;     // With the final norm, both ways.
+  static constexpr unsigned kTileBackward = 4;
+  // Backward through a layer that mixes tokens, such as attention: as far as
+  // its first linear layer, and from there through its norm.
+  static constexpr unsigned kMixerBackward = 8;
+  static constexpr unsigned kInputBackward = 16;
+  static constexpr unsigned kAllPhases = 31;
+  static constexpr unsigned kOutsideMixerBackward =
+      kForward | kHead | kTileBackward;
+
   struct Rows {
     int64_t For(int64_t tokens) const { return per_token * tokens + fixed; }
 
     int64_t per_token = 1;
     int64_t fixed = 0;
   };
+
+  bool holds_one_tile() const { return of_tokenwise_branch && !spans_tiles; }
 
   // Blocks that need not keep theirs share one buffer of each name.
   std::string name;
@@ -43,7 +58,13 @@ struct TokenBuffer {
   Lifetime lifetime = Lifetime::kLayer;
   Cost cost = Cost::kCannotRecompute;
   bool only_for_backward = false;
-  bool has_fp8_copy = false;  // Under FP8, backward reads that instead.
+  bool has_fp8_copy = false;     // Under FP8, backward reads that instead.
+  unsigned phases = kAllPhases;  // Those that need its values.
+  // A tokenwise branch's buffers hold one tile at a time, unless they say this.
+  bool spans_tiles = false;
+  bool can_offload = false;  // The job may keep it on the host until backward.
+  // The inventory sets these two.
+  bool of_tokenwise_branch = false;
   int block = -1;
 };
 

@@ -13,6 +13,15 @@ int64_t DefaultBucketBytes(int64_t transient_elements) {
                              25 << 20);
 }
 
+// Every tile writes all of its branch's gradients, so those cannot take turns
+// in the ring.
+bool AreWrittenTogether(const Parameter& a, const Parameter& b,
+                        const Workload& work) {
+  return work.tiles() && work.shard_gradients && a.tokenwise_branch >= 0 &&
+         a.tokenwise_branch == b.tokenwise_branch && a.block == b.block &&
+         a.has_transient_gradient() && b.has_transient_gradient();
+}
+
 }  // namespace
 
 std::vector<Bucket> PlanBuckets(const ParameterLayout& trained,
@@ -39,6 +48,7 @@ std::vector<Bucket> PlanBuckets(const ParameterLayout& trained,
                                      transient_end - next.extent.end);
   };
   std::vector<Bucket> buckets;
+  const Parameter* previous = nullptr;
   for (const Parameter* parameter : trained.parameters()) {
     const Bucket next{
         .extent = trained.ExtentOf(*parameter),
@@ -47,11 +57,14 @@ std::vector<Bucket> PlanBuckets(const ParameterLayout& trained,
         .fetched_with = work.shard_weights && IsFetchedWithBlock(*parameter)
                             ? parameter->block
                             : -1};
-    if (!buckets.empty() && can_join(buckets.back(), next)) {
+    if (previous != nullptr &&
+        (can_join(buckets.back(), next) ||
+         AreWrittenTogether(*previous, *parameter, work))) {
       buckets.back().extent.end = next.extent.end;
     } else {
       buckets.push_back(next);
     }
+    previous = parameter;
   }
   return buckets;
 }

@@ -4,8 +4,12 @@
 #include <bit>
 #include <optional>
 
+#include "plan/phase_sharing.h"
+
 namespace lockstep {
 namespace {
+
+constexpr int64_t kBufferAlignment = 256;
 
 // The classifier takes as many tokens at once as have this many logits. Each
 // chunk reads the whole classifier and its gradient, so fewer would be slower.
@@ -45,10 +49,22 @@ bool IsKept(const TokenBuffer& buffer, const ModelDescription& model,
             const Workload& work) {
   if (buffer.lifetime != TokenBuffer::Lifetime::kUntilBackward ||
       buffer.block < model.first_backward_block ||
-      (work.fp8 && buffer.has_fp8_copy))
+      (work.fp8 && buffer.has_fp8_copy) ||
+      (work.tiles() && buffer.of_tokenwise_branch))
     return false;
   const std::optional<Recompute> least = LeastRecomputeFor(buffer.cost, work);
   return !least || work.recompute < *least;
+}
+
+// The phases describe a pass in tiles, and no other.
+unsigned PhasesOf(BufferId id, const ModelDescription& model,
+                  const Workload& work) {
+  if (!work.tiles()) return TokenBuffer::kAllPhases;
+  if (work.narrow_residual && id.index == model.d_residual.index) return 0;
+  const TokenBuffer& buffer = model.inventory.buffers()[id.index];
+  return buffer.holds_one_tile()
+             ? TokenBuffer::kForward | TokenBuffer::kTileBackward
+             : buffer.phases;
 }
 
 DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
@@ -102,7 +118,7 @@ Buffer MemoryPlan::Add(MemoryPart part, DType dtype, int64_t rows,
                        int64_t cols) {
   if (rows * cols == 0) return {};
   const Buffer buffer{bytes_, dtype, rows, cols, cols};
-  const int64_t bytes = RoundUp(rows * cols * SizeOf(dtype), 256);
+  const int64_t bytes = RoundUp(rows * cols * SizeOf(dtype), kBufferAlignment);
   bytes_ += bytes;
   bytes_by_part_[part] += bytes;
   return buffer;
@@ -231,29 +247,64 @@ void MemoryPlan::AddFp8(const ModelDescription& model, const Workload& work) {
 void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
                                  const Workload& work) {
   const int64_t tokens = work.micro_batch_size * work.sequence_length;
-  std::map<std::string, std::vector<size_t>> sharers_by_name;
+  const int64_t tile =
+      work.tiles() ? std::min(tokens, work.tile_tokens) : tokens;
+  std::map<std::string, std::vector<int>> sharers_by_name;
   for (const TokenBuffer& wanted : model.inventory.buffers()) {
+    const auto index = static_cast<int>(token_buffers_.size());
     Buffer& buffer = token_buffers_.emplace_back(
         Buffer{.dtype = TypeOf(wanted, work),
-               .rows = wanted.rows.For(tokens),
+               .rows = wanted.rows.For(wanted.holds_one_tile() ? tile : tokens),
                .cols = wanted.cols,
                .stride = StrideOf(wanted.cols, wanted.lora_cols)});
     if ((wanted.only_for_backward && buckets.empty()) ||
         (wanted.type == TokenBuffer::Type::kFp8 && !work.fp8))
       continue;
-    if (IsKept(wanted, model, work)) {
+    if (work.offloads && wanted.can_offload) {
+      sharers_by_name[wanted.block % 2 == 0 ? "even input" : "odd input"]
+          .push_back(index);
+    } else if (IsKept(wanted, model, work)) {
       buffer.offset =
           Add(MemoryPart::kActivations, DType::kU8, 1, buffer.bytes()).offset;
     } else {
-      sharers_by_name[wanted.name].push_back(token_buffers_.size() - 1);
+      sharers_by_name[wanted.name].push_back(index);
     }
   }
-  for (const auto& [name, sharers] : sharers_by_name) {
-    int64_t bytes = 0;
-    for (const size_t i : sharers)
-      bytes = std::max(bytes, token_buffers_[i].bytes());
-    const Buffer shared = Add(MemoryPart::kActivations, DType::kU8, 1, bytes);
-    for (const size_t i : sharers) token_buffers_[i].offset = shared.offset;
+  AddSharedBuffers(sharers_by_name, model, work);
+  if (work.offloads) AddOffloadedInputs(model);
+}
+
+void MemoryPlan::AddSharedBuffers(
+    const std::map<std::string, std::vector<int>>& groups,
+    const ModelDescription& model, const Workload& work) {
+  std::vector<PhasedBlock> blocks;
+  for (const auto& [name, sharers] : groups) {
+    PhasedBlock& block = blocks.emplace_back();
+    for (const int i : sharers) {
+      block.bytes = std::max(
+          block.bytes, RoundUp(token_buffers_[i].bytes(), kBufferAlignment));
+      block.phases |= PhasesOf({i}, model, work);
+    }
+  }
+  const int64_t start =
+      Add(MemoryPart::kActivations, DType::kU8, 1, PlaceByPhases(blocks))
+          .offset;
+  auto block = blocks.begin();
+  for (const auto& [name, sharers] : groups) {
+    for (const int i : sharers)
+      token_buffers_[i].offset = block->bytes > 0 ? start + block->offset : -1;
+    ++block;
+  }
+}
+
+// The last two blocks' inputs are still on the device when backward needs them.
+void MemoryPlan::AddOffloadedInputs(const ModelDescription& model) {
+  offloaded_inputs.resize(model.blocks.size());
+  for (int i = model.first_backward_block; i + 2 < model.block_count(); ++i) {
+    Buffer& on_host = offloaded_inputs[i];
+    on_host = (*this)[model.blocks[i].front().residual];
+    on_host.offset = offloaded_bytes;
+    offloaded_bytes += RoundUp(on_host.bytes(), kBufferAlignment);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "plan/bucket_plan.h"
@@ -96,6 +97,11 @@ class MemoryPlan {
   bool keeps_fp8_weights = false;
   Buffer fp8_scalings;  // A row of Fp8Scaling for each rank.
 
+  // By block, in a pinned allocation on the host. Absent for an input that
+  // stays on the device.
+  std::vector<Buffer> offloaded_inputs;
+  int64_t offloaded_bytes = 0;
+
   Buffer logits;  // For one chunk of the tokens.
   Buffer losses;
   std::vector<Buffer> rope_tables;  // As the model's `ropes`.
@@ -126,6 +132,10 @@ class MemoryPlan {
   void AddFp8(const ModelDescription& model, const Workload& work);
   void AddRope(const ModelDescription& model, const Workload& work);
   void AddTokenBuffers(const ModelDescription& model, const Workload& work);
+  // Each of `groups` lists token buffers that lie in one place.
+  void AddSharedBuffers(const std::map<std::string, std::vector<int>>& groups,
+                        const ModelDescription& model, const Workload& work);
+  void AddOffloadedInputs(const ModelDescription& model);
 
   int64_t bytes_ = 0;
   std::map<MemoryPart, int64_t> bytes_by_part_;

@@ -50,6 +50,7 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
           ? on_gpu && compute == DType::kBF16
           : tuning.residual_dtype() == v1::TuningSpec::RESIDUAL_DTYPE_BF16;
   const bool has_pairs = HoldsPairs(spec);
+  const bool recomputes_blocks = RecomputeOf(tuning) == Recompute::kBlocks;
   return {.compute = compute,
           .on_gpu = on_gpu,
           .sequence_length =
@@ -57,6 +58,9 @@ Workload WorkloadOf(const v1::JobSpec& spec) {
           .micro_batch_size = spec.training().micro_batch_size(),
           .batch_size = CeilDiv(spec.training().global_batch_size(), workers),
           .recompute = RecomputeOf(tuning),
+          .offloads = recomputes_blocks &&
+                      tuning.offload() == v1::TuningSpec::OFFLOAD_ACTIVATIONS,
+          .tile_tokens = recomputes_blocks ? tuning.tile_tokens() : 0,
           .fp8 = spec.training().precision() == v1::TrainingSpec::PRECISION_FP8,
           .narrow_residual = narrow_residual,
           .fuses = on_gpu && tuning.fusion() != v1::TuningSpec::FUSION_NEVER,

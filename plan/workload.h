@@ -21,6 +21,10 @@ struct Workload {
   // This worker's most sequences in one step.
   int64_t batch_size = 0;
   Recompute recompute = Recompute::kNone;
+  // These two need whole blocks to be recomputed. Blocks' inputs wait on the
+  // host, and tokenwise branches take so many tokens at once, or all if 0.
+  bool offloads = false;
+  int64_t tile_tokens = 0;
   // The blocks' linear layers multiply in 8 bits. The compute type is BF16.
   bool fp8 = false;
   // The residual stream and its gradient are in the compute type, not in FP32.
@@ -55,6 +59,7 @@ struct Workload {
   int64_t longest_document() const {
     return has_pairs ? sequence_length / 2 : sequence_length;
   }
+  bool tiles() const { return tile_tokens > 0; }
   // Micro-batches in a step.
   int64_t passes() const { return CeilDiv(batch_size, micro_batch_size); }
   // How many ranks hold the same shard.

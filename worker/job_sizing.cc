@@ -13,7 +13,8 @@ absl::StatusOr<v1::JobSpec> MeasureAndFit(const internal::Sizing& sizing,
                                           const DataOptions& options) {
   const Hardware hardware =
       sizing.has_gpu()
-          ? GpuNode(sizing.gpu(), sizing.devices_per_node())
+          ? GpuNode(sizing.gpu(), sizing.devices_per_node(),
+                    sizing.node_memory_bytes())
           : CpuNode(sizing.node_memory_bytes(), sizing.devices_per_node());
   *job.mutable_spec() = sizing.unfitted();
   ASSIGN_OR_RETURN(const DataSize size, MeasureData(job, options));

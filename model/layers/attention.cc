@@ -39,13 +39,19 @@ void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
                                    .type = kFp32,
                                    .cols = layer.spec.heads});
   layer.d_attended =
-      declarer.ForBackward({.name = "attention.d_attended", .cols = queries});
-  layer.d_projected =
-      declarer.ForBackward({.name = "attention.d_projected",
-                            .cols = layer.v.end,
-                            .lora_cols = layer.qkv.weight->lora_cols});
-  layer.workspace = declarer.ForBackward(
-      {.name = "attention.workspace", .type = kFp32, .cols = 2 * queries});
+      declarer.ForBackward({.name = "attention.d_attended",
+                            .cols = queries,
+                            .phases = TokenBuffer::kMixerBackward});
+  layer.d_projected = declarer.ForBackward(
+      {.name = "attention.d_projected",
+       .cols = layer.v.end,
+       .lora_cols = layer.qkv.weight->lora_cols,
+       .phases = TokenBuffer::kMixerBackward | TokenBuffer::kInputBackward});
+  layer.workspace =
+      declarer.ForBackward({.name = "attention.workspace",
+                            .type = kFp32,
+                            .cols = 2 * queries,
+                            .phases = TokenBuffer::kMixerBackward});
 }
 
 }  // namespace

@@ -26,6 +26,10 @@ struct Branch {
   std::optional<float> scale;
   BufferId result;    // The layer's, if a norm comes after.
   BufferId residual;  // As it enters.
+  // No token's result depends on another's, so it can run in tiles.
+  bool is_tokenwise = false;
+  // Backward reads some values that only running all of it again would give.
+  bool recomputes_in_whole = false;
 };
 
 // Branches that are fetched and recomputed together.

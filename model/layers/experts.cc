@@ -53,16 +53,19 @@ MlpLayer DeclareExpertMlps(const ExpertsSpec& spec, Declarer& declarer) {
 }
 
 // It is small, and keeping it means that recomputation cannot route otherwise.
+// A job in tiles cannot afford that, and routes each tile again.
 void DeclareRouting(ExpertsLayer& layer, Declarer& declarer) {
   using enum TokenBuffer::Type;
   const int64_t picks = layer.spec.per_token;
-  const auto kept = [&](const char* name, TokenBuffer::Type type,
-                        int64_t cols) {
-    return declarer.Saved(TokenBuffer::Cost::kCannotRecompute,
-                          {.name = name, .type = type, .cols = cols});
+  const auto kept = [&](const char* name, TokenBuffer::Type type, int64_t cols,
+                        bool is_tallied = false) {
+    return declarer.Saved(
+        TokenBuffer::Cost::kCannotRecompute,
+        {.name = name, .type = type, .cols = cols, .spans_tiles = is_tallied});
   };
-  layer.probabilities = kept("router.probabilities", kFp32, layer.spec.count);
-  layer.picks = kept("router.picks", kIndex, picks);
+  layer.probabilities = kept("router.probabilities", kFp32, layer.spec.count,
+                             /*is_tallied=*/true);
+  layer.picks = kept("router.picks", kIndex, picks, /*is_tallied=*/true);
   layer.weights = kept("router.weights", kFp32, picks);
   layer.rows = kept("router.rows", kIndex, picks);
   layer.tokens = kept("router.tokens", kIndex, picks);

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "config/spec_fields.h"
 #include "fit/fit.h"
+#include "fit/layout_choice.h"
 #include "proto/job_models.h"
 
 namespace lockstep {
@@ -38,8 +39,9 @@ double MemoryLimitOn(const DevicePool& pool,
 }  // namespace
 
 Hardware HardwareOf(const DevicePool& pool) {
-  return pool.is_gpu() ? GpuNode(pool.gpu, pool.devices_per_node)
-                       : CpuNode(pool.node_memory_bytes, pool.devices_per_node);
+  return pool.is_gpu()
+             ? GpuNode(pool.gpu, pool.devices_per_node, pool.node_memory_bytes)
+             : CpuNode(pool.node_memory_bytes, pool.devices_per_node);
 }
 
 v1::JobSpec FitAttempt(const v1::ResolvedJob& job,
@@ -58,15 +60,22 @@ std::optional<std::string> ShrinkLayout(const v1::ResolvedJob& job,
                             .plan.bytes_per_worker();
   const double limit = kShareOfFailedLayout * failed;
   const v1::Plan next = FitTo(job, pool, workers, limit).plan;
-  if (next.bytes_per_worker() >= failed) return std::nullopt;
+  if (next.bytes_per_worker() >= failed ||
+      next.offloaded_bytes_per_worker() >
+          OffloadRoom(HardwareOf(pool), workers))
+    return std::nullopt;
   (*stored.mutable_memory_limits())[pool.gpu.model()] = limit;
   return fmt::format(
       "It ran out of GPU memory with a layout of {} a worker, so it goes on "
-      "with one of {}: micro_batch_size {}, sharding {}, recompute {}.",
+      "with one of {}: micro_batch_size {}, sharding {}, recompute {}{}{}.",
       FormatBytes(std::llround(failed)),
       FormatBytes(std::llround(next.bytes_per_worker())),
       next.micro_batch_size(), SpellEnum(next.sharding()),
-      SpellEnum(next.recompute()));
+      SpellEnum(next.recompute()),
+      next.tile_tokens() > 0
+          ? fmt::format(", tile_tokens {}", next.tile_tokens())
+          : "",
+      next.offloaded_bytes_per_worker() > 0 ? ", offload activations" : "");
 }
 
 int LeastWorkers(const v1::JobSpec& spec) {

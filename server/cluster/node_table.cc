@@ -60,8 +60,12 @@ void NodeTable::Admit(NodeRecord& node, v1::Node description) {
   }
   for (const v1::Gpu& gpu : admitted.gpus()) {
     DevicePool& pool = pools_[PoolOf(gpu.model())];
-    if (pool.revision > 0 && pool.gpu.memory_bytes() <= gpu.memory_bytes())
-      continue;
+    const bool is_new = pool.revision == 0;
+    if (is_new || admitted.memory_bytes() < pool.node_memory_bytes) {
+      pool.node_memory_bytes = admitted.memory_bytes();
+      ++pool.revision;
+    }
+    if (!is_new && pool.gpu.memory_bytes() <= gpu.memory_bytes()) continue;
     pool.gpu = gpu;
     pool.devices_per_node = admitted.gpus_size();
     ++pool.revision;

@@ -9,6 +9,7 @@
 #include "model/presets.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
+#include "worker/engine/activation_offloader.h"
 #include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/parameter_source.h"
@@ -68,6 +69,8 @@ class ReferenceModel {
         parameters_(model),
         context_(model, work, arena_, parameters_, &parameters_, *stream_) {
     EXPECT_OK(PrepareTransformer(context_));
+    offloader_ = ValueOf(ActivationOffloader::Create(arena_.plan(), *device_));
+    context_.UseOffloader(offloader_.get());
     std::array<int32_t, 16> tokens = {5, 9, 5, 260, 1, 7, 7, 2,
                                       8, 5, 0, 4,   6, 9, 9, 1};
     std::array<int32_t, 16> targets = {
@@ -123,6 +126,7 @@ class ReferenceModel {
   Arena arena_;
   HostParameters parameters_;
   LayerContext context_;
+  std::unique_ptr<ActivationOffloader> offloader_;
 };
 
 void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
@@ -272,6 +276,56 @@ TEST(DropoutBackwardPass, MatchesFiniteDifferencesBesideSavedModules) {
                                 {.on_gpu = on_gpu,
                                  .recompute = static_cast<Recompute>(recompute),
                                  .fuses = on_gpu});
+    }
+  }
+}
+
+void ExpectSameGradients(const ModelDescription& described, Workload work) {
+  work.compute = DType::kF64;
+  work.sequence_length = 8;
+  work.micro_batch_size = work.batch_size = 2;
+  work.training.set_router_balance(0.5);
+  ReferenceModel got(described, work);
+  work.recompute = Recompute::kNone;
+  work.offloads = false;
+  work.tile_tokens = 0;
+  ReferenceModel want(described, work);
+  EXPECT_NEAR(got.Loss(/*backward=*/true), want.Loss(/*backward=*/true), 1e-10);
+  for (const Parameter& parameter : described.parameters()) {
+    if (parameter.storage != Storage::kTrainable) continue;
+    double error = 0;
+    for (int64_t i = 0; i < parameter.size(); ++i)
+      error +=
+          std::abs(got.Gradients(parameter)[i] - want.Gradients(parameter)[i]);
+    EXPECT_LT(error, 1e-8) << parameter.name;
+  }
+}
+
+// A tile of 3 or of 9 ends on the untrained first token of the second sequence,
+// which looks like padding without the next.
+TEST(TilesAndOffloading, LeaveEveryGradientAsItWas) {
+  int trial = 0;
+  for (const std::string family :
+       {"gpt2", "llama", "gemma3", "granite", "olmo3", "mixtral", "gpt_oss"}) {
+    v1::ModelShape shape =
+        ValueOf(ReadModelConfig(SourcePath("tests/golden/" + family))).shape;
+    shape.set_layers(4);
+    shape.mutable_windows()->Resize(4, shape.windows(0));
+    for (const char* text :
+         {"", R"(lora {rank: 3 alpha: 2 dropout: 0.3 targets: "all-linear"})",
+          R"(freeze: ["*embed*", "*.wte.*", "*.wpe.*", "*.0.*"])"}) {
+      SCOPED_TRACE(family + " " + text);
+      v1::ModelSpec spec;
+      ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec));
+      ++trial;
+      ExpectSameGradients(
+          ModelDescription(shape, spec),
+          {.on_gpu = trial % 4 < 2,
+           .recompute = Recompute::kBlocks,
+           .offloads = trial % 7 != 0,
+           .tile_tokens = std::array{3, 9, 0, 5, 64}.at(trial % 5),
+           .narrow_residual = trial % 2 == 0,
+           .fuses = trial % 4 < 2});
     }
   }
 }

@@ -1,6 +1,7 @@
 # What queues a step's ops. It links no communication, since `lockstep` dry-runs it.
 lockstep_library(layers
-  SOURCES dry_run.cc layer_context.cc layers/attention.cc layers/balance_loss.cc
+  SOURCES activation_offloader.cc
+          dry_run.cc layer_context.cc layers/attention.cc layers/balance_loss.cc
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
           layers/residual.cc layers/rope_table.cc linear/fp8_operands.cc linear/fusion.cc
           linear/linear.cc linear/weight_assembler.cc objective/classifier.cc

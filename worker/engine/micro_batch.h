@@ -32,6 +32,14 @@ struct MicroBatch {
             sequence_length};
   }
 
+  // Some of its tokens, for layers that take each token alone.
+  MicroBatch Tile(Range tile) const {
+    return {.tokens = tokens.Cols(tile),
+            .targets = targets.Cols(tile),
+            .positions = positions.Cols(tile),
+            .dropout_keys = dropout_keys.Cols(tile)};
+  }
+
   // For the ops that look up RoPE's table.
   const Tensor& rope_positions() const {
     return rope_rows.present() ? rope_rows : positions;

@@ -54,6 +54,8 @@ absl::Status Trainer::Allocate(const v1::ResolvedJob& job) {
                    BatchFeeder::Create(arena, work_, *objective_, streams_));
   ASSIGN_OR_RETURN(router_stats_, RouterStats::Create(arena, streams_));
   ASSIGN_OR_RETURN(dropout_, DropoutKeys::Create(arena, work_, streams_));
+  ASSIGN_OR_RETURN(
+      offloader_, ActivationOffloader::Create(arena.plan(), streams_.device()));
   update_ = std::make_unique<AdamWRule>(job.spec(), model_->layout(),
                                         streams_.compute(), inputs_, state_);
   return streams_.Drain();
@@ -198,6 +200,7 @@ void Trainer::QueuePasses(BatchFeeder::Shape shape, int64_t passes,
                           bool ends_step, std::optional<bool> shared) {
   Stream& stream = streams_.compute();
   LayerContext& context = model_->context();
+  context.UseOffloader(offloader_.get());
   const bool starts_step = !std::exchange(within_step_, !ends_step);
   if (starts_step) QueueStepStart();
   stream.Copy(&host().inputs, inputs_, sizeof(StepInputs));
@@ -255,6 +258,7 @@ void Trainer::QueueUpdate() {
 
 void Trainer::QueueScoring(BatchFeeder::Shape shape, int64_t passes) {
   LayerContext& context = model_->context();
+  context.UseOffloader(nullptr);
   // As the exported model will run.
   context.fp8().Use(nullptr);
   model_->weights().GatherIfStale();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "worker/engine/activation_offloader.h"
 #include "worker/engine/batch_feeder.h"
 #include "worker/engine/dropout_keys.h"
 #include "worker/engine/model_instance.h"
@@ -129,6 +130,7 @@ class Trainer {
   std::unique_ptr<BatchFeeder> feeder_;
   std::unique_ptr<RouterStats> router_stats_;
   std::unique_ptr<DropoutKeys> dropout_;
+  std::unique_ptr<ActivationOffloader> offloader_;
   std::unique_ptr<AdamWRule> update_;
   Tensor totals_;
   StepInputs* inputs_ = nullptr;

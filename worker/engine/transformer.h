@@ -7,7 +7,10 @@
 //                         `recompute` does not keep. When that is whole blocks,
 //                         Forward serves for all but a block's last layer.
 //   Backward              from `d_out` to `d_input` and its parameters'
-//   gradients
+//                         gradients
+//
+// In a job that has tiles, a tokenwise branch runs on one after another, and
+// backward recomputes each tile just before it needs it.
 #pragma once
 
 #include "worker/engine/layer_context.h"

@@ -10,6 +10,7 @@ namespace lockstep {
 // A teacher has no scales for FP8, and runs as it would in `eval`.
 inline Workload TeachersWorkload(Workload student) {
   student.fp8 = false;
+  student.offloads = false;
   return student;
 }
 

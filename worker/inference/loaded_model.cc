@@ -14,8 +14,12 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<LoadedModel>> LoadedModel::Load(
-    const ParameterSource& weights, ModelDescription frozen,
-    const Workload& work, Device& device) {
+    const ParameterSource& weights, ModelDescription frozen, Workload work,
+    Device& device) {
+  // Matmuls gain nothing from more.
+  constexpr int64_t kTileTokens = 16384;
+  if (work.micro_batch_size * work.sequence_length > kTileTokens)
+    work.tile_tokens = kTileTokens;
   auto model = std::make_unique<const ModelDescription>(std::move(frozen));
   ASSIGN_OR_RETURN(Arena arena,
                    Arena::Allocate(device, PlanMemory(*model, work)));

@@ -18,8 +18,8 @@ class LoadedModel {
   // Batches may hold `work.batch_size` sequences of up to
   // `work.sequence_length`.
   static absl::StatusOr<std::unique_ptr<LoadedModel>> Load(
-      const ParameterSource& weights, ModelDescription frozen,
-      const Workload& work, Device& device);
+      const ParameterSource& weights, ModelDescription frozen, Workload work,
+      Device& device);
 
   // The sum of the targets' losses. The sequences are of the full length.
   absl::StatusOr<double> Score(const Batch& batch);

@@ -17,16 +17,18 @@ void ClearTally(LayerContext& context) {
 }
 
 void AddToTally(const RouteTokens& routing, int layer, LayerContext& context) {
-  if (!KeepsTally(context)) return;
+  // All tiles at once, since only the next token tells whether one is padding.
+  if (!KeepsTally(context) || context.in_backward() || !context.in_last_tile())
+    return;
   const RoutingTally& tally = context.model().routing;
   const Arena& arena = context.arena();
   context.stream().Run(TallyRouting{
-      .probabilities = routing.probabilities,
-      .picks = routing.picks,
-      .positions = context.batch().positions,
-      .targets = context.batch().targets,
-      .pick_counts = context[tally.pick_counts],
-      .probability_sums = context[tally.probability_sums],
+      .probabilities = context.WholeOf(routing.probabilities),
+      .picks = context.WholeOf(routing.picks),
+      .positions = context.whole_batch().positions,
+      .targets = context.whole_batch().targets,
+      .pick_counts = context.WholeOf(context[tally.pick_counts]),
+      .probability_sums = context.WholeOf(context[tally.probability_sums]),
       .loads = arena[arena.plan().expert_loads].Rows({layer, layer + 1})});
 }
 

@@ -6,6 +6,13 @@
 
 namespace lockstep {
 
+Residual SumResidual(const Residual& residual, LayerContext& context) {
+  const auto& [value, addend, sum] = residual;
+  if (!addend.present()) return residual;
+  context.stream().Run(Convert{.in = addend, .out = sum, .addend = value});
+  return {sum};
+}
+
 void ReadResidual(const NormLayer& norm, LayerContext& context,
                   const Residual& residual, const Tensor& out,
                   const LinearLayer& reader) {
@@ -17,10 +24,8 @@ void ReadResidual(const NormLayer& norm, LayerContext& context,
     op.only_fp8 = op.fp8.present() && !NeedsInputValues(reader, context);
     return Forward(norm, context, op);
   }
-  if (addend.present())
-    context.stream().Run(Convert{.in = addend, .out = sum, .addend = value});
-  context.stream().Run(
-      Convert{.in = addend.present() ? sum : value, .out = out});
+  const Tensor summed = SumResidual(residual, context).value;
+  context.stream().Run(Convert{.in = summed, .out = out});
 }
 
 void BackwardReadResidual(const NormLayer& norm, LayerContext& context,

@@ -15,6 +15,9 @@ struct Residual {
   Tensor sum;
 };
 
+// Writes that sum, if there is one.
+Residual SumResidual(const Residual& residual, LayerContext& context);
+
 // Writes the residual, normed if there is a norm, to `out` as the input of
 // `reader`. If that reads it only in FP8, `out` may end undefined.
 void ReadResidual(const NormLayer& norm, LayerContext& context,

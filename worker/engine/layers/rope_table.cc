@@ -53,25 +53,34 @@ double Frequency(const RopeShape& rope, int pair, int64_t pairs,
 // For documents as long as the table.
 absl::Status UploadRotations(const RopeShape& rope, const Tensor& table,
                              Stream& stream) {
+  // A table of millions of positions would take gigabytes of the host's memory.
+  constexpr int64_t kRowsAtOnce = 16384;
   const int64_t pairs = table.cols / 2;
-  std::vector<std::byte> host(table.bytes());
   const double radius =
       rope.has_attention_factor() ? rope.attention_factor() : 1;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const auto frequency =
+  std::vector<float> frequencies(pairs);
+  for (int pair = 0; pair < pairs; ++pair)
+    frequencies[pair] =
         static_cast<float>(Frequency(rope, pair, pairs, table.rows));
-    for (int64_t position = 0; position < table.rows; ++position) {
-      // Rounded to FP32, as the models were trained.
-      const double angle = static_cast<float>(position) * frequency;
-      StoreElement(host.data(), table.dtype, position * table.cols + pair,
-                   radius * std::cos(angle));
-      StoreElement(host.data(), table.dtype,
-                   position * table.cols + pairs + pair,
-                   radius * std::sin(angle));
+  for (int64_t i = 0; i < CeilDiv(table.rows, kRowsAtOnce); ++i) {
+    const Range positions = Block(table.rows, kRowsAtOnce, i);
+    const Tensor part = table.Rows(positions);
+    std::vector<std::byte> host(part.bytes());
+    for (int64_t row = 0; row < part.rows; ++row) {
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        // Rounded to FP32, as the models were trained.
+        const double angle =
+            static_cast<float>(positions.begin + row) * frequencies[pair];
+        const int64_t at = row * table.cols + pair;
+        StoreElement(host.data(), table.dtype, at, radius * std::cos(angle));
+        StoreElement(host.data(), table.dtype, at + pairs,
+                     radius * std::sin(angle));
+      }
     }
+    stream.Copy(host.data(), part.data, part.bytes());
+    RETURN_IF_ERROR(stream.Synchronize());
   }
-  stream.Copy(host.data(), table.data, table.bytes());
-  return stream.Synchronize();
+  return absl::OkStatus();
 }
 
 }  // namespace

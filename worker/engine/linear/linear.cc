@@ -279,6 +279,7 @@ void BackwardWeights(const LinearLayer& layer, LayerContext& context,
 }
 
 void FinishWeights(const LinearLayer& layer, LayerContext& context) {
+  if (!context.in_last_tile()) return;
   for (const Overlay& part : TrainedPartsOf(layer.weight)) {
     if (part.parameter->has_transient_gradient())
       context.gradients().Finished(*part.parameter);
