@@ -3,12 +3,14 @@
 #include <functional>
 #include <limits>
 
+#include "base/buckets.h"
 #include "base/environment.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/completion/completion.h"
 #include "cli/completion/describe_app.h"
 #include "cli/terminal.h"
+#include "store/s3_buckets.h"
 
 namespace lockstep::cli {
 namespace {
@@ -79,7 +81,7 @@ class CommandLine {
     }
     const absl::Status status = actions_.at(app_.get_subcommands().front())();
     if (status.ok()) return 0;
-    PrintError(status);
+    PrintError(WithKeptBucketError(status));
     return absl::IsInvalidArgument(status) ? 2 : 1;
   }
 
@@ -437,8 +439,9 @@ class CommandLine {
         ->type_name("DIR")
         ->excludes(insecure);
     coordinator
-        .add_option("--allow-path", coordinator_.allowed_paths,
-                    "Jobs read and write only under these folders")
+        .add_option(
+            "--allow-path", coordinator_.allowed_paths,
+            "Jobs read and write only under these folders or s3:// prefixes")
         ->type_name("DIR")
         ->allow_extra_args(false);
     coordinator
@@ -692,5 +695,6 @@ class CommandLine {
 }  // namespace lockstep::cli
 
 int main(int argc, char** argv) {
+  lockstep::EnableBuckets();
   return lockstep::cli::CommandLine().Execute(argc, argv);
 }

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 
+#include "base/file_stamp.h"
 #include "base/machine.h"
 #include "base/units.h"
 #include "cli/commands.h"
@@ -149,8 +149,7 @@ std::optional<int> CountSteps(const JobFile& file, const v1::JobSpec& fitted) {
   uintmax_t bytes = 0;
   for (const v1::ResolvedJob::Files& files : job.train_files()) {
     for (const std::string& path : files.paths()) {
-      std::error_code error;
-      bytes += std::filesystem::file_size(path, error);
+      bytes += FileStamp::Of(path).value_or(FileStamp()).size;
     }
   }
   if (bytes > kMostTextBytes && !ReadsOnlyTokenShards(job)) return std::nullopt;

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "base/allowed_paths.h"
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/signals.h"
@@ -58,7 +59,8 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
     return InvalidArgument("--state-dir is empty. Name a folder.");
   ASSIGN_OR_RETURN(options.listen, HostPort::Parse(arguments.listen));
   for (const std::string& folder : arguments.allowed_paths) {
-    if (!IsFolder(folder))
+    // A prefix needs no creating, and its store may be down just now.
+    if (!IsBucketPath(folder) && !IsFolder(folder))
       return InvalidArgument(
           "--allow-path {} is not a folder. Create it, or correct the path.",
           folder);

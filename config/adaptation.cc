@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/buckets.h"
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/json.h"
@@ -45,7 +46,7 @@ absl::StatusOr<Vocabulary> ReadVocabulary(const Resolution& resolution) {
   const std::string& named = spec.data().tokenizer();
   const std::string path =
       JoinPath(named.empty() ? resolution.model_dir : named, "tokenizer.json");
-  const bool exists = path.starts_with('/') && PathExists(path);
+  const bool exists = IsAbsolutePath(path) && PathExists(path);
   Vocabulary vocabulary;
   auto& [ids, last_ordinary_id] = vocabulary;
   if (named == "bytes" || (named.empty() && !exists &&

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "base/buckets.h"
 #include "base/file_pattern.h"
 #include "base/units.h"
 #include "output/output_layout.h"
@@ -52,7 +53,7 @@ class FileSorter {
         outputs_.insert(RealPath(ParentFolder(path)));
     }
     for (const std::string& path : others.model_paths) {
-      if (path.starts_with('/')) model_paths_.push_back(RealPath(path));
+      if (IsAbsolutePath(path)) model_paths_.push_back(RealPath(path));
     }
   }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "absl/strings/numbers.h"
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/units.h"
 #include "config/distillation.h"
@@ -78,7 +79,7 @@ bool NamesWarmUp(const JobSpec& given) {
 class RecordedSettings {
  public:
   explicit RecordedSettings(const std::string& output_dir) {
-    if (output_dir.starts_with('/'))
+    if (IsAbsolutePath(output_dir))
       record_ = ReadOutputRecord(output_dir).value_or(std::nullopt);
   }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/buckets.h"
 #include "base/status.h"
 
 namespace lockstep {
@@ -32,7 +33,7 @@ inline absl::Status CheckAbsolute(std::string_view key,
     return InvalidArgument("{} is over {} bytes long. Shorten it.", key,
                            kMaxPathBytes);
   }
-  if (path.starts_with('/') && path.find('\0') == std::string::npos)
+  if (IsAbsolutePath(path) && path.find('\0') == std::string::npos)
     return absl::OkStatus();
   return InvalidArgument("{} is \"{}\", but the API needs an absolute path.",
                          key, path);

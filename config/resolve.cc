@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -276,10 +277,14 @@ absl::Status CheckAllowed(const JobSpec& spec, const AllowedPaths& allowed) {
         {"data.tokenizer", tokenizer},
         {"data.tokenizer", JoinPath(tokenizer, "tokenizer.json")},
         {"data.chat_template", spec.data().chat_template()}}) {
-    if (!path.starts_with('/')) continue;
+    if (!IsAbsolutePath(path)) continue;
     RETURN_IF_ERROR(CheckAbsolute(key, path));
     RETURN_IF_ERROR(WithContext(key, allowed.Check(path)));
   }
+  // Or a wrong bucket would look like a new folder, until the job began.
+  if (IsBucketPath(spec.output_dir()))
+    return WithContext(
+        "output_dir", InBucket(&Buckets::IsFolder, spec.output_dir()).status());
   return absl::OkStatus();
 }
 
@@ -337,7 +342,7 @@ absl::Status CheckTextFiles(const v1::DataSpec& data) {
   const std::string& chat_template = data.chat_template();
   if (!chat_template.empty() && chat_template != "chatml" &&
       chat_template != "plain" &&
-      !(chat_template.starts_with('/') && PathExists(chat_template))) {
+      !(IsAbsolutePath(chat_template) && PathExists(chat_template))) {
     return InvalidArgument(
         "data.chat_template is {}, which does not exist. Name a .jinja file, "
         "`chatml` or `plain`.",
@@ -421,21 +426,15 @@ absl::StatusOr<Resolution> ResolveKeys(const JobSpec& spec,
 
 }  // namespace
 
-absl::StatusOr<Resolution> ResolveWithoutModel(
-    const JobSpec& spec, const AllowedPaths& allowed,
-    const std::function<bool()>& cancelled) {
-  ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
-  RETURN_IF_ERROR(ResolveSources(resolution, allowed, cancelled));
-  return resolution;
-}
-
 int DefaultSequenceLength(const v1::ModelShape& shape) {
   return std::min(kUsualSequenceLength, shape.max_positions());
 }
 
-absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
-                                      const AllowedPaths& allowed,
-                                      const std::function<bool()>& cancelled) {
+namespace {
+
+absl::StatusOr<Resolution> ResolveWholeJob(
+    const JobSpec& spec, ResolveFor purpose, const AllowedPaths& allowed,
+    const std::function<bool()>& cancelled) {
   ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
   JobSpec& resolved = *resolution.job.mutable_spec();
   ASSIGN_OR_RETURN(ModelConfig config, ResolveModel(cancelled, resolution));
@@ -468,6 +467,34 @@ absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
   RETURN_IF_ERROR(ResolveExperts(resolution));
   RETURN_IF_ERROR(ResolveAdaptation(resolution));
   return resolution;
+}
+
+// A file that a store would not show must not pass for one that is not there.
+absl::StatusOr<Resolution> ReportingBucketErrors(
+    const std::function<absl::StatusOr<Resolution>()>& resolve) {
+  WithKeptBucketError(absl::OkStatus()).IgnoreError();  // An earlier job's.
+  absl::StatusOr<Resolution> resolution = resolve();
+  RETURN_IF_ERROR(WithKeptBucketError(resolution.status()));
+  return resolution;
+}
+
+}  // namespace
+
+absl::StatusOr<Resolution> ResolveJob(const JobSpec& spec, ResolveFor purpose,
+                                      const AllowedPaths& allowed,
+                                      const std::function<bool()>& cancelled) {
+  return ReportingBucketErrors(
+      [&] { return ResolveWholeJob(spec, purpose, allowed, cancelled); });
+}
+
+absl::StatusOr<Resolution> ResolveWithoutModel(
+    const JobSpec& spec, const AllowedPaths& allowed,
+    const std::function<bool()>& cancelled) {
+  return ReportingBucketErrors([&]() -> absl::StatusOr<Resolution> {
+    ASSIGN_OR_RETURN(Resolution resolution, ResolveKeys(spec, allowed));
+    RETURN_IF_ERROR(ResolveSources(resolution, allowed, cancelled));
+    return resolution;
+  });
 }
 
 absl::StatusOr<Resolution> ResolveJobFile(const JobFile& file,

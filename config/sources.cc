@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/buckets.h"
 #include "config/data_files.h"
 #include "config/hub_dataset.h"
 #include "config/key_errors.h"
@@ -73,8 +74,9 @@ std::string HubNameIn(const std::string& path) {
           std::array{".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet",
                      ".arrow", ".bin", ".npy", ".gz", ".zst"},
           suffix) > 0;
-  return !PathExists(folder) && PathExists(ParentFolder(folder)) &&
-                 !is_file_name && RepoName::Parse(name).ok()
+  return !IsBucketPath(path) && !PathExists(folder) &&
+                 PathExists(ParentFolder(folder)) && !is_file_name &&
+                 RepoName::Parse(name).ok()
              ? name
              : "";
 }
@@ -180,6 +182,7 @@ class SourceResolver {
 absl::Status ResolveSources(Resolution& resolution, const AllowedPaths& allowed,
                             const std::function<bool()>& cancelled) {
   v1::ResolvedJob& job = resolution.job;
+  const ScopedBucketReads listed(ScopedBucketReads::kReuseListings);
   SourceResolver resolver(resolution, allowed, cancelled);
   RETURN_IF_ERROR(resolver.Resolve(job.spec().data().validation(),
                                    /*validates=*/true,

@@ -1,5 +1,6 @@
 #include "output/exports.h"
 
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "output/output_layout.h"
 #include "output/saved_job.h"
@@ -16,7 +17,7 @@ std::vector<std::string> ModelPathsOf(const v1::JobSpec& spec) {
       spec.model().path(), spec.model().adapter(), spec.data().tokenizer(),
       spec.data().chat_template(), spec.training().distill().teacher().path()};
   std::erase_if(paths,
-                [](const std::string& path) { return !path.starts_with('/'); });
+                [](const std::string& path) { return !IsAbsolutePath(path); });
   return paths;
 }
 

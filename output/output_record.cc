@@ -1,5 +1,6 @@
 #include "output/output_record.h"
 
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "output/output_layout.h"
 #include "proto/versioned_json.h"
@@ -27,8 +28,19 @@ absl::StatusOr<std::optional<internal::OutputRecord>> ReadOutputRecord(
 absl::Status WriteOutputRecord(const std::string& output_dir,
                                internal::OutputRecord record) {
   record.set_format_version(kRecordVersion);
-  return WriteFileDurably(JoinPath(output_dir, kOutputRecordName),
-                          ToJson(record, JsonLayout::kIndented));
+  const std::string path = JoinPath(output_dir, kOutputRecordName);
+  const std::string json = ToJson(record, JsonLayout::kIndented);
+  if (!IsBucketPath(path)) return WriteFileDurably(path, json);
+  // The folder's lock can lapse while this request is delayed.
+  return InBucket(&Buckets::WriteGuarded, path, json, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const auto stored, ReadOutputRecord(output_dir));
+    if (!stored || stored->folder_id().empty() ||
+        stored->folder_id() == record.folder_id())
+      return absl::OkStatus();
+    return FailedPrecondition(
+        "Another job has just begun in {}. Choose another output_dir.",
+        output_dir);
+  });
 }
 
 std::string LastingModelPath(const std::string& model_dir) {

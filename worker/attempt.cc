@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_join.h"
+#include "base/buckets.h"
 #include "base/logging.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -13,6 +14,7 @@
 #include "output/output_layout.h"
 #include "output/saved_job.h"
 #include "proto/preference_job.h"
+#include "store/lease.h"
 #include "worker/disk_check.h"
 #include "worker/final_exports.h"
 #include "worker/gang.h"
@@ -87,6 +89,12 @@ class Attempt {
     if (status.ok() || !output_.folder) return status;
     const absl::Status held = output_.claim.Check();
     return held.ok() ? status : held;
+  }
+
+  // A bucket gets the lines since the last checkpoint only every few seconds.
+  void UploadMetrics() {
+    if (metrics_file_ && IsBucketPath(spec_.output_dir()))
+      metrics_file_->Sync().IgnoreError();
   }
 
   bool has_trained() const { return loop_.has_value(); }
@@ -421,7 +429,11 @@ class Attempt {
 
 void RunAttemptAndExit(const internal::TrainTask& task, Backend& backend) {
   auto attempt = std::make_unique<Attempt>(task, backend);
-  const absl::Status status = attempt->Explain(attempt->Run());
+  const absl::Status status =
+      WithKeptBucketError(attempt->Explain(attempt->Run()));
+  // After any other end, the next attempt repeats those steps.
+  if (status.ok() || absl::IsFailedPrecondition(status))
+    attempt->UploadMetrics();
   WorkerOutcome outcome = OutcomeOf(status);
   if (!attempt->has_trained() && StopSignalPending() &&
       (absl::IsCancelled(status) || absl::IsUnavailable(status))) {
@@ -431,6 +443,7 @@ void RunAttemptAndExit(const internal::TrainTask& task, Backend& backend) {
   }
   const int exit_status = attempt->Report(outcome);
   attempt->AwaitCheckpointFiles();
+  ReleaseAllLeases();
   // After a failure the peers may be inside a collective, and only this
   // process's end frees them.
   if (exit_status == 0) {

@@ -13,6 +13,7 @@
 #include "comm/gloo_communicator.h"
 #include "proto/message_io.h"
 #include "proto/policy_job.h"
+#include "store/s3_client.h"
 
 namespace lockstep {
 namespace {
@@ -274,7 +275,9 @@ WorkerReport CoordinatorLink::NextBeat() {
   const bool computing =
       usage_.cpu_seconds - before.cpu_seconds > kLeastCpuSeconds &&
       (!on_gpu_ || progress_.phase() == internal::Progress::PREPARING);
-  if (computing || usage_.pages - before.pages > kLeastPages)
+  const int64_t s3_before = std::exchange(s3_activity_, S3Activity());
+  if (computing || s3_activity_ != s3_before ||
+      usage_.pages - before.pages > kLeastPages)
     progress_.set_work(progress_.work() + 1);
   progress_.set_beats(progress_.beats() + 1);
   progress_.set_collectives(GlooCollectivesEntered());

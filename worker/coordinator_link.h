@@ -92,6 +92,7 @@ class CoordinatorLink final : public Rendezvous {
   internal::Progress progress_;
   std::optional<internal::NeededOutputs> needed_outputs_;
   Usage usage_;
+  int64_t s3_activity_ = 0;
   bool closing_ = false;
   bool sent_all_ = false;
   std::jthread sender_;

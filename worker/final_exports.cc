@@ -1,8 +1,8 @@
 #include "worker/final_exports.h"
 
-#include <filesystem>
 #include <map>
 
+#include "base/symlink.h"
 #include "config/defaults.h"
 #include "output/exports.h"
 #include "output/output_layout.h"
@@ -91,9 +91,8 @@ class FinalExporter {
   absl::Status PublishBest(int step) {
     ASSIGN_OR_RETURN(const std::string exported, ExportOf(step));
     std::string place = JoinPath(job_.folder.path(), kBestLink);
-    std::error_code error;
     // Its owner may have put a folder of their own there.
-    if (PathExists(place) && !std::filesystem::is_symlink(place, error)) {
+    if (PathExists(place) && ReadLink(place).empty()) {
       job_.link.Warn(place + " is not a link, so it is left as it is.");
       place = exported;
     } else {

@@ -1,7 +1,5 @@
 #include "worker/gang_output.h"
 
-#include <fcntl.h>
-
 #include <filesystem>
 #include <thread>
 
@@ -26,7 +24,7 @@ constexpr const char* kBranchKey = "branch-sequences";
 // A file with a fresh random name, which no copy of the folder can hold.
 absl::StatusOr<std::string> LeaveMarker(const std::string& folder) {
   std::string path = JoinPath(folder, "marker-" + RandomHex(8));
-  RETURN_IF_ERROR(OpenFile(path, O_WRONLY | O_CREAT | O_EXCL).status());
+  RETURN_IF_ERROR(CreateMarker(path));
   return path;
 }
 

@@ -2,13 +2,17 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <mutex>
 #include <thread>
 
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/logging.h"
 #include "base/signals.h"
 #include "proto/message_io.h"
 #include "proto/worker_probe.h"
+#include "store/lease.h"
+#include "store/s3_buckets.h"
 #include "worker/attempt.h"
 #include "worker/gpu_readiness.h"
 #include "worker/inference/inference.h"
@@ -35,7 +39,9 @@ void ExitWithParent(bool cleans_up) {
 
 int Perform(const WorkerTask& task) {
   const auto report = [&](const absl::Status& status) {
-    return ReportOutcome(OutcomeOf(status), task.has_train());
+    ReleaseAllLeases();
+    return ReportOutcome(OutcomeOf(WithKeptBucketError(status)),
+                         task.has_train());
   };
   if (task.has_self_test())
     return report(RunSelfTest(task.self_test().only(),
@@ -53,6 +59,19 @@ int Perform(const WorkerTask& task) {
                                 : Sample(task.sample(), device));
 }
 
+// It ends the process when it gives up, so that no file that it could not see
+// is taken for one that is not there.
+S3Patience PatienceFor(const WorkerTask& task) {
+  // The other ranks wait for 30 minutes in a collective.
+  return {.limit = task.has_train() ? absl::Minutes(20) : absl::Minutes(2),
+          .on_exhausted = [logs = task.has_train()](const absl::Status& error) {
+            static std::once_flag reported;
+            std::call_once(reported, [&] {
+              _exit(ReportOutcome(OutcomeOf(error), logs));
+            });
+          }};
+}
+
 int Main(const std::vector<std::string>& arguments) {
   if (arguments.size() == 3 && arguments[1] == kProbeFlag)
     return ProbeGpu(arguments[2]);
@@ -68,6 +87,7 @@ int Main(const std::vector<std::string>& arguments) {
   ExitWithParent(/*cleans_up=*/task.has_export_model());
   std::signal(SIGPIPE, SIG_IGN);
   SetUpLogging("worker", LogLevel::kInfo);
+  EnableBuckets(PatienceFor(task));
   return Perform(task);
 }
 

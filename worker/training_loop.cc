@@ -349,7 +349,7 @@ void TrainingLoop::ReportBest() {
 absl::Status TrainingLoop::WatchOutput() {
   if (output_ == nullptr || since_watch_.Seconds() < 1) return absl::OkStatus();
   since_watch_.Lap();
-  return output_->claim().Check();
+  return output_->WatchClaim();
 }
 
 absl::Status TrainingLoop::Save(bool last) {

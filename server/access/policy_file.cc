@@ -3,6 +3,7 @@
 #include <functional>
 #include <set>
 
+#include "base/buckets.h"
 #include "base/logging.h"
 #include "base/text.h"
 #include "base/text_decoder.h"
@@ -96,8 +97,8 @@ class PolicyReader {
     if (folders.empty())
       return Wrong(key, "is empty. List a folder, or remove the key.");
     for (const YamlNode::Pointer& folder : folders) {
-      if (!folder->text.starts_with('/'))
-        return Wrong(*folder, "must be an absolute path.");
+      if (!IsAbsolutePath(folder->text))
+        return Wrong(*folder, "must be an absolute path, or an s3:// prefix.");
       if (!allowed_.Check(folder->text).ok())
         return Wrong(
             *folder,

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/buckets.h"
 #include "base/file_lock.h"
 #include "output/checkpoint_folders.h"
 
@@ -28,8 +29,11 @@ void BranchHolds::Update() {
   if (!wanted.ok()) return;
   std::erase_if(
       holds_, [&](const auto& hold) { return !wanted->contains(hold.first); });
+  // Requests to a bucket are billed.
+  const bool asks_buckets = updates_++ % 20 == 0;
   for (const FolderAndStep& point : *wanted) {
-    if (holds_.contains(point)) continue;
+    if (holds_.contains(point) || (IsBucketPath(point.first) && !asks_buckets))
+      continue;
     // The parent may have yet to reach that step.
     const auto kept = FindKeptCheckpoint(point.first, point.second);
     if (!kept.ok()) continue;

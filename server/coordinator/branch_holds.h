@@ -26,6 +26,7 @@ class BranchHolds {
 
   Coordinator& coordinator_;
   std::map<FolderAndStep, UniqueFd> holds_;
+  int64_t updates_ = 0;
   std::jthread thread_;
 };
 

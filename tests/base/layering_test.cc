@@ -105,6 +105,7 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       {"base", {}},
       {"proto", {"base"}},
       {"hub", {"base"}},
+      {"store", {"base"}},
       {"output", {"base", "proto"}},
       {"model", {"base", "proto"}},
       {"config", {"base", "proto", "hub", "model", "output"}},
@@ -115,13 +116,13 @@ TEST(Layering, FoldersIncludeOnlyWhatLiesBelowThem) {
       {"comm", {"base", "kernels"}},
       {"worker",
        {"base", "proto", "hub", "model", "config", "plan", "fit", "data",
-        "kernels", "comm", "output"}},
+        "kernels", "comm", "output", "store"}},
       {"server",
        {"base", "proto", "hub", "output", "model", "config", "plan", "fit",
-        "data"}},
+        "data", "store"}},
       {"cli",
        {"base", "proto", "hub", "model", "config", "plan", "fit", "data",
-        "output", "server"}}};
+        "output", "server", "store"}}};
   const std::set<std::string> rpc_files = {
       "cli/client.cc",
       "proto/rpc.cc",

@@ -177,7 +177,8 @@ class Cluster:
         return answer
 
     def job_arguments(self, *settings: str, output: str = "out") -> list[str]:
-        settings += (f"output_dir={self.shared / output}",)
+        folder = output if output.startswith("s3://") else self.shared / output
+        settings += (f"output_dir={folder}",)
         return [str(self.job_file), *(f"--set={setting}" for setting in settings)]
 
     def submit(self, *settings: str, output: str = "out") -> str:

@@ -38,7 +38,8 @@ class PackagesTest(unittest.TestCase):
         self.assertIn("libgrpc++", depends)
         self.assertNotRegex(depends, "cuda|nccl|nvidia")
         self.assertEqual(
-            sorted(os.listdir(root / "usr/bin")), ["lockstep", "lockstep-tables", "lockstep-worker"]
+            sorted(os.listdir(root / "usr/bin")),
+            ["lockstep", "lockstep-aws-credentials", "lockstep-tables", "lockstep-worker"],
         )
         dynamic = output_of("readelf", "--dynamic", root / "usr/bin/lockstep-tables")
         self.assertIn("runpath: [$ORIGIN/../lib/lockstep]", dynamic)

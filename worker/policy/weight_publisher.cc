@@ -1,5 +1,6 @@
 #include "worker/policy/weight_publisher.h"
 
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "output/policy_steps.h"
 #include "worker/storage/hugging_face/hf_export.h"
@@ -68,8 +69,19 @@ absl::Status WeightPublisher::Write(int step,
                                     const ParameterSource& trained) const {
   const OutputFolder& output = *ready_.output;
   const JobInputs& inputs = ready_.inputs;
-  // In the attempt's folder, so that one that is cut short is pruned with it.
-  const std::string partial = JoinPath(output.AttemptFolder(), "weights");
+  const std::string path =
+      StepFilePath(output.path(), StepFile::kWeights, step);
+  // An earlier attempt may have got this far, but no caller has heard of it.
+  const auto make_way = [&]() -> absl::Status {
+    RETURN_IF_ERROR(output.CheckCurrent());
+    return RemoveRecursively(path);
+  };
+  // A bucket has no renames. Elsewhere, one that is cut short is pruned with
+  // the attempt's folder.
+  const bool in_place = IsBucketPath(path);
+  const std::string partial =
+      in_place ? path : JoinPath(output.AttemptFolder(), "weights");
+  if (in_place) RETURN_IF_ERROR(make_way());
   RETURN_IF_ERROR(CreateFolder(partial));
   const ExportedValues values{.start = inputs.weights.all,
                               .trained = trained,
@@ -80,11 +92,8 @@ absl::Status WeightPublisher::Write(int step,
               v1::TrainingSpec::Policy::PUBLISH_ADAPTER
           ? ExportAdapter(values, job, partial)
           : ExportModel(values, job, inputs.export_files, {}, partial));
-  RETURN_IF_ERROR(output.CheckCurrent());
-  const std::string path =
-      StepFilePath(output.path(), StepFile::kWeights, step);
-  // An earlier attempt may have got this far, but no caller has heard of it.
-  RETURN_IF_ERROR(RemoveRecursively(path));
+  if (in_place) return output.CheckCurrent();
+  RETURN_IF_ERROR(make_way());
   return RenameDurably(partial, path);
 }
 

@@ -7,11 +7,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
 #include "base/secrets.h"
 #include "base/signals.h"
 #include "base/text.h"
+#include "store/lease.h"
 #include "worker/storage/kept_model.h"
 
 namespace lockstep {
@@ -35,16 +37,53 @@ void RemoveAbandonedStaging(const std::string& prefix) {
   }
 }
 
+absl::Status NotEmpty(const internal::ExportTask& task) {
+  return FailedPrecondition(
+      "{} exists, and is not an empty folder. Choose another --to.", task.to());
+}
+
+// A lock that nobody renews shows that the files are a killed export's.
+absl::StatusOr<UniqueFd> TakeEmptyPrefix(const internal::ExportTask& task,
+                                         const std::string& to) {
+  const std::string lock_path = JoinPath(to, kExportLockName);
+  if (PathExists(lock_path)) {
+    ASSIGN_OR_RETURN(const UniqueFd lapsed,
+                     InBucket(&Buckets::Lock, lock_path, "export"));
+    if (!IsFinishedExport(to)) RETURN_IF_ERROR(RemoveRecursively(to));
+  }
+  if (PathExists(to)) return NotEmpty(task);
+  return InBucket(&Buckets::Lock, lock_path, "export");
+}
+
+// A bucket has no renames, so the files are written in their place.
+absl::Status ExportToBucket(const internal::ExportTask& task,
+                            const std::string& to) {
+  ASSIGN_OR_RETURN(const UniqueFd lock, TakeEmptyPrefix(task, to));
+  const StopSignalListener listener([&](int /*count*/) {
+    RemoveRecursively(to).IgnoreError();
+    ReleaseAllLeases();
+    _exit(1);
+  });
+  absl::Cleanup remove = [&] { RemoveRecursively(to).IgnoreError(); };
+  ASSIGN_OR_RETURN(const KeptModel kept,
+                   KeptModel::Open(task.output_dir(), task.checkpoint()));
+  if (!kept.notice.empty()) fmt::print(stderr, "{}\n", kept.notice);
+  RETURN_IF_ERROR(ExportModel(kept.values, kept.job, kept.files, {}, to));
+  std::move(remove).Cancel();
+  fmt::print(stderr, "The model of step {} is in {}\n", kept.step,
+             OneLine(task.to()));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ExportCheckpoint(const internal::ExportTask& task) {
   const std::string to = RealPath(task.to());
+  if (IsBucketPath(to)) return ExportToBucket(task, to);
   if (PathExists(to) &&
       !(IsFolder(to) &&
         ListFolder(to).value_or(std::vector<std::string>(1)).empty()))
-    return FailedPrecondition(
-        "{} exists, and is not an empty folder. Choose another --to.",
-        task.to());
+    return NotEmpty(task);
   const std::string prefix = to + ".partial-";
   RemoveAbandonedStaging(prefix);
   const std::string staging = prefix + RandomHex(kStagingIdBytes);

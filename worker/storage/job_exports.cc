@@ -4,7 +4,9 @@
 #include <array>
 #include <filesystem>
 
+#include "base/buckets.h"
 #include "base/durable_file.h"
+#include "base/symlink.h"
 #include "output/exports.h"
 #include "output/output_layout.h"
 #include "worker/storage/hugging_face/hf_export.h"
@@ -40,9 +42,7 @@ std::string JobExports::PartialPath() const {
 std::vector<std::string> JobExports::Linked() const {
   std::vector<std::string> names;
   for (const char* link : {kModelLink, kBestLink, kAdapterLink}) {
-    std::error_code error;
-    std::filesystem::path target =
-        std::filesystem::read_symlink(JoinPath(folder_.path(), link), error);
+    std::filesystem::path target = ReadLink(JoinPath(folder_.path(), link));
     if (target.filename() == kExportedAdapterPath)
       target = target.parent_path();
     const std::string name = target.filename();
@@ -67,14 +67,16 @@ absl::StatusOr<std::string> JobExports::Write(
   const std::string name =
       fmt::format("{}attempt-{:04}{}", ExportPrefix(step), folder_.attempt(),
                   adapter_only ? kAdapterOnlySuffix : "");
-  const std::string partial = PartialPath();
+  const bool in_place = IsBucketPath(folder_.path());
+  const std::string partial = in_place ? PathOf(name) : PartialPath();
   const std::string unused = UnusedExportsFolder(folder_.path());
   const auto write_and_publish = [&]() -> absl::Status {
     RETURN_IF_ERROR(CreateFolder(ParentFolder(partial)));
     RETURN_IF_ERROR(CreateFolder(partial));
-    const absl::Status written = write(partial);
+    if (in_place) RETURN_IF_ERROR(WriteFileDurably(JoinPath(unused, name), ""));
+    absl::Status written = write(partial);
     RETURN_IF_ERROR(folder_.CheckCurrent());
-    RETURN_IF_ERROR(written);
+    if (in_place || !written.ok()) return written;
     RETURN_IF_ERROR(CreateFolders(unused));
     RETURN_IF_ERROR(WriteFileDurably(JoinPath(unused, name), ""));
     return RenameDurably(partial, PathOf(name));
@@ -89,8 +91,12 @@ absl::StatusOr<std::string> JobExports::Write(
 
 absl::Status JobExports::Point(const char* link,
                                const std::string& target) const {
+  const std::string path = JoinPath(folder_.path(), link);
+  if (IsBucketPath(path))
+    return InBucket(&Buckets::WriteLink, path, target,
+                    [this] { return folder_.CheckCurrent(); });
   RETURN_IF_ERROR(folder_.CheckCurrent());
-  return ReplaceSymlink(JoinPath(folder_.path(), link), target);
+  return ReplaceSymlink(path, target);
 }
 
 absl::Status JobExports::PointBestAt(const std::string& exported) const {
@@ -107,8 +113,7 @@ absl::Status JobExports::PointResultsAt(const std::string& exported) const {
     RETURN_IF_ERROR(PointAdapterAt(exported));
   if (!IsAdapterOnly(exported)) return Point(kModelLink, LinkTarget(exported));
   const std::string model = JoinPath(folder_.path(), kModelLink);
-  std::error_code error;
-  if (!std::filesystem::is_symlink(model, error)) return absl::OkStatus();
+  if (ReadLink(model).empty()) return absl::OkStatus();
   RETURN_IF_ERROR(RemoveRecursively(model));
   return SyncFolder(folder_.path());
 }
@@ -120,6 +125,17 @@ absl::Status JobExports::RemoveUnfinished() const {
   for (const std::string& name : names) {
     if (name.starts_with(kUnfinishedPrefix))
       RETURN_IF_ERROR(RemoveRecursively(PathOf(name)));
+  }
+  if (!IsBucketPath(folder_.path())) return absl::OkStatus();
+  const std::string unused = UnusedExportsFolder(folder_.path());
+  ASSIGN_OR_RETURN(const std::vector<std::string> marked, ListFolder(unused));
+  const std::vector<std::string> linked = Linked();
+  for (const std::string& name : marked) {
+    if (std::ranges::count(linked, name) > 0 || IsFinishedExport(PathOf(name)))
+      continue;
+    RETURN_IF_ERROR(folder_.CheckCurrent());
+    RETURN_IF_ERROR(RemoveRecursively(PathOf(name)));
+    RETURN_IF_ERROR(RemoveRecursively(JoinPath(unused, name)));
   }
   return absl::OkStatus();
 }
@@ -135,21 +151,30 @@ absl::Status JobExports::RemoveSuperseded() const {
           return IsAtOrUnder(RealPath(JoinPath(folder_.path(), link)),
                              RealPath(exported));
         });
-    const bool exists = PathExists(exported);
     if (is_linked || std::ranges::count(needed.exports(), name) > 0 ||
-        (exists && !HoldsOnlyExportedFiles(exported)))
+        (PathExists(exported) && !HoldsOnlyExportedFiles(exported)))
       continue;
     RETURN_IF_ERROR(folder_.CheckCurrent());
-    // This fails if a job that starts from it has just removed the mark.
-    const absl::Status taken =
-        RenameDurably(JoinPath(unused, name), PartialPath() + "-mark");
-    if (absl::IsNotFound(taken)) continue;
-    RETURN_IF_ERROR(taken);
-    // So that half an export is never left under its name.
-    if (exists) RETURN_IF_ERROR(RenameDurably(exported, PartialPath()));
-    RETURN_IF_ERROR(RemoveUnfinished());
+    RETURN_IF_ERROR(RemoveIfStillMarked(name));
   }
   return absl::OkStatus();
+}
+
+absl::Status JobExports::RemoveIfStillMarked(const std::string& name) const {
+  const std::string mark = JoinPath(UnusedExportsFolder(folder_.path()), name);
+  const std::string exported = PathOf(name);
+  if (IsBucketPath(exported)) {
+    if (!PathExists(mark)) return absl::OkStatus();
+    RETURN_IF_ERROR(MarkExportUnfinished(exported));
+    return RemoveUnfinished();
+  }
+  const absl::Status taken = RenameDurably(mark, PartialPath() + "-mark");
+  if (absl::IsNotFound(taken)) return absl::OkStatus();
+  RETURN_IF_ERROR(taken);
+  // So that half an export is never left under its name.
+  if (PathExists(exported))
+    RETURN_IF_ERROR(RenameDurably(exported, PartialPath()));
+  return RemoveUnfinished();
 }
 
 }  // namespace lockstep

@@ -10,6 +10,8 @@ namespace lockstep {
 
 // An output folder's models/, and the links `model`, `best` and `adapter` that
 // lead into it. It changes nothing once a later attempt has started.
+// A bucket has no renames, so there an export is written in its place, between
+// its mark as unused and its checksums.
 // Ownership: borrows the folder.
 class JobExports {
  public:
@@ -43,6 +45,8 @@ class JobExports {
   std::string PartialPath() const;
   // The names of the exports that the links lead to.
   std::vector<std::string> Linked() const;
+  // A job that starts from it may remove its mark at any moment.
+  absl::Status RemoveIfStillMarked(const std::string& name) const;
   absl::Status Point(const char* link, const std::string& target) const;
 
   const OutputFolder& folder_;

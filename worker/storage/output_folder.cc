@@ -1,17 +1,18 @@
 #include "worker/storage/output_folder.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <sstream>
 
 #include "base/allowed_paths.h"
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "base/file_lock.h"
 #include "base/folder_entry.h"
+#include "base/logging.h"
 #include "base/secrets.h"
+#include "base/symlink.h"
 #include "output/folder_owners.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
@@ -27,11 +28,6 @@ bool IsDamage(const absl::Status& status) {
          !absl::IsPermissionDenied(status) && !BlameOf(status);
 }
 
-std::filesystem::file_status StatusOfLink(const std::string& path) {
-  std::error_code error;
-  return std::filesystem::symlink_status(path, error);
-}
-
 // The names that the job will point at its export.
 std::vector<std::string> LinksOf(const JobIdentity& identity) {
   if (identity.record.identity().contains("model.lora.rank"))
@@ -45,7 +41,9 @@ absl::Status CheckIsUnused(const std::string& path,
   names.insert(names.begin(), {kMetricsName, kCheckpointsFolder,
                                kSavedJobFolder, kPolicyStepsFolder});
   for (const std::string& name : names) {
-    if (!std::filesystem::exists(StatusOfLink(JoinPath(path, name)))) continue;
+    if (!PathExists(JoinPath(path, name)) &&
+        ReadLink(JoinPath(path, name)).empty())
+      continue;
     return FailedPrecondition(
         "The output folder {} already holds `{}`, which this job did not "
         "write. Choose another output_dir.",
@@ -116,10 +114,7 @@ absl::StatusOr<std::optional<internal::OutputRecord>> CheckOwner(
   }
   for (const std::string& name : LinksOf(identity)) {
     const std::string link = JoinPath(path, name);
-
-    if (!std::filesystem::exists(StatusOfLink(link)) ||
-        std::filesystem::is_symlink(StatusOfLink(link)))
-      continue;
+    if (!PathExists(link) || !ReadLink(link).empty()) continue;
     return FailedPrecondition(
         "{} must be a link, which the job points at its export, but is a real "
         "folder or file. Move it away.",
@@ -160,8 +155,42 @@ absl::StatusOr<bool> BreakOwnLock(const std::string& path,
   return true;
 }
 
+absl::StatusOr<UniqueFd> LockOutput(const std::string& path,
+                                    const OutputFolder::Claimant& claimant) {
+  if (!IsBucketPath(path)) return LockFolder(path, "job");
+  absl::StatusOr<UniqueFd> lock =
+      InBucket(&Buckets::Lock, JoinPath(path, kLockFileName),
+               fmt::format("{} {}", claimant.job_id, claimant.attempt));
+  if (!absl::IsAlreadyExists(lock.status())) return lock;
+  return FailedPrecondition(
+      "{} is in use by another job. Stop that one, or choose another folder.",
+      path);
+}
+
+// Exclusive, for storage whose locks do not reach other machines, or can lapse.
+absl::Status ClaimAttemptFolder(const std::string& folder) {
+  if (!IsBucketPath(folder)) return CreateNewFolder(folder, "claim");
+  return InBucket(&Buckets::WriteNew, JoinPath(folder, ".claimed"),
+                  RandomHex(8));
+}
+
+// The parts that killed attempts sent are billed, but no listing shows them.
+void AbortAbandonedUploads(const std::string& path) {
+  for (const std::string& prefix :
+       {JoinPath(kCheckpointsFolder, "attempt-"),
+        JoinPath(kExportsFolder, "step-"), std::string(kPolicyStepsFolder),
+        std::string(kSavedJobFolder), std::string(kReferenceGapsName)}) {
+    const absl::Status aborted =
+        InBucket(&Buckets::AbortUploads, JoinPath(path, prefix));
+    if (!aborted.ok())
+      return LogWarning("Unfinished uploads may remain. {}",
+                        MessageOf(aborted));
+  }
+}
+
 absl::Status SignLock(const UniqueFd& lock, const std::string& path,
                       const OutputFolder::Claimant& claimant) {
+  if (IsBucketPath(path)) return absl::OkStatus();  // It was, as it was taken.
   if (ftruncate(lock.get(), 0) != 0) return SystemError("lock", path);
   RETURN_IF_ERROR(WriteAll(
       lock.get(), fmt::format("{} {}\n", claimant.job_id, claimant.attempt),
@@ -180,7 +209,7 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
   RETURN_IF_ERROR(
       CheckOwner(path, identity, claimant, reading_notice).status());
   ASSIGN_OR_RETURN(const bool taken_over, BreakOwnLock(path, claimant));
-  ASSIGN_OR_RETURN(UniqueFd lock, LockFolder(path, "job"));
+  ASSIGN_OR_RETURN(UniqueFd lock, LockOutput(path, claimant));
   ASSIGN_OR_RETURN(const auto stored,
                    CheckOwner(path, identity, claimant, reading_notice));
   RETURN_IF_ERROR(SignLock(lock, path, claimant));
@@ -211,11 +240,10 @@ absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path,
       record.other_validation_through_step();
   folder.correction_ = reading_notice;
   folder.needed_ = claimant.needed;
-  // Exclusive, for file systems whose locks do not reach other machines.
-  RETURN_IF_ERROR(CreateNewFolder(folder.AttemptFolder(), "claim"));
+  RETURN_IF_ERROR(ClaimAttemptFolder(folder.AttemptFolder()));
   folder.claim_ = {JoinPath(folder.AttemptFolder(), ".claim-" + RandomHex(8))};
-  RETURN_IF_ERROR(
-      OpenFile(folder.claim_.marker, O_WRONLY | O_CREAT | O_EXCL).status());
+  RETURN_IF_ERROR(CreateMarker(folder.claim_.marker));
+  if (IsBucketPath(path)) AbortAbandonedUploads(path);
   RETURN_IF_ERROR(SyncFolder(JoinPath(path, kCheckpointsFolder)));
   RETURN_IF_ERROR(SyncFolder(path));
   return folder;
@@ -241,9 +269,13 @@ absl::StatusOr<KernelChoices> OutputFolder::ReadKernelChoices(
 
 absl::Status OutputFolder::KeepKernelChoices(
     const KernelChoices& choices) const {
+  const std::string path = JoinPath(path_, kKernelChoicesName);
+  const std::string text = FormatKernelChoices(choices);
+  if (IsBucketPath(path))
+    return InBucket(&Buckets::WriteGuarded, path, text,
+                    [this] { return CheckCurrent(); });
   RETURN_IF_ERROR(CheckCurrent());
-  return WriteFileDurably(JoinPath(path_, kKernelChoicesName),
-                          FormatKernelChoices(choices));
+  return WriteFileDurably(path, text);
 }
 
 absl::StatusOr<std::vector<CheckpointFolder>> OutputFolder::ListCheckpoints()
@@ -319,6 +351,20 @@ absl::Status OutputFolder::CheckCurrent() const {
   if (!attempts.empty() && attempts.front() == attempt_)
     return absl::OkStatus();
   return AttemptClaim::Lost(path_);
+}
+
+absl::Status OutputFolder::WatchClaim() const {
+  if (!IsBucketPath(path_)) return claim_.Check();
+  if (claim_check_.valid()) {
+    if (claim_check_.wait_for(std::chrono::seconds(0)) !=
+        std::future_status::ready)
+      return absl::OkStatus();
+    RETURN_IF_ERROR(claim_check_.get());
+  }
+  claim_check_ = std::async(std::launch::async, [claim = claim_] {
+    return WithKeptBucketError(claim.Check());
+  });
+  return absl::OkStatus();
 }
 
 absl::Status OutputFolder::Prune(const Retention& retention) const {

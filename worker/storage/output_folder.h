@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <set>
 #include <string>
 #include <vector>
@@ -82,6 +83,10 @@ class OutputFolder {
   // then change nothing.
   absl::Status CheckCurrent() const;
 
+  // claim().Check() for a caller that must not wait for a bucket, where it
+  // gives the answer to an earlier call.
+  absl::Status WatchClaim() const;
+
   // Removes the other checkpoints, with those found damaged and saves that
   // never ended. Those that are needed or held stay.
   absl::Status Prune(const Retention& retention) const;
@@ -109,6 +114,7 @@ class OutputFolder {
   int other_validation_through_step_ = 0;
   std::string correction_;
   std::set<std::string> damaged_;
+  mutable std::future<absl::Status> claim_check_;
   std::function<internal::NeededOutputs()> needed_;
 };
 

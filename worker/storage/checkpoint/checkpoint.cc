@@ -5,6 +5,7 @@
 #include <span>
 
 #include "absl/strings/numbers.h"
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "lockstep/internal/storage.pb.h"
 #include "model/safetensors.h"
@@ -224,8 +225,10 @@ absl::Status PublishCheckpoint(const std::string& folder,
     file.set_checksum(checksums[i]);
   }
   manifest.set_checksum(ManifestChecksum(manifest));
-  RETURN_IF_ERROR(WriteFileDurably(ManifestPath(folder),
-                                   ToJson(manifest, JsonLayout::kIndented)));
+  const std::string json = ToJson(manifest, JsonLayout::kIndented);
+  if (IsBucketPath(folder))
+    return InBucket(&Buckets::WriteNew, ManifestPath(folder), json);
+  RETURN_IF_ERROR(WriteFileDurably(ManifestPath(folder), json));
   return SyncFolder(ParentFolder(folder));
 }
 
@@ -236,6 +239,7 @@ absl::Status RemoveCheckpoint(const std::string& folder) {
 
 absl::StatusOr<ParameterSource> OpenWeightShares(const std::string& folder,
                                                  int workers) {
+  const ScopedBucketReads once(ScopedBucketReads::kUncached);
   const auto runs = std::make_shared<StoredRuns>();
   for (int rank = 0; rank < workers; ++rank) {
     ASSIGN_OR_RETURN(
@@ -248,6 +252,7 @@ absl::StatusOr<ParameterSource> OpenWeightShares(const std::string& folder,
 
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& folder,
                                           Verify verify) {
+  const ScopedBucketReads once(ScopedBucketReads::kUncached);
   ASSIGN_OR_RETURN(const CheckpointManifest manifest, ReadManifest(folder));
   // All are opened before any is read through, since their job may prune them.
   std::vector<SafetensorsFile> files;

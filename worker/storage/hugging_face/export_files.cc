@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/buckets.h"
 #include "base/checksum.h"
 #include "base/json.h"
 #include "base/text_decoder.h"
@@ -75,7 +76,7 @@ absl::Status AddTrainedTemplates(const TemplateSources& templates,
   OrderedJson entry = OrderedJson::array();
   for (const auto& [name, source] : templates) {
     files.contents[TemplateFileName(name)] = source.text;
-    if (source.name_for_errors.starts_with('/'))
+    if (IsAbsolutePath(source.name_for_errors))
       NoteSource(source.name_for_errors, source.text, files);
     entry.push_back({{"name", name}, {"template", source.text}});
   }

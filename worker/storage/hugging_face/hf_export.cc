@@ -1,13 +1,14 @@
 #include "worker/storage/hugging_face/hf_export.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "absl/strings/str_split.h"
+#include "base/buckets.h"
 #include "base/durable_file.h"
 #include "base/json.h"
 #include "base/nf4.h"
 #include "base/ordered_tasks.h"
+#include "base/symlink.h"
 #include "model/hf_config.h"
 #include "model/peft.h"
 #include "model/peft_experts.h"
@@ -178,29 +179,43 @@ absl::Status WriteAdapter(const ExportedValues& values,
                           PeftConfigOf(model, spec));
 }
 
-absl::StatusOr<std::string> SumsOf(const std::string& folder,
-                                   const std::string& inner) {
+// By their paths within `folder`. `inner` is empty, or ends in a slash.
+absl::StatusOr<std::vector<std::string>> ListFilesUnder(
+    const std::string& folder, const std::string& inner) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names,
                    ListFolder(JoinPath(folder, inner)));
-  std::string sums;
+  std::vector<std::string> files;
   for (const std::string& name : names) {
     const std::string path = JoinPath(folder, inner + name);
-    ASSIGN_OR_RETURN(
-        const std::string found,
-        IsFolder(path) ? SumsOf(folder, inner + name + "/") : Sha256Of(path));
-    sums +=
-        IsFolder(path) ? found : fmt::format("{}  {}{}\n", found, inner, name);
+    // Some stores go on listing a folder that has been emptied.
+    if (IsBucketPath(path) ? FileStamp::Of(path).has_value()
+                           : !IsFolder(path)) {
+      files.push_back(inner + name);
+    } else if (ReadLink(path).empty()) {
+      ASSIGN_OR_RETURN(const std::vector<std::string> more,
+                       ListFilesUnder(folder, inner + name + "/"));
+      files.insert(files.end(), more.begin(), more.end());
+    }
   }
-  return sums;
+  return files;
 }
 
+// The sums come last, since they mark an export in a bucket as finished.
 absl::Status WriteProvenance(const v1::JobSpec& spec,
                              const std::string& folder) {
-  ASSIGN_OR_RETURN(const std::string sums, SumsOf(folder, ""));
+  const ScopedBucketReads once(ScopedBucketReads::kUncached);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ListFilesUnder(folder, ""));
+  std::string sums;
+  for (const std::string& name : names) {
+    if (name == kExportLockName) continue;
+    ASSIGN_OR_RETURN(const std::string sum, Sha256Of(JoinPath(folder, name)));
+    sums += fmt::format("{}  {}\n", sum, name);
+  }
   RETURN_IF_ERROR(CreateFolder(JoinPath(folder, "lockstep")));
-  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, kSumsPath), sums));
-  return WriteFileDurably(JoinPath(folder, kExportedJobPath),
-                          ToJson(spec, JsonLayout::kIndented));
+  RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, kExportedJobPath),
+                                   ToJson(spec, JsonLayout::kIndented)));
+  return WriteFileDurably(JoinPath(folder, kSumsPath), sums);
 }
 
 // A branch on the Hub moves on, and an adapter fits only what it trained on.
@@ -247,6 +262,7 @@ absl::Status ExportAdapter(const ExportedValues& values,
 }
 
 absl::Status VerifyExport(const std::string& folder) {
+  const ScopedBucketReads once(ScopedBucketReads::kUncached);
   const std::string sums_path = JoinPath(folder, kSumsPath);
   ASSIGN_OR_RETURN(const std::string sums, ReadFile(sums_path, 1 << 20));
   if (sums.empty()) return DataLoss("{} is empty.", sums_path);
@@ -263,17 +279,20 @@ absl::Status VerifyExport(const std::string& folder) {
 
 bool HoldsOnlyExportedFiles(const std::string& folder) {
   const auto sums = ReadFile(JoinPath(folder, kSumsPath), 1 << 20);
-  if (!sums.ok()) return false;
-  std::error_code error;
-  for (std::filesystem::recursive_directory_iterator entry(folder, error), end;
-       !error && entry != end; entry.increment(error)) {
-    const std::string name = entry->path().lexically_relative(folder);
-    if (!IsFolder(entry->path()) && name != kSumsPath &&
-        name != kExportedJobPath &&
-        sums->find("  " + name + "\n") == std::string::npos)
-      return false;
-  }
-  return !error;
+  const auto names = ListFilesUnder(folder, "");
+  return sums.ok() && names.ok() &&
+         std::ranges::all_of(*names, [&](const std::string& name) {
+           return name == kSumsPath || name == kExportedJobPath ||
+                  sums->find("  " + name + "\n") != std::string::npos;
+         });
+}
+
+absl::Status MarkExportUnfinished(const std::string& folder) {
+  return RemoveRecursively(JoinPath(folder, kSumsPath));
+}
+
+bool IsFinishedExport(const std::string& folder) {
+  return PathExists(JoinPath(folder, kSumsPath));
 }
 
 }  // namespace lockstep

@@ -41,6 +41,13 @@ absl::Status ExportAdapter(const ExportedValues& values,
 // Reads an export through, and names a file that is missing or has changed.
 absl::Status VerifyExport(const std::string& folder);
 
+// In a bucket, an export is whole only while it has its checksums.
+bool IsFinishedExport(const std::string& folder);
+absl::Status MarkExportUnfinished(const std::string& folder);
+
+// What `lockstep export` holds in a prefix while it writes there.
+inline constexpr const char* kExportLockName = ".lockstep-export";
+
 // Whether it holds only the files that it was written with.
 bool HoldsOnlyExportedFiles(const std::string& folder);
 

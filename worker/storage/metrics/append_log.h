@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 
 #include "base/file.h"
+#include "worker/storage/metrics/bucket_log.h"
 
 namespace lockstep {
 
@@ -13,9 +15,11 @@ inline constexpr int64_t kMaxLogBytes = int64_t{8} << 30;
 // A file that only grows, and outlasts a full disk.
 class AppendLog {
  public:
-  // Creates the file if it must, and cuts it to `kept_bytes`.
+  // Creates the file if it must, and cuts it to `kept_bytes`. In a bucket,
+  // `guard` is asked before each change.
   static absl::StatusOr<AppendLog> Open(const std::string& path,
-                                        size_t kept_bytes);
+                                        size_t kept_bytes,
+                                        const Buckets::Guard& guard);
 
   // While the disk is full, bytes wait in memory, up to a limit.
   absl::Status Append(std::string_view bytes);
@@ -35,6 +39,7 @@ class AppendLog {
   UniqueFd fd_;
   int64_t size_;
   std::string unwritten_;
+  std::unique_ptr<BucketLog> in_bucket_;  // In place of those three.
 };
 
 }  // namespace lockstep

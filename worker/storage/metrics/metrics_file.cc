@@ -36,20 +36,23 @@ absl::StatusOr<MetricsFile> MetricsFile::Open(const OutputFolder& folder,
                                               int resumed_step,
                                               int branch_step) {
   const std::string path = MetricsPath(folder.path());
+  const Buckets::Guard guard = [&folder] { return folder.CheckCurrent(); };
   std::string kept;
   if (PathExists(path)) {
     ASSIGN_OR_RETURN(kept, ReadFile(path, kMaxLogBytes));
     kept.resize(BytesThrough(kept, resumed_step));
     // A new file, which an earlier attempt that still runs cannot write to.
-    if (folder.taken_over()) RETURN_IF_ERROR(WriteFileDurably(path, kept));
+    if (folder.taken_over() && !IsBucketPath(path))
+      RETURN_IF_ERROR(WriteFileDurably(path, kept));
   }
-  ASSIGN_OR_RETURN(AppendLog lines, AppendLog::Open(path, kept.size()));
+  ASSIGN_OR_RETURN(AppendLog lines, AppendLog::Open(path, kept.size(), guard));
   ASSIGN_OR_RETURN(AppendLog events,
                    OpenEventFile(folder.TensorBoardFolder(), folder.attempt(),
-                                 resumed_step));
+                                 resumed_step, guard));
   MetricsFile file(std::move(lines), std::move(events));
   file.was_complete_ =
       std::ranges::count(kept, '\n') >= resumed_step - branch_step;
+  file.guard_ = guard;
   file.branch_step_ = branch_step;
   if (!file.was_complete_) file.known_from_step_ = resumed_step + 1;
   MetricsDigest& digest = file.digest_ = MetricsDigest::Of(kept);
@@ -76,8 +79,10 @@ absl::Status MetricsFile::AddValidation(const v1::StepMetrics& validation) {
   ASSIGN_OR_RETURN(std::string text, ReadFile(path(), kMaxLogBytes));
   text.resize(StartOfLastLine(text));
   text += MetricsLine(last);
-  RETURN_IF_ERROR(WriteFileDurably(path(), text));
-  ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size()));
+  RETURN_IF_ERROR(IsBucketPath(path())
+                      ? InBucket(&Buckets::WriteGuarded, path(), text, guard_)
+                      : WriteFileDurably(path(), text));
+  ASSIGN_OR_RETURN(lines_, AppendLog::Open(path(), text.size(), guard_));
   return events_.Append(ValidationRecordOf(last));
 }
 

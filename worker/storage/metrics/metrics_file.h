@@ -13,7 +13,7 @@ namespace lockstep {
 class MetricsFile {
  public:
   // Drops the steps after `resumed_step`, since they run again. A branch's file
-  // starts after `branch_step`.
+  // starts after `branch_step`. It borrows the folder.
   static absl::StatusOr<MetricsFile> Open(const OutputFolder& folder,
                                           int resumed_step,
                                           int branch_step = 0);
@@ -49,6 +49,7 @@ class MetricsFile {
 
   AppendLog lines_;
   AppendLog events_;
+  Buckets::Guard guard_;
   bool was_complete_ = true;  // When it was opened.
   int branch_step_ = 0;
   int known_from_step_ = 0;

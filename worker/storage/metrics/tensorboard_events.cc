@@ -73,11 +73,12 @@ size_t EventBytesThrough(std::string_view file, int step) {
   return at;
 }
 
-absl::Status DropEventsAfter(const std::string& path, int step) {
+absl::Status DropEventsAfter(const std::string& path, int step,
+                             const Buckets::Guard& guard) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxLogBytes));
   const size_t kept = EventBytesThrough(bytes, step);
   if (kept == bytes.size()) return absl::OkStatus();
-  return AppendLog::Open(path, kept).status();
+  return AppendLog::Open(path, kept, guard).status();
 }
 
 void AddScalar(TensorBoardEvent& event, const std::string& tag, double number) {
@@ -99,18 +100,20 @@ void AddValidation(const v1::StepMetrics& metrics, TensorBoardEvent& event) {
 }  // namespace
 
 absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
-                                        int resumed_step) {
+                                        int resumed_step,
+                                        const Buckets::Guard& guard) {
   RETURN_IF_ERROR(CreateFolder(folder));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
     if (name.starts_with(kEventFilePrefix))
-      RETURN_IF_ERROR(DropEventsAfter(JoinPath(folder, name), resumed_step));
+      RETURN_IF_ERROR(
+          DropEventsAfter(JoinPath(folder, name), resumed_step, guard));
   }
   ASSIGN_OR_RETURN(
       AppendLog file,
       AppendLog::Open(
           JoinPath(folder, fmt::format("{}{:08}", kEventFilePrefix, attempt)),
-          0));
+          0, guard));
   TensorBoardEvent version;
   version.set_file_version("brain.Event:2");
   TensorBoardEvent start;

@@ -12,7 +12,8 @@ namespace lockstep {
 // steps after `resumed_step`, and a TensorBoard that has already read those is
 // told to forget them.
 absl::StatusOr<AppendLog> OpenEventFile(const std::string& folder, int attempt,
-                                        int resumed_step);
+                                        int resumed_step,
+                                        const Buckets::Guard& guard);
 
 // The record that holds a step's scalars.
 std::string EventRecordOf(const v1::StepMetrics& metrics);
