@@ -53,6 +53,7 @@ lockstep_library(conformance
           selftest/fp8_scenarios.cc selftest/gated_scenarios.cc
           selftest/grouped_scenarios.cc selftest/routing_scenarios.cc selftest/scenarios.cc
           selftest/distillation_scenarios.cc selftest/linear_attention_scenarios.cc
+          selftest/scaling_scenarios.cc
           selftest/sink_scenarios.cc selftest/suite.cc selftest/workbench.cc
   DEPS lockstep_reference)
 

@@ -1,6 +1,7 @@
 #include "worker/self_test.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/units.h"
 #include "kernels/selftest/distillation_scenarios.h"
@@ -102,12 +103,12 @@ void AddTeacherScenarios(const v1::ResolvedJob& job,
   AddLayerScenarios(layers, compute, all);
 }
 
-void AddAttentionScenarios(const Architecture& model, const Workload& work,
+void AddAttentionScenarios(const AttentionSpec& attention, const Workload& work,
                            std::vector<Scenario>& all) {
-  // A window has all the cases that no window has.
-  const AttentionSpec attention =
-      std::ranges::max(model.All<AttentionSpec>(), {}, &AttentionSpec::window);
-  const int64_t length = std::min(work.sequence_length, kMostAttentionTokens);
+  // The widest heads have tiles of half the size at most, and cost the most.
+  const int64_t shrink = attention.head_size > 256 ? 2 : 1;
+  const int64_t length =
+      std::min(work.sequence_length, kMostAttentionTokens / shrink);
   all.push_back(
       Attention(work.compute,
                 {.sequences = 1,
@@ -120,9 +121,10 @@ void AddAttentionScenarios(const Architecture& model, const Workload& work,
                  .has_sinks = attention.has_sinks}));
   // Tensor Cores' kernels have shortcuts for whole tiles.
   if (work.compute != DType::kF32 && attention.head_size % 8 == 0)
-    all.push_back(DocumentsAcrossEdge(
-        work.compute, attention.head_size,
-        work.sequence_length > kLargestTile ? kLargestTile : kSmallestTile));
+    all.push_back(DocumentsAcrossEdge(work.compute, attention.head_size,
+                                      work.sequence_length > kLargestTile
+                                          ? kLargestTile / shrink
+                                          : kSmallestTile));
 }
 
 std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
@@ -220,11 +222,22 @@ std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
   return all;
 }
 
-std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job) {
+std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job,
+                                           int64_t only_head_size) {
   std::vector<Scenario> all;
-  for (const v1::ModelShape* shape : ShapesOf(job))
-    AddAttentionScenarios(Architecture::Of(*shape), WorkloadOf(job.spec()),
-                          all);
+  for (const v1::ModelShape* shape : ShapesOf(job)) {
+    // A window has all the cases that no window has.
+    std::map<int64_t, AttentionSpec> by_head_size;
+    for (const AttentionSpec& layer :
+         Architecture::Of(*shape).All<AttentionSpec>()) {
+      AttentionSpec& kept = by_head_size[layer.head_size];
+      if (layer.window >= kept.window) kept = layer;
+    }
+    for (const auto& [head_size, layer] : by_head_size) {
+      if (only_head_size == 0 || only_head_size == head_size)
+        AddAttentionScenarios(layer, WorkloadOf(job.spec()), all);
+    }
+  }
   return all;
 }
 

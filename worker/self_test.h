@@ -25,7 +25,9 @@ absl::Status CheckEpiloguesOf(const v1::ResolvedJob& job, Device& device);
 // For the rest of `tuning.fusion`, which it can also do without.
 std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job);
 
-// The part of CheckKernelsOf that tests attention.
-std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job);
+// The part of CheckKernelsOf that tests attention: with heads of one size, or
+// by default of each.
+std::vector<Scenario> AttentionScenariosOf(const v1::ResolvedJob& job,
+                                           int64_t only_head_size = 0);
 
 }  // namespace lockstep

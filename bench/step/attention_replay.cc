@@ -7,9 +7,10 @@ namespace {
 
 using NamedTiling = std::pair<const char*, cuda::AttentionTiling>;
 
-std::vector<BlockLoads> ReplayKernels(
-    std::initializer_list<NamedTiling> kernels, const AttentionForward& op,
-    int64_t mean_document, uint64_t seed, const cuda::Queue& queue) {
+std::vector<BlockLoads> ReplayKernels(const std::vector<NamedTiling>& kernels,
+                                      const AttentionForward& op,
+                                      int64_t mean_document, uint64_t seed,
+                                      const cuda::Queue& queue) {
   const std::vector<int32_t> positions = PackedPositions(
       op.q.rows / op.sequence_length, op.sequence_length, mean_document, seed);
   std::vector<BlockLoads> replays;
@@ -57,6 +58,9 @@ std::vector<cuda::Piece> ReplayPieces(const cuda::Schedule& schedule,
 std::vector<BlockLoads> ReplayAttention(const AttentionForward& op,
                                         int64_t mean_document, uint64_t seed,
                                         const cuda::Queue& queue) {
+  if (op.head_size > cuda::kMostFlashHeadSize)
+    return ReplayKernels({{"wide attention forward", cuda::kWideForwardTiling}},
+                         op, mean_document, seed, queue);
   const int d = cuda::PaddedHeadSize(op.head_size);
   return ReplayKernels(
       {{"hopper attention forward", cuda::HopperQueryTiling(d)},
@@ -67,13 +71,20 @@ std::vector<BlockLoads> ReplayAttention(const AttentionForward& op,
 std::vector<BlockLoads> ReplayAttention(const AttentionBackward& op,
                                         int64_t mean_document, uint64_t seed,
                                         const cuda::Queue& queue) {
+  if (op.forward.head_size > cuda::kMostFlashHeadSize)
+    return ReplayKernels(
+        {{"wide attention dQ", cuda::kWideQueryGradientTiling},
+         {"wide attention dK, dV", cuda::kWideKeyGradientTiling}},
+        op.forward, mean_document, seed, queue);
   const int d = cuda::PaddedHeadSize(op.forward.head_size);
-  return ReplayKernels(
-      {{"hopper attention dQ", cuda::HopperQueryTiling(d)},
-       {"hopper attention dK, dV", cuda::HopperKeyTiling(d)},
-       {"builtin attention dQ", cuda::FlashQueryGradientTiling(d)},
-       {"builtin attention dK, dV", cuda::FlashKeyGradientTiling(d)}},
-      op.forward, mean_document, seed, queue);
+  std::vector<NamedTiling> kernels = {
+      {"hopper attention dQ", cuda::HopperQueryTiling(d)},
+      {"hopper attention dK, dV", cuda::HopperKeyTiling(d)},
+      {"builtin attention dQ", cuda::FlashQueryGradientTiling(d)},
+      {"builtin attention dK, dV", cuda::FlashKeyGradientTiling(d)}};
+  if (d <= cuda::kMostFusedHeadSize)
+    kernels.emplace_back("hopper_fused attention", cuda::HopperFusedTiling(d));
+  return ReplayKernels(kernels, op.forward, mean_document, seed, queue);
 }
 
 }  // namespace lockstep

@@ -13,9 +13,10 @@ namespace lockstep {
 std::vector<cuda::Piece> ReplayPieces(const cuda::Schedule& schedule,
                                       std::span<const int32_t> positions);
 
-// The op's kernels in both of our engines, on PackedPositions of that mean and
+// The op's kernels in each of our engines, on PackedPositions of that mean and
 // seed. Each piece goes to the block that is free first, and costs the tiles
-// that stream past it. Only the op's shape is used.
+// that stream past it; waits for a turn to add to d_q are not modelled. Only
+// the op's shape is used.
 std::vector<BlockLoads> ReplayAttention(const AttentionForward& op,
                                         int64_t mean_document, uint64_t seed,
                                         const cuda::Queue& queue);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "bench/step/packed_positions.h"
+#include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/attention/trial.h"
 
 namespace lockstep {
@@ -66,17 +67,22 @@ absl::Status MeasureEngine(const std::vector<std::string>& arguments) {
   const bool toy = arguments.size() == 2 && arguments[1] == "--toy";
   if (engine == engines.end() || arguments.size() != (toy ? 2 : 1))
     return InvalidArgument(
-        "Usage: attention-speed builtin|hopper|cudnn [--toy]");
+        "Usage: attention-speed builtin|hopper|hopper_fused|cudnn [--toy]");
   const std::vector<BenchShape> shapes =
       toy ? std::vector<BenchShape>{{1, 64, 2, 1, 128, 20},
                                     {2, 32, 1, 1, 64, 0}}
           : std::vector<BenchShape>{
                 {8, 2048, 12, 2, 128, 1000}, {8, 2048, 12, 2, 128, 0},
                 {8, 2048, 12, 2, 128, 120},  {16, 1024, 12, 12, 64, 0},
-                {2, 8192, 32, 8, 128, 3000}, {8, 2048, 8, 4, 256, 1000}};
+                {2, 8192, 32, 8, 128, 3000}, {8, 2048, 8, 4, 256, 1000},
+                {1, 32768, 32, 8, 128, 0},   {2, 4096, 16, 2, 512, 0}};
   ASSIGN_OR_RETURN(const auto device, cuda::CudaDevice::Open(0));
   absl::Status verdict;
   for (const BenchShape& shape : shapes) {
+    // Only the built-in engine has Tensor Cores for these.
+    if (shape.head_size > cuda::kMostFlashHeadSize &&
+        engine->name != cuda::kBuiltinAttention)
+      continue;
     const absl::StatusOr<std::string> result =
         MeasureShape(*device, *engine, shape, toy ? 1 : 20);
     // An engine may decline a GPU or a shape, but not be wrong.

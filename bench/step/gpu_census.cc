@@ -168,6 +168,9 @@ class CountingStream final : public DryRunStream {
       if (cuda::FlashSupports(op)) {
         cuda::RunHopper(op, queue_);
         Replay(op);
+      } else if (cuda::SuitsTensorCores(op)) {
+        cuda::RunWide(op, queue_);
+        Replay(op);
       } else {
         cuda::RunPlain(op, queue_);
       }

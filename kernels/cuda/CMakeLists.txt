@@ -1,14 +1,16 @@
 # The host's side, which needs kernels and NVIDIA's libraries from whoever links
 # it: the real ones below, or the tests' harness.
 lockstep_library(cuda_host
-  SOURCES attention/cudnn_engine.cc attention/own_engines.cc attention/trial.cc
+  SOURCES attention/cudnn_engine.cc attention/engines_by_kind.cc attention/own_engines.cc
+          attention/trial.cc
           cuda_device.cc cuda_graph.cc cuda_stream.cc health.cc matmul/cublas_plan.cc
           matmul/engine.cc matmul/grouped_engine.cc trial_bench.cc
   DEPS lockstep_cuda_headers lockstep_kernels ${CMAKE_DL_LIBS})
 
 set(sources activation.cu attention/decode.cu attention/document_table.cu
             attention/flash_backward.cu attention/flash_forward.cu attention/key_parts.cu
-            attention/plain_attention.cu attention/schedule.cu attention/sinks.cu cross_entropy.cu
+            attention/plain_attention.cu attention/schedule.cu attention/sinks.cu
+            attention/wide_attention.cu cross_entropy.cu
             experts/balance_loss.cu experts/combine.cu experts/copy_stack.cu
             experts/route_tokens.cu experts/scale_picks.cu experts/sort_picks.cu
             dequantize.cu distillation.cu elementwise.cu embedding.cu matmul/known_values.cu norm.cu
@@ -17,7 +19,7 @@ set(sources activation.cu attention/decode.cu attention/document_table.cu
             linear_attention/chunked_delta_rule.cu linear_attention/convolution.cu
             linear_attention/gates.cu linear_attention/plain_delta_rule.cu)
 set(hopper_sources attention/hopper_backward.cu attention/hopper_forward.cu
-                   matmul/hopper_matmul.cu)
+                   attention/hopper_fused_backward.cu matmul/hopper_matmul.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM hopper_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 lockstep_compile_cuda(objects SOURCES ${sources})

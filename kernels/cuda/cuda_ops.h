@@ -9,8 +9,9 @@ namespace lockstep::cuda {
 
 // A row of a norm is kept in one block's registers.
 inline constexpr int64_t kMaxNormWidth = 8192;
-// Six FP32 tiles of it fit the least shared memory of any GPU that we support.
-inline constexpr int64_t kMaxHeadSize = 256;
+// Attention's tiles of it fit the least shared memory of any GPU that we
+// support.
+inline constexpr int64_t kMaxHeadSize = 512;
 
 // What cuBLASLt wants on Hopper, and more than any kernel's partial sums.
 inline constexpr int64_t kScratchBytes = int64_t{32} << 20;

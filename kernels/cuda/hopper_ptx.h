@@ -32,6 +32,18 @@ LOCKSTEP_PTX void CopyBox(void* shared, const CUtensorMap& map, int x, int y,
 LOCKSTEP_PTX void CopyBytes(void* shared, const void* global, int bytes,
                             Barrier& landed);
 
+// Between a thread's own writes to shared memory and the barrier that lets a
+// wgmma or a bulk store read them.
+LOCKSTEP_PTX void FenceSharedWrites();
+
+// Starts to copy floats the other way or, with `add`, to add them to what is
+// there. Addresses and sizes are as for CopyBytes.
+LOCKSTEP_PTX void StartBulkStore(void* global, const void* shared, int bytes,
+                                 bool add);
+// Until this thread's bulk stores have read their sources, or have ended.
+LOCKSTEP_PTX void WaitForBulkReads();
+LOCKSTEP_PTX void WaitForBulkWrites();
+
 // The four warps of a warpgroup call the rest together.
 
 // Before a batch of matmuls, once their registers have been written.
@@ -50,8 +62,9 @@ LOCKSTEP_PTX void PinRegister(uint32_t& value);
 // results side by side. Operands in shared memory are matrix descriptors.
 
 // d[64, N] = a[64, 16] · b[N, 16]ᵀ, plus `d` if `accumulate`. With kMnMajor,
-// `b` is stored as [16, N].
-template <typename Half, int N, bool kMnMajor = false>
+// `b` is stored as [16, N]; with kLeftMnMajor, `a` is stored as [16, 64].
+template <typename Half, int N, bool kMnMajor = false,
+          bool kLeftMnMajor = false>
 LOCKSTEP_PTX void WgmmaFromShared(float* d, uint64_t a, uint64_t b,
                                   bool accumulate);
 // d[64, N] += a[64, 16] · b[16, N], with each warp's `a` laid out as Mma's.
@@ -128,6 +141,39 @@ LOCKSTEP_PTX void CopyBytes(void* shared, const void* global, int bytes,
       : "memory");
 }
 
+LOCKSTEP_PTX void FenceSharedWrites() {
+  asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
+}
+
+// TMA is another proxy than the thread's own loads and stores, so these two
+// fence it against the counters that order their callers.
+LOCKSTEP_PTX void StartBulkStore(void* global, const void* shared, int bytes,
+                                 bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %3, 0;\n"
+      "fence.proxy.async.global;\n"
+      "@add cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
+      "[%0], [%1], %2;\n"
+      "@!add cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group; }"
+      :
+      : "l"(global), "r"(SharedAddress(shared)), "r"(bytes), "r"(int{add})
+      : "memory");
+}
+
+LOCKSTEP_PTX void WaitForBulkWrites() {
+  asm volatile(
+      "cp.async.bulk.wait_group 0;\n"
+      "fence.proxy.async.global;"
+      :
+      :
+      : "memory");
+}
+
+LOCKSTEP_PTX void WaitForBulkReads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" : : : "memory");
+}
+
 LOCKSTEP_PTX void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
 }
@@ -191,18 +237,20 @@ LOCKSTEP_PTX void PinRegister(uint32_t& value) {
 
 // The last four operands are the signs of a and b, and whether each is stored
 // transposed. An `a` in registers has no such flag, nor has FP8.
-template <typename Half, int N, bool kMnMajor>
+template <typename Half, int N, bool kMnMajor, bool kLeftMnMajor>
 LOCKSTEP_PTX void WgmmaFromShared(float* d, uint64_t a, uint64_t b,
                                   bool accumulate) {
   static_assert(N == 64 || N == 128);
   if constexpr (N == 64) {
     LOCKSTEP_IN_EITHER_TYPE(LOCKSTEP_WGMMA_64, "%34",
-                            "%32, %33, add, 1, 1, 0, %35", "l"(a), "l"(b),
-                            "r"(int{accumulate}), "n"(int{kMnMajor}))
+                            "%32, %33, add, 1, 1, %36, %35", "l"(a), "l"(b),
+                            "r"(int{accumulate}), "n"(int{kMnMajor}),
+                            "n"(int{kLeftMnMajor}))
   } else {
     LOCKSTEP_IN_EITHER_TYPE(LOCKSTEP_WGMMA_128, "%66",
-                            "%64, %65, add, 1, 1, 0, %67", "l"(a), "l"(b),
-                            "r"(int{accumulate}), "n"(int{kMnMajor}))
+                            "%64, %65, add, 1, 1, %68, %67", "l"(a), "l"(b),
+                            "r"(int{accumulate}), "n"(int{kMnMajor}),
+                            "n"(int{kLeftMnMajor}))
   }
 }
 

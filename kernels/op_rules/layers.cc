@@ -284,10 +284,13 @@ absl::Status Check(const DecodeAttention& op) {
 absl::Status Check(const AttentionBackward& op) {
   const AttentionForward& in = op.forward;
   RETURN_IF_ERROR(Check(in));
+  const int64_t least_workspace_cols =
+      std::min(2 * in.q.cols, in.k.cols + 4 * in.log_sum_exp.cols);
   return Require("AttentionBackward",
                  {RULE(Like(op.d_out, in.q) && Like(op.d_q, in.q)),
                   RULE(Like(op.d_k, in.k) && Like(op.d_v, in.v)),
-                  RULE(Is(op.workspace, in.q.rows, 2 * in.q.cols)),
+                  RULE(Is(op.workspace, in.q.rows, op.workspace.cols)),
+                  RULE(op.workspace.cols >= least_workspace_cols),
                   RULE(op.workspace.stride == op.workspace.cols),
                   RULE(HaveTypeOf(in.q, {op.d_out, op.d_q, op.d_k, op.d_v})),
                   RULE(IsFp32(op.workspace))});

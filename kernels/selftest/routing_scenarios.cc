@@ -94,6 +94,22 @@ Scenario RoutingOfOddScores(DType compute, int64_t experts, int64_t picks) {
   };
 }
 
+Scenario PickScaling(DType compute, const RoutingShape& shape) {
+  return [=](Workbench& bench) {
+    const auto values = [&] {
+      return bench.Normal(DType::kF32, shape.tokens, shape.picks);
+    };
+    bench.AllowNoise(4e-6, /*least_largest=*/1);
+    const ScalePicks op{RandomPicks(bench, shape, shape.experts), values(),
+                        bench.Normal(compute, 1, shape.experts),
+                        bench.Output(DType::kF32, shape.tokens, shape.picks)};
+    bench.Run(op);
+    bench.Run(ScalePicksBackward{op, values(), {}});
+    bench.Run(ScalePicksBackward{op, values(),
+                                 bench.Normal(DType::kF32, 1, shape.experts)});
+  };
+}
+
 Scenario Sorting(const RoutingShape& shape, int64_t used) {
   return [=](Workbench& bench) {
     bench.AllowNoDifference();

@@ -14,6 +14,9 @@ Scenario Routing(DType compute, const RoutingShape& shape);
 // Scores that are equal, infinite or NaN.
 Scenario RoutingOfOddScores(DType compute, int64_t experts, int64_t picks);
 
+// Both ways, with the scales' gradient and without.
+Scenario PickScaling(DType compute, const RoutingShape& shape);
+
 // Only `used` of the experts are ever picked.
 Scenario Sorting(const RoutingShape& shape, int64_t used);
 

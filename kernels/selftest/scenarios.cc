@@ -21,7 +21,7 @@ Tensor RandomIndexes(Workbench& bench, int64_t count, int64_t low,
 
 // Adds random values, and whatever else `op` lacks after its queries and keys.
 void AttendBothWays(Workbench& bench, AttentionForward op,
-                    bool has_sinks = false) {
+                    bool has_sinks = false, int64_t workspace_cols = 0) {
   const DType compute = op.q.dtype;
   const int64_t tokens = op.q.rows;
   op.v = bench.Normal(compute, tokens, op.k.cols);
@@ -31,11 +31,13 @@ void AttendBothWays(Workbench& bench, AttentionForward op,
   if (has_sinks)
     bench.Run(ApplySinks{bench.Normal(op.q.dtype, 1, op.log_sum_exp.cols),
                          op.out, op.log_sum_exp});
-  bench.Run(AttentionBackward{op, bench.Normal(compute, tokens, op.q.cols),
-                              bench.Output(compute, tokens, op.q.cols),
-                              bench.Output(compute, tokens, op.k.cols),
-                              bench.Output(compute, tokens, op.k.cols),
-                              bench.Workspace(tokens, 2 * op.q.cols)});
+  bench.Run(AttentionBackward{
+      op, bench.Normal(compute, tokens, op.q.cols),
+      bench.Output(compute, tokens, op.q.cols),
+      bench.Output(compute, tokens, op.k.cols),
+      bench.Output(compute, tokens, op.k.cols),
+      bench.Workspace(tokens,
+                      workspace_cols > 0 ? workspace_cols : 2 * op.q.cols)});
 }
 
 }  // namespace
@@ -401,7 +403,7 @@ Scenario Attention(DType compute, const AttentionCase& shape) {
          .window = shape.window,
          .scale = shape.scale > 0 ? shape.scale
                                   : UsualAttentionScale(shape.head_size)},
-        shape.has_sinks);
+        shape.has_sinks, shape.workspace_cols);
   };
 }
 

@@ -85,6 +85,7 @@ struct AttentionCase {
   double deviation = 1;
   float scale = 0;  // 0 for the usual one.
   bool has_sinks = false;
+  int64_t workspace_cols = 0;  // 0 for the full one.
 };
 Scenario Attention(DType compute, const AttentionCase& shape);
 

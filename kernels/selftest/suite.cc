@@ -10,6 +10,7 @@
 #include "kernels/selftest/grouped_scenarios.h"
 #include "kernels/selftest/linear_attention_scenarios.h"
 #include "kernels/selftest/routing_scenarios.h"
+#include "kernels/selftest/scaling_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/sink_scenarios.h"
 
@@ -150,7 +151,7 @@ Scenarios GatheredRows(DType compute) {
 
 Scenarios HeadNormsWithRope(DType compute) {
   Scenarios all = {Misaligned(RotatedHeadNorm(compute, 3, 16))};
-  for (const int64_t head_size : {6, 8, 48, 128, 256})
+  for (const int64_t head_size : {6, 8, 48, 128, 256, 512})
     all.push_back(RotatedHeadNorm(compute, 21, head_size));
   return all;
 }
@@ -216,7 +217,7 @@ Scenarios NormsOfTheResidualStream(DType compute) {
 
 Scenarios NormsOfEachHeadWithGradientInPlace(DType compute) {
   return {HeadNorm(compute, 41, 6), HeadNorm(compute, 41, 64),
-          HeadNorm(compute, 99, 128)};
+          HeadNorm(compute, 99, 128), HeadNorm(compute, 5, 512)};
 }
 
 Scenarios ActivationsFromTinyToSaturated(DType compute) {
@@ -336,6 +337,24 @@ Scenarios AttentionAtTileEdgesOfWideHeads(DType compute) {
   Scenarios all = EdgesFor(compute, 128, {16, 32, 64, 128});
   for (Scenario& scenario : EdgesFor(compute, 256, {16, 32, 64}))
     all.push_back(std::move(scenario));
+  return all;
+}
+
+// Only the built-in engine has kernels of its own for them. Its tiles have 16
+// to 64 tokens, and its warps take 128 columns each.
+Scenarios HeadsOfUpTo512(DType compute) {
+  Scenarios all = {Attention(compute, {2, 19, 2, 1, 512, 0, 0.1, 1, 0.1F}),
+                   Attention(compute, {1, 35, 1, 1, 264, 9, 0}),
+                   Decoding(compute, {1, 70, 2, 1, 512}),
+                   Decoding(compute, {3, 9, 3, 3, 264, 5, true}),
+                   Rotation(compute, 5, 512, false)};
+  // The types share their masks.
+  if (compute == DType::kBF16)
+    all.insert(all.end(), {DocumentsAcrossEdge(compute, 264, 16),
+                           AttentionAtEdges(compute, {.tokens = 97,
+                                                      .head_size = 264,
+                                                      .window = 33,
+                                                      .starts = {64, 65}})});
   return all;
 }
 
@@ -506,12 +525,28 @@ Scenarios CrossEntropyWithMaskAndPadding(DType compute) {
   return all;
 }
 
+Scenarios LossesOfCappedLogits(DType compute) {
+  return {CappedLogits(compute, 5, 2), CappedLogits(compute, 3, 2500),
+          Misaligned(CappedLogits(compute, 4, 61)),
+          CappedDistillation(compute, 5, 259),
+          Misaligned(CappedDistillation(compute, 3, 61))};
+}
+
+Scenarios StoredFactorsAndScalesOfPicks(DType compute) {
+  return {StoredFactor(compute, 5, 72), StoredFactor(compute, 3, 19),
+          PickScaling(compute, {1, 1, 1}), PickScaling(compute, {70, 33, 3}),
+          PickScaling(compute, {1100, 4, 2})};
+}
+
 Scenarios NaNReachesTheLoss(DType compute) {
   return {[=](Workbench& bench) {
-    bench.Run(CrossEntropy{.logits = bench.Values(compute, 1, {1, NAN, 2}),
-                           .vocab_size = 3,
-                           .targets = bench.Values(DType::kI32, 1, {0}),
-                           .losses = bench.Normal(DType::kF32, 1, 1)});
+    for (const float cap : {0.0F, 30.0F}) {
+      bench.Run(CrossEntropy{.logits = bench.Values(compute, 1, {1, NAN, 2}),
+                             .vocab_size = 3,
+                             .targets = bench.Values(DType::kI32, 1, {0}),
+                             .losses = bench.Normal(DType::kF32, 1, 1),
+                             .logit_cap = cap});
+    }
   }};
 }
 
@@ -564,6 +599,7 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(AttentionWithAlignedHeads),
           CASE(AttentionAtTileEdges),
           CASE(AttentionAtTileEdgesOfWideHeads),
+          CASE(HeadsOfUpTo512),
           CASE(AttentionThatWritesFp8),
           CASE(AttentionWithSinks),
           CASE(DecodingFromCachedKeys),
@@ -582,6 +618,8 @@ std::vector<ConformanceCase> ConformanceSuite() {
           CASE(StacksCopyAndExpand),
           CASE(LoraDropoutBothWays),
           CASE(CrossEntropyWithMaskAndPadding),
+          CASE(LossesOfCappedLogits),
+          CASE(StoredFactorsAndScalesOfPicks),
           CASE(NaNReachesTheLoss),
           CASE(DistillationBothWaysAcrossVocabularies),
           CASE(SumsAddToTheirTotal),

@@ -148,6 +148,7 @@ compare_with() {
 stage_hopper() {
   needs_gpu || return
   time_engine hopper
+  time_engine hopper_fused
   attempt "the gated matmuls" 60 "$bin/lockstep" selftest --device cuda --only Gated
 }
 

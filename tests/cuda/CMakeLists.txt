@@ -59,7 +59,7 @@ lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc distillat
 lockstep_test(cuda_step
   SOURCES cudnn_engine_test.cc grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
           policy_step_test.cc preference_step_test.cc step_test.cc wgmma_registers.cc
-          wgmma_registers_test.cc
+          planted_turns_test.cc wgmma_registers_test.cc
   DEPS lockstep_planted lockstep_gpu_ranks)
 
 get_target_property(objects lockstep_cuda_kernels CUDA_OBJECTS)

@@ -1,5 +1,7 @@
 // The attention kernels' schedules: replayed at full size, and run at a small
 // one.
+#include <map>
+
 #include "bench/step/attention_replay.h"
 #include "bench/step/packed_positions.h"
 #include "kernels/selftest/scenarios.h"
@@ -33,7 +35,11 @@ class AttentionSchedule : public testing::Test {
           ReplayAttention(AttentionBackward{op}, mean_document, seed, queue);
       for (BlockLoads& kernel : ReplayAttention(op, mean_document, seed, queue))
         kernels.push_back(std::move(kernel));
-      ASSERT_EQ(kernels.size(), 6);
+      ASSERT_EQ(kernels.size(), 7);
+      // Its tiles are neither split nor sorted by cost.
+      std::erase_if(kernels, [](const BlockLoads& kernel) {
+        return kernel.kernel.starts_with("hopper_fused");
+      });
       for (const BlockLoads& kernel : kernels) {
         EXPECT_GE(kernel.BusyShare(), reserved == 0 ? 0.9 : 0.85)
             << kernel.kernel << ", sequences of " << op.sequence_length
@@ -108,7 +114,8 @@ TEST_F(AttentionSchedule, HasEachTileOfEachHeadOnceWithJustWhatItSees) {
     const cuda::Queue queue = QueueOf(static_cast<int>(random.Between(1, 140)));
     for (const cuda::AttentionTiling& tiling :
          {cuda::HopperQueryTiling(d), cuda::HopperKeyTiling(d),
-          cuda::FlashForwardTiling(d), cuda::FlashKeyGradientTiling(d)}) {
+          cuda::FlashForwardTiling(d), cuda::FlashKeyGradientTiling(d),
+          cuda::HopperFusedTiling(d), cuda::kWideKeyGradientTiling}) {
       std::vector<int> times(CeilDiv(op.q.rows, tiling.rows) * heads);
       std::vector<std::pair<int, int>> met;
       for (int first = 0; first < op.q.rows; first += tiling.rows)
@@ -126,6 +133,116 @@ TEST_F(AttentionSchedule, HasEachTileOfEachHeadOnceWithJustWhatItSees) {
       ASSERT_EQ(std::ranges::count(times, 1), std::ssize(times)) << i;
     }
   }
+}
+
+// The fused backward pass's blocks, as far as their turns to add to d_q go.
+class FusedBlocks {
+ public:
+  FusedBlocks(const AttentionForward& op, const cuda::Queue& queue,
+              const std::vector<int32_t>& positions)
+      : tiling_(cuda::HopperFusedTiling(static_cast<int>(op.head_size))),
+        reach_(cuda::ReachOf(op)),
+        positions_(positions),
+        pieces_(ReplayPieces({op, tiling_, queue}, positions)) {}
+
+  // With room for so many blocks, of which a random one that can goes on.
+  testing::AssertionResult RunOn(int blocks, Random& random) {
+    std::vector<cuda::Piece> running;
+    for (size_t next = 0; next < pieces_.size() || !running.empty();) {
+      while (std::ssize(running) < blocks && next < pieces_.size())
+        running.push_back(pieces_[next++]);
+      std::ranges::rotate(
+          running,
+          running.begin() + random.Between(0, std::ssize(running) - 1));
+      const auto ready = std::ranges::find_if(
+          running, [&](const cuda::Piece& piece) { return HasTurn(piece); });
+      if (ready == running.end())
+        return testing::AssertionFailure() << "deadlock";
+      ready->end -= tiling_.step;
+      std::vector<int>& added = added_[{ready->head, ready->end}];
+      if (!added.empty() && added.back() + tiling_.rows != ready->first)
+        return testing::AssertionFailure() << "out of order";
+      added.push_back(ready->first);
+      if (ready->end == ready->first) running.erase(ready);
+    }
+    return testing::AssertionSuccess();
+  }
+
+ private:
+  bool HasTurn(const cuda::Piece& piece) {
+    const int query = piece.end - tiling_.step;
+    return std::ssize(added_[{piece.head, query}]) ==
+           cuda::EarlierKeyTiles(
+               tiling_, piece.first,
+               cuda::FirstKeyOf(query, positions_[query], reach_));
+  }
+
+  cuda::AttentionTiling tiling_;
+  int reach_;
+  std::vector<int32_t> positions_;
+  std::vector<cuda::Piece> pieces_;
+  // By key head and step of queries: the tiles of keys that have added.
+  std::map<std::pair<int, int>, std::vector<int>> added_;
+};
+
+TEST_F(AttentionSchedule, FusedBlocksAddInOrderAndNeverDeadlock) {
+  Random random(2);
+  for (int i = 0; i < 120; ++i) {
+    const int64_t sequences = random.Between(1, 4);
+    // The longest have several ranges and sections, and a window.
+    const bool is_long = i % 30 == 0;
+    int64_t length = is_long ? 150'000 : random.Between(1, 2000);
+    if (i % 4 < 2) length = RoundUp(length, 128);
+    const int64_t key_heads = random.Between(1, 3);
+    const int64_t window =
+        (is_long ? 1 : random.Between(0, 1)) * random.Between(1, 500);
+    FusedBlocks blocks(
+        OpOf(sequences, length, 2 * key_heads, key_heads,
+             64 << random.Between(0, 1), window),
+        QueueOf(132),
+        PackedPositions(sequences, length,
+                        random.Between(0, 1) * random.Between(1, 900), i));
+    ASSERT_TRUE(blocks.RunOn(
+        static_cast<int>(random.Between(1, i % 3 == 0 ? 2 : 20)), random))
+        << i;
+  }
+}
+
+TEST_F(AttentionSchedule, ListsFourMillionTokensWithinItsScratch) {
+  const AttentionForward op = OpOf(1, cuda::kMostFlashTokens, 4, 1);
+  const cuda::Queue queue = QueueOf(132);
+  const cuda::Schedule widest(op, cuda::kWideKeyGradientTiling, queue);
+  EXPECT_LE(reinterpret_cast<std::byte*>(widest.list() + widest.entries()),
+            queue.scratch + cuda::Schedule::kFreeOffset);
+  const std::vector<cuda::Piece> pieces =
+      ReplayPieces({op, cuda::HopperFusedTiling(128), queue},
+                   PackedPositions(1, op.q.rows, 0));
+  ASSERT_EQ(std::ssize(pieces), op.q.rows / 128);
+  for (int i = 0; i < std::ssize(pieces); ++i) {
+    ASSERT_EQ(pieces[i].first, 128 * i);
+    ASSERT_EQ(pieces[i].end, op.q.rows);
+  }
+}
+
+TEST_F(AttentionSchedule, SplitsNoTileThroughANarrowWorkspace) {
+  for (const bool hopper : {false, true}) {
+    const auto gpu =
+        hopper ? EmulatedHopper(1, "sms=8") : EmulatedGpuOf("sms=8");
+    EXPECT_OK(CheckScenarios(
+        {Attention(DType::kBF16, {1, 270, 5, 1, 8, 0, 0, 1, 0, false,
+                                  /*workspace_cols=*/28})},
+        {gpu.get()}));
+  }
+}
+
+TEST_F(AttentionSchedule, SplitsTilesOfWideHeadsToo) {
+  EXPECT_GT(ReplayPieces({OpOf(1, 40, 3, 1, 264), cuda::kWideKeyGradientTiling,
+                          QueueOf(8)},
+                         PackedPositions(1, 40, 0))[0]
+                .parts,
+            1);
+  EXPECT_OK(CheckScenarios({Attention(DType::kBF16, {1, 40, 3, 1, 264, 0, 0})},
+                           {EmulatedGpuOf("sms=8").get()}));
 }
 
 // Five heads make parts of unequal size. Other seeds give the pieces to other

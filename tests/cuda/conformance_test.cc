@@ -61,6 +61,24 @@ TEST_P(HopperConformance, MatchesTheReferenceInAnyOrderOfThreads) {
   EXPECT_OK(CheckScenarios(test.scenarios(dtype), runs));
 }
 
+// The engines share the rest, and its heads of 256 too.
+TEST(HopperFusedAttention, MatchesTheReferenceInAnyOrderOfThreads) {
+  const auto gpu = EmulatedHopper(1, "", cuda::HopperFusedAttention());
+  for (const ConformanceCase& test : AttentionCases()) {
+    if (test.name != "AttentionWithAlignedHeads" &&
+        test.name != "AttentionAtTileEdges")
+      continue;
+    EXPECT_OK(CheckScenarios(test.scenarios(DType::kBF16), {gpu.get()}))
+        << test.name;
+  }
+  // The narrow workspace has room for two of the three key heads at a time.
+  EXPECT_OK(CheckScenarios(
+      {DocumentsAcrossEdge(DType::kBF16, 128, 64),
+       Attention(DType::kF16, {1, 200, 3, 3, 64, 0, 0, 1, 0, false, 204}),
+       Attention(DType::kF16, {1, 270, 2, 1, 72, 150, 0})},
+      {gpu.get(), gpu.get()}));
+}
+
 // One block goes round its rings many times, and many blocks have a piece each
 // or none.
 TEST(HopperAttention, GivesTheSameBitsOnAnyNumberOfMultiprocessors) {
@@ -74,7 +92,9 @@ TEST(HopperAttention, GivesTheSameBitsOnAnyNumberOfMultiprocessors) {
                               8 * random.Between(1, 8 << i % 3),
                               random.Between(0, 1) * random.Between(1, 150),
                               random.Between(0, 1) * 0.03 * random.Uniform()};
-    const auto gpu = EmulatedHopper(i, "sms=40");
+    const auto gpu = EmulatedHopper(
+        i, "sms=40",
+        i < 8 ? cuda::HopperAttention() : cuda::HopperFusedAttention());
     const auto stream = gpu->CreateStream(StreamRole::kCompute);
     const auto crowded = gpu->CreateStream(StreamRole::kCompute);
     gpu->SetCollectiveMultiprocessors(40 - 1 - i % 3);
@@ -124,6 +144,8 @@ TEST(CudaKernels, FitTheGpusWithTheLeastSharedMemory) {
       {Attention(DType::kBF16, {1, 9, 1, 1, 64, 0, 0}),
        Attention(DType::kBF16, {1, 9, 1, 1, 128, 0, 0}),
        Attention(DType::kBF16, {1, 9, 1, 1, 256, 0, 0}),
+       Attention(DType::kBF16, {1, 9, 1, 1, cuda::kMaxHeadSize, 0, 0}),
+       Attention(DType::kF32, {1, 9, 1, 1, 256, 0, 0}),
        Attention(DType::kF32, {1, 9, 1, 1, cuda::kMaxHeadSize, 0, 0}),
        Classifier(DType::kBF16, 1, 60'000, true)},
       {gpu.get()}));

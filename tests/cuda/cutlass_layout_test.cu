@@ -149,6 +149,31 @@ TEST_F(CutlassLayouts,
   EXPECT_EQ(matches, 64 * kSide);
 }
 
+TEST_F(CutlassLayouts, TheirTransposedLeftOperandMultipliesAsOursDoes) {
+  int matches = 0;
+  RunWarpgroup([&](TileAndBarrier& shared, int thread) {
+    FillAsCutlassWould(shared, thread);
+    for (const uint64_t a :
+         {theirs::NarrowMnMajorDescriptor(32, 64) + kTileAddress,
+          shared.tile.MnMajor(32, 64)}) {
+      float d[32] = {};
+      WgmmaFence();
+      WgmmaFromShared<__nv_bfloat16, 64, true, true>(
+          d, a, shared.tile.MnMajor(80, 0), /*accumulate=*/false);
+      WgmmaCommit();
+      WgmmaWait<0>();
+      for (int i = 0; i < 32; ++i) {
+        const auto [m, n] = theirs::PlaceOfSum(thread, i);
+        float want = 0;
+        for (int k = 0; k < 16; ++k)
+          want += TileValue(32 + k, 64 + m) * TileValue(80 + k, n);
+        matches += d[i] == want;
+      }
+    }
+  });
+  EXPECT_EQ(matches, 2 * 64 * 64);
+}
+
 template <bool kMnMajor>
 MatMulStage<kMnMajor>& StageIn(TileAndBarrier& shared) {
   static_assert(sizeof(MatMulStage<kMnMajor>) == sizeof(OurTile));

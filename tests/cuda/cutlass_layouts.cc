@@ -79,6 +79,10 @@ uint64_t MnMajorDescriptor(int row, int col) {
   return DescriptorOf<gmma::Major::MN, kSide>(MnMajorTile(), col, row);
 }
 
+uint64_t NarrowMnMajorDescriptor(int row, int col) {
+  return DescriptorOf<gmma::Major::MN, 64>(MnMajorTile(), col, row);
+}
+
 uint64_t InterleavedDescriptor(int half, int pair) {
   const auto tile = KMajorTile();
   // Rows as (row in its run, which half, which run).

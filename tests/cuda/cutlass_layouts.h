@@ -15,6 +15,8 @@ int OffsetInTile(int row, int col);
 // 0. Its rows are the matmul's M or N in the first, and its K in the second.
 uint64_t KMajorDescriptor(int row, int col);
 uint64_t MnMajorDescriptor(int row, int col);
+// The same for 64 columns, as a transposed A has.
+uint64_t NarrowMnMajorDescriptor(int row, int col);
 
 // The same for the matmul's tiles, which have 128 bytes of K. `pair` counts
 // those two at a time. Its A is every other run of 8 rows, from the `half`-th.

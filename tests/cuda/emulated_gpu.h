@@ -23,11 +23,12 @@ inline std::unique_ptr<cuda::CudaDevice> EmulatedGpuOf(
   return EmulatedGpu(seed);
 }
 
-// An H100 that uses the Hopper attention engine.
+// An H100 that uses a Hopper attention engine.
 inline std::unique_ptr<cuda::CudaDevice> EmulatedHopper(
-    uint64_t seed = 1, const std::string& machine = "") {
+    uint64_t seed = 1, const std::string& machine = "",
+    const cuda::AttentionCandidate& engine = cuda::HopperAttention()) {
   auto gpu = EmulatedGpuOf(machine, seed);
-  gpu->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu, {})));
+  gpu->UseAttention(ValueOf(engine.create(*gpu, {})));
   return gpu;
 }
 

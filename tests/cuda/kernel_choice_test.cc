@@ -90,11 +90,13 @@ class AttentionChoice : public testing::Test {
     for (size_t i = 0; i < twists.size(); ++i) {
       candidates.push_back(
           {.name = std::array{"hopper", "cudnn", "third"}.at(i),
-           .create = [this, i, &twists](cuda::CudaDevice& /*device*/,
-                                        const cuda::AttentionNeeds& needs) {
-             needs_ = needs;
-             return std::make_unique<TwistedEngine>(twists[i], calls_[i]);
-           }});
+           .create =
+               [this, i, &twists](cuda::CudaDevice& /*device*/,
+                                  const cuda::AttentionNeeds& needs) {
+                 needs_ = needs;
+                 return std::make_unique<TwistedEngine>(twists[i], calls_[i]);
+               },
+           .builds_on = i == 2 ? builds_on_ : ""});
     }
     preparation_.choices = std::move(choices);
     const std::string job =
@@ -102,15 +104,16 @@ class AttentionChoice : public testing::Test {
             ? changes
             : "training {precision: PRECISION_BF16 micro_batch_size: 1} " +
                   changes;
-    RETURN_IF_ERROR(ChooseAttention(TinyGpuJob("llama", job), *gpu_, candidates,
-                                    preparation_));
+    v1::ResolvedJob resolved = TinyGpuJob(family_, job);
+    if (head_size_ > 0) resolved.mutable_shape()->set_head_size(head_size_);
+    RETURN_IF_ERROR(ChooseAttention(resolved, *gpu_, candidates, preparation_));
     return preparation_.choices["attention"];
   }
 
   // -1 for the built-in one.
-  int CandidateInUse() {
+  int CandidateInUse(int64_t window = 0) {
     const std::vector<int> before = calls_;
-    CheckScenarios({Attention(DType::kBF16, {1, 4, 1, 1, 8, 0, 0})},
+    CheckScenarios({Attention(DType::kBF16, {1, 4, 1, 1, 8, window, 0})},
                    {gpu_.get()})
         .IgnoreError();
     const auto changed = std::ranges::mismatch(calls_, before).in1;
@@ -118,6 +121,9 @@ class AttentionChoice : public testing::Test {
                                    : static_cast<int>(changed - calls_.begin());
   }
 
+  std::string family_ = "llama";
+  int head_size_ = 0;      // 0 for the family's.
+  std::string builds_on_;  // The third candidate's.
   Preparation preparation_;
   std::vector<KernelChoices> kept_;
   std::vector<std::string> notices_;
@@ -213,6 +219,57 @@ TEST_F(AttentionChoice, TheTrialHasTheJobsOwnDocuments) {
   ASSERT_OK(Choose({Twist::kWrong}));
   EXPECT_EQ(needs_.packed_documents, 8);
   EXPECT_FALSE(preparation_.choices.contains("unusable hopper"));
+}
+
+TEST_F(AttentionChoice, ACandidateIsLeftOutWithTheOneThatItBuildsOn) {
+  builds_on_ = "hopper";
+  EXPECT_EQ(ValueOf(Choose({Twist::kSlower, Twist::kSlower, Twist::kFaster})),
+            "third");
+  EXPECT_EQ(ValueOf(Choose({Twist::kWrong, Twist::kSlower, Twist::kFaster})),
+            "builtin");
+  EXPECT_EQ(calls_[2], 0);
+}
+
+TEST_F(AttentionChoice, EachKindOfLayerHasAnEngineOfItsOwn) {
+  family_ = "gpt_oss";
+  const std::string full = "attention for heads of 8";
+  const std::string windowed = full + " with a window";
+  const auto expect_one_each = [&] {
+    EXPECT_EQ(preparation_.choices[full], "cudnn");
+    EXPECT_EQ(preparation_.choices[windowed], "hopper");
+    EXPECT_EQ(CandidateInUse(), 1);
+    EXPECT_EQ(CandidateInUse(/*window=*/2), 0);
+  };
+  ASSERT_OK(Choose({Twist::kFastest, Twist::kFaster},
+                   {{"unusable hopper for heads of 8", "it hung"}}));
+  expect_one_each();
+  const std::vector<Twist> slow = {Twist::kSlower, Twist::kSlower};
+  ASSERT_OK(Choose(slow, {{full, "cudnn"}, {windowed, "hopper"}}));
+  expect_one_each();
+  // An older output folder's one choice holds for both.
+  EXPECT_EQ(ValueOf(Choose(slow, {{"attention", "cudnn"}})), "");
+  EXPECT_EQ(preparation_.choices[full], "cudnn");
+  EXPECT_EQ(preparation_.choices[windowed], "cudnn");
+}
+
+TEST_F(AttentionChoice, HeadsOf512FallBackOnThePlainKernels) {
+  head_size_ = 512;
+  const auto mmas = [&] {
+    harness::StartCountingTraffic();
+    EXPECT_OK(CheckScenarios({Attention(DType::kBF16, {1, 4, 1, 1, 512, 0, 0})},
+                             {gpu_.get()}));
+    return harness::StopCountingTraffic().mmas;
+  };
+  EXPECT_EQ(ValueOf(Choose({Twist::kFastest}, {},
+                           "tuning {attention: ATTENTION_HOPPER}")),
+            "builtin");
+  EXPECT_GT(mmas(), 0);
+  EXPECT_THAT(notices_, IsEmpty());
+  // As the folder was during the trial.
+  ASSERT_EQ(kept_.size(), 1);
+  EXPECT_EQ(ValueOf(Choose({Twist::kFastest}, kept_[0])), "plain");
+  EXPECT_EQ(mmas(), 0);
+  EXPECT_THAT(notices_, ElementsAre(HasSubstr("without Tensor Cores")));
 }
 
 using FusionTrial = AttentionChoice;

@@ -2,6 +2,7 @@
 // last blocks run, so the memory between is never touched.
 #include <cmath>
 
+#include "kernels/cuda/attention/kernels.h"
 #include "tests/cuda/emulated_gpu.h"
 
 namespace lockstep {
@@ -82,6 +83,32 @@ TEST_F(LargeIndexes, EmbeddingTable) {
               Each(15));
 }
 
+// As Gemma 4's per-layer embeddings are stored, updated and measured.
+TEST_F(LargeIndexes, CompactTable) {
+  const Tensor ids = Small(DType::kI32, kRows - 1, 1, 2);
+  const Tensor d_table = Huge(DType::kBF16, 1);
+  EXPECT_THAT(
+      After(
+          EmbeddingBackward{ids, ids, Small(DType::kBF16, 0.5, 2), d_table, {}},
+          d_table),
+      Each(2));
+  const Tensor table = Huge(DType::kBF16, 5);
+  EXPECT_THAT(
+      After(AdamW{Flat(d_table), Flat(table), Flat(Huge(DType::kBF16, 0)),
+                  Flat(Huge(DType::kBF16, 0)), Flat(table), 0, 0, 0, 0,
+                  tensors_.Scalars(StepInputs{.learning_rate = 1}),
+                  tensors_.Scalars(UpdateState{.gradient_factor = 1,
+                                               .moment1_correction = 1,
+                                               .moment2_correction = 1})},
+            table),
+      Each(4));
+  EXPECT_THAT(After(Convert{.in = table,
+                            .out = table,
+                            .factor = Small(DType::kBF16, 3, 1, 1)},
+                    table),
+              Each(12));
+}
+
 TEST_F(LargeIndexes, Logits) {
   constexpr int64_t kTokens = 32'770;
   constexpr int64_t kVocab = 131'072;
@@ -119,11 +146,15 @@ TEST_F(LargeIndexes, RowsFarApart) {
               Each(3 - 3 * 9));
 
   // Each token is a document, so it attends to itself alone.
-  for (const auto& [head_size, hopper] :
-       {std::pair<int64_t, bool>{64, false}, {2, false}, {64, true}}) {
-    if (hopper)
-      gpu_->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu_, {})));
-    tensors_.stream().Run(Zero{Last(d_x)});
+  using Engine = cuda::AttentionCandidate (*)();
+  for (const auto& [head_size, engine] :
+       {std::pair<int64_t, Engine>{64, nullptr},
+        {2, nullptr},
+        {64, cuda::HopperAttention},
+        {64, cuda::HopperFusedAttention}}) {
+    if (engine != nullptr)
+      gpu_->UseAttention(ValueOf(engine().create(*gpu_, {})));
+    tensors_.stream().Run(Zero{Last(d_x).Cols({0, 256})});
     const Range head{0, head_size};
     const Tensor in = half.Cols(head);
     const AttentionForward op{in,
@@ -146,6 +177,35 @@ TEST_F(LargeIndexes, RowsFarApart) {
               beside(3)),
         Each(3));
   }
+}
+
+// Each token sees itself alone, and so gets its own value.
+TEST_F(LargeIndexes, AttentionOverFourMillionTokens) {
+  constexpr int64_t kTokens = cuda::kMostFlashTokens;
+  constexpr int64_t kSize = 128;
+  // All the blocks that list the tiles.
+  harness::RunOnlyEdgeBlocks(64);
+  const auto head = [&](double last_row) {
+    return Huge(DType::kBF16, last_row, kTokens).Cols({0, kSize});
+  };
+  const Tensor zeros = head(0);
+  const AttentionForward op{zeros,
+                            zeros,
+                            head(3),
+                            tensors_.Fill(tensors_.New(DType::kI32, 1, kTokens),
+                                          [](int64_t i) { return i; }),
+                            kTokens,
+                            kSize,
+                            /*window=*/1,
+                            head(0),
+                            Huge(DType::kF32, 0, kTokens, 1),
+                            1};
+  EXPECT_THAT(After(op, op.out), Each(3));
+  const AttentionBackward backward{
+      op,      op.v,    head(1),
+      head(1), head(1), Huge(DType::kF32, 0, kTokens, kSize + 4)};
+  EXPECT_THAT(After(backward, backward.d_v), Each(3));
+  EXPECT_THAT(tensors_.Read(Last(backward.d_q)), Each(0));
 }
 
 TEST_F(LargeIndexes, Experts) {

@@ -32,7 +32,14 @@ bool IsOneByOne(const std::string& mangled) { return Holds(mangled, "Li1E"); }
 bool IsHopperAttention(const std::string& mangled) {
   return Holds(mangled, "HopperForwardKernel") ||
          Holds(mangled, "HopperQueryGradientKernel") ||
+         Holds(mangled, "HopperFusedGradientKernel") ||
          Holds(mangled, "HopperKeyGradientKernel");
+}
+
+// The others that are compiled for sm_90a have no producer and consumers.
+bool HasWarpgroupRoles(const std::string& mangled) {
+  return Holds(mangled, "Hopper") && !Holds(mangled, "SoftmaxStatsKernel") &&
+         !Holds(mangled, "RoundQuerySums");
 }
 
 struct Resources {
@@ -68,7 +75,7 @@ std::map<std::string, std::map<std::string, Resources>> Reports() {
 int MostThreadsOf(const std::string& kernel) {
   if (Holds(kernel, "CrossEntropy")) return 1024;
   if (Holds(kernel, "Norm")) return 512;
-  if (Holds(kernel, "Hopper") && !Holds(kernel, "SoftmaxStats")) return 384;
+  if (HasWarpgroupRoles(kernel)) return 384;
   // Two blocks of 128, so that one computes while the other waits for tiles.
   return 256;
 }
@@ -76,7 +83,7 @@ int MostThreadsOf(const std::string& kernel) {
 TEST(Ptxas, NoHotKernelSpillsAndEveryKernelFitsItsBlock) {
   const auto reports = Reports();
   ASSERT_EQ(reports.size(), Architectures().size() + 1);
-  EXPECT_EQ(reports.at("90a").size(), 42);
+  EXPECT_EQ(reports.at("90a").size(), 50);
   for (const std::string& architecture : Architectures())
     EXPECT_GT(reports.at(architecture).size(), 100);
   for (const auto& [architecture, kernels] : reports) {
@@ -103,7 +110,7 @@ TEST(Ptxas, KeepsEveryWgmmaAsynchronousAndHonoursTheRegisterLimits) {
   // With any other number, setmaxnreg would wait for ever or fault.
   const auto reports = Reports();
   for (const auto& [kernel, used] : reports.at("90a")) {
-    if (!Holds(kernel, "SoftmaxStats")) {
+    if (HasWarpgroupRoles(kernel)) {
       EXPECT_EQ(used.registers, 168) << kernel;
     }
   }
@@ -142,10 +149,10 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
   if (!PathExists(LOCKSTEP_CUOBJDUMP)) GTEST_SKIP() << "cuobjdump is missing";
   if (std::ranges::count(Architectures(), GetParam()) == 0)
     GTEST_SKIP() << "this build leaves that architecture out";
+  const Words on_mma = {"HMMA.16816.F32", "LDSM.16.M88.4", "LDSM.16.MT88.4",
+                        "LDGSTS.E.BYPASS.128", "STG.E.128"};
   const std::map<std::string, Words> wanted = {
-      {"Flash",
-       {"HMMA.16816.F32", "LDSM.16.M88.4", "LDSM.16.MT88.4",
-        "LDGSTS.E.BYPASS.128", "STG.E.128"}},
+      {"Flash", on_mma},
       {"MmaGrouped", {"HMMA.16816.F32", "LDSM.16.M", "LDGSTS.E.BYPASS.128"}},
       {"MmaLora", {"HMMA.16816.F32", "LDG.E.128"}},
       {"Activation", {"LDG.E.128", "STG.E.128"}},
@@ -170,7 +177,10 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
       {"SinkGradient", {"LDG.E.128"}},
       {"SumKernel", {"LDG.E.128"}},
       {"SumRows", {"LDG.E.128"}},
-      {"TallyRouting", {"LDG.E.128", "STG.E.128"}}};
+      {"TallyRouting", {"LDG.E.128", "STG.E.128"}},
+      {"WideForwardKernel", on_mma},
+      {"WideKeyGradientKernel", on_mma},
+      {"WideQueryGradientKernel", on_mma}};
   std::map<std::string, int> instances;
   for (const auto& [kernel, code] : Disassemble(GetParam())) {
     EXPECT_FALSE(Holds(code, " ATOM") || Holds(code, " RED.") ||
@@ -185,8 +195,22 @@ TEST_P(Disassembly, AttentionUsesTensorCoresAndTheRestWideAccesses) {
     }
   }
   EXPECT_EQ(instances.size(), wanted.size());
-  EXPECT_EQ(instances["Flash"], 18);
+  EXPECT_EQ(instances["Flash"], 18 + 4);  // Wide kernels share its arguments.
   EXPECT_EQ(instances["MmaGrouped"], 12);
+}
+
+// The emulator has neither caches nor proxies, so it would not miss these.
+void ExpectFencesRoundItsTurn(const std::string& kernel,
+                              const std::string& code) {
+  size_t at = 0;
+  for (const char* next :
+       {"FENCE.VIEW.ASYNC.S", ".tnspA.tnspB", "FENCE.VIEW.ASYNC.S",
+        "LDG.E.STRONG.GPU", "FENCE.VIEW.ASYNC.G", "UBLKRED.G.S.ADD.F32",
+        "DEPBAR.LE SB", "FENCE.VIEW.ASYNC.G", "MEMBAR.ALL.GPU",
+        "STG.E.STRONG.GPU"}) {
+    at = code.find(next, at);
+    ASSERT_NE(at, std::string::npos) << kernel << " lacks " << next;
+  }
 }
 
 TEST(HopperDisassembly, UsesWgmmaAndTmaAndOverlapsItsExponentials) {
@@ -203,6 +227,8 @@ TEST(HopperDisassembly, UsesWgmmaAndTmaAndOverlapsItsExponentials) {
          {"HGMMA.64x", "UTMALDG.3D", "USETMAXREG", "STG.E.128"})
       EXPECT_TRUE(Holds(code, instruction))
           << kernel << " lacks " << instruction;
+    if (Holds(kernel, "HopperFusedGradientKernel"))
+      ExpectFencesRoundItsTurn(kernel, code);
     // From the wait that leaves one matmul running to the wait for that one.
     const size_t begin = code.find("DEPBAR.LE gsb0, 0x1");
     ASSERT_NE(begin, std::string::npos) << kernel;
@@ -211,7 +237,7 @@ TEST(HopperDisassembly, UsesWgmmaAndTmaAndOverlapsItsExponentials) {
         "MUFU.EX2");
     EXPECT_GE(pieces.size(), 16) << kernel;
   }
-  EXPECT_EQ(instances, 18);
+  EXPECT_EQ(instances, 22);
 }
 
 TEST(HopperDisassembly, TheMatMulUsesWgmmaTmaAndWideAccesses) {

@@ -3,10 +3,12 @@
 # namespace of their own, with faults that planted_faults.h can switch on.
 
 set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_tile.h tensor_cores/ring.h
-           attention/fragments.h attention/key_parts.h attention/flash_tiles.h
-           attention/hopper_tiles.h attention/hopper_pipeline.h attention/schedule.cu
+           attention/fragments.h attention/key_parts.h attention/flash_tiles.h attention/flash_gradients.h
+           attention/hopper_tiles.h attention/hopper_pipeline.h attention/hopper_gradients.h
+           attention/schedule.cu
            attention/key_parts.cu attention/flash_forward.cu attention/flash_backward.cu
-           attention/hopper_forward.cu attention/hopper_backward.cu matmul/hopper_schedule.h
+           attention/hopper_forward.cu attention/hopper_backward.cu attention/hopper_fused_backward.cu
+           matmul/hopper_schedule.h
            matmul/hopper_mainloop.h matmul/hopper_epilogue.h matmul/hopper_matmul.cu
            matmul/grouped_tiles.h matmul/grouped_mma.cu dequantize.cu elementwise.cu
            experts/sort_picks.cu)
@@ -56,6 +58,13 @@ plant("AwaitSums<0>(d_v, d_k);\n        ring.Release(turn);"
 plant("CU_TENSOR_MAP_SWIZZLE_128B"
       "Planted(Fault::kWrongSwizzle) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B")
 plant("AwaitSums<0>(d_weights);" "if (!Planted(Fault::kSumsReadEarly)) AwaitSums<0>(d_weights);")
+plant("-(first % chain_tokens_)" "(Planted(Fault::kTurnsOutOfOrder) ? first : -(first % chain_tokens_))")
+plant("constexpr bool kDealsFirst = !AddsInOrder<Work>"
+      "const bool kDealsFirst = !AddsInOrder<Work> || Planted(Fault::kFirstPiecesDealt) ||
+                                Planted(Fault::kNoWaitForEarlierTile)")
+plant("WaitForCount(" "if (!Planted(Fault::kNoWaitForEarlierTile)) WaitForCount(")
+plant("WaitForBulkWrites();" "if (!Planted(Fault::kTurnPassedEarly)) WaitForBulkWrites();")
+plant("return RunHopper(op, queue);" "return faulty::RunHopper(op, queue);")
 
 plant("return in_type(Instance<__half>());" "return cudaErrorInvalidValue;")
 foreach(activation kGeGlu kClampedSwiGlu)

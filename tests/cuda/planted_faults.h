@@ -22,6 +22,10 @@ enum class Fault : uint8_t {
   kWrongSwizzle,
   kSumsReadEarly,
   kNoWaitForTurn,
+  kTurnsOutOfOrder,
+  kFirstPiecesDealt,
+  kNoWaitForEarlierTile,  // With the first pieces dealt, so that it matters.
+  kTurnPassedEarly,
   kColumnPastTheEdge,
   kLastStepDropped,
   kGroupEndsEarly,
@@ -46,6 +50,7 @@ cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
                      const int32_t* done_tokens);
 cudaError_t RunHopper(const AttentionForward& op, const Queue& queue);
 cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue);
+cudaError_t RunHopperFused(const AttentionBackward& op, const Queue& queue);
 cudaError_t RunHopper(const MatMul& op, const Queue& queue);
 cudaError_t RunHopper(const GroupedMatMul& op, const Queue& queue);
 cudaError_t RunMma(const GroupedMatMul& op, const Queue& queue);

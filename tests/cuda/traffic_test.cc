@@ -307,6 +307,28 @@ TEST_P(AttentionTraffic, HopperSkipsHiddenTilesAndLoadsByTma) {
   EXPECT_EQ(packed_forward.mmas + packed_backward.mmas, 4 * 9 * Mmas(128));
 }
 
+TEST_P(AttentionTraffic, TheFusedBackwardHasFiveMatMuls) {
+  gpu_->UseAttention(ValueOf(cuda::HopperFusedAttention().create(*gpu_, {})));
+  EXPECT_EQ(Attend(kLength)[1].mmas, 10 * 5 * Mmas(128));
+}
+
+TEST_F(KernelTraffic,
+       WideAttentionMultipliesNothingTwiceAndHasNoBankConflicts) {
+  constexpr int64_t kLength = 64, kSize = 512;
+  const auto head = [&] { return Half(kLength, kSize); };
+  const AttentionForward op{
+      head(), head(), head(), Counting(kLength, kLength), kLength,
+      kSize,  0,      head(), Wide(kLength, 1),           1};
+  const harness::Traffic forward = Count(op);
+  const harness::Traffic backward = Count(AttentionBackward{
+      op, head(), head(), head(), head(), Wide(kLength, 2 * kSize)});
+  constexpr int64_t kSquare = kLength * kLength * kSize / 2048;
+  EXPECT_EQ(forward.mmas, 2 * kSquare);
+  // The backward pass's tiles have 32 tokens, and the mask hides one pair.
+  EXPECT_EQ(backward.mmas, 7 * kSquare * 3 / 4);
+  EXPECT_EQ(forward.bank_conflicts + backward.bank_conflicts, 0);
+}
+
 TEST_P(AttentionTraffic, HopperReadsNothingBackToWriteFp8) {
   gpu_->UseAttention(ValueOf(cuda::HopperAttention().create(*gpu_, {})));
   const int64_t size = GetParam();

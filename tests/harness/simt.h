@@ -71,6 +71,7 @@ struct WarpgroupMatmul {
   uint64_t a;
   uint64_t b;
   bool b_is_mn_major;
+  bool a_is_mn_major;
 };
 
 void FenceMatmuls();

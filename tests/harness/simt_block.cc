@@ -145,6 +145,9 @@ bool ChooseThread(bool leave_warp = false) {
   while (true) {
     running.grid->thread_body();
     CheckNoMatmulsPending();
+    if (!running.thread->bulk_stores.empty())
+      FaultKernel(cudaErrorLaunchFailure,
+                  "it exited without waiting for a bulk store");
     if (block.exited + 1 == block.thread_count) {
       CheckNoBulkCopiesPending();
       CheckWarpgroupsAgreed();
@@ -185,6 +188,7 @@ void RunBlock() {
   for (int i = 0; i < block.thread_count; ++i) {
     block.threads[i].fiber = nullptr;
     block.threads[i].copies.clear();
+    block.threads[i].bulk_stores.clear();
     block.threads[i].committed_groups = 0;
   }
   for (Warp& warp : block.warps)

@@ -40,6 +40,13 @@ struct AsyncCopy {
   int group;
 };
 
+struct BulkStore {
+  float* contents;     // Of its destination.
+  const void* shared;  // Null once it has been read.
+  std::vector<float> values;
+  bool add;
+};
+
 struct SimtThread {
   uint3 index;
   int warp = 0;
@@ -47,6 +54,7 @@ struct SimtThread {
   Fiber* fiber = nullptr;  // Null before it starts.
   std::vector<AsyncCopy> copies;
   int committed_groups = 0;
+  std::vector<BulkStore> bulk_stores;
 };
 
 struct RunningKernel {

@@ -3,10 +3,12 @@
 #include <cstring>
 
 #include "kernels/cuda/counter_ptx.h"
+#include "kernels/cuda/hopper_ptx.h"
 #include "tests/harness/device_memory.h"
 #include "tests/harness/process_state.h"
 #include "tests/harness/simt.h"
 #include "tests/harness/simt_block.h"
+#include "tests/harness/simt_hopper.h"
 
 namespace lockstep::harness {
 namespace {
@@ -104,9 +106,72 @@ void FinishAsyncCopies(int groups_left_pending) {
 
 }  // namespace lockstep::harness
 
+namespace lockstep::cuda {
+
 // No other thread runs in between.
-uint32_t lockstep::cuda::FetchAndIncrement(uint32_t* counter) {
+uint32_t FetchAndIncrement(uint32_t* counter) {
   auto* count =
       static_cast<uint32_t*>(harness::BytesToStore(counter, sizeof(*counter)));
   return (*count)++;
 }
+
+// Blocks run one at a time, as on a GPU that has room for only one.
+void WaitForCount(const uint32_t* counter, uint32_t count) {
+  const uint32_t seen = *static_cast<const uint32_t*>(
+      harness::BytesToLoad(counter, sizeof(*counter)));
+  if (seen != count)
+    harness::FaultKernel(
+        cudaErrorLaunchFailure,
+        harness::Printed(
+            "it would wait for ever for a count of %u, which is %u", count,
+            seen));
+}
+
+void PublishCount(uint32_t* counter, uint32_t count) {
+  if (!harness::running.thread->bulk_stores.empty())
+    harness::FaultKernel(
+        cudaErrorLaunchFailure,
+        "it published a count before its bulk store had ended");
+  *static_cast<uint32_t*>(harness::BytesToStore(counter, sizeof(*counter))) =
+      count;
+}
+
+// It reads its source, and then writes, each as late as the waits allow.
+void StartBulkStore(void* global, const void* shared, int bytes, bool add) {
+  harness::RequireHopper("a bulk store");
+  harness::CheckSharedChunk(shared, "a bulk store");
+  harness::CheckSharedChunk(static_cast<const std::byte*>(shared) + bytes - 16,
+                            "a bulk store");
+  std::byte* contents =
+      harness::Translate(global, bytes, harness::running.grid->device);
+  if (contents == nullptr)
+    harness::FaultKernel(
+        cudaErrorIllegalAddress,
+        "bad bulk store: " + harness::DescribeBadRange(global, bytes));
+  if (reinterpret_cast<uintptr_t>(global) % 16 != 0)
+    harness::FaultKernel(cudaErrorMisalignedAddress,
+                         "a bulk store's destination must be a multiple of 16");
+  harness::running.thread->bulk_stores.push_back(
+      {reinterpret_cast<float*>(contents), shared,
+       std::vector<float>(bytes / sizeof(float)), add});
+}
+
+void WaitForBulkReads() {
+  for (harness::BulkStore& store : harness::running.thread->bulk_stores) {
+    if (store.shared == nullptr) continue;
+    std::memcpy(store.values.data(), store.shared,
+                store.values.size() * sizeof(float));
+    store.shared = nullptr;
+  }
+}
+
+void WaitForBulkWrites() {
+  WaitForBulkReads();
+  for (const harness::BulkStore& store : harness::running.thread->bulk_stores) {
+    for (size_t i = 0; i < store.values.size(); ++i)
+      store.contents[i] = store.values[i] + (store.add ? store.contents[i] : 0);
+  }
+  harness::running.thread->bulk_stores.clear();
+}
+
+}  // namespace lockstep::cuda

@@ -248,6 +248,8 @@ inline void CopyBytes(void* shared, const void* global, int bytes,
   harness::StartBulkCopy(shared, global, bytes, &landed);
 }
 
+inline void FenceSharedWrites() {}
+
 inline void WgmmaFence() { harness::FenceMatmuls(); }
 inline void WgmmaCommit() { harness::CommitMatmuls(); }
 inline void PinRegister(float& /*value*/) {}
@@ -262,7 +264,7 @@ template <typename Half>
 constexpr DType kTypeOfHalf =
     std::is_same_v<Half, __nv_bfloat16> ? DType::kBF16 : DType::kF16;
 
-template <typename Half, int N, bool kMnMajor>
+template <typename Half, int N, bool kMnMajor, bool kLeftMnMajor>
 inline void WgmmaFromShared(float* d, uint64_t a, uint64_t b, bool accumulate) {
   harness::StartMatmul({.d = d,
                         .columns = N,
@@ -270,7 +272,8 @@ inline void WgmmaFromShared(float* d, uint64_t a, uint64_t b, bool accumulate) {
                         .accumulate = accumulate,
                         .a = a,
                         .b = b,
-                        .b_is_mn_major = kMnMajor});
+                        .b_is_mn_major = kMnMajor,
+                        .a_is_mn_major = kLeftMnMajor});
 }
 
 template <typename Half, int N>

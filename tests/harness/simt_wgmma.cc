@@ -141,7 +141,7 @@ void RunMatmul(MatmulThread* lanes, size_t index) {
   SharedOperand(op.b, op.b_is_mn_major, IsFp8(op.type) ? DType::kE4M3 : op.type)
       .Read(0, op.columns, b, depth, 1);
   if (op.a_registers == nullptr)
-    SharedOperand(op.a, false, op.type)
+    SharedOperand(op.a, op.a_is_mn_major, op.type)
         .Read(running.thread->warp % kWarpsInGroup * kTileRows, kTileRows, a, 1,
               kTileRows);
   HeldSums* sums[kWarpLanes];

@@ -25,15 +25,16 @@ absl::StatusOr<int64_t> SpareBytes(const v1::ResolvedJob& job,
   return std::max(kLeastBytes, bytes - kNcclAndGraphBytes);
 }
 
-// One of each kind, by all that an engine could plan for. Their memory is gone.
-class AttentionKinds {
+// Those that differ in anything that an engine could plan for. Their memory is
+// gone.
+class DistinctOps {
  public:
   void Add(const AttentionForward& op) {
-    forward_.try_emplace(KindOf(op, op), op);
+    forward_.try_emplace(KeyOf(op, op), op);
   }
   void Add(const AttentionBackward& op) {
-    backward_.try_emplace(KindOf(op, op.forward), op);
-    with_backward_.insert(KindOf(op.forward, op.forward));
+    backward_.try_emplace(KeyOf(op, op.forward), op);
+    with_backward_.insert(KeyOf(op.forward, op.forward));
   }
 
   // Those with the most tokens first. A trial runs both passes, so a layer
@@ -41,9 +42,9 @@ class AttentionKinds {
   std::vector<AttentionBackward> Ops() const {
     std::vector<AttentionBackward> ops;
     ops.reserve(backward_.size() + forward_.size());
-    for (const auto& [kind, op] : backward_) ops.push_back(op);
-    for (const auto& [kind, op] : forward_) {
-      if (!with_backward_.contains(kind))
+    for (const auto& [key, op] : backward_) ops.push_back(op);
+    for (const auto& [key, op] : forward_) {
+      if (!with_backward_.contains(key))
         ops.push_back({op, op.out, op.q, op.k, op.v});
     }
     std::ranges::stable_sort(
@@ -56,7 +57,7 @@ class AttentionKinds {
   using Key = std::pair<std::vector<int64_t>, float>;
 
   template <typename Attention>
-  static Key KindOf(const Attention& op, const AttentionForward& forward) {
+  static Key KeyOf(const Attention& op, const AttentionForward& forward) {
     std::vector<int64_t> sizes = {forward.sequence_length, forward.head_size,
                                   forward.window};
     for (const Tensor& t : cuda::OperandsOf(op))
@@ -71,17 +72,17 @@ class AttentionKinds {
 
 class AttentionRecorder final : public DryRunStream {
  public:
-  explicit AttentionRecorder(AttentionKinds& kinds) : kinds_(kinds) {}
+  explicit AttentionRecorder(DistinctOps& distinct) : ops_(distinct) {}
 
   void Run(const Op& op) override {
     if (const auto* forward = std::get_if<AttentionForward>(&op))
-      kinds_.Add(*forward);
+      ops_.Add(*forward);
     if (const auto* backward = std::get_if<AttentionBackward>(&op))
-      kinds_.Add(*backward);
+      ops_.Add(*backward);
   }
 
  private:
-  AttentionKinds& kinds_;
+  DistinctOps& ops_;
 };
 
 AttentionBackward WithTokens(AttentionBackward op, int64_t tokens) {
@@ -95,19 +96,20 @@ AttentionBackward WithTokens(AttentionBackward op, int64_t tokens) {
 absl::StatusOr<std::vector<AttentionBackward>> AttentionOpsOf(
     const v1::ResolvedJob& job, bool packed) {
   const Workload work = WorkloadOf(job.spec());
-  AttentionKinds kinds;
+  DistinctOps distinct;
   const auto recorder = [&] {
-    return std::make_unique<AttentionRecorder>(kinds);
+    return std::make_unique<AttentionRecorder>(distinct);
   };
   RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kFirst, recorder));
   if (job.spec().training().global_batch_size() % work.workers != 0)
     RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kLast, recorder));
   // Packed pairs fill any number of rows, and a plan for the most serves all.
   if (packed) {
-    for (const AttentionBackward& op : kinds.Ops())
-      kinds.Add(WithTokens(op, work.micro_batch_size * work.sequence_length));
+    for (const AttentionBackward& op : distinct.Ops())
+      distinct.Add(
+          WithTokens(op, work.micro_batch_size * work.sequence_length));
   }
-  return kinds.Ops();
+  return distinct.Ops();
 }
 
 int64_t LayersLike(const AttentionForward& op, const v1::ModelShape& shape) {
@@ -123,8 +125,8 @@ int64_t LayersLike(const AttentionForward& op, const v1::ModelShape& shape) {
 }  // namespace
 
 absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
-    const v1::ResolvedJob& job, cuda::CudaDevice& device,
-    std::vector<int32_t> packed_positions) {
+    const v1::ResolvedJob& job, cuda::AttentionKind kind,
+    cuda::CudaDevice& device, std::vector<int32_t> packed_positions) {
   const Stopwatch stopwatch;
   AttentionBenchmark benchmark(job, device);
   if (!packed_positions.empty())
@@ -136,17 +138,21 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
   std::vector<int32_t> positions = std::move(packed_positions);
   std::set<std::array<int64_t, 4>> timed;
   for (const AttentionBackward& op : ops) {
+    if (cuda::AttentionKind::Of(op.forward) != kind) continue;
     for (auto i = std::ssize(positions); i < op.d_q.rows; ++i)
       positions.push_back(static_cast<int32_t>(i % op.forward.sequence_length));
     ASSIGN_OR_RETURN(auto trial,
                      cuda::AttentionTrial::Create(device, op, positions));
-    Kind& kind = benchmark.kinds_.emplace_back(Kind{.trial = std::move(trial)});
+    Shape& shape =
+        benchmark.shapes_.emplace_back(Shape{.trial = std::move(trial)});
     const AttentionForward& in = op.forward;
     if (!timed.insert({in.window, in.head_size, in.q.cols, in.k.cols}).second)
       continue;
-    kind.layers = LayersLike(in, job.shape());
+    shape.layers = LayersLike(in, job.shape());
     if (job.has_teacher())
-      kind.teacher_layers = LayersLike(in, job.teacher().shape());
+      shape.teacher_layers = LayersLike(in, job.teacher().shape());
+    // Where workers share a sequence, an op has only some of a layer's heads.
+    if (shape.layers + shape.teacher_layers == 0) shape.layers = 1;
   }
   benchmark.timeout_seconds_ = 10 + 20 * stopwatch.Seconds();
   return benchmark;
@@ -155,31 +161,36 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
 absl::StatusOr<std::unique_ptr<cuda::AttentionEngine>>
 AttentionBenchmark::CreateChecked(const cuda::AttentionCandidate& candidate) {
   ASSIGN_OR_RETURN(auto engine, candidate.create(device_, needs_));
-  for (const Kind& kind : kinds_) RETURN_IF_ERROR(kind.trial->Check(*engine));
+  for (const Shape& shape : shapes_)
+    RETURN_IF_ERROR(shape.trial->Check(*engine));
   engine->EndTrial();
-  if (!candidate.takes_every_op) return engine;
-  // That comparison would miss a fault at a single key, also in a block's later
-  // pieces.
+  return engine;
+}
+
+absl::Status AttentionBenchmark::SelfTest(
+    const cuda::AttentionCandidate& candidate, int64_t head_size) {
+  if (!candidate.takes_every_op) return absl::OkStatus();
   ASSIGN_OR_RETURN(auto on_few_blocks,
                    cuda::OnFewBlocks(candidate).create(device_, needs_));
   auto former = device_.UseAttention(std::move(on_few_blocks));
   const absl::Status status =
-      CheckScenarios(AttentionScenariosOf(job_), {&device_});
+      CheckScenarios(AttentionScenariosOf(job_, head_size), {&device_});
   device_.UseAttention(std::move(former));
-  if (status.ok()) return engine;
+  if (status.ok()) return absl::OkStatus();
   return DataLoss("it failed its self-test: {}", MessageOf(status));
 }
 
 absl::StatusOr<double> AttentionBenchmark::Seconds(
     cuda::AttentionEngine& engine) {
   double seconds = 0;
-  for (const Kind& kind : kinds_) {
-    if (kind.layers + kind.teacher_layers == 0) continue;
+  for (const Shape& shape : shapes_) {
+    if (shape.layers + shape.teacher_layers == 0) continue;
     ASSIGN_OR_RETURN(const cuda::AttentionTimes times,
-                     kind.trial->Time(engine));
-    seconds += static_cast<double>(kind.layers) *
-                   (times.forward_seconds + times.backward_seconds) +
-               static_cast<double>(kind.teacher_layers) * times.forward_seconds;
+                     shape.trial->Time(engine));
+    seconds +=
+        static_cast<double>(shape.layers) *
+            (times.forward_seconds + times.backward_seconds) +
+        static_cast<double>(shape.teacher_layers) * times.forward_seconds;
   }
   return seconds;
 }

@@ -71,6 +71,7 @@ class CudaBackend final : public Backend {
     // The others serve a job only once they have passed their trial.
     device_->grouped().UseByDefault(cuda::GroupedKernel::kPlain);
     device_->UseTensorCoresForDropout(false);
+    device_->UseAttention(cuda::CreatePlainWideAttention());
     // The self-tests' matmuls too, so that a wrong algorithm ends no job.
     CheckedMatMuls checked(*device_, [&](const std::string& text) {
       preparation.decides ? preparation.notify(text) : LogWarning("{}", text);

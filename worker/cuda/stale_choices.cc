@@ -47,8 +47,10 @@ void ForgetStaleChoices(const cuda::CudaDevice& device,
     });
   }
   if (has_changed("cudnn", cudnn_version)) {
-    choices.erase(kAttentionKey);
-    choices.erase(KernelTrial::UnusableKey("cudnn"));
+    std::erase_if(choices, [](const auto& choice) {
+      return choice.first.starts_with(kAttentionKey) ||
+             choice.first.starts_with(KernelTrial::UnusableKey("cudnn"));
+    });
   }
 }
 

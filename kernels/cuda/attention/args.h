@@ -45,9 +45,9 @@ struct AttentionArgs {
   const int32_t* done_tokens;  // See RunFlash.
 };
 
-// Backward is two kernels, so that no sum is shared between blocks: one owns
-// queries and finds d_q, and the next owns keys and finds d_k and d_v. That
-// takes seven matmuls where atomics would take five.
+// Except in RunHopperFused, backward is two kernels, so that no sum is shared
+// between blocks: one owns queries and finds d_q, and the next owns keys and
+// finds d_k and d_v. That takes seven matmuls where atomics would take five.
 template <typename T>
 struct AttentionGradientArgs : AttentionArgs<T> {
   static AttentionGradientArgs Of(const AttentionBackward& op) {

@@ -1,6 +1,6 @@
 // Attention for a few queries over many cached keys, which reading those keys
 // bounds. A query's keys are cut into parts, so that one query fills the GPU.
-// A team of lanes within a warp runs the online softmax over each part, and a
+// A team of threads runs the online softmax over each part, and a
 // second kernel merges the parts.
 #include <cfloat>
 
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto head = static_cast<int>(team % a.heads);
   const auto part = static_cast<int>(team / a.heads % a.parts);
   const auto query = static_cast<int>(team / a.heads / a.parts);
-  // A team past the last only joins in its warp's shuffles.
+  // A team past the last only joins in the reductions.
   const int width = query < a.queries ? a.head_size : 0;
   const int end = a.keys - a.queries + query + 1;
   const int begin = max(0, end - a.most_seen) + part * a.part_keys;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kBlockThreads)
         const Floats<V> key = Widen(k[n][i]);
         for (int j = 0; j < V; ++j) dot += q[i][j] * key[j];
       });
-      dot = ReduceLanes(dot, static_cast<int>(blockDim.x), Plus());
+      dot = ReduceAcrossX(dot, Plus());
       const float score = first + n < end ? dot * a.log2_scale : -INFINITY;
       const float raised = fmaxf(largest, score);
       const float shrink = Exp2(largest - raised);
@@ -175,7 +175,8 @@ cudaError_t Decode(const DecodeAttention& op, const Queue& queue) {
       Launch(queue, DecodeKernel<T, V>,
              {.blocks = CeilDiv(teams, kBlockThreads / team),
               .threads = team,
-              .threads_y = kBlockThreads / team},
+              .threads_y = kBlockThreads / team,
+              .shared_bytes = kReductionBytes},
              args);
   if (error != cudaSuccess || parts == 1) return error;
   return Launch(queue, MergeDecodedKernel<T>,
@@ -185,7 +186,7 @@ cudaError_t Decode(const DecodeAttention& op, const Queue& queue) {
 }  // namespace
 
 cudaError_t Run(const DecodeAttention& op, const Queue& queue) {
-  static_assert(kMaxHeadSize <= kWarpSize * kValuesPerThread);
+  static_assert(kMaxHeadSize <= kBlockThreads * kValuesPerThread);
   if (op.head_size > kMaxHeadSize) return cudaErrorNotSupported;
   return WithVectors<kMostlyCompute>(
       op.q.dtype, {op.q, op.k, op.v, op.out, op.q.Cols({0, op.head_size})},

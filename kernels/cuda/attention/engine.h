@@ -33,6 +33,10 @@ class AttentionEngine {
 // Our kernels for every GPU, which take every op.
 inline constexpr const char* kBuiltinAttention = "builtin";
 std::unique_ptr<AttentionEngine> CreateBuiltinAttention();
+// The same, except that heads over kMostFlashHeadSize run without Tensor Cores,
+// as they do on every candidate.
+inline constexpr const char* kPlainAttention = "plain";
+std::unique_ptr<AttentionEngine> CreatePlainWideAttention();
 
 // What an engine is told of a job.
 struct AttentionNeeds {
@@ -54,6 +58,8 @@ struct AttentionCandidate {
   std::function<absl::StatusOr<std::unique_ptr<AttentionEngine>>(
       CudaDevice&, const AttentionNeeds&)>
       create;
+  // A candidate whose kernels it runs too, and so is left out with, if any.
+  std::string builds_on = {};
 };
 
 // The same engine, held to 1, 2 and 3 blocks in turn. A self-test has few
@@ -61,9 +67,10 @@ struct AttentionCandidate {
 AttentionCandidate OnFewBlocks(const AttentionCandidate& candidate);
 
 AttentionCandidate HopperAttention();
+AttentionCandidate HopperFusedAttention();
 AttentionCandidate CudnnAttention();
 inline std::vector<AttentionCandidate> AttentionCandidates() {
-  return {HopperAttention(), CudnnAttention()};
+  return {HopperAttention(), HopperFusedAttention(), CudnnAttention()};
 }
 
 // Those that `lockstep selftest` tries, besides the built-in one.

@@ -1,32 +1,7 @@
-// Both kernels rebuild the weights P from the saved log-sum-exp, and find the
-// scores' gradient as P ∘ (d_out · vᵀ - delta).
-#include "kernels/cuda/attention/flash_tiles.h"
-#include "kernels/cuda/attention/key_parts.h"
+#include "kernels/cuda/attention/flash_gradients.h"
 
 namespace lockstep::cuda {
 namespace {
-
-// What the keys' kernel needs of a query, in one chunk. Zeros, with a zero
-// query and gradient, add nothing.
-struct alignas(16) SoftmaxStats {
-  float log2_sum_exp;
-  float delta;  // d_out · out
-  int first_key;
-  int unused;
-};
-
-template <typename T>
-__device__ SoftmaxStats* StatsOf(const AttentionGradientArgs<T>& a, int head,
-                                 int query) {
-  return reinterpret_cast<SoftmaxStats*>(a.stats) + int64_t{head} * a.tokens +
-         query;
-}
-
-template <typename T>
-struct FlashGradientArgs : AttentionGradientArgs<T> {
-  Schedule query_schedule;
-  Schedule key_schedule;
-};
 
 template <typename T, int D>
 struct QueryTiles {
@@ -120,26 +95,10 @@ struct KeyTiles {
   static constexpr int kQueries = FlashKeyGradientTiling(D).step;
   static constexpr int kWarpRows = kKeys / kFlashWarps;
 
-  struct Stage {
-    __device__ __forceinline__ void Fetch(const AttentionGradientArgs<T>& a,
-                                          int head, int first) {
-      q.Fetch(Head<T>(a, a.q, head), first);
-      d_out.Fetch(Head<T>(a, a.d_out, head), first);
-      const auto row = static_cast<int>(threadIdx.x);
-      const bool valid = first + row < a.tokens;
-      if (row < kQueries)
-        CopyAsync(&stats[row], StatsOf(a, head, valid ? first + row : 0),
-                  valid);
-    }
-
-    Tile<T, kQueries, D> q;
-    Tile<T, kQueries, D> d_out;
-    SoftmaxStats stats[kQueries];
-  };
-
   Tile<T, kKeys, D> k;
   Tile<T, kKeys, D> v;
-  Stage stages[2];  // One is filled while the other is used.
+  FlashQueryStage<T, kQueries, D>
+      stages[2];  // One is filled while the other is used.
 };
 
 // A block takes its keys past the queries of the heads that share them. Rows
@@ -185,18 +144,11 @@ __global__ void __launch_bounds__(kFlashThreads)
 
     Fragment<kWarpRows, kQueries> weights;
     AddProductWithTranspose(weights, tiles.k, top, stage.q);
-    weights.ForEach([&](int r, int c, float& score) {
-      const SoftmaxStats& own = stage.stats[weights.Col(c)];
-      const int key = first + top + weights.Row(r);
-      const bool seen = key >= own.first_key && key <= query + weights.Col(c);
-      score = Exp2(seen ? score * scale - own.log2_sum_exp : -INFINITY);
-    });
+    stage.Weigh(weights, first + top, query, scale);
     AddProduct(d_v, weights, stage.d_out, left);
     Fragment<kWarpRows, kQueries> d_scores;
     AddProductWithTranspose(d_scores, tiles.v, top, stage.d_out);
-    d_scores.ForEach([&](int r, int c, float& value) {
-      value = weights(r, c) * (value - stage.stats[weights.Col(c)].delta);
-    });
+    stage.Differentiate(d_scores, weights);
     AddProduct(d_k, d_scores, stage.q, left);
   }
   if (piece.parts > 1)
@@ -208,38 +160,22 @@ __global__ void __launch_bounds__(kFlashThreads)
 
 }  // namespace
 
-bool FlashSupports(const AttentionBackward& op) {
-  return FlashSupports(op.forward) &&
-         Vectorizes(kChunk, {op.d_out, op.d_q, op.d_k, op.d_v, op.workspace});
+bool SuitsTensorCores(const AttentionBackward& op) {
+  return SuitsTensorCores(op.forward) &&
+         Vectorizes(kChunk, {op.d_out, op.d_q, op.d_k, op.d_v}) &&
+         Vectorizes(kMostlyFp32, {op.workspace});
 }
 
 cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
                      const int32_t* done_tokens) {
-  const AttentionForward& in = op.forward;
-  return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
-    FlashGradientArgs<T> args{AttentionGradientArgs<T>::Of(op),
-                              {in, FlashQueryGradientTiling(D), queue},
-                              {in, FlashKeyGradientTiling(D), queue}};
-    args.done_tokens = done_tokens;
-    args.stats = args.key_schedule.StatsMemory(op, queue);
-    if (const cudaError_t error =
-            PlanSchedules(in, queue, args.query_schedule, args.key_schedule))
-      return error;
-    if (const cudaError_t error =
-            Launch(queue, FlashQueryGradientKernel<T, D>,
-                   {.blocks = args.query_schedule.most_pieces(),
-                    .threads = kFlashThreads,
-                    .shared_bytes = sizeof(QueryTiles<T, D>)},
-                   args))
-      return error;
-    if (const cudaError_t error = Launch(
-            queue, FlashKeyGradientKernel<T, D>,
-            {.blocks = args.key_schedule.most_pieces() * KeyGradientSlices(D),
-             .threads = kFlashThreads,
-             .shared_bytes = sizeof(KeyTiles<T, D>)},
-            args))
-      return error;
-    return AddKeyParts(op, args.key_schedule, queue, done_tokens);
+  return WithHeadSize(op.forward, [&]<typename T, int D>(Instance<T, D>) {
+    return RunGradientKernels<T>(
+        op, queue, kFlashThreads,
+        {FlashQueryGradientKernel<T, D>, FlashQueryGradientTiling(D),
+         sizeof(QueryTiles<T, D>)},
+        {FlashKeyGradientKernel<T, D>, FlashKeyGradientTiling(D),
+         sizeof(KeyTiles<T, D>), KeyGradientSlices(D)},
+        done_tokens);
   });
 }
 

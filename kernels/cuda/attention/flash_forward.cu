@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kFlashThreads)
 
 }  // namespace
 
-bool FlashSupports(const AttentionForward& op) {
+bool SuitsTensorCores(const AttentionForward& op) {
   return SizeOf(op.q.dtype) == 2 && op.head_size <= kMaxHeadSize &&
          op.head_size % kChunk == 0 && op.q.rows <= kMostFlashTokens &&
          Vectorizes(kChunk, {op.q, op.k, op.v, op.out});

@@ -12,24 +12,29 @@ inline constexpr int kFlashThreads = kFlashWarps * kWarpSize;
 
 // kRows tokens of a head, padded with zeros to D columns. The chunks of each
 // row are permuted so that any eight rows of a column lie in different banks.
+// The widest are a chunk longer instead, which takes fewer registers to
+// address.
 template <typename T, int kRows, int D>
 struct Tile {
   static constexpr int kChunks = D / kChunk;
+  static constexpr bool kPermuted = D <= kMostFlashHeadSize;
+  static constexpr int kPitch = kPermuted ? kChunks : kChunks + 1;
 
   __device__ Stored<T, kChunk>& At(int row, int chunk) {
-    return chunks[row][chunk ^ (row % 8)];
+    return chunks[row][kPermuted ? chunk ^ (row % 8) : chunk];
   }
 
   // The block starts to copy the tokens from `first` on.
+  template <int kThreads = kFlashThreads>
   __device__ __forceinline__ void Fetch(const Head<T>& head, int first) {
-    constexpr int kRowsAtOnce = kFlashThreads / kChunks;
+    constexpr int kRowsAtOnce = kThreads / kChunks;
     const auto chunk = static_cast<int>(threadIdx.x % kChunks);
     const auto top = static_cast<int>(threadIdx.x / kChunks);
     const T* from = head.matrix.At(first + top, chunk * kChunk);
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
       const bool valid = head.Has(first + top + row, chunk);
-      CopyAsync(&At(top + row % 8, chunk) + row / 8 * 8 * kChunks,
+      CopyAsync(&At(top + row % 8, chunk) + row / 8 * 8 * kPitch,
                 valid ? from : head.matrix.data, valid);
       from += kRowsAtOnce * head.matrix.stride;
     }
@@ -61,7 +66,7 @@ struct Tile {
     }
   }
 
-  Stored<T, kChunk> chunks[kRows][kChunks];
+  Stored<T, kChunk> chunks[kRows][kPitch];
 };
 
 // out += (the warp's rows of `a`, from `top`) · bᵀ
@@ -98,7 +103,7 @@ __device__ __forceinline__ void AddProduct(Fragment<kWarpRows, kCols>& out,
                                            Fragment<kWarpRows, kRowsB>& a,
                                            Tile<T, kRowsB, D>& b,
                                            int first_col = 0) {
-  constexpr int kChunks = D / kChunk;
+  constexpr int kPitch = Tile<T, kRowsB, D>::kPitch;
 #pragma unroll
   for (int k = 0; k < kRowsB / 16; ++k) {
     uint32_t left[kWarpRows / 16][4];
@@ -109,7 +114,7 @@ __device__ __forceinline__ void AddProduct(Fragment<kWarpRows, kCols>& out,
     for (int chunk = 0; chunk < kCols / kChunk; chunk += 2) {
       uint32_t right[4];
       LoadMatricesTransposed(right, &b.At(Lane() % 16, chunk + Lane() / 16) +
-                                        16 * k * kChunks + first_col / kChunk);
+                                        16 * k * kPitch + first_col / kChunk);
 #pragma unroll
       for (int m = 0; m < kWarpRows / 16; ++m) {
         Mma<T>(out.tiles[m][chunk], left[m], right[0], right[1]);

@@ -1,5 +1,5 @@
-// What the attention kernels on Tensor Cores share: the mask and the softmax,
-// on matrices in a warp's registers.
+// What the attention kernels on Tensor Cores share: the mask, the softmax and
+// the stores, on matrices in a warp's registers.
 #pragma once
 
 #include <climits>
@@ -33,6 +33,27 @@ struct Head {
   int tokens;
   int size;
 };
+
+// Stores a warp's sums, times `factor`, as the tokens from `first` on and the
+// columns from `left` on. Each lane first collects a whole chunk.
+template <typename T, int kRows, int kCols>
+__device__ __forceinline__ void StoreSums(Fragment<kRows, kCols>& sums,
+                                          float factor, const Head<T>& head,
+                                          int first, int left = 0) {
+#pragma unroll
+  for (int r = 0; r < sums.kOwnRows; ++r) {
+    const int token = first + sums.Row(r);
+#pragma unroll
+    for (int chunks = 0; chunks < kCols / kChunk; chunks += kQuad) {
+      const Stored<T, kChunk> stored = CollectChunk<T>(sums, r, chunks, factor);
+      const int chunk = left / kChunk + chunks + Lane() % kQuad;
+      if (head.Has(token, chunk))
+        Store(reinterpret_cast<Stored<T, kChunk>*>(
+                  head.matrix.At(token, chunk * kChunk)),
+              stored);
+    }
+  }
+}
 
 // Which keys the queries of a warp see.
 template <int kWarpRows>
@@ -135,17 +156,23 @@ struct RunningSoftmax {
   float sum[kOwnRows] = {};  // Of this lane's columns only.
 };
 
+// Calls function(Instance<T>) with the op's 16-bit type.
+template <typename Function>
+cudaError_t WithHalfType(const AttentionForward& op,
+                         const Function& with_type) {
+  if (op.q.dtype == DType::kF16) return with_type(Instance<__half>());
+  return with_type(Instance<__nv_bfloat16>());
+}
+
 // Calls function(Instance<T, D>), with heads padded to D.
 template <typename Function>
 cudaError_t WithHeadSize(const AttentionForward& op, const Function& function) {
-  const auto with_type = [&]<typename T>(Instance<T>) {
+  return WithHalfType(op, [&]<typename T>(Instance<T>) {
     const int padded = PaddedHeadSize(op.head_size);
     if (padded == 256) return function(Instance<T, 256>());
     if (padded == 128) return function(Instance<T, 128>());
     return function(Instance<T, 64>());
-  };
-  if (op.q.dtype == DType::kF16) return with_type(Instance<__half>());
-  return with_type(Instance<__nv_bfloat16>());
+  });
 }
 
 }  // namespace lockstep::cuda

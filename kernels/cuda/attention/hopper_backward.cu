@@ -1,41 +1,21 @@
 // Three kernels: one writes the queries' stats, one owns queries and finds
-// d_q, and one owns keys and finds d_k and d_v. The last two rebuild the
-// weights P from the saved log-sum-exp, and find the scores' gradient as P ∘
-// (d_out · vᵀ - delta).
-#include "kernels/cuda/attention/hopper_pipeline.h"
+// d_q, and one owns keys and finds d_k and d_v.
+#include "kernels/cuda/attention/hopper_gradients.h"
 #include "kernels/cuda/attention/key_parts.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// On 64 queries of one head. Those past the last token have zeros, which with a
-// zero query and gradient add nothing.
-struct alignas(16) SoftmaxStatsTile {
-  static constexpr int kQueries = 64;
-
-  float log2_sum_exp[kQueries];
-  float delta[kQueries];  // d_out · out
-  int first_key[kQueries];
-};
-
 template <typename T, int D>
-struct HopperGradientArgs : AttentionGradientArgs<T> {
-  __device__ SoftmaxStatsTile* StatsOf(int head, int query) const {
-    return reinterpret_cast<SoftmaxStatsTile*>(this->stats) +
-           (int64_t{head} * padded_tokens + query) / SoftmaxStatsTile::kQueries;
-  }
-
+struct HopperGradientArgs : HopperOperandArgs<T> {
   Schedule query_schedule;
   Schedule key_schedule;
-  int padded_tokens;  // To whole blocks.
-  QkvMaps maps;
-  CUtensorMap d_out_map;
 };
 
 // D / 8 neighbouring lanes take one query. It reads `out` and `d_out` once.
 template <typename T, int D>
 __global__ void __launch_bounds__(kBlockThreads)
-    SoftmaxStatsKernel(const __grid_constant__ HopperGradientArgs<T, D> a) {
+    SoftmaxStatsKernel(const __grid_constant__ HopperStatsArgs<T> a) {
   constexpr int kLanes = D / kChunk;
   const auto head = static_cast<int>(blockIdx.y);
   const auto query = static_cast<int>(blockIdx.x * (kBlockThreads / kLanes) +
@@ -59,21 +39,6 @@ __global__ void __launch_bounds__(kBlockThreads)
   Store(&stats->delta[at], delta);
   Store(&stats->first_key[at], a.FirstKey(query));
 }
-
-// The same tokens of two matrices.
-template <typename T, int kRows, int D>
-struct TilePair {
-  static constexpr int kBytes = 2 * SwizzledTile<T, kRows, D>::kBytes;
-
-  __device__ __forceinline__ void Fetch(const CUtensorMap& first_map,
-                                        const CUtensorMap& second_map, int head,
-                                        int token, Barrier& landed) {
-    first.Fetch(first_map, head, token, landed);
-    second.Fetch(second_map, head, token, landed);
-  }
-
-  SwizzledTile<T, kRows, D> first, second;
-};
 
 // A piece is 128 queries of one head, and keys and values stream past them.
 template <typename T, int D>
@@ -165,19 +130,7 @@ struct HopperKeyGradient {
   static constexpr int kQueries = HopperKeyTiling(D).step;
   using Keys = TilePair<T, kKeys, D>;
 
-  struct Stage {
-    __device__ const SoftmaxStatsTile& StatsOf(int c) const {
-      return stats[c / (SoftmaxStatsTile::kQueries / kQuad)];
-    }
-    // A lane's c-th column, among the queries of StatsOf(c).
-    static __device__ int At(int c) {
-      return WarpgroupSums<kQueries>::Col(c %
-                                          (SoftmaxStatsTile::kQueries / kQuad));
-    }
-
-    TilePair<T, kQueries, D> tiles;
-    SoftmaxStatsTile stats[kQueries / SoftmaxStatsTile::kQueries];
-  };
+  using Stage = HopperQueryStage<T, D>;
   using Shared =
       Rings<Ring<Keys, D == 64 ? 2 : 1>, Ring<Stage, D == 256 ? 2 : 4>>;
 
@@ -191,31 +144,9 @@ struct HopperKeyGradient {
     for (int head = piece.first_query_head;
          head < piece.first_query_head + piece.query_heads; ++head) {
 #pragma unroll 1
-      for (int query = piece.first; query < piece.end; query += kQueries) {
-        ring.Fill(turn++, decltype(Stage::tiles)::kBytes + sizeof(Stage::stats),
-                  [&](Stage& stage, Barrier& landed) {
-                    stage.tiles.Fetch(a.maps.q, a.d_out_map, head, query,
-                                      landed);
-                    CopyBytes(stage.stats, a.StatsOf(head, query),
-                              sizeof(stage.stats), landed);
-                  });
-      }
+      for (int query = piece.first; query < piece.end; query += kQueries)
+        Stage::Fetch(ring, turn++, a, head, query);
     }
-  }
-
-  // For the warp's 16 keys from `first`, and the stage's queries from `query`.
-  static __device__ __forceinline__ void Mask(const Stage& stage, int first,
-                                              int query,
-                                              WarpgroupSums<kQueries>& scores) {
-    const int latest_first_key = stage.StatsOf(scores.kOwnCols - 1)
-                                     .first_key[SoftmaxStatsTile::kQueries - 1];
-    if (first + 15 <= query && first >= latest_first_key) return;
-    scores.ForEach([&](int r, int c, float& score) {
-      const int key = first + scores.Row(r);
-      if (key < stage.StatsOf(c).first_key[stage.At(c)] ||
-          key > query + scores.Col(c))
-        score = -INFINITY;
-    });
   }
 
   __device__ __forceinline__ void Consume(const Piece& piece,
@@ -225,12 +156,10 @@ struct HopperKeyGradient {
     const int left = kCols == D ? 0 : consumer * kCols;
     const int first = piece.first + top + WarpTop();
     const float log2_scale = a.scale * kLog2E;
-    WarpgroupSums<kQueries> scores;
-    WarpgroupSums<kQueries> d_weights;
     WarpgroupSums<kCols> d_k;
     WarpgroupSums<kCols> d_v;
 
-    const auto& [k, v] = keys.Acquire(piece_turn);
+    const Keys& own = keys.Acquire(piece_turn);
 #pragma unroll 1
     for (int heads = piece.query_heads; heads > 0; --heads) {
 #pragma unroll 1
@@ -238,23 +167,10 @@ struct HopperKeyGradient {
            query += kQueries, ++turn) {
         const Stage& stage = ring.Acquire(turn);
         const auto& [q, d_out] = stage.tiles;
-        StartProductWithTranspose(scores, k, top, q);
-        StartProductWithTranspose(d_weights, v, top, d_out);
-        AwaitSums<1>(scores);
-        Mask(stage, first, query, scores);
-        scores.ForEach([&](int /*r*/, int c, float& score) {
-          score = Exp2(score * log2_scale -
-                       stage.StatsOf(c).log2_sum_exp[stage.At(c)]);
-        });
-        ring.ComputeFirst(scores, turn);
-        AwaitSums<0>(d_weights);
-        d_weights.ForEach([&](int r, int c, float& value) {
-          value = scores(r, c) * (value - stage.StatsOf(c).delta[stage.At(c)]);
-        });
         RoundedSums<T, kQueries> weights;
         RoundedSums<T, kQueries> d_scores;
-        weights.Set(scores);
-        d_scores.Set(d_weights);
+        stage.Differentiate(ring, turn, own, {top, first, query}, log2_scale,
+                            weights, d_scores);
         StartAddingProduct(d_v, weights, d_out, left);
         StartAddingProduct(d_k, d_scores, q, left);
         AwaitSums<0>(d_v, d_k);
@@ -286,28 +202,31 @@ __global__ void __launch_bounds__(kHopperThreads, 1) HopperKeyGradientKernel(
 
 }  // namespace
 
+cudaError_t WriteSoftmaxStats(const AttentionBackward& op, std::byte* stats,
+                              const Queue& queue) {
+  const AttentionForward& in = op.forward;
+  return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
+    const auto args = HopperStatsArgs<T>::Of(op, stats);
+    return Launch(
+        queue, SoftmaxStatsKernel<T, D>,
+        {.blocks = int64_t{args.padded_tokens} * D / kChunk / kBlockThreads,
+         .blocks_y = in.q.cols / in.head_size},
+        args);
+  });
+}
+
 cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue) {
   const AttentionForward& in = op.forward;
-  const int64_t heads = in.q.cols / in.head_size;
-  const int64_t padded_tokens = RoundUp(in.q.rows, kBlockRows);
   return WithHeadSize(in, [&]<typename T, int D>(Instance<T, D>) {
-    HopperGradientArgs<T, D> args{AttentionGradientArgs<T>::Of(op),
-                                  {in, HopperQueryTiling(D), queue},
-                                  {in, HopperKeyTiling(D), queue},
-                                  static_cast<int>(padded_tokens)};
-    args.stats = args.key_schedule.StatsMemory(op, queue);
-    if (const cudaError_t error = args.maps.Describe(in)) return error;
+    HopperGradientArgs<T, D> args{
+        {}, {op, HopperQueryTiling(D), queue}, {op, HopperKeyTiling(D), queue}};
     if (const cudaError_t error =
-            MapHeads(op.d_out, in.head_size, args.d_out_map))
+            args.Describe(op, args.key_schedule.StatsMemory(op, queue)))
       return error;
     if (const cudaError_t error =
             PlanSchedules(in, queue, args.query_schedule, args.key_schedule))
       return error;
-    if (const cudaError_t error =
-            Launch(queue, SoftmaxStatsKernel<T, D>,
-                   {.blocks = padded_tokens * D / kChunk / kBlockThreads,
-                    .blocks_y = heads},
-                   args))
+    if (const cudaError_t error = WriteSoftmaxStats(op, args.stats, queue))
       return error;
     if (const cudaError_t error =
             Launch(queue, HopperQueryGradientKernel<T, D>,

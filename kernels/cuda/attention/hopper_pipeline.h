@@ -47,6 +47,13 @@ Grid PersistentGridOf(const Schedule& schedule, const Queue& queue) {
           .shared_bytes = sizeof(typename Work::Shared) + sizeof(PieceRing)};
 }
 
+// Work whose blocks add to the same sums in turn. The other warps of the
+// producer's warpgroup call AddSums, and each consumer ends with Finish.
+template <typename Work>
+concept AddsInOrder = requires(Work work) {
+  work.AddSums();
+};
+
 // A kernel's body. For each piece that the block takes, the producer calls
 // Work::Produce and each consumer Work::Consume, with the number of pieces that
 // it took before.
@@ -60,8 +67,15 @@ __device__ __forceinline__ void RunPieces(const Args& args,
   const int consumer = ConsumerIndex();
   if (consumer < 0) {
     LowerRegisterLimit<kProducerRegisters>();
+    if constexpr (AddsInOrder<Work>) {
+      if (Warp() > 0) return work.AddSums();
+    }
     if (threadIdx.x != 0) return;
-    uint32_t number = blockIdx.x;
+    // A piece that others wait for must not go to a block that has yet to
+    // start, and might find no room until they have ended.
+    constexpr bool kDealsFirst = !AddsInOrder<Work>;
+    uint32_t number =
+        kDealsFirst ? blockIdx.x : FetchAndIncrement(schedule.taken());
 #pragma unroll 1
     for (uint32_t turn = 0;; ++turn) {
       // Read back from the ring, since the producer has few registers.
@@ -70,17 +84,19 @@ __device__ __forceinline__ void RunPieces(const Args& args,
       work.Produce(piece, turn);
       // Only now, when the block is about to be free. Timing decides who gets
       // which number, but no sum depends on that.
-      number = gridDim.x + FetchAndIncrement(schedule.taken());
+      number =
+          (kDealsFirst ? gridDim.x : 0) + FetchAndIncrement(schedule.taken());
     }
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
 #pragma unroll 1
     for (uint32_t turn = 0;; ++turn) {
       const Piece piece = pieces.Acquire(turn);
-      if (!piece.exists()) return;
+      if (!piece.exists()) break;
       pieces.Release(turn);
       work.Consume(piece, turn, consumer);
     }
+    if constexpr (AddsInOrder<Work>) work.Finish(consumer);
   }
 }
 

@@ -1,4 +1,4 @@
-// Hopper attention's matmuls on its tiles, and how their results leave.
+// Hopper attention's matmuls on its tiles.
 #pragma once
 
 #include "kernels/cuda/attention/fragments.h"
@@ -52,27 +52,6 @@ __device__ __forceinline__ void StartAddingProduct(
                                    b.MnMajor(16 * k, left + col));
   }
   WgmmaCommit();
-}
-
-// Stores a warp's sums, times `factor`, as the tokens from `first` on and the
-// columns from `left` on. Each lane first collects a whole chunk.
-template <typename T, int kCols>
-__device__ __forceinline__ void StoreSums(WarpgroupSums<kCols>& sums,
-                                          float factor, const Head<T>& head,
-                                          int first, int left = 0) {
-#pragma unroll
-  for (int r = 0; r < sums.kOwnRows; ++r) {
-    const int token = first + sums.Row(r);
-#pragma unroll
-    for (int chunks = 0; chunks < kCols / kChunk; chunks += kQuad) {
-      const Stored<T, kChunk> stored = CollectChunk<T>(sums, r, chunks, factor);
-      const int chunk = left / kChunk + chunks + Lane() % kQuad;
-      if (head.Has(token, chunk))
-        Store(reinterpret_cast<Stored<T, kChunk>*>(
-                  head.matrix.At(token, chunk * kChunk)),
-              stored);
-    }
-  }
 }
 
 }  // namespace lockstep::cuda

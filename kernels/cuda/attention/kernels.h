@@ -25,8 +25,17 @@ inline constexpr int64_t kScratchLeftToCallers = 1 << 20;
 inline constexpr int64_t kMostFlashTokens = 1 << 22;
 
 // Whether Tensor Cores can take the op: 16-bit types, and aligned heads.
-bool FlashSupports(const AttentionForward& op);
-bool FlashSupports(const AttentionBackward& op);
+bool SuitsTensorCores(const AttentionForward& op);
+bool SuitsTensorCores(const AttentionBackward& op);
+
+// The same, with heads no wider than this.
+inline constexpr int64_t kMostFlashHeadSize = 256;
+inline bool FlashSupports(const AttentionForward& op) {
+  return op.head_size <= kMostFlashHeadSize && SuitsTensorCores(op);
+}
+inline bool FlashSupports(const AttentionBackward& op) {
+  return op.forward.head_size <= kMostFlashHeadSize && SuitsTensorCores(op);
+}
 
 // Every tile of the flash kernels divides it.
 inline constexpr int kFlashTileTokens = 128;
@@ -42,6 +51,14 @@ cudaError_t RunFlash(const AttentionBackward& op, const Queue& queue,
 // On wgmma and TMA, for the same ops, on sm_90 alone.
 cudaError_t RunHopper(const AttentionForward& op, const Queue& queue);
 cudaError_t RunHopper(const AttentionBackward& op, const Queue& queue);
+
+// The same in five matmuls where RunHopper takes seven. It leaves to RunHopper
+// the ops that it has no room for.
+cudaError_t RunHopperFused(const AttentionBackward& op, const Queue& queue);
+
+// On mma.sync, for wider heads that SuitsTensorCores.
+cudaError_t RunWide(const AttentionForward& op, const Queue& queue);
+cudaError_t RunWide(const AttentionBackward& op, const Queue& queue);
 
 // In FP32 arithmetic, for every op.
 cudaError_t RunPlain(const AttentionForward& op, const Queue& queue);

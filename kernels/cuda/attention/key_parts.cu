@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 cudaError_t AddKeyParts(const AttentionBackward& op, const Schedule& schedule,
                         const Queue& queue, const int32_t* done_tokens) {
   if (!schedule.splits()) return cudaSuccess;
-  return WithHeadSize(op.forward, [&]<typename T, int D>(Instance<T, D>) {
+  return WithHalfType(op.forward, [&]<typename T>(Instance<T>) {
     KeyPartsArgs<T> args{AttentionGradientArgs<T>::Of(op), schedule};
     args.done_tokens = done_tokens;
     return Launch(queue, AddKeyPartsKernel<T>,

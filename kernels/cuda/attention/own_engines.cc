@@ -5,29 +5,58 @@
 namespace lockstep::cuda {
 namespace {
 
+enum class OwnKernels : uint8_t {
+  kFlash,
+  kFlashAndWide,
+  kHopper,
+  kHopperFused
+};
+
 class OwnEngine final : public AttentionEngine {
  public:
-  explicit OwnEngine(bool hopper) : hopper_(hopper) {}
+  explicit OwnEngine(OwnKernels kernels) : kernels_(kernels) {}
 
   absl::Status Run(const AttentionForward& op, const Queue& queue) override {
     return StatusOf(Dispatch(op, queue), "AttentionForward");
   }
 
   absl::Status Run(const AttentionBackward& op, const Queue& queue) override {
-    return StatusOf(Dispatch(op, queue), "AttentionBackward");
+    const bool fuses =
+        kernels_ == OwnKernels::kHopperFused && FlashSupports(op);
+    return StatusOf(fuses ? RunHopperFused(op, queue) : Dispatch(op, queue),
+                    "AttentionBackward");
   }
 
-  bool WritesFp8() const override { return hopper_; }
+  bool WritesFp8() const override { return is_hopper(); }
 
  private:
+  bool is_hopper() const { return kernels_ >= OwnKernels::kHopper; }
+
   template <typename Attention>
   cudaError_t Dispatch(const Attention& op, const Queue& queue) const {
-    if (!FlashSupports(op)) return RunPlain(op, queue);
-    return hopper_ ? RunHopper(op, queue) : RunFlash(op, queue);
+    if (FlashSupports(op))
+      return is_hopper() ? RunHopper(op, queue) : RunFlash(op, queue);
+    return kernels_ == OwnKernels::kFlashAndWide && SuitsTensorCores(op)
+               ? RunWide(op, queue)
+               : RunPlain(op, queue);
   }
 
-  const bool hopper_;
+  const OwnKernels kernels_;
 };
+
+AttentionCandidate CandidateForHopper(const std::string& name,
+                                      OwnKernels kernels) {
+  return {
+      .name = name,
+      .takes_every_op = true,
+      .create = [kernels](CudaDevice& device, const AttentionNeeds& /*needs*/)
+          -> absl::StatusOr<std::unique_ptr<AttentionEngine>> {
+        if (device.architecture() == 90)
+          return std::make_unique<OwnEngine>(kernels);
+        return FailedPrecondition("it needs sm_90, and this GPU is sm_{}",
+                                  device.architecture());
+      }};
+}
 
 class FewBlocksEngine final : public AttentionEngine {
  public:
@@ -72,19 +101,22 @@ AttentionCandidate OnFewBlocks(const AttentionCandidate& candidate) {
 }
 
 std::unique_ptr<AttentionEngine> CreateBuiltinAttention() {
-  return std::make_unique<OwnEngine>(/*hopper=*/false);
+  return std::make_unique<OwnEngine>(OwnKernels::kFlashAndWide);
+}
+
+std::unique_ptr<AttentionEngine> CreatePlainWideAttention() {
+  return std::make_unique<OwnEngine>(OwnKernels::kFlash);
 }
 
 AttentionCandidate HopperAttention() {
-  return {.name = "hopper",
-          .takes_every_op = true,
-          .create = [](CudaDevice& device, const AttentionNeeds& /*needs*/)
-              -> absl::StatusOr<std::unique_ptr<AttentionEngine>> {
-            if (device.architecture() == 90)
-              return std::make_unique<OwnEngine>(/*hopper=*/true);
-            return FailedPrecondition("it needs sm_90, and this GPU is sm_{}",
-                                      device.architecture());
-          }};
+  return CandidateForHopper("hopper", OwnKernels::kHopper);
+}
+
+AttentionCandidate HopperFusedAttention() {
+  AttentionCandidate candidate =
+      CandidateForHopper("hopper_fused", OwnKernels::kHopperFused);
+  candidate.builds_on = HopperAttention().name;
+  return candidate;
 }
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,5 @@
 // Attention in FP32 arithmetic, for any head size and alignment. A block has a
-// thread for each of 16 x 16 pairs of tokens, and keeps its operands and sums
+// thread for each pair of tokens in a square, and keeps its operands and sums
 // in shared memory. threadIdx.y is the token that the block owns.
 #include "kernels/cuda/attention/args.h"
 #include "kernels/cuda/reduce.h"
@@ -7,17 +7,19 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kSide = 16;
+constexpr int kMostSide = 16;
+
+__device__ int Side() { return static_cast<int>(blockDim.x); }
 
 // An odd pitch spreads a column over the banks.
 __host__ __device__ constexpr int PitchOf(int cols) { return cols | 1; }
 
-// 16 rows of floats in shared memory.
+// Side() rows of floats in shared memory.
 class Panel {
  public:
   // Takes them from `next`.
   __device__ Panel(float*& next, int cols) : data_(next), cols_(cols) {
-    next += kSide * PitchOf(cols);
+    next += Side() * PitchOf(cols);
   }
 
   __device__ float* Row(unsigned row) const {
@@ -28,7 +30,7 @@ class Panel {
   // Calls function(col, element) for this thread's share of its row.
   template <typename Function>
   __device__ void ForOwn(Function function) const {
-    for (auto col = static_cast<int>(threadIdx.x); col < cols_; col += kSide)
+    for (auto col = static_cast<int>(threadIdx.x); col < cols_; col += Side())
       function(col, Row(threadIdx.y)[col]);
   }
 
@@ -70,7 +72,7 @@ class Panel {
                              float keep = 1) const {
     ForOwn([&](int col, float& element) {
       float sum = element * keep;
-      for (int i = 0; i < kSide; ++i)
+      for (int i = 0; i < Side(); ++i)
         sum += weights.Row(threadIdx.y)[i] * values.Row(i)[col];
       element = sum;
     });
@@ -82,12 +84,13 @@ class Panel {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kSide* kSide)
+__global__ void __launch_bounds__(kMostSide* kMostSide, 1)
     PlainForwardKernel(const AttentionArgs<T> a) {
   auto* next = reinterpret_cast<float*>(SharedMemory());
   const Panel q(next, a.head_size), k(next, a.head_size), v(next, a.head_size);
-  const Panel out(next, a.head_size), scores(next, kSide), weights(next, kSide);
-  const int first = static_cast<int>(blockIdx.x) * kSide;
+  const Panel out(next, a.head_size), scores(next, Side()),
+      weights(next, Side());
+  const int first = static_cast<int>(blockIdx.x) * Side();
   const auto head = static_cast<int>(blockIdx.y);
   const int query = first + static_cast<int>(threadIdx.y);
   const int first_key = a.FirstKey(query);
@@ -95,8 +98,8 @@ __global__ void __launch_bounds__(kSide* kSide)
   out.Clear();
   float largest = -INFINITY;
   float sum = 0;
-  for (int tile = a.FirstKey(first) / kSide * kSide; tile <= first;
-       tile += kSide) {
+  for (int tile = a.FirstKey(first) / Side() * Side(); tile <= first;
+       tile += Side()) {
     k.Fill(a.k, head / a.group, tile, a.tokens);
     v.Fill(a.v, head / a.group, tile, a.tokens);
     __syncthreads();
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kSide* kSide)
     scores.OwnPair() = seen ? q.Dot(k) * a.scale : -INFINITY;
     __syncthreads();
     float raised = largest;
-    for (int i = 0; i < kSide; ++i)
+    for (int i = 0; i < Side(); ++i)
       raised = fmaxf(raised, scores.Row(threadIdx.y)[i]);
     // A query whose document starts in a later tile has seen nothing yet.
     const float base = raised == -INFINITY ? 0 : raised;
@@ -114,7 +117,7 @@ __global__ void __launch_bounds__(kSide* kSide)
     weights.OwnPair() = expf(scores.OwnPair() - base);
     __syncthreads();
     sum *= shrink;
-    for (int i = 0; i < kSide; ++i) sum += weights.Row(threadIdx.y)[i];
+    for (int i = 0; i < Side(); ++i) sum += weights.Row(threadIdx.y)[i];
     out.Accumulate(weights, v, shrink);
     __syncthreads();
   }
@@ -136,13 +139,13 @@ __device__ bool Sees(const AttentionArgs<T>& a, int query, int key) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kSide* kSide)
+__global__ void __launch_bounds__(kMostSide* kMostSide, 1)
     PlainQueryGradientKernel(const AttentionGradientArgs<T> a) {
   auto* next = reinterpret_cast<float*>(SharedMemory());
   const Panel q(next, a.head_size), k(next, a.head_size), v(next, a.head_size);
   const Panel d_out(next, a.head_size), d_q(next, a.head_size);
-  const Panel d_scores(next, kSide);
-  const int first = static_cast<int>(blockIdx.x) * kSide;
+  const Panel d_scores(next, Side());
+  const int first = static_cast<int>(blockIdx.x) * Side();
   const auto head = static_cast<int>(blockIdx.y);
   const int query = first + static_cast<int>(threadIdx.y);
   q.Fill(a.q, head, first, a.tokens);
@@ -152,11 +155,11 @@ __global__ void __launch_bounds__(kSide* kSide)
   d_q.ForOwn(
       [&](int col, float out) { delta += out * d_out.Row(threadIdx.y)[col]; });
   d_q.Clear();
-  delta = ReduceLanes(delta, kSide, Plus());
+  delta = ReduceLanes(delta, Side(), Plus());
   if (threadIdx.x == 0 && query < a.tokens)
     Store(DeltaOf(a, head, query), delta);
-  for (int tile = a.FirstKey(first) / kSide * kSide; tile <= first;
-       tile += kSide) {
+  for (int tile = a.FirstKey(first) / Side() * Side(); tile <= first;
+       tile += Side()) {
     k.Fill(a.k, head / a.group, tile, a.tokens);
     v.Fill(a.v, head / a.group, tile, a.tokens);
     __syncthreads();
@@ -173,22 +176,22 @@ __global__ void __launch_bounds__(kSide* kSide)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kSide* kSide)
+__global__ void __launch_bounds__(kMostSide* kMostSide, 1)
     PlainKeyGradientKernel(const AttentionGradientArgs<T> a) {
   auto* next = reinterpret_cast<float*>(SharedMemory());
   const Panel q(next, a.head_size), k(next, a.head_size), v(next, a.head_size);
   const Panel d_out(next, a.head_size), d_k(next, a.head_size);
-  const Panel d_v(next, a.head_size), weights(next, kSide),
-      d_scores(next, kSide);
-  const int first = static_cast<int>(blockIdx.x) * kSide;
+  const Panel d_v(next, a.head_size), weights(next, Side()),
+      d_scores(next, Side());
+  const int first = static_cast<int>(blockIdx.x) * Side();
   const auto key_head = static_cast<int>(blockIdx.y);
   k.Fill(a.k, key_head, first, a.tokens);
   v.Fill(a.v, key_head, first, a.tokens);
   d_k.Clear();
   d_v.Clear();
   for (int head = key_head * a.group; head < (key_head + 1) * a.group; ++head) {
-    for (int tile = first; tile < a.tokens && a.FirstKey(tile) < first + kSide;
-         tile += kSide) {
+    for (int tile = first; tile < a.tokens && a.FirstKey(tile) < first + Side();
+         tile += Side()) {
       q.Fill(a.q, head, tile, a.tokens);
       d_out.Fill(a.d_out, head, tile, a.tokens);
       __syncthreads();
@@ -212,13 +215,15 @@ __global__ void __launch_bounds__(kSide* kSide)
 
 // Over the heads of `owned`, with room for `panels` of a head and two of pairs.
 Grid PlainGrid(const AttentionForward& op, const Tensor& owned, int panels) {
+  // Six panels must fit the least shared memory of any GPU that we support.
+  const int side = op.head_size > kMaxHeadSize / 2 ? kMostSide / 2 : kMostSide;
   const int floats =
-      panels * PitchOf(static_cast<int>(op.head_size)) + 2 * PitchOf(kSide);
-  return {.blocks = CeilDiv(owned.rows, kSide),
+      panels * PitchOf(static_cast<int>(op.head_size)) + 2 * PitchOf(side);
+  return {.blocks = CeilDiv(owned.rows, side),
           .blocks_y = owned.cols / op.head_size,
-          .threads = kSide,
-          .threads_y = kSide,
-          .shared_bytes = kSide * floats * int64_t{sizeof(float)}};
+          .threads = side,
+          .threads_y = side,
+          .shared_bytes = side * floats * int64_t{sizeof(float)}};
 }
 
 }  // namespace

@@ -41,7 +41,9 @@ struct TileCost {
   int end;
   int steps;
   int parts;
-  int part_steps;  // Of its largest part, over all that part's query heads.
+  // The highest is taken first: the steps of its largest part, over all that
+  // part's query heads, unless the tiling is in order.
+  int priority;
 };
 
 // Ownership: points into the queue's scratch memory.
@@ -50,12 +52,24 @@ class Schedule {
   // The most tiles that are sorted together.
   static constexpr int kMostRangeTiles = 1024;
 
+  // In the queue's scratch memory, where the lists end.
+  static constexpr int64_t kListBytes = (2 << 20) + (8 << 10);
+  static constexpr int64_t kFreeOffset = kScratchLeftToCallers + 2 * kListBytes;
+
   Schedule() = default;
-  Schedule(const AttentionForward& op, const AttentionTiling& tiling,
+  // Only the full workspace has room for the parts of split tiles.
+  Schedule(const AttentionBackward& op, const AttentionTiling& tiling,
            const Queue& queue)
+      : Schedule(op.forward, tiling, queue,
+                 op.workspace.cols >= 2 * op.forward.q.cols) {}
+  Schedule(const AttentionForward& op, const AttentionTiling& tiling,
+           const Queue& queue, bool may_split = true)
       : tiling_(tiling),
         tokens_(static_cast<int>(op.q.rows)),
         reach_(ReachOf(op)),
+        chain_tokens_(op.sequence_length % tiling.rows == 0
+                          ? static_cast<int>(op.sequence_length)
+                          : tokens_),
         tiles_(static_cast<int>(CeilDiv(tokens_, tiling.rows))),
         heads_(
             static_cast<int>((owns_keys() ? op.k : op.q).cols / op.head_size)),
@@ -66,9 +80,10 @@ class Schedule {
                 (owns_keys() ? kListBytes : 0)) {
     // With more pieces, they even out as they are.
     constexpr int kFewPiecesPerSlot = 8;
-    splits_ = group_ > 1 && tiles_ <= kMostRangeTiles &&
+    splits_ = may_split && !tiling.in_order && group_ > 1 &&
+              tiles_ <= kMostRangeTiles &&
               tiles_ * heads_ < kFewPiecesPerSlot * slots_ &&
-              StatsBytesOf(op) <= kScratchBytes - kStatsOffset;
+              StatsBytesOf(op) <= kScratchBytes - kFreeOffset;
     if (splits_) {
       // PartsOf makes at most this many more.
       const auto more = static_cast<int>(CeilDiv(2 * slots_, heads_) +
@@ -90,7 +105,7 @@ class Schedule {
                          const Queue& queue) const {
     // Padding outgrows the workspace only if it has a handful of tokens.
     return splits_ || StatsBytesOf(op.forward) > op.workspace.bytes()
-               ? queue.scratch + kStatsOffset
+               ? queue.scratch + kFreeOffset
                : op.workspace.data;
   }
 
@@ -108,7 +123,7 @@ class Schedule {
                         tiling_.tiles_at_once);
   }
 
-  // On the device: how many pieces blocks have taken after their first, each
+  // On the device: how many pieces blocks have drawn, each
   // tile's number of parts if it splits(), and the list.
   __device__ uint32_t* taken() const {
     return reinterpret_cast<uint32_t*>(memory_);
@@ -136,7 +151,7 @@ class Schedule {
       for_each(count, [&](int i) {
         const int parts = PartsOf(costs, i);
         costs[i].parts = parts;
-        costs[i].part_steps = (group_ + parts - 1) / parts * costs[i].steps;
+        costs[i].priority = (group_ + parts - 1) / parts * costs[i].steps;
       });
       for_each(entries_, [&](int i) { put(i, TilePart{}); });
     }
@@ -144,7 +159,7 @@ class Schedule {
       const TileCost own = costs[i];
       int place = start;
       for (int j = 0; j < count; ++j) {
-        if (costs[j].part_steps + (j < i ? 1 : 0) > own.part_steps)
+        if (costs[j].priority + (j < i ? 1 : 0) > own.priority)
           place += costs[j].parts;
       }
       for (int part = 0; part < own.parts; ++part) {
@@ -178,10 +193,10 @@ class Schedule {
   }
 
  private:
-  static constexpr int64_t kListBytes = 2 << 20;
-  static constexpr int64_t kStatsOffset =
-      kScratchLeftToCallers + 2 * kListBytes;
-  static_assert(kMostFlashTokens / 64 * sizeof(TilePart) <= kListBytes / 2);
+  static_assert((1 + kMostFlashTokens / kWideKeyGradientTiling.rows) *
+                        sizeof(TilePart) +
+                    kMostRangeTiles * sizeof(int) <=
+                kListBytes);
 
   static int64_t StatsBytesOf(const AttentionForward& op) {
     return 16 * RoundUp(op.q.rows, kFlashTileTokens) * op.q.cols / op.head_size;
@@ -237,7 +252,8 @@ class Schedule {
         steps = middle + 1;
       }
     }
-    return {first, first + steps * step, steps, 1, group_ * steps};
+    return {first, first + steps * step, steps, 1,
+            tiling_.in_order ? -(first % chain_tokens_) : group_ * steps};
   }
 
   // Parts cost a trip through memory, so only two kinds of tile are split:
@@ -267,6 +283,8 @@ class Schedule {
   AttentionTiling tiling_{};
   int tokens_ = 0;
   int reach_ = 0;
+  // No query sees a key across a multiple of it, and no tile straddles one.
+  int chain_tokens_ = 0;
   int tiles_ = 0;
   int heads_ = 0;  // Those of the resident tiles.
   int group_ = 0;  // Query heads for each of them.

@@ -15,6 +15,9 @@ struct AttentionTiling {
   int step;  // The tokens that stream past it at a time.
   // How many tiles a multiprocessor of an H100 works on at once.
   int tiles_at_once;
+  // Whether each tile of keys may wait for the one before it in its sequence,
+  // and so must be taken after it.
+  bool in_order = false;
 };
 
 // The functions below take it as `d`.
@@ -35,6 +38,21 @@ constexpr AttentionTiling HopperKeyTiling(int d) {
           1};
 }
 
+// All three gradients in one kernel. Heads of 256 leave no shared memory for
+// d_q's sums.
+inline constexpr int kMostFusedHeadSize = 128;
+constexpr AttentionTiling HopperFusedTiling(int d) {
+  AttentionTiling tiling = HopperKeyTiling(d);
+  tiling.in_order = true;
+  return tiling;
+}
+// How many tiles of keys before the one at `first` meet a step of queries, of
+// which the first sees the keys from `first_key` on.
+constexpr int EarlierKeyTiles(const AttentionTiling& tiling, int first,
+                              int first_key) {
+  return first / tiling.rows - first_key / tiling.rows;
+}
+
 // With two 16-row tiles a warp, each operand read from shared memory feeds four
 // Tensor Core instructions; with one, shared memory would set the pace. Heads
 // of 256 leave registers for only one.
@@ -49,5 +67,13 @@ constexpr AttentionTiling FlashQueryGradientTiling(int d) {
 constexpr AttentionTiling FlashKeyGradientTiling(int d) {
   return {ResidentSide::kKeys, 64, 4096 / d, 2 / KeyGradientSlices(d)};
 }
+
+// For heads over 256, whose columns are shared out among a block's warps.
+inline constexpr AttentionTiling kWideForwardTiling{ResidentSide::kQueries, 64,
+                                                    16, 1};
+inline constexpr AttentionTiling kWideQueryGradientTiling{
+    ResidentSide::kQueries, 32, 16, 1};
+inline constexpr AttentionTiling kWideKeyGradientTiling{ResidentSide::kKeys, 32,
+                                                        16, 1};
 
 }  // namespace lockstep::cuda

@@ -119,7 +119,9 @@ absl::Status AttentionTrial::SetUp(const AttentionBackward& like,
     RETURN_IF_ERROR(Realize({tensor}));
   ASSIGN_OR_RETURN(forward.positions, bench_.Zeros(DType::kI32, 1, tokens));
   ASSIGN_OR_RETURN(op_.workspace,
-                   bench_.Zeros(DType::kF32, tokens, 2 * in.q.cols));
+                   bench_.Zeros(DType::kF32, tokens,
+                                like.workspace.present() ? like.workspace.cols
+                                                         : 2 * in.q.cols));
   ASSIGN_OR_RETURN(dense_results_[0],
                    bench_.Zeros(in.q.dtype, tokens, in.q.cols));
   ASSIGN_OR_RETURN(dense_results_[1],

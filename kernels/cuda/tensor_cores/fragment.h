@@ -80,9 +80,9 @@ __device__ __forceinline__ void TransposeInQuad(uint32_t (&words)[kQuad],
 
 // A quad trades its sums so that its i-th lane has chunk `first_chunk` + i of
 // their `r`-th row, times `factor`.
-template <typename T, int kCols>
+template <typename T, int kRows, int kCols>
 __device__ __forceinline__ Stored<T, kChunk> CollectChunk(
-    Fragment<16, kCols>& sums, int r, int first_chunk, float factor) {
+    Fragment<kRows, kCols>& sums, int r, int first_chunk, float factor) {
   Stored<T, kChunk> stored;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {

@@ -49,6 +49,17 @@ struct Ring {
     });
   }
 
+  // The same where whole warps fill a slot, for a wgmma or a bulk store. Each
+  // has write(slot) do its part.
+  template <typename Write>
+  __device__ __forceinline__ void Share(uint32_t turn, Write write) {
+    WaitForPhase(released[turn % kSlots], (turn / kSlots + 1) % 2);
+    write(slots[turn % kSlots]);
+    FenceSharedWrites();
+    __syncwarp();
+    if (Lane() == 0) Arrive(filled[turn % kSlots]);
+  }
+
   __device__ __forceinline__ const Slot& Acquire(uint32_t turn) {
     WaitForPhase(filled[turn % kSlots], turn / kSlots % 2);
     return slots[turn % kSlots];
@@ -67,14 +78,19 @@ struct Ring {
   // Each consumer warp calls it once its matmuls on the slot have ended.
   __device__ __forceinline__ void Release(uint32_t turn) {
     __syncwarp();
-    if (Lane() == 0) Arrive(released[turn % kSlots]);
+    if (Lane() == 0) ReleaseAlone(turn);
+  }
+  // For a reader that is one thread.
+  __device__ __forceinline__ void ReleaseAlone(uint32_t turn) {
+    Arrive(released[turn % kSlots]);
   }
 
   __device__ void InitBarriers(int reading_warps = kConsumers *
                                                    kWarpgroupThreads /
-                                                   kWarpSize) {
+                                                   kWarpSize,
+                               int writers = 1) {
     for (int i = 0; i < kSlots; ++i) {
-      InitBarrier(filled[i], 1);
+      InitBarrier(filled[i], writers);
       InitBarrier(released[i], reading_warps);
     }
   }
