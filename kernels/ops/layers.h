@@ -267,7 +267,7 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_k;
   Tensor d_v;
-  Tensor workspace;  // [N, 2·H·d] FP32, with no gaps between rows
+  Tensor workspace;  // Dense FP32 [N, 2·H·d], or at the least [N, K·d + 4·H]
 };
 
 // The same attention for the last M of one document's T tokens, whose keys and
