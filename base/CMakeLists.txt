@@ -1,7 +1,8 @@
 lockstep_library(base
   SOURCES allowed_paths.cc buckets.cc cache_folder.cc checksum.cc dtype.cc
           durable_file.cc file.cc file_lock.cc
-          file_pattern.cc file_stamp.cc folder_entry.cc input_file.cc json.cc logging.cc
+          file_pattern.cc file_stamp.cc folder_entry.cc incoming_file.cc
+          sha256.cc staged_folder.cc input_file.cc json.cc logging.cc
           machine.cc
           nccl_settings.cc network.cc mxfp4.cc nf4.cc secrets.cc signals.cc status.cc subprocess.cc
           text.cc text_decoder.cc units.cc

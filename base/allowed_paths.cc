@@ -7,6 +7,7 @@
 
 #include "base/buckets.h"
 #include "base/file.h"
+#include "base/storage_area.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -86,9 +87,12 @@ bool AllowedPaths::MayList(const std::string& folder) const {
 
 absl::Status AllowedPaths::CheckResolved(const std::string& resolved,
                                          const std::string& path) const {
-  const bool is_under_one = std::ranges::any_of(
-      folders_,
-      [&](const std::string& folder) { return IsAtOrUnder(resolved, folder); });
+  // A user's storage area is not allowed along with a folder above it.
+  const std::string area = StorageAreaOf(resolved);
+  const bool is_under_one =
+      std::ranges::any_of(folders_, [&](const std::string& folder) {
+        return IsAtOrUnder(resolved, folder) && folder.size() >= area.size();
+      });
   if (is_under_one && !IsCoordinatorSecret(resolved)) return absl::OkStatus();
   if (is_under_one) {
     return Error(

@@ -1,10 +1,9 @@
 #include "base/checksum.h"
 
 #include <fmt/format.h>
-#include <openssl/evp.h>
 #include <xxhash.h>
 
-#include <array>
+#include "base/sha256.h"
 
 namespace lockstep {
 
@@ -33,19 +32,11 @@ absl::StatusOr<std::string> ChecksumOf(const InputFile& file, Range bytes) {
 absl::StatusOr<std::string> Sha256Of(const std::string& path,
                                      std::string_view prefix) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(
-      EVP_MD_CTX_new(), &EVP_MD_CTX_free);
-  bool ok = EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1 &&
-            EVP_DigestUpdate(context.get(), prefix.data(), prefix.size()) == 1;
-  RETURN_IF_ERROR(file.Scan(file.whole(), [&](std::string_view piece) {
-    ok = ok && EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1;
-  }));
-  std::array<unsigned char, 32> digest{};
-  if (!ok || EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) != 1) {
-    return Error(absl::StatusCode::kInternal,
-                 "OpenSSL cannot compute the SHA-256 of {}.", path);
-  }
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+  Sha256 digest;
+  digest.Add(prefix);
+  RETURN_IF_ERROR(file.Scan(
+      file.whole(), [&](std::string_view piece) { digest.Add(piece); }));
+  return digest.Finish();
 }
 
 }  // namespace lockstep

@@ -165,7 +165,7 @@ std::string RealPath(const std::string& path) {
 
 bool IsAtOrUnder(const std::string& path, const std::string& folder) {
   return !path.empty() && !folder.empty() && path.starts_with(folder) &&
-         (path.size() == folder.size() || folder == "/" ||
+         (path.size() == folder.size() || folder.ends_with('/') ||
           path[folder.size()] == '/');
 }
 

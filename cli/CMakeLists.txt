@@ -10,3 +10,4 @@ add_dependencies(lockstep lockstep-aws-credentials lockstep-tables lockstep-work
 add_subdirectory(completion)
 add_subdirectory(doctor)
 add_subdirectory(slurm)
+add_subdirectory(transfer)

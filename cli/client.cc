@@ -8,6 +8,7 @@
 #include "base/stopwatch.h"
 #include "cli/terminal.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
+#include "proto/message_io.h"
 #include "proto/rpc.h"
 
 namespace lockstep::cli {
@@ -46,6 +47,29 @@ absl::Status LocateInSweep(const std::vector<JobFile>& files,
   const std::string& name = file.spec().name();
   return WithContext(
       name, file.Locate({error.code(), message.substr(name.size() + 2)}));
+}
+
+// A transfer is ABORTED while the coordinator's bucket is away, for some
+// seconds each time. It is given up once `progress` has stayed the same for
+// long.
+absl::Status RepeatWhileAborted(const google::protobuf::Message& progress,
+                                const std::function<absl::Status()>& attempt) {
+  constexpr int kMostFruitlessTries = 60;
+  std::string reached;
+  std::string reason;
+  for (int fruitless = 0; fruitless < kMostFruitlessTries; ++fruitless) {
+    absl::Status status = attempt();
+    if (!absl::IsAborted(status)) return status;
+    if (const std::string now = SerializeCanonically(progress);
+        std::exchange(reached, now) != now)
+      fruitless = 0;
+    if (status.message().empty()) continue;
+    if (std::exchange(reason, MessageOf(status)).empty())
+      PrintRemark(reason + " Trying again.");
+    std::this_thread::sleep_for(kRetryInterval);
+  }
+  return Error(absl::StatusCode::kAborted, "The transfer gets no further. {}",
+               reason);
 }
 
 // Messages within the coordinator's limit.
@@ -296,6 +320,56 @@ absl::Status Client::TraceJob(
   for (v1::TraceChunk chunk; reader->Read(&chunk);) on_piece(chunk.data());
   const grpc::Status status = reader->Finish();
   return IsOutage(status) ? connection_->NoAnswer() : FromGrpc(status);
+}
+
+absl::StatusOr<std::string> Client::UploadFolder(
+    const v1::CreateFolderRequest& request,
+    const std::function<absl::Status(const v1::CreateFolderResponse&,
+                                     const SendPiece&)>& send_missing) const {
+  v1::CreateFolderResponse answer;
+  const auto ask_and_send = [&]() -> absl::Status {
+    // It may have to copy a whole model.
+    RETURN_IF_ERROR(connection_->Persist(
+        std::chrono::hours(24), [&](grpc::ClientContext& context) {
+          return connection_->stub->CreateFolder(&context, request, &answer);
+        }));
+    if (!answer.id().empty()) return absl::OkStatus();
+    grpc::ClientContext context;
+    // Asking again renews the coordinator's hold on what has arrived.
+    SetTimeout(context, std::chrono::hours(6));
+    v1::UploadFilesResponse response;
+    const auto writer = connection_->stub->UploadFiles(&context, &response);
+    const absl::Status sent =
+        send_missing(answer, [&](const v1::UploadFilesRequest& message) {
+          return writer->Write(message);
+        });
+    writer->WritesDone();
+    const grpc::Status status = writer->Finish();
+    if (!sent.ok()) return absl::FailedPreconditionError(sent.message());
+    return status.ok() || IsOutage(status) ? absl::AbortedError("")
+                                           : FromGrpc(status);
+  };
+  RETURN_IF_ERROR(RepeatWhileAborted(answer, ask_and_send));
+  return answer.id();
+}
+
+absl::Status Client::DownloadModel(
+    const v1::DownloadModelRequest& request,
+    const std::function<absl::Status(v1::DownloadModelResponse&)>& take) const {
+  absl::Status taken;
+  const auto receive = [&](grpc::ClientContext& context) {
+    const auto reader = connection_->stub->DownloadModel(&context, request);
+    for (v1::DownloadModelResponse message;
+         taken.ok() && reader->Read(&message);)
+      taken = take(message);
+    if (!taken.ok()) context.TryCancel();
+    const grpc::Status status = reader->Finish();
+    return taken.ok() ? status : grpc::Status::OK;
+  };
+  RETURN_IF_ERROR(RepeatWhileAborted(request, [&] {
+    return connection_->Persist(std::chrono::hours(24), receive);
+  }));
+  return taken;
 }
 
 absl::StatusOr<v1::StepMetrics> Client::StepJob(

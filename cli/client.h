@@ -47,8 +47,20 @@ class Client {
       const std::string& id, int steps,
       const std::function<void(std::string_view)>& on_piece) const;
 
-  // These three outlast the coordinator's restarts, and repeat nothing.
+  // The rest outlast the coordinator's restarts, and repeat nothing.
 
+  // False once the call has ended.
+  using SendPiece = std::function<bool(const v1::UploadFilesRequest&)>;
+  // Returns the folder's id, once `send_missing` has sent all that it lacks.
+  absl::StatusOr<std::string> UploadFolder(
+      const v1::CreateFolderRequest& request,
+      const std::function<absl::Status(const v1::CreateFolderResponse&,
+                                       const SendPiece&)>& send_missing) const;
+  // `take` keeps the request's `received` up to date.
+  absl::Status DownloadModel(
+      const v1::DownloadModelRequest& request,
+      const std::function<absl::Status(v1::DownloadModelResponse&)>& take)
+      const;
   // `request` may be of any size. It waits for as long as the job does.
   absl::StatusOr<v1::StepMetrics> StepJob(v1::StepJobRequest request) const;
   // Returns the job as it ended.

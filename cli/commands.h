@@ -38,6 +38,14 @@ struct SubmitArguments {
   std::string request_id;
   bool validate_only = false;
   std::string after;
+  bool upload = false;
+};
+
+struct DownloadArguments {
+  std::string to;
+  bool adapter = false;
+  bool best = false;
+  int step = 0;  // 0 for the job's result.
 };
 
 struct ListArguments {
@@ -56,6 +64,7 @@ struct CoordinatorArguments {
   std::vector<std::string> allowed_paths;
   std::vector<std::string> allowed_groups;
   std::string policy_file;
+  std::string storage;  // Empty for the state folder.
   double lease_seconds = Policy().lease.count();
   double hang_seconds = Policy().hang.count();
   double move_stragglers_seconds = 0;  // 0 for never.
@@ -174,6 +183,8 @@ absl::Status Sweep(const ClientArguments& client, const JobArguments& job,
 // Each of `runs` is a job's id, a sweep's, or an output folder.
 absl::Status Compare(const ClientArguments& client,
                      const std::vector<std::string>& runs);
+absl::Status Download(const ClientArguments& client,
+                      const DownloadArguments& arguments);
 absl::Status ShowUsage(const ClientArguments& arguments);
 absl::Status ShowChanges(const ClientArguments& arguments);
 absl::Status ListJobs(const ClientArguments& client,

@@ -5,6 +5,7 @@
 #include "cli/api_output.h"
 #include "cli/progress.h"
 #include "cli/terminal.h"
+#include "cli/transfer/upload.h"
 #include "config/spec_fields.h"
 #include "proto/message_io.h"
 
@@ -100,6 +101,9 @@ absl::Status Submit(const ClientArguments& client, const JobArguments& job,
   request.set_request_id(RepairUtf8(arguments.request_id));
   request.set_validate_only(arguments.validate_only);
   request.set_after(RepairUtf8(arguments.after));
+  if (arguments.upload) {
+    ASSIGN_OR_RETURN(*request.mutable_uploads(), UploadLocalFiles(api, {file}));
+  }
   ASSIGN_OR_RETURN(const v1::Job created, api.CreateJob(file, request));
   for (const std::string& notice : created.notices()) PrintRemark(notice);
   if (arguments.validate_only)
@@ -258,8 +262,11 @@ absl::Status Move(const ClientArguments& arguments, const std::string& node) {
 
 absl::Status Delete(const ClientArguments& arguments) {
   ASSIGN_OR_RETURN(const Client api, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, api.GetJob(arguments.id));
   ASSIGN_OR_RETURN(const auto response, api.DeleteJob(arguments.id));
-  PrintRemark("Deleted. Its output folder stays.");
+  PrintRemark(job.in_storage() ? "Deleted. Its output and uploads go too, once "
+                                 "no other job needs them."
+                               : "Deleted. Its output folder stays.");
   return arguments.json ? PrintJson(response) : absl::OkStatus();
 }
 

@@ -61,6 +61,7 @@ class CommandLine {
     AddSetUpCommands();
     AddServerCommands();
     AddClientCommands();
+    AddDownloadCommand();
     AddDiagnosisCommands();
   }
 
@@ -219,6 +220,9 @@ class CommandLine {
         .add_option("--after", submit_.after,
                     "Start only once this job has succeeded")
         ->type_name("ID");
+    command.add_flag("--upload", submit_.upload,
+                     "Send the job's local files along, and keep its output in "
+                     "the coordinator's storage");
     return command;
   }
 
@@ -451,8 +455,15 @@ class CommandLine {
         ->type_name("GROUP")
         ->allow_extra_args(false);
     coordinator
+        .add_option("--storage", coordinator_.storage,
+                    "Where uploads and their jobs' outputs lie: a folder that "
+                    "all nodes see, or s3://BUCKET/PREFIX; default: the state "
+                    "folder")
+        ->type_name("DIR")
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+    coordinator
         .add_option("--policy", coordinator_.policy_file,
-                    "Users' quotas, priorities, hours and folders")
+                    "Users' quotas, priorities, hours, storage and folders")
         ->type_name("FILE.yaml")
         ->needs("--credentials");
     coordinator
@@ -631,8 +642,30 @@ class CommandLine {
                {"job-3f2a91c4"}, [this] { return Pause(client_); }));
     WithId(Add("resume", "Queue a paused job again", {"job-3f2a91c4"},
                [this] { return Resume(client_); }));
-    WithId(Add("delete", "Forget a job that has ended; its output stays",
-               {"job-3f2a91c4"}, [this] { return Delete(client_); }));
+    WithId(Add(
+        "delete",
+        "Forget a job that has ended; its output stays, unless it was uploaded",
+        {"job-3f2a91c4"}, [this] { return Delete(client_); }));
+  }
+
+  void AddDownloadCommand() {
+    CLI::App& download = WithCoordinator(WithBareId(
+        Add("download", "Fetch a job's model, its adapter or a kept step",
+            {"job-3f2a91c4 --to models/notes",
+             "job-3f2a91c4 --adapter --best --to adapters/notes"},
+            [this] { return Download(client_, download_); })));
+    download.add_option("--to", download_.to, "A new folder")
+        ->required()
+        ->type_name("DIR");
+    download.add_flag("--adapter", download_.adapter, "Only the PEFT folder");
+    download
+        .add_option("--step", download_.step,
+                    "A kept checkpoint, even of a job that still runs")
+        ->check(AtLeast(1));
+    download
+        .add_flag("--best", download_.best,
+                  "The kept step with the lowest validation loss")
+        ->excludes("--step");
   }
 
   void AddDiagnosisCommands() {
@@ -667,6 +700,7 @@ class CommandLine {
   CoordinatorArguments coordinator_;
   AgentArguments agent_;
   SubmitArguments submit_;
+  DownloadArguments download_;
   ListArguments list_;
   StepArguments step_;
   MonitorArguments monitor_;

@@ -45,8 +45,13 @@ class ProgressView {
     if (job.best_step() > 0 && job.state() != v1::Job::FAILED)
       PrintRemark(fmt::format("The best validation loss is {:.4f}, at step {}.",
                               job.best_validation_loss(), job.best_step()));
-    if (job.state() == v1::Job::SUCCEEDED)
-      PrintRemark("The model is in " + job.model_dir());
+    if (job.state() != v1::Job::SUCCEEDED) return;
+    PrintRemark(
+        job.in_storage()
+            ? fmt::format(
+                  "Fetch the model with `lockstep download {} --to DIR`.",
+                  job.id())
+            : "The model is in " + job.model_dir());
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/signals.h"
+#include "base/storage_area.h"
 #include "base/structured_logging.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -16,6 +17,7 @@
 #include "server/agent/power_limit.h"
 #include "server/coordinator/server.h"
 #include "server/monitor/service_notifier.h"
+#include "store/blob_store.h"
 
 namespace lockstep::cli {
 namespace {
@@ -41,6 +43,21 @@ LocalUsers TrustedUsers(const std::vector<std::string>& groups) {
         "--allow-group {} is not a group. Create it, or correct the name.",
         OneLine(name));
   return users;
+}
+
+// Nothing is written there before the first upload.
+absl::StatusOr<std::string> StorageOf(const CoordinatorArguments& arguments) {
+  const std::string& given =
+      arguments.storage.empty() ? arguments.state_dir : arguments.storage;
+  // A bucket is not asked, since it may be down just now.
+  std::string storage =
+      IsBucketPath(given) ? CleanBucketPath(given) : RealPath(given);
+  if (storage.find(kStorageAreasName) != std::string::npos)
+    return InvalidArgument(
+        "--storage {0} is within a {1}. Name the folder above that.", storage,
+        kStorageAreasName);
+  RETURN_IF_ERROR(WithContext("--storage", BlobStore::Open(storage).status()));
+  return storage;
 }
 
 absl::StatusOr<CoordinatorServer::Options> OptionsOf(
@@ -74,18 +91,25 @@ absl::StatusOr<CoordinatorServer::Options> OptionsOf(
         "credentials`, or --insecure if you trust the whole network.",
         arguments.listen);
   }
+  ASSIGN_OR_RETURN(options.policy.storage, StorageOf(arguments));
   if (exposed && arguments.allowed_paths.empty()) {
-    return InvalidArgument(
-        "--listen {} is not loopback, so say which folders jobs may use, with "
-        "--allow-path DIR. `--allow-path /` allows all.",
-        arguments.listen);
+    if (arguments.storage.empty())
+      return InvalidArgument(
+          "--listen {} is not loopback, so say which folders jobs may use, "
+          "with "
+          "--allow-path DIR. `--allow-path /` allows all, and --storage alone "
+          "only what is uploaded.",
+          arguments.listen);
+    // That allows each user their own area, and nothing else.
+    options.policy.allowed_paths = {
+        JoinPath(options.policy.storage, kStorageAreasName)};
   }
   options.mlflow =
       FindMlflow([](std::string_view text) { LogWarning("{}", text); });
   options.local_users = TrustedUsers(arguments.allowed_groups);
   if (!arguments.policy_file.empty()) {
     PolicyFile& file = options.policy_file.emplace(
-        arguments.policy_file, AllowedPaths(arguments.allowed_paths),
+        arguments.policy_file, AllowedPaths(options.policy.allowed_paths),
         arguments.credentials);
     ASSIGN_OR_RETURN(options.policy.users, file.Read());
   }

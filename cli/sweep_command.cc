@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/api_output.h"
+#include "cli/transfer/upload.h"
 #include "config/sweep.h"
 
 namespace lockstep::cli {
@@ -15,6 +16,9 @@ absl::Status Sweep(const ClientArguments& client, const JobArguments& job,
   request.set_request_id(RepairUtf8(arguments.request_id));
   request.set_validate_only(arguments.validate_only);
   request.set_after(RepairUtf8(arguments.after));
+  if (arguments.upload) {
+    ASSIGN_OR_RETURN(*request.mutable_uploads(), UploadLocalFiles(api, files));
+  }
   ASSIGN_OR_RETURN(v1::Sweep sweep, api.CreateSweep(files, request));
   if (arguments.validate_only) {
     PrintRemark(fmt::format("The sweep has {}, all valid. None was queued.",

@@ -7,6 +7,8 @@
 
 namespace lockstep {
 
+std::string ExportPrefix(int step) { return fmt::format("step-{:08}-", step); }
+
 std::string ResultPath(const v1::JobSpec& spec) {
   return JoinPath(spec.output_dir(),
                   ExportsMergedModel(spec) ? kModelLink : kAdapterLink);

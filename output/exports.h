@@ -9,6 +9,14 @@
 
 namespace lockstep {
 
+// Where in an export its PEFT folder is, if the job has an adapter, and the
+// list of its files that sha256sum checks.
+inline constexpr const char* kExportedAdapterPath = "adapter";
+inline constexpr const char* kExportedSumsPath = "lockstep/SHA256SUMS";
+
+// How the names of that step's exports start.
+std::string ExportPrefix(int step);
+
 // The link to what the job delivers: `model`, or else `adapter`.
 std::string ResultPath(const v1::JobSpec& spec);
 

@@ -40,7 +40,7 @@ list(APPEND service_sources ${health}.cc)
 lockstep_library(messages SOURCES ${message_sources} endpoint.cc message_io.cc struct_json.cc
                  DEPS lockstep_base protobuf::libprotobuf)
 target_include_directories(lockstep_messages SYSTEM PUBLIC ${generated})
-lockstep_library(services SOURCES ${service_sources} rpc.cc
+lockstep_library(services SOURCES ${service_sources} rpc.cc transfer.cc
                  DEPS lockstep_messages absl::synchronization gRPC::grpc++)
 # Generated code is slow to optimise, and under a sanitizer not worth it.
 set(level -O1)

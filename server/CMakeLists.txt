@@ -10,7 +10,8 @@ lockstep_library(cluster
           cluster/gang_supervisor.cc cluster/hang_detector.cc cluster/job_fit.cc
           cluster/job_mover.cc cluster/job_observer.cc cluster/job_table.cc
           cluster/membership.cc cluster/node_table.cc cluster/output_needs.cc
-          cluster/placement.cc cluster/price_list.cc cluster/quarantine.cc
+          cluster/placement.cc cluster/policy.cc
+          cluster/price_list.cc cluster/quarantine.cc
           cluster/scheduler.cc cluster/transition.cc cluster/usage_ledger.cc
           cluster/usage_meter.cc cluster/user_policy.cc
   DEPS lockstep_diagnosis)
@@ -24,6 +25,10 @@ lockstep_library(tracking
   SOURCES tracking/mlflow_client.cc tracking/mlflow_run.cc
           tracking/mlflow_settings.cc tracking/mlflow_tracker.cc
   DEPS lockstep_config)
+
+lockstep_library(uploads
+  SOURCES uploads/export_sender.cc uploads/path_mapping.cc uploads/user_storage.cc
+  DEPS lockstep_config lockstep_services lockstep_store)
 
 lockstep_library(gpus
   SOURCES agent/gpu_hardware.cc agent/gpu_sensors.cc agent/gpus.cc agent/infiniband.cc
@@ -69,6 +74,8 @@ lockstep_library(server
           coordinator/local_gate.cc coordinator/output_check.cc coordinator/redaction.cc
           coordinator/page_routes.cc coordinator/rendezvous_table.cc
           coordinator/rollout_relay.cc coordinator/step_api.cc
+          coordinator/download_api.cc coordinator/storage_api.cc
           coordinator/server.cc coordinator/store.cc coordinator/trace_collector.cc
   DEPS lockstep_cluster lockstep_data lockstep_gpus lockstep_monitor lockstep_services
-       lockstep_rollouts lockstep_tracking gRPC::grpc++_reflection SQLite::SQLite3)
+       lockstep_rollouts lockstep_tracking lockstep_uploads
+       gRPC::grpc++_reflection SQLite::SQLite3)

@@ -47,6 +47,19 @@ absl::StatusOr<Downloads> DownloadInputs(v1::ResolvedJob& job,
   return downloads;
 }
 
+// Or a job with no other inputs would train into a folder of this node's own.
+absl::Status CheckSeesStorage(const std::string& marker) {
+  if (marker.empty()) return absl::OkStatus();
+  const absl::Status read = ReadFile(marker, 1 << 20).status();
+  if (read.ok()) return read;
+  if (absl::IsUnavailable(read)) return WithBlame(Blame::kNobody, read);
+  return FailedPrecondition(
+      "The machine {} cannot see the coordinator's storage, which holds this "
+      "job's files. Give the coordinator a --storage that all nodes' agents "
+      "can use: a shared folder, or s3://BUCKET/PREFIX. {}",
+      HostName(), MessageOf(read));
+}
+
 // This job's checkpoints and adapter will name them.
 void KeepExportsNamedBy(const v1::JobSpec& spec, CoordinatorLink& link) {
   for (const std::string& path : ModelPathsOf(spec)) {
@@ -62,6 +75,7 @@ void KeepExportsNamedBy(const v1::JobSpec& spec, CoordinatorLink& link) {
 
 absl::StatusOr<JobInputs> OpenJobInputs(internal::TrainTask& task,
                                         CoordinatorLink& link) {
+  RETURN_IF_ERROR(CheckSeesStorage(task.storage_marker()));
   v1::ResolvedJob job = task.job();
   SkipBadRecordsIfReadingChanged(*job.mutable_spec());
   const v1::JobSpec& spec = job.spec();

@@ -2,12 +2,14 @@ import os
 import time
 import uuid
 from collections.abc import Generator, Iterable, Mapping
+from pathlib import Path
 
 import grpc
 
 from lockstep.v1 import job_service_pb2 as api
 from lockstep.v1.job_pb2 import Job, JobEvent, LogLine, Node, StepMetrics
 
+from . import _transfer
 from ._connection import Connection, FileName
 from ._errors import JobFailedError, RequestError
 from ._job_file import JobSource, load_job
@@ -19,7 +21,8 @@ class Client:
 
     What is not given comes from LOCKSTEP_COORDINATOR, LOCKSTEP_CA_FILE and LOCKSTEP_TOKEN_FILE.
     A call that is refused raises RequestError. One that loses a coordinator which it had reached
-    tries again for 30 seconds; watch, wait, logs and step do for 15 minutes, and repeat nothing.
+    tries again for 30 seconds; watch, wait, logs, step, uploads and downloads do for 15 minutes,
+    and repeat nothing.
     """
 
     def __init__(
@@ -53,16 +56,40 @@ class Client:
         request_id: str | None = None,
         validate_only: bool = False,
         after: str = "",
+        upload: bool = False,
+        progress: _transfer.Progress | None = None,
     ) -> Job:
-        """Queues what load_job makes of `job`. The same `request_id` gives the same job again."""
+        """Queues what load_job makes of `job`. The same `request_id` gives the same job again.
+
+        With `upload`, its local files are sent along, and its output lies in the coordinator's
+        storage. `progress` is then called with a path, its bytes that have gone, and all of them.
+        """
         request = api.CreateJobRequest(
             spec=load_job(job, overrides),
             request_id=request_id or uuid.uuid4().hex,
             validate_only=validate_only,
             after=after,
         )
+        if upload:
+            request.uploads.SetInParent()
+            request.uploads.MergeFrom(_transfer.upload(self._connection, request.spec, progress))
         # The coordinator may have to fetch the model's config and tokenizer.
         return self._connection.call("CreateJob", request, Job, seconds=600)
+
+    def download(
+        self,
+        job_id: str,
+        to: FileName,
+        *,
+        adapter: bool = False,
+        best: bool = False,
+        step: int = 0,
+        progress: _transfer.Progress | None = None,
+    ) -> Path:
+        """Fetches a job's model, or a kept step's, into the new folder `to`, and checks it."""
+        request = api.DownloadModelRequest(id=job_id, adapter=adapter, best=best, step=step)
+        _transfer.download(self._connection, request, Path(to).resolve(), progress)
+        return Path(to)
 
     def step(
         self,
@@ -151,7 +178,7 @@ class Client:
         return self._connection.call("ResumeJob", api.ResumeJobRequest(id=job_id), Job)
 
     def delete(self, job_id: str) -> None:
-        """Forgets a job that has ended. Its output folder stays."""
+        """Forgets a job that has ended. Its output folder stays, unless it was uploaded."""
         self._connection.call("DeleteJob", api.DeleteJobRequest(id=job_id), api.DeleteJobResponse)
 
     def get(self, job_id: str) -> Job:

@@ -1,8 +1,9 @@
 """Calls that have deadlines, and that outlast a coordinator's restart."""
 
+import contextlib
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lockstep.v1.job_pb2 import JobEvent, LogLine
-from lockstep.v1.job_service_pb2 import ReadLogsRequest, WatchJobRequest
+from lockstep.v1.job_service_pb2 import DownloadModelRequest, ReadLogsRequest, WatchJobRequest
 
 from ._errors import Error, RequestError
 
@@ -119,6 +120,14 @@ class Connection:
                 return parsed
         raise TimeoutError(f"{method} has no answer after {timeout} seconds. The job goes on.")
 
+    def send_once(self, method: str, messages: Iterator[bytes]) -> None:
+        """Returns also after an outage, so ask the coordinator what it has got."""
+        start: Any = self._channel.stream_unary(_SERVICE + method)
+        try:
+            start(messages, timeout=6 * 3600)
+        except grpc.RpcError as error:
+            self._pause_or_raise(error, float("inf"))
+
     def stream(
         self,
         method: str,
@@ -127,15 +136,28 @@ class Connection:
         timeout: float | None,
     ) -> Generator[Entry, None, None]:
         """After an outage it goes on from its cursor."""
+        with contextlib.closing(self.replies(method, request, entry, timeout, 600)) as entries:
+            for found in entries:
+                request.after_cursor = found.cursor
+                yield found
+
+    def replies(
+        self,
+        method: str,
+        request: WatchJobRequest | ReadLogsRequest | DownloadModelRequest,
+        reply: type[Reply],
+        timeout: float | None,
+        seconds_a_call: float = 24 * 3600,
+    ) -> Generator[Reply, None, None]:
+        """After an outage it sends the request again, as that is by then."""
         start: Any = self._channel.unary_stream(_SERVICE + method)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         outage = _Outage()
         while (left := deadline - time.monotonic()) > 0:
-            replies = start(request.SerializeToString(), timeout=min(left, 600))
+            replies = start(request.SerializeToString(), timeout=min(left, seconds_a_call))
             try:
-                for found in map(entry.FromString, replies):
+                for found in map(reply.FromString, replies):
                     self._reached = True
-                    request.after_cursor = found.cursor
                     yield found
                 return
             except grpc.RpcError as error:

@@ -22,9 +22,10 @@ Role LeastRoleFor(std::string_view method) {
   constexpr std::array kReads = {"GetJob",    "ListJobs",   "WatchJob",
                                  "ReadLogs",  "ListNodes",  "DiagnoseJob",
                                  "ListUsage", "ListChanges"};
-  constexpr std::array kOwnJobs = {"CreateJob", "CancelJob",   "PauseJob",
-                                   "ResumeJob", "DeleteJob",   "MoveJob",
-                                   "TraceJob",  "CreateSweep", "StepJob"};
+  constexpr std::array kOwnJobs = {
+      "CreateJob", "CancelJob",    "PauseJob",    "ResumeJob",
+      "DeleteJob", "MoveJob",      "TraceJob",    "CreateSweep",
+      "StepJob",   "CreateFolder", "UploadFiles", "DownloadModel"};
   if (method.starts_with("/lockstep.internal.")) return Role::kAgent;
   if (method.starts_with("/grpc.reflection.")) return Role::kReader;
   if (!method.starts_with(kService)) return Role::kAdmin;

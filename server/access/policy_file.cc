@@ -77,11 +77,13 @@ class PolicyReader {
       if (field == nullptr)
         return Wrong(
             key,
-            "is not a limit. Use gpus, max_priority, max_hours or folders.");
+            "is not a limit. Use gpus, max_priority, max_hours, storage_gib or "
+            "folders.");
       if (field->is_repeated()) return ReadFolders(key, value, limits);
       const absl::Status set = SetScalar(limits, *field, value.text);
       if (!set.ok()) return Wrong(key, MessageOf(set));
-      if (limits.gpus() < 0) return Wrong(key, "must be 0 or more.");
+      if (limits.gpus() < 0 || limits.storage_gib() < 0)
+        return Wrong(key, "must be 0 or more.");
       return limits.has_max_hours() && limits.max_hours() <= 0
                  ? Wrong(key, "must be above 0.")
                  : absl::OkStatus();

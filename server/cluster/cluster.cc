@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "base/storage_area.h"
 #include "output/exports.h"
 #include "output/output_layout.h"
 
@@ -151,6 +152,11 @@ absl::Status Cluster::On(event::JobSubmitted& event) {
   job.set_owner(event.owner);
   job.set_after(event.after);
   job.set_sweep(event.sweep);
+  if (!policy_.storage.empty()) {
+    const std::string area = StorageAreaFor(policy_.storage, event.owner);
+    job.set_in_storage(IsAtOrUnder(event.real_output_dir, area) &&
+                       IsAtOrUnder(stored.spec().output_dir(), area));
+  }
   job.set_state(Job::QUEUED);
   job.set_total_steps(stored.spec().training().steps());
   *job.mutable_create_time() = transition_.time();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/storage_area.h"
 #include "base/units.h"
 #include "proto/step_size.h"
 #include "server/cluster/placement.h"
@@ -125,8 +126,7 @@ std::vector<GangLauncher::Seat> GangLauncher::Place(
 void GangLauncher::SendTasks(JobRecord& record, const v1::JobSpec& spec,
                              const std::vector<const v1::Gpu*>& gpus) {
   const std::vector<NodeRecord*>& hosts = record.hosts;
-  const std::vector<std::string> folders =
-      policy_.FoldersFor(policy_.LimitsOf(record.stored));
+  const std::vector<std::string> folders = policy_.FoldersFor(record.stored);
   for (int rank = 0, first = 0; rank < std::ssize(hosts); ++rank) {
     if (hosts[rank] != hosts[first]) first = rank;
     internal::TrainTask& task =
@@ -143,6 +143,9 @@ void GangLauncher::SendTasks(JobRecord& record, const v1::JobSpec& spec,
     task.set_by_admin(record.stored.by_admin());
     if (rank == 0) *task.mutable_needed() = needs_.Of(record);
     task.mutable_allowed_paths()->Add(folders.begin(), folders.end());
+    if (record.job().in_storage())
+      task.set_storage_marker(
+          JoinPath(StorageAreaOf(spec.output_dir()), kStorageMarkerName));
     task.set_storage_wait_seconds(1.5 * policy_.hang.count());
     if (gpus.empty()) continue;
     if (rank == 0) {

@@ -87,6 +87,7 @@ void JobTable::Forget(JobRecord& record) {
   by_age_.erase(record.stored.created());
   by_request_.erase(record.stored.request_id());
   ended_.erase(record.stored.ended());
+  ended_in_storage_.erase(record.stored.ended());
   records_.erase(id);
   transition_.Add(action::JobChanged{std::move(id)});
 }
@@ -164,7 +165,11 @@ void JobTable::Index(JobRecord& record) {
     by_request_[record.stored.request_id()] = &record;
   deferred_.erase(record.stored.created());
   if (record.job().has_end_time()) {
-    ended_[record.stored.ended()] = &record;
+    if (record.job().in_storage()) {
+      ended_in_storage_.insert(record.stored.ended());
+    } else {
+      ended_[record.stored.ended()] = &record;
+    }
     v1::ResolvedJob shape_alone;
     *shape_alone.mutable_shape() = record.resolved.shape();
     record.resolved = std::move(shape_alone);

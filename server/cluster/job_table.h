@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -57,7 +58,8 @@ class JobTable {
   // The part of the line that has a gang.
   JobLine& gangs() { return gangs_; }
   size_t waiting() const {
-    return records_.size() - ended_.size() - gangs_.size();
+    return records_.size() - ended_.size() - ended_in_storage_.size() -
+           gangs_.size();
   }
   Tally& tally() { return tally_; }
   const Tally& tally() const { return tally_; }
@@ -68,7 +70,9 @@ class JobTable {
   Transition& transition_;
   std::map<std::string, JobRecord> records_;
   std::map<int64_t, const JobRecord*> by_age_;
-  std::map<int64_t, JobRecord*> ended_;     // By StoredJob.ended.
+  std::map<int64_t, JobRecord*> ended_;  // By StoredJob.ended.
+  // Apart, since forgetting one would lose its model.
+  std::set<int64_t> ended_in_storage_;
   std::map<int64_t, JobRecord*> deferred_;  // By StoredJob.created.
   std::map<std::string, const JobRecord*> by_request_;
   JobLine line_;

@@ -29,12 +29,12 @@ struct Policy {
     return LimitsOf(job.job().owner(),
                     job.by_admin() || job.job().owner().empty());
   }
-  // Those that a job with these limits may use; any, if there are none.
-  std::vector<std::string> FoldersFor(
-      const internal::UserLimits& limits) const {
-    if (limits.folders().empty()) return allowed_paths;
-    return {limits.folders().begin(), limits.folders().end()};
-  }
+  // Those that a user's new job may use, or a stored one; any, if there are
+  // none.
+  std::vector<std::string> FoldersFor(const std::string& user,
+                                      bool is_admin) const;
+  std::vector<std::string> FoldersFor(const internal::StoredJob& job) const;
+
   // A node that says nothing for this long is lost.
   Seconds lease{10};
   // The least time for which a gang may stand still.
@@ -50,6 +50,8 @@ struct Policy {
   std::optional<UserPolicy> users;
   // New jobs are to be reported to MLflow.
   bool tracks_jobs = false;
+  // Where users' storage areas lie, without symbolic links; "" for none.
+  std::string storage;
 };
 
 }  // namespace lockstep

@@ -4,14 +4,15 @@
 
 #include "base/buckets.h"
 #include "base/file_lock.h"
+#include "base/storage_area.h"
 #include "output/checkpoint_folders.h"
 
 namespace lockstep {
 
 BranchHolds::BranchHolds(Coordinator& coordinator, AllowedPaths allowed)
     : coordinator_(coordinator),
-      thread_([this, paths = std::move(allowed)](const std::stop_token& stop) {
-        const ScopedFileConfinement confinement(paths);
+      allowed_(std::move(allowed)),
+      thread_([this](const std::stop_token& stop) {
         while (!stop.stop_requested()) {
           Update();
           std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -34,6 +35,10 @@ void BranchHolds::Update() {
   for (const FolderAndStep& point : *wanted) {
     if (holds_.contains(point) || (IsBucketPath(point.first) && !asks_buckets))
       continue;
+    // The branch's owner was found to have the area when it was submitted.
+    const std::string area = StorageAreaOf(point.first);
+    const ScopedFileConfinement confinement(
+        area.empty() ? allowed_ : AllowedPaths({area}));
     // The parent may have yet to reach that step.
     const auto kept = FindKeptCheckpoint(point.first, point.second);
     if (!kept.ok()) continue;

@@ -25,6 +25,7 @@ class BranchHolds {
   void Update();
 
   Coordinator& coordinator_;
+  const AllowedPaths allowed_;
   std::map<FolderAndStep, UniqueFd> holds_;
   int64_t updates_ = 0;
   std::jthread thread_;

@@ -303,13 +303,13 @@ absl::StatusOr<JobAdmission::Submission> JobAdmission::Prepare(
   if (policy_.users)
     RETURN_IF_ERROR(policy_.users->CheckJob(request.spec(), caller.name,
                                             caller.is_admin()));
-  const internal::UserLimits limits =
-      policy_.LimitsOf(caller.name, caller.is_admin());
+  const AllowedPaths allowed(
+      policy_.FoldersFor(caller.name, caller.is_admin()));
   ASSIGN_OR_RETURN(
       event::JobResolved resolved,
       request.after().empty()
-          ? Resolve(request.spec(), limits, kDefaultsVersion, is_closed_)
-          : ResolveInAdvance(request.spec(), limits));
+          ? Resolve(request.spec(), allowed, kDefaultsVersion, is_closed_)
+          : ResolveInAdvance(request.spec(), allowed));
   submitted.job = std::move(resolved.job);
   submitted.fitted = std::move(resolved.fitted);
   submitted.notices = std::move(resolved.notices);
@@ -318,8 +318,7 @@ absl::StatusOr<JobAdmission::Submission> JobAdmission::Prepare(
   Submission submission{.submitted = std::move(submitted)};
   submission.folders = FoldersWrittenBy(submission.submitted.real_output_dir);
   if (checks_folder) {
-    const ScopedFileConfinement confinement{
-        AllowedPaths(policy_.FoldersFor(limits))};
+    const ScopedFileConfinement confinement(allowed);
     submission.folder_is_ours =
         CheckOutputHoldsNoOtherJob(submission.submitted.job);
   }
@@ -370,10 +369,9 @@ absl::StatusOr<std::vector<v1::Job>> JobAdmission::Queue(
 }
 
 absl::StatusOr<event::JobResolved> JobAdmission::Resolve(
-    const v1::JobSpec& spec, const internal::UserLimits& limits,
-    int defaults_version, const std::function<bool()>& cancelled) {
+    const v1::JobSpec& spec, const AllowedPaths& allowed, int defaults_version,
+    const std::function<bool()>& cancelled) {
   const bool is_current = defaults_version == kDefaultsVersion;
-  const AllowedPaths allowed(policy_.FoldersFor(limits));
   ASSIGN_OR_RETURN(Resolution resolution,
                    ResolveJob(is_current ? spec : WithFormerDefaults(spec),
                               ResolveFor::kTraining, allowed, cancelled));
@@ -393,11 +391,9 @@ absl::StatusOr<event::JobResolved> JobAdmission::Resolve(
 }
 
 absl::StatusOr<event::JobResolved> JobAdmission::ResolveInAdvance(
-    const v1::JobSpec& spec, const internal::UserLimits& limits) {
-  ASSIGN_OR_RETURN(
-      Resolution resolution,
-      ResolveWithoutModel(spec, AllowedPaths(policy_.FoldersFor(limits)),
-                          is_closed_));
+    const v1::JobSpec& spec, const AllowedPaths& allowed) {
+  ASSIGN_OR_RETURN(Resolution resolution,
+                   ResolveWithoutModel(spec, allowed, is_closed_));
   event::JobResolved resolved{.fitted = resolution.job.spec(),
                               .notices = std::move(resolution.notices)};
   *resolved.job.mutable_spec() = spec;
@@ -410,15 +406,16 @@ absl::StatusOr<event::JobResolved> JobAdmission::ResolveInAdvance(
 absl::StatusOr<event::JobResolved> JobAdmission::ResolveDeferred(
     const std::string& id, const std::function<bool()>& cancelled) {
   v1::ResolvedJob sent;
-  internal::UserLimits limits;
+  std::vector<std::string> folders;
   RETURN_IF_ERROR(coordinator_.Transact(
       [&](Coordinator::Transaction& held) -> absl::Status {
         ASSIGN_OR_RETURN(const JobRecord* record, held.cluster().FindJob(id));
         sent = record->resolved;
-        limits = policy_.LimitsOf(record->stored);
+        folders = policy_.FoldersFor(record->stored);
         return absl::OkStatus();
       }));
-  return Resolve(sent.spec(), limits, sent.defaults_version(), cancelled);
+  return Resolve(sent.spec(), AllowedPaths(folders), sent.defaults_version(),
+                 cancelled);
 }
 
 }  // namespace lockstep

@@ -34,10 +34,10 @@ class JobAdmission {
                                      const v1::CreateJobRequest& request,
                                      bool checks_folder);
   absl::StatusOr<event::JobResolved> Resolve(
-      const v1::JobSpec& spec, const internal::UserLimits& limits,
+      const v1::JobSpec& spec, const AllowedPaths& allowed,
       int defaults_version, const std::function<bool()>& cancelled);
   absl::StatusOr<event::JobResolved> ResolveInAdvance(
-      const v1::JobSpec& spec, const internal::UserLimits& limits);
+      const v1::JobSpec& spec, const AllowedPaths& allowed);
   absl::StatusOr<event::JobResolved> ResolveDeferred(
       const std::string& id, const std::function<bool()>& cancelled);
 

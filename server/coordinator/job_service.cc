@@ -1,5 +1,7 @@
+#include "base/buckets.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 #include "proto/rpc.h"
+#include "server/coordinator/download_api.h"
 #include "server/coordinator/job_api.h"
 #include "server/coordinator/redaction.h"
 #include "server/coordinator/services.h"
@@ -114,12 +116,13 @@ using JobServiceBase = v1::JobService::WithCallbackMethod_WatchJob<
 
 class JobService final : public JobServiceBase {
  public:
-  JobService(Coordinator& coordinator, JobAdmission& admission,
+  JobService(Coordinator& coordinator, StorageApi& storage,
              std::shared_ptr<Authenticator> tokens)
       : coordinator_(coordinator),
-        admission_(admission),
+        storage_(storage),
         api_(coordinator),
         steps_(coordinator),
+        downloads_(coordinator, storage),
         tokens_(std::move(tokens)) {}
 
   grpc::Status CreateJob(ServerContext* context,
@@ -127,7 +130,7 @@ class JobService final : public JobServiceBase {
                          v1::Job* response) override {
     const absl::StatusOr<Caller> caller = CallerOf(*context);
     if (!caller.ok()) return ToGrpc(caller.status());
-    return Reply(admission_.CreateJob(*caller, *request), response);
+    return Reply(storage_.CreateJob(*caller, *request), response);
   }
 
   grpc::Status CreateSweep(ServerContext* context,
@@ -135,8 +138,8 @@ class JobService final : public JobServiceBase {
                            v1::Sweep* response) override {
     const absl::StatusOr<Caller> caller = CallerOf(*context);
     if (!caller.ok()) return ToGrpc(caller.status());
-    return Reply(admission_.CreateSweep(*caller, *request,
-                                        [&] { return context->IsCancelled(); }),
+    return Reply(storage_.CreateSweep(*caller, *request,
+                                      [&] { return context->IsCancelled(); }),
                  response);
   }
 
@@ -175,8 +178,9 @@ class JobService final : public JobServiceBase {
   grpc::Status DeleteJob(ServerContext* context,
                          const v1::DeleteJobRequest* request,
                          v1::DeleteJobResponse* /*response*/) override {
-    return ToGrpc(
-        Change(*context, event::Verb::kDelete, request->id()).status());
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    return ToGrpc(storage_.DeleteJob(*caller, request->id()));
   }
 
   grpc::Status DiagnoseJob(ServerContext* /*context*/,
@@ -219,6 +223,50 @@ class JobService final : public JobServiceBase {
         .read = [&](v1::StepJobRequest& next) { return reader->Read(&next); },
         .cancelled = [&] { return context->IsCancelled(); }};
     return Reply(steps_.StepJob(*caller, call), response);
+  }
+
+  grpc::Status CreateFolder(ServerContext* context,
+                            const v1::CreateFolderRequest* request,
+                            v1::CreateFolderResponse* response) override {
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    auto answer = storage_.CreateFolder(*caller, *request);
+    if (!answer.ok()) return EndOfTransfer(answer.status());
+    return Reply(std::move(answer), response);
+  }
+
+  grpc::Status UploadFiles(ServerContext* context,
+                           grpc::ServerReader<v1::UploadFilesRequest>* reader,
+                           v1::UploadFilesResponse* /*response*/) override {
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    const auto check_access = RevocationCheck(*context);
+    v1::UploadFilesRequest next;
+    const absl::Status status =
+        storage_.UploadFiles(*caller, [&](v1::FilePiece& piece) {
+          if (!reader->Read(&next) || !check_access().ok()) return false;
+          piece.Swap(next.mutable_piece());
+          return true;
+        });
+    return EndOfTransfer(status.ok() ? check_access() : status);
+  }
+
+  grpc::Status DownloadModel(
+      ServerContext* context, const v1::DownloadModelRequest* request,
+      grpc::ServerWriter<v1::DownloadModelResponse>* writer) override {
+    const absl::StatusOr<Caller> caller = CallerOf(*context);
+    if (!caller.ok()) return ToGrpc(caller.status());
+    const auto check_access = RevocationCheck(*context);
+    const DownloadApi::Call call{
+        .send =
+            [&](const v1::DownloadModelResponse& message) {
+              return check_access().ok() && writer->Write(message);
+            },
+        .cancelled = [&] { return context->IsCancelled(); }};
+    const absl::Status status =
+        downloads_.DownloadModel(*caller, *request, call);
+    const absl::Status access = check_access();
+    return EndOfTransfer(access.ok() ? status : access);
   }
 
   grpc::Status ListNodes(ServerContext* context,
@@ -306,10 +354,18 @@ class JobService final : public JobServiceBase {
   }
 
   std::function<absl::Status()> RevocationCheck(
-      const grpc::CallbackServerContext& context) const {
+      const grpc::ServerContextBase& context) const {
     return [tokens = tokens_, authorization = AuthorizationOf(context)] {
       return tokens ? tokens->CheckNotRevoked(authorization) : absl::OkStatus();
     };
+  }
+
+  // A client would take a bucket's UNAVAILABLE for the loss of the coordinator.
+  grpc::Status EndOfTransfer(const absl::Status& result) const {
+    const absl::Status status = WithKeptBucketError(result);
+    if (!absl::IsUnavailable(status) || !coordinator_.CheckReady().ok())
+      return ToGrpc(status);
+    return ToGrpc(absl::AbortedError(status.message()));
   }
 
   absl::StatusOr<v1::Job> Change(const ServerContext& context, event::Verb verb,
@@ -319,19 +375,19 @@ class JobService final : public JobServiceBase {
   }
 
   Coordinator& coordinator_;
-  JobAdmission& admission_;
+  StorageApi& storage_;
   const JobApi api_;
   StepApi steps_;
+  DownloadApi downloads_;
   const std::shared_ptr<Authenticator> tokens_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> CreateJobService(
-    Coordinator& coordinator, JobAdmission& admission,
+    Coordinator& coordinator, StorageApi& storage,
     std::shared_ptr<Authenticator> tokens) {
-  return std::make_unique<JobService>(coordinator, admission,
-                                      std::move(tokens));
+  return std::make_unique<JobService>(coordinator, storage, std::move(tokens));
 }
 
 }  // namespace lockstep

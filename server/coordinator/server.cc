@@ -124,7 +124,7 @@ MlflowTracker::Jobs TrackedJobsOf(Coordinator& coordinator,
       const internal::StoredJob& stored = record->stored;
       if (stored.owes_tracking() && !stored.folder_id().empty())
         jobs.push_back({cluster.Describe(*record), stored.folder_id(),
-                        policy.FoldersFor(policy.LimitsOf(stored))});
+                        policy.FoldersFor(stored)});
     }
     return jobs;
   };
@@ -149,8 +149,9 @@ class GrpcServer final : public CoordinatorServer {
       : address_(options.listen),
         coordinator_(std::move(coordinator)),
         admission_(*coordinator_, options.policy),
+        storage_(*coordinator_, admission_, options.policy, options.state_dir),
         tokens_(options.credentials ? options.credentials->tokens : nullptr),
-        jobs_(CreateJobService(*coordinator_, admission_, tokens_)),
+        jobs_(CreateJobService(*coordinator_, storage_, tokens_)),
         cluster_(CreateClusterService(*coordinator_, tokens_)) {
     if (options.mlflow)
       tracker_.emplace(*options.mlflow,
@@ -237,6 +238,7 @@ class GrpcServer final : public CoordinatorServer {
   std::shared_ptr<RpcMetrics> calls_ = std::make_shared<RpcMetrics>();
   std::unique_ptr<Coordinator> coordinator_;
   JobAdmission admission_;
+  StorageApi storage_;
   std::optional<MlflowTracker> tracker_;
   std::shared_ptr<Authenticator> tokens_;
   std::optional<AccessWatcher> watcher_;

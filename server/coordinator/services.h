@@ -6,13 +6,13 @@
 
 #include <memory>
 
-#include "server/coordinator/job_admission.h"
+#include "server/coordinator/storage_api.h"
 
 namespace lockstep {
 
 // Without `tokens`, every caller is a nameless admin.
 std::unique_ptr<grpc::Service> CreateJobService(
-    Coordinator& coordinator, JobAdmission& admission,
+    Coordinator& coordinator, StorageApi& storage,
     std::shared_ptr<Authenticator> tokens);
 std::unique_ptr<grpc::Service> CreateClusterService(
     Coordinator& coordinator, std::shared_ptr<Authenticator> tokens);

@@ -74,18 +74,17 @@ class StepCall {
             id_);
       }
       const Policy& policy = held.cluster().policy();
-      job_ = {
-          .state = job.state(),
-          .message = job.message(),
-          .has_ended = job.has_end_time(),
-          .is_deferred = record->is_deferred(),
-          .is_idle = job.idle(),
-          .output_dir = spec.output_dir(),
-          .allowed_paths = policy.FoldersFor(policy.LimitsOf(record->stored)),
-          .branch_step = spec.branch_from().step(),
-          .total_steps = spec.training().steps(),
-          .limits = {record->resolved.shape().vocab_size(),
-                     spec.data().sequence_length()}};
+      job_ = {.state = job.state(),
+              .message = job.message(),
+              .has_ended = job.has_end_time(),
+              .is_deferred = record->is_deferred(),
+              .is_idle = job.idle(),
+              .output_dir = spec.output_dir(),
+              .allowed_paths = policy.FoldersFor(record->stored),
+              .branch_step = spec.branch_from().step(),
+              .total_steps = spec.training().steps(),
+              .limits = {record->resolved.shape().vocab_size(),
+                         spec.data().sequence_length()}};
       return absl::OkStatus();
     });
   }

@@ -83,8 +83,8 @@ TEST(Layering, OnlyTheModelFolderReadsAShapesArchitecture) {
 
 TEST(Layering, TheServersFoldersHaveNoCircle) {
   const std::vector<std::string> lowest_first = {
-      "diagnosis", "cluster", "access",     "tracking",
-      "monitor",   "agent",   "coordinator"};
+      "diagnosis", "cluster", "access", "tracking",
+      "uploads",   "monitor", "agent",  "coordinator"};
   const auto level = [&](const std::string& path) {
     return std::ranges::find_if(
                lowest_first,

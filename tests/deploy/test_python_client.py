@@ -1,5 +1,6 @@
 """The client as pip installs it, against a real coordinator with TLS and tokens."""
 
+import hashlib
 import importlib
 import os
 import random
@@ -118,6 +119,87 @@ class PythonClientTest(ClusterCase):
             len(self.cluster.run("logs", job.id).stdout.splitlines()),
         )
         self.assertEqual([node.name for node in self.client.nodes()], ["a"])
+
+    def test_it_uploads_what_the_command_would_and_downloads_the_model(self) -> None:
+        cluster, shared, client = self.cluster, self.cluster.shared, self.client
+        cluster.start_agent("a", 2)
+        for name in ["data/a b.bin", "data/in/c.bin", "data/held.bin", "data/.hidden.bin"]:
+            (shared / name).parent.mkdir(exist_ok=True)
+            shutil.copy(shared / "tokens.bin", shared / name)
+        (shared / "data/link.bin").symlink_to("a b.bin")
+        (shared / "model/tokenizer.model").write_bytes(random.Random(1).randbytes(5 << 20))
+        for name in ["model/merges.txt", "model/optimizer.pt"]:
+            (shared / name).touch()
+        paths = {"data.train": shared / "data", "data.validation": shared / "d*/held.bin"}
+        overrides = paths | {"training.steps": 2}
+        calls = []
+
+        def break_off(path: str, done: int, total: int) -> None:
+            calls.append((Path(path).name, done, total))
+            if len(calls) == 3:
+                raise InterruptedError
+
+        with self.assertRaises(InterruptedError):
+            client.submit(cluster.job_file, overrides, upload=True, progress=break_off)
+        job = client.submit(cluster.job_file, overrides, upload=True, progress=break_off)
+        sent = [done for name, done, _ in calls if name == "model"]
+        self.assertEqual(sent, sorted(sent))
+        exported = Path(client.wait(job.id).model_dir)
+        arguments = cluster.job_arguments(*(f"{key}={value}" for key, value in overrides.items()))
+        theirs = cluster.ask("submit", *arguments, "--upload", "--validate-only")["spec"]
+        ours = ParseDict(theirs, self.lockstep.JobSpec())
+        self.assertEqual((ours.model, ours.data), (job.spec.model, job.spec.data))
+
+        fetched = client.download(job.id, cluster.folder / "fetched")
+        subprocess.run(["diff", "-r", exported, fetched], check=True)
+        with (exported / "tokenizer.model").open("ab") as damaged:
+            damaged.write(b"x")
+        with self.assertRaisesRegex(self.lockstep.Error, "tokenizer.model.* checksum"):
+            client.download(job.id, cluster.folder / "damaged")
+        self.assertEqual(list(cluster.folder.glob("damaged*")), [])
+
+    def test_the_storage_takes_only_plain_names_and_the_listed_bytes(self) -> None:
+        api, connection = self.lockstep._transfer.api, self.client._connection
+        digest, invalid = hashlib.sha256(b"ab").hexdigest(), grpc.StatusCode.INVALID_ARGUMENT
+
+        def create(*names: str, size: int = 2, sha256: str = digest) -> Any:
+            files = [api.File(name=name, size=size, sha256=sha256) for name in names]
+            request = api.CreateFolderRequest(files=files)
+            return connection.call("CreateFolder", request, api.CreateFolderResponse)
+
+        def send(offset: int, data: bytes, sha256: str = digest) -> None:
+            piece = api.FilePiece(sha256=sha256, offset=offset, data=data)
+            messages = [api.UploadFilesRequest(piece=piece).SerializeToString()]
+            connection.send("UploadFiles", messages, api.UploadFilesResponse, None)
+
+        for name in ["", "/a", "../a", "a/../../b", "a//b", "a/", "./a", "a\0b", "a" * 300]:
+            self.assert_refused(invalid, "file name", create, name)
+        self.assert_refused(invalid, "twice", create, "a", "a")
+        self.assert_refused(invalid, "both a file and a folder", create, "a", "a-b", "a/b")
+        self.assert_refused(invalid, "20000", create, *map(str, range(20_001)))
+        self.assert_refused(invalid, "SHA-256", lambda: create("a", sha256="../" * 21 + "a"))
+        self.assert_refused(invalid, "true size", lambda: create("a", size=-1))
+        self.assert_refused(grpc.StatusCode.ABORTED, "not expect", send, 0, b"ab")
+        self.assertEqual(create("a", "b/c").missing, {digest: 0})
+        self.assert_refused(grpc.StatusCode.ABORTED, "not expect", send, 1, b"b")
+        self.assert_refused(invalid, "outside", send, 0, b"abc")
+        self.assert_refused(grpc.StatusCode.DATA_LOSS, "checksum", send, 0, b"ba")
+        send(0, b"a")
+        self.assertEqual(create("a", "b/c").missing, {digest: 1})
+        send(0, b"ab")  # What has come already counts once.
+        folder = create("b/c", "a").id
+        (stored,) = self.cluster.folder.glob(f"state/*/*/inputs/{folder}")
+        self.assertEqual([(stored / name).read_text() for name in ("a", "b/c")], ["ab", "ab"])
+
+        request = api.CreateJobRequest(spec=self.lockstep.load_job(self.cluster.job_file))
+        for place, code in [
+            (f"{folder}/../../x", invalid),
+            ("0/a", grpc.StatusCode.FAILED_PRECONDITION),
+        ]:
+            request.uploads.paths[request.spec.model.path] = place
+            self.assert_refused(
+                code, "upload", connection.call, "CreateJob", request, self.lockstep.Job
+            )
 
     def test_a_policy_step_may_be_larger_than_a_message(self) -> None:
         self.cluster.start_agent("a")

@@ -97,6 +97,12 @@ class ServicesTest(ClusterCase):
         # First, since at boot its coordinator may be on a machine that is still down.
         agent = self.start_service("agent")
         coordinator = self.start_service("coordinator")
+        text = ROOT / "LICENSE"
+        uploaded = [f"--set=data.train={text}", "--set=training.steps=1", "--upload"]
+        job = cluster.ask("submit", cluster.job_file, *uploaded)["id"]
+        cluster.ask("wait", job)
+        download = cluster.run("download", job, "--step=1", "--to", cluster.folder / "fetched")
+        self.assert_exits(download, 0)
         job = cluster.ask("submit", cluster.job_file)["id"]
         running = cluster.await_job(job, lambda now: now["step"] >= 3 or now["state"] == "FAILED")
         self.assertEqual(running["state"], "RUNNING", running["message"])

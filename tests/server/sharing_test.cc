@@ -62,6 +62,23 @@ TEST_F(Sharing, WorkBeyondAQuotaUsesIdleDevicesAndGivesWayFirst) {
                        {"beyond a's quota of 2 slots", "take 2"}));
 }
 
+TEST(StoredJobs, AreNeverForgottenSinceTheirModelsWouldBeLost) {
+  Transition transition(Seconds(0));
+  JobTable jobs(transition);
+  for (size_t i = 0; i < kMaxEndedJobs + 2; ++i) {
+    internal::StoredJob stored;
+    stored.mutable_job()->set_id(std::to_string(i));
+    stored.mutable_job()->set_in_storage(i == 0);
+    jobs.End(jobs.Add(stored, {}), v1::Job::SUCCEEDED, "");
+  }
+  jobs.ForgetOldest();
+  EXPECT_EQ(jobs.Find("1"), nullptr);
+  ASSERT_NE(jobs.Find("0"), nullptr);
+  EXPECT_EQ(jobs.waiting(), 0);
+  jobs.Forget(*jobs.Find("0"));
+  EXPECT_EQ(jobs.waiting(), 0);
+}
+
 TEST_F(Sharing, WhoeverHasUsedLeastGoesFirstButPreemptsNobodyForIt) {
   Join({"n", 1});
   Queue("a1", 1);

@@ -17,8 +17,6 @@ namespace {
 constexpr std::string_view kAdapterOnlySuffix = "-adapter";
 constexpr std::string_view kUnfinishedPrefix = ".partial";
 
-std::string ExportPrefix(int step) { return fmt::format("step-{:08}-", step); }
-
 // From the top of the output folder.
 std::string LinkTarget(const std::string& exported) {
   return JoinPath(kExportsFolder, FileName(exported));

@@ -23,7 +23,6 @@ namespace {
 
 // SHA-256, unlike a checkpoint's checksums, so that `sha256sum -c` can check
 // it.
-constexpr const char* kSumsPath = "lockstep/SHA256SUMS";
 
 // `ours` has one slab of the tensor.
 std::string InStoredOrder(const std::string& ours, const StoredOrder& order,
@@ -215,7 +214,7 @@ absl::Status WriteProvenance(const v1::JobSpec& spec,
   RETURN_IF_ERROR(CreateFolder(JoinPath(folder, "lockstep")));
   RETURN_IF_ERROR(WriteFileDurably(JoinPath(folder, kExportedJobPath),
                                    ToJson(spec, JsonLayout::kIndented)));
-  return WriteFileDurably(JoinPath(folder, kSumsPath), sums);
+  return WriteFileDurably(JoinPath(folder, kExportedSumsPath), sums);
 }
 
 // A branch on the Hub moves on, and an adapter fits only what it trained on.
@@ -263,7 +262,7 @@ absl::Status ExportAdapter(const ExportedValues& values,
 
 absl::Status VerifyExport(const std::string& folder) {
   const ScopedBucketReads once(ScopedBucketReads::kUncached);
-  const std::string sums_path = JoinPath(folder, kSumsPath);
+  const std::string sums_path = JoinPath(folder, kExportedSumsPath);
   ASSIGN_OR_RETURN(const std::string sums, ReadFile(sums_path, 1 << 20));
   if (sums.empty()) return DataLoss("{} is empty.", sums_path);
   for (const auto line : absl::StrSplit(sums, '\n', absl::SkipEmpty())) {
@@ -278,21 +277,21 @@ absl::Status VerifyExport(const std::string& folder) {
 }
 
 bool HoldsOnlyExportedFiles(const std::string& folder) {
-  const auto sums = ReadFile(JoinPath(folder, kSumsPath), 1 << 20);
+  const auto sums = ReadFile(JoinPath(folder, kExportedSumsPath), 1 << 20);
   const auto names = ListFilesUnder(folder, "");
   return sums.ok() && names.ok() &&
          std::ranges::all_of(*names, [&](const std::string& name) {
-           return name == kSumsPath || name == kExportedJobPath ||
+           return name == kExportedSumsPath || name == kExportedJobPath ||
                   sums->find("  " + name + "\n") != std::string::npos;
          });
 }
 
 absl::Status MarkExportUnfinished(const std::string& folder) {
-  return RemoveRecursively(JoinPath(folder, kSumsPath));
+  return RemoveRecursively(JoinPath(folder, kExportedSumsPath));
 }
 
 bool IsFinishedExport(const std::string& folder) {
-  return PathExists(JoinPath(folder, kSumsPath));
+  return PathExists(JoinPath(folder, kExportedSumsPath));
 }
 
 }  // namespace lockstep

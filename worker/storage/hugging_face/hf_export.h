@@ -2,14 +2,12 @@
 
 #include <string>
 
+#include "output/exports.h"
 #include "output/saved_job.h"
 #include "worker/storage/hugging_face/export_files.h"
 #include "worker/storage/hugging_face/hf_weights.h"
 
 namespace lockstep {
-
-// Where the PEFT folder is, if the job has an adapter.
-inline constexpr const char* kExportedAdapterPath = "adapter";
 
 struct ExportedValues {
   ParameterSource start;  // For the frozen parameters.

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <future>
+#include <memory>
+#include <string>
+
+#include "base/file.h"
+#include "base/sha256.h"
+
+namespace lockstep {
+
+// A file that arrives over a network. It is hashed and flushed while the next
+// piece comes, and what has arrived stays if the transfer breaks.
+// Threading: one thread at a time.
+// Errors: after one, drop it and open the file again.
+class IncomingFile {
+ public:
+  // Goes on from what `path` holds, which it reads through.
+  static absl::StatusOr<std::unique_ptr<IncomingFile>> Open(
+      const std::string& path);
+
+  int64_t size() const { return size_; }
+
+  absl::Status Append(std::string bytes);
+  // Syncs the file, and gives its SHA-256.
+  absl::StatusOr<std::string> Finish();
+
+ private:
+  IncomingFile() = default;
+
+  std::string path_;
+  UniqueFd fd_;
+  int64_t size_ = 0;
+  int64_t flushed_ = 0;
+  Sha256 digest_;
+  std::future<void> hashing_;  // Last, so that it ends first.
+};
+
+}  // namespace lockstep

@@ -1,0 +1,2 @@
+target_sources(lockstep PRIVATE download_command.cc local_files.cc transfer_progress.cc
+               upload.cc)
