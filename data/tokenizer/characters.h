@@ -18,6 +18,7 @@ enum CharacterTrait : uint8_t {
   kWhitespace = 4,    // \s
   kDigit = 8,         // What the Digits step isolates: a newer \p{N}.
   kNfcUnstable = 16,  // NFC may replace it, move it or join it to the last.
+  kMark = 32,         // \p{M}
 };
 
 // The traits of each code point. They come from a table of our own, so ids do

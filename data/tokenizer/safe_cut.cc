@@ -22,7 +22,8 @@ bool AreIndependent(const Pipeline& pipeline, Character before,
     return false;
   }
   if (pipeline.byte_level) {
-    return pipeline.MapsBytesToIds() || AlwaysEndsWord(before, after);
+    return pipeline.MapsBytesToIds() ||
+           AlwaysEndsWord(pipeline.pattern, before, after);
   }
   const auto marked = [](Character character) {
     return character.code == ' ' ? kSpaceMarkCode : character.code;

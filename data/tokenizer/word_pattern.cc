@@ -14,6 +14,16 @@ constexpr std::string_view kLlama3Regex =
 constexpr std::string_view kQwen2Regex =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
     R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen35Regex =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// Qwen3.5's pattern is Qwen2's, with marks taken for letters.
+int KindIn(WordPattern pattern, uint8_t traits) {
+  return (traits & kMark) != 0 && pattern == WordPattern::kQwen35
+             ? kLetter
+             : traits & kKinds;
+}
 
 bool IsLineBreak(char32_t code) { return code == '\r' || code == '\n'; }
 
@@ -21,7 +31,8 @@ bool IsLineBreak(char32_t code) { return code == '\r' || code == '\n'; }
 
 std::optional<WordPattern> RecognizePattern(std::string_view regex) {
   for (const WordPattern pattern :
-       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2}) {
+       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2,
+        WordPattern::kQwen35}) {
     if (regex == RegexOf(pattern)) return pattern;
   }
   return std::nullopt;
@@ -29,12 +40,13 @@ std::optional<WordPattern> RecognizePattern(std::string_view regex) {
 
 std::string_view RegexOf(WordPattern pattern) {
   if (pattern == WordPattern::kGpt2) return kGpt2Regex;
+  if (pattern == WordPattern::kQwen35) return kQwen35Regex;
   return pattern == WordPattern::kLlama3 ? kLlama3Regex : kQwen2Regex;
 }
 
-bool AlwaysEndsWord(Character before, Character after) {
-  const int left = CharacterTraits()[before.code] & kKinds;
-  const int right = CharacterTraits()[after.code] & kKinds;
+bool AlwaysEndsWord(WordPattern pattern, Character before, Character after) {
+  const int left = KindIn(pattern, CharacterTraits()[before.code]);
+  const int right = KindIn(pattern, CharacterTraits()[after.code]);
   // How whitespace is cut depends on what follows it.
   if (left == kWhitespace || left == right) return false;
   if (left == kLetter || left == kNumber) return true;
@@ -45,7 +57,7 @@ bool AlwaysEndsWord(Character before, Character after) {
 inline WordScanner::Step WordScanner::StepAt(size_t offset) const {
   if (offset == text_.size()) return {kEndOfText, offset};
   const auto [code, size] = CharacterAt(text_, offset);
-  return {traits_[code] & kKinds, offset + size};
+  return {KindIn(pattern_, traits_[code]), offset + size};
 }
 
 inline size_t WordScanner::RunEnd(size_t offset, int kind) const {
@@ -106,7 +118,7 @@ size_t WordScanner::Llama3WordEnd(size_t start) const {
   if (first.kind == kLetter) return RunEnd(first.next, kLetter);
   const Step second = StepAt(first.next);
   if (first.kind == kNumber) {
-    if (pattern_ == WordPattern::kQwen2 || second.kind != kNumber) {
+    if (pattern_ != WordPattern::kLlama3 || second.kind != kNumber) {
       return first.next;
     }
     const Step third = StepAt(second.next);

@@ -11,16 +11,16 @@
 
 namespace lockstep {
 
-enum class WordPattern : uint8_t { kNone, kGpt2, kLlama3, kQwen2 };
+enum class WordPattern : uint8_t { kNone, kGpt2, kLlama3, kQwen2, kQwen35 };
 
 // The pattern that a Split step spells as `regex`.
 std::optional<WordPattern> RecognizePattern(std::string_view regex);
 
 std::string_view RegexOf(WordPattern pattern);
 
-// Whether, in every pattern and any context, a word ends between these two
+// Whether, in any context, a word ends between these two
 // characters, and no word before depends on what comes after.
-bool AlwaysEndsWord(Character before, Character after);
+bool AlwaysEndsWord(WordPattern pattern, Character before, Character after);
 
 // Ownership: borrows `text`, which must be valid UTF-8.
 class WordScanner {

@@ -78,6 +78,7 @@ def unstable_under_nfc() -> set[str]:
 def main() -> None:
     # In the order of the bits in characters.h.
     sets = [matching(r"\p{L}"), matching(r"\p{N}"), matching(r"\s"), digits(), unstable_under_nfc()]
+    sets.append(matching(r"\p{M}"))
     traits = [0] * 0x110000
     for bit, members in enumerate(sets):
         for character in members:

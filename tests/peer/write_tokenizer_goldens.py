@@ -24,6 +24,10 @@ LLAMA3_REGEX = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN2_REGEX = LLAMA3_REGEX.replace("{1,3}", "")
+QWEN3_5_REGEX = QWEN2_REGEX.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -124,8 +128,8 @@ def llama3() -> Tokenizer:
     return tokenizer
 
 
-def qwen2() -> Tokenizer:
-    tokenizer = with_bytes(build(*train_bytes()), split_by(LLAMA3_REGEX.replace("{1,3}", "")))
+def qwen2(regex: str = QWEN2_REGEX) -> Tokenizer:
+    tokenizer = with_bytes(build(*train_bytes()), split_by(regex))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
@@ -261,6 +265,7 @@ def main() -> None:
     write("llama3", llama3())
     write("qwen2", qwen2())
     write("qwen2_extended", extended(qwen2()))
+    write("qwen3_5", qwen2(QWEN3_5_REGEX))
     write("split_in_steps", split_in_steps())
     write("falcon", falcon())
     write("dolma", dolma())

@@ -96,17 +96,19 @@ INSTANTIATE_TEST_SUITE_P(All, FamilyTest,
                          ::testing::Values("gpt2", "smollm2", "llama3", "qwen2",
                                            "qwen2_extended", "llama2",
                                            "llama2_old", "mistral",
-                                           "mistral_extended"),
+                                           "mistral_extended", "qwen3_5"),
                          [](const auto& test) { return test.param; });
 
 using AnyPipelineTest = FamilyTest;
 
-INSTANTIATE_TEST_SUITE_P(
-    All, AnyPipelineTest,
-    ::testing::Values("gpt2", "smollm2", "llama3", "qwen2", "qwen2_extended",
-                      "llama2", "llama2_old", "mistral", "mistral_extended",
-                      "dolma", "gemma", "falcon", "gpt_oss", "split_in_steps"),
-    [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(All, AnyPipelineTest,
+                         ::testing::Values("gpt2", "smollm2", "llama3", "qwen2",
+                                           "qwen2_extended", "llama2",
+                                           "llama2_old", "mistral",
+                                           "mistral_extended", "dolma", "gemma",
+                                           "falcon", "gpt_oss",
+                                           "split_in_steps", "qwen3_5"),
+                         [](const auto& test) { return test.param; });
 
 TEST_P(AnyPipelineTest, GivesTheReferenceIdsAndText) {
   const Json golden =
@@ -124,7 +126,8 @@ TEST_P(AnyPipelineTest, GivesTheReferenceIdsAndText) {
 TEST(WordScanner, CutsWherePcre2Does) {
   Random random(1);
   for (const WordPattern pattern :
-       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2}) {
+       {WordPattern::kGpt2, WordPattern::kLlama3, WordPattern::kQwen2,
+        WordPattern::kQwen35}) {
     const Splitter splitter =
         ValueOf(Splitter::Create(ValueOf(ToPcre2Syntax(RegexOf(pattern))),
                                  SplitBehavior::kIsolated, /*invert=*/false));
