@@ -33,6 +33,7 @@ class Shape:
 SHAPES = {
     "small-llama": Shape({"path": ROOT / "bench/small-llama", "init": "random"}, 8, 256, 20),
     "small-moe": Shape({"path": ROOT / "bench/small-moe", "init": "random"}, 8, 256, 6),
+    "small-qwen3.5": Shape({"path": ROOT / "bench/small-qwen3.5", "init": "random"}, 4, 512, 6),
     "gpt2-124m": Shape({"preset": "gpt2-124m"}, 4, 256, 4),
     "smollm2-135m": Shape({"preset": "smollm2-135m"}, 1, 2048, 3),
     "smollm2-135m-lora": Shape({"preset": "smollm2-135m", "lora": {}}, 4, 512, 3),

@@ -71,7 +71,7 @@ absl::Status ResolveExperts(Resolution& resolution) {
   if (training.precision() == v1::TrainingSpec::PRECISION_FP8)
     resolution.notices.emplace_back(
         "Under fp8, the experts and their routers still multiply in BF16. Only "
-        "attention's projections and any dense MLPs use FP8.");
+        "attention's projections and any dense or shared MLPs use FP8.");
   return absl::OkStatus();
 }
 

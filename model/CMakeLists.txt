@@ -5,6 +5,7 @@ lockstep_library(model
           families/gpt2.cc
           families/gpt_oss.cc families/granite.cc families/llama.cc families/llama_like.cc
           families/mistral.cc families/olmo.cc families/phi.cc families/qwen.cc
+          families/qwen3_5.cc layers/gated_delta.cc
           families/rope_config.cc families/smollm.cc family.cc hf_config.cc hf_tensor.cc
           inventory.cc layer_spec.cc layers/attention.cc layers/branch.cc layers/declarer.cc
           layers/embedding.cc layers/experts.cc layers/linear.cc layers/mlp.cc layers/norm.cc

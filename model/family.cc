@@ -6,10 +6,10 @@ namespace lockstep {
 
 const std::vector<Family>& Families() {
   static const std::vector<Family> kFamilies = {
-      Gemma3Family(),   Gpt2Family(),    GptOssFamily(),  GraniteFamily(),
-      LlamaFamily(),    MistralFamily(), MixtralFamily(), Olmo2Family(),
-      Olmo3Family(),    Phi3Family(),    Qwen2Family(),   Qwen3Family(),
-      Qwen3MoeFamily(), SmolLm3Family()};
+      Gemma3Family(),   Gpt2Family(),    GptOssFamily(),    GraniteFamily(),
+      LlamaFamily(),    MistralFamily(), MixtralFamily(),   Olmo2Family(),
+      Olmo3Family(),    Phi3Family(),    Qwen2Family(),     Qwen3Family(),
+      Qwen3MoeFamily(), Qwen35Family(),  Qwen35MoeFamily(), SmolLm3Family()};
   return kFamilies;
 }
 

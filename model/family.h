@@ -11,6 +11,16 @@
 
 namespace lockstep {
 
+struct GatedDeltaNames {
+  // For queries, keys and values; the result's gate; beta; and the decay.
+  std::vector<std::string> in;
+  std::string convolution;
+  std::string a_log;
+  std::string dt_bias;
+  std::string norm;
+  std::string out;
+};
+
 struct ModuleNames {
   std::string body;  // Comes before every name but the head's.
   std::string tokens;
@@ -33,6 +43,10 @@ struct ModuleNames {
   std::vector<std::string> experts_in;
   std::string experts_out;
   Module::Form experts_form = Module::Form::kEachExpert;
+  std::vector<std::string> shared_expert_in;
+  std::string shared_expert_out;
+  std::string shared_expert_gate;
+  GatedDeltaNames gated_delta;
 };
 
 struct Family {
@@ -64,6 +78,8 @@ Family Phi3Family();
 Family Qwen2Family();
 Family Qwen3Family();
 Family Qwen3MoeFamily();
+Family Qwen35Family();
+Family Qwen35MoeFamily();
 Family SmolLm3Family();
 
 const std::vector<Family>& Families();

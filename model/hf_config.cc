@@ -31,7 +31,7 @@ void RefuseFamily(const ConfigKeys& keys) {
       model["n_routed_experts"] > 0)
     reason = "this mixture of experts is not supported: ";
   if (!model["linear_num_value_heads"].is_null())
-    reason = "linear attention is not supported: ";
+    reason = "this kind of linear attention is not supported: ";
   keys.Refuse("model_type", reason + "it must be " + ListAlternatives(names));
 }
 
@@ -90,7 +90,11 @@ void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
 // An upper bound in floating point, which shows that integers will not
 // overflow.
 double RoughParameterCount(const ModelShape& shape) {
-  const double block = 4.0 * shape.heads() * shape.head_size() +
+  const ModelShape::GatedDelta& delta = shape.gated_delta();
+  const double block = 5.0 * shape.heads() * shape.head_size() +
+                       5.0 * delta.value_heads() *
+                           std::max(delta.key_size(), delta.value_size()) +
+                       3.0 * shape.experts().shared_width() +
                        3.0 * shape.mlp_width() +
                        4.0 * shape.experts().count() * shape.experts().width();
   return shape.width() * (block * shape.layers() + 2.0 * shape.vocab_size() +
@@ -100,6 +104,7 @@ double RoughParameterCount(const ModelShape& shape) {
 // Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters.
 // The newer kinds are checked key by key there, so they keep their own keys.
 void WriteRope(const ModelShape& shape, Json& json) {
+  if (shape.has_gated_delta()) return;  // Only version 5 has that family.
   const ModelShape::Rope& rope = shape.rope();
   if (rope.has_yarn() && !shape.has_window_rope() &&
       Member(json, "rope_scaling").empty() &&

@@ -49,7 +49,7 @@ void SizeFor(const std::vector<Module>& modules, Parameter& parameter) {
 Module FusedExpertsOf(const Module& module) {
   return {.name = FusedNameOf(module.name),
           .form = Module::Form::kFusedExperts,
-          .interleaves = module.interleaves};
+          .interleaving = module.interleaving};
 }
 
 }  // namespace
@@ -251,7 +251,8 @@ void Inventory::AddAdapters(Parameter& frozen,
   // module, whose alpha grows with its rank.
   const bool is_fused = shared_adapter_rank_ > 0 && frozen.experts > 0;
   const bool shares_a =
-      is_fused && (modules.size() > 1 || modules[0].interleaves);
+      is_fused &&
+      (modules.size() > 1 || modules[0].name.ends_with(kFusedGateAndUp));
   const int64_t rank = shares_a ? shared_adapter_rank_ : lora.rank();
   const int64_t stacked = shares_a ? rank : std::ssize(adapted) * rank;
   frozen.lora_cols = RoundUp(stacked, kLoraColsMultiple);

@@ -40,7 +40,20 @@ AttentionSpec AttentionOf(const ModelShape& shape, int block) {
       .norm = NormOf(shape),
       .qkv_bias = shape.qkv_bias(),
       .output_bias = shape.attention_output_bias(),
-      .has_sinks = shape.attention_sinks()};
+      .has_sinks = shape.attention_sinks(),
+      .has_gate = shape.attention_gate()};
+}
+
+LayerSpec TokenMixerOf(const ModelShape& shape, int block) {
+  const ModelShape::GatedDelta& delta = shape.gated_delta();
+  if (std::ranges::count(delta.layers(), block) == 0)
+    return AttentionOf(shape, block);
+  return GatedDeltaSpec{.key_heads = delta.key_heads(),
+                        .value_heads = delta.value_heads(),
+                        .key_size = delta.key_size(),
+                        .value_size = delta.value_size(),
+                        .convolution_taps = delta.convolution_taps(),
+                        .norm = {.epsilon = shape.norm_epsilon()}};
 }
 
 MlpSpec::Function ActivationOf(const ModelShape& shape) {
@@ -64,12 +77,15 @@ LayerSpec FeedForwardOf(const ModelShape& shape, int block) {
   if (!shape.has_experts() ||
       std::ranges::count(experts.dense_layers(), block) > 0)
     return MlpSpec{shape.mlp_width(), ActivationOf(shape), shape.mlp_bias()};
-  return ExpertsSpec{
+  ExpertsSpec spec{
       .count = experts.count(),
       .per_token = experts.per_token(),
       .normalizes_weights = experts.normalizes_weights(),
       .router_bias = experts.biases(),
       .expert = {experts.width(), ActivationOf(shape), experts.biases()}};
+  if (experts.shared_width() > 0)
+    spec.shared = MlpSpec{experts.shared_width(), ActivationOf(shape)};
+  return spec;
 }
 
 ResidualBranchSpec BranchOf(const ModelShape& shape, const LayerSpec& layer) {
@@ -102,7 +118,7 @@ Architecture Architecture::Of(const ModelShape& shape) {
   if (shape.has_rope()) add_rope(shape.rope());
   if (shape.has_window_rope()) add_rope(shape.window_rope());
   for (int block = 0; block < shape.layers(); ++block)
-    model.blocks.push_back({BranchOf(shape, AttentionOf(shape, block)),
+    model.blocks.push_back({BranchOf(shape, TokenMixerOf(shape, block)),
                             BranchOf(shape, FeedForwardOf(shape, block))});
   return model;
 }

@@ -45,6 +45,21 @@ struct AttentionSpec {
   bool qkv_bias = false;
   bool output_bias = false;
   bool has_sinks = false;
+  bool has_gate = false;  // A sigmoid on each element of the heads' results.
+};
+
+// Linear attention: Qwen3.5's gated DeltaNet.
+struct GatedDeltaSpec {
+  bool operator==(const GatedDeltaSpec&) const = default;
+  int64_t key_width() const { return key_heads * key_size; }
+  int64_t value_width() const { return value_heads * value_size; }
+
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+  int64_t convolution_taps = 0;
+  NormSpec norm;  // Of each head's result.
 };
 
 struct MlpSpec {
@@ -72,9 +87,11 @@ struct ExpertsSpec {
   bool normalizes_weights = false;
   bool router_bias = false;
   MlpSpec expert;
+  std::optional<MlpSpec> shared;  // For every token, behind a sigmoid gate.
 };
 
-using LayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec>;
+using LayerSpec =
+    std::variant<AttentionSpec, GatedDeltaSpec, MlpSpec, ExpertsSpec>;
 
 // residual += scale · norm_after(layer(norm_before(residual)))
 struct ResidualBranchSpec {

@@ -26,7 +26,7 @@ enum class Storage : uint8_t {
 
 // The values of a model that starts from nothing.
 struct Initializer {
-  enum class Kind : uint8_t { kConstant, kNormal, kUniform };
+  enum class Kind : uint8_t { kConstant, kNormal, kUniform, kLogOfUniform };
 
   Kind kind = Kind::kConstant;
   double scale = 0;  // The constant, the deviation, or the bound.
@@ -80,7 +80,8 @@ struct Parameter {
   bool has_row_for_each_token = false;
   // A matmul writes all of its gradient. Not so a table that is only looked up.
   bool is_multiplied = false;
-  // It is never quantized, and "all-linear" leaves it out.
+  // Or another gate on experts. It is never quantized, and "all-linear" leaves
+  // it out.
   bool is_router = false;
   Initializer initializer;
 

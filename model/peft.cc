@@ -105,7 +105,7 @@ absl::Status ReadPeftTensors(const std::string& folder,
       continue;
     }
     std::string name = stored_name.substr(kPeftPrefix.size());
-    if (is_wrapped) name = ModuleNameOf(name);
+    name = is_wrapped ? WrappedNameOf(name) : UnwrappedNameOf(name);
     if (name.find(".lora_") == std::string::npos) name = WithMlpRenamed(name);
     if (const std::string table = SavedTableOf(name, shape); !table.empty()) {
       // Where a saved table is there with its original, it comes last.
@@ -153,9 +153,20 @@ std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
                                      : WithMlpRenamed(module));
   }
   const auto named = std::ranges::count_if(all, [&](const std::string& module) {
-    return words.contains(last_word(module));
+    return std::ranges::any_of(words, [&](const std::string& word) {
+      return MatchesTarget(word, module);
+    });
   });
   return named == std::ssize(adapted) ? words : names;
+}
+
+std::vector<std::string> PeftTargetsOf(const std::vector<std::string>& adapted,
+                                       const ModelDescription& model) {
+  // A short name would match a vision tower's modules too.
+  if (!model.shape.wrapper().empty()) return adapted;
+  const std::set<std::string> targets =
+      ShortestTargets(adapted, model.inventory.linear_modules());
+  return {targets.begin(), targets.end()};
 }
 
 absl::StatusOr<PeftAdapter> ReadPeftAdapter(const std::string& folder,
@@ -249,11 +260,7 @@ std::string PeftConfigOf(const ModelDescription& model,
       {"use_rslora", spec.lora().rslora()},
       {"bias", "none"},
       {"fan_in_fan_out", FindFamily(model.shape.family())->stores_transposed},
-      // A short name would match a vision tower's modules too.
-      {"target_modules", model.shape.wrapper().empty()
-                             ? Json(ShortestTargets(inventory.adapted_modules(),
-                                                    inventory.linear_modules()))
-                             : Json(inventory.adapted_modules())}};
+      {"target_modules", PeftTargetsOf(inventory.adapted_modules(), model)}};
   // Some readers want a whole number.
   if (const auto whole = static_cast<int64_t>(spec.lora().alpha());
       config["lora_alpha"] == whole)

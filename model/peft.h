@@ -43,6 +43,10 @@ bool IsTargeted(const v1::ModelSpec::Lora& lora, const std::string& module,
 std::set<std::string> ShortestTargets(const std::vector<std::string>& adapted,
                                       const std::vector<std::string>& all);
 
+// "target_modules" for some of the model's modules.
+std::vector<std::string> PeftTargetsOf(const std::vector<std::string>& adapted,
+                                       const ModelDescription& model);
+
 struct PeftAdapter {
   // Its targets are the modules that the folder has tensors for.
   v1::ModelSpec::Lora lora;

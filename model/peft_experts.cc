@@ -84,8 +84,7 @@ int ReadFusedRank(const ConfigKeys& keys, const v1::ModelSpec::Lora& lora) {
 
 bool HasFusedAdapters(const v1::ModelShape& shape) {
   return shape.experts().shared_adapter_rank() > 0 ||
-         FindFamily(shape.family())->modules.experts_form ==
-             Module::Form::kFusedExperts;
+         Module::IsFused(FindFamily(shape.family())->modules.experts_form);
 }
 
 void DescribeFusedAdapters(const ModelDescription& model, Json& config) {
@@ -100,8 +99,7 @@ void DescribeFusedAdapters(const ModelDescription& model, Json& config) {
       modules.push_back(module);
     }
   }
-  config["target_modules"] =
-      ShortestTargets(modules, model.inventory.linear_modules());
+  config["target_modules"] = PeftTargetsOf(modules, model);
   config["target_parameters"] = parameters;
   const int rank = model.shape.experts().shared_adapter_rank();
   if (rank == 0 || config["r"] == rank) return;

@@ -52,6 +52,22 @@ constexpr std::array kPresets = {
       "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
       "rope_theta": 1000000.0, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
       "bos_token_id": 151643, "eos_token_id": 151645})"},
+    Preset{"qwen3.5-0.8b", R"({
+      "model_type": "qwen3_5_text", "max_position_embeddings": 262144,
+      "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584,
+      "num_attention_heads": 8, "num_key_value_heads": 2,
+      "linear_num_value_heads": 16, "tie_word_embeddings": true,
+      "rope_theta": 10000000, "eos_token_id": 248044})"},
+    Preset{"qwen3.5-4b", R"({
+      "model_type": "qwen3_5_text", "max_position_embeddings": 262144,
+      "hidden_size": 2560, "intermediate_size": 9216,
+      "tie_word_embeddings": true,
+      "rope_theta": 10000000, "eos_token_id": 248044})"},
+    Preset{"qwen3.5-27b", R"({
+      "model_type": "qwen3_5_text", "max_position_embeddings": 262144,
+      "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17408,
+      "num_attention_heads": 24, "linear_num_value_heads": 48,
+      "rope_theta": 10000000, "eos_token_id": 248044})"},
     Preset{"llama-7b", R"({
       "model_type": "llama", "vocab_size": 32000,
       "max_position_embeddings": 4096, "num_hidden_layers": 32,
@@ -88,6 +104,10 @@ constexpr std::array kPresets = {
       "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
       "moe_intermediate_size": 768,
       "bos_token_id": 151643, "eos_token_id": 151645})"},
+    Preset{"qwen3.5-35b-a3b", R"({
+      "model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144,
+      "num_hidden_layers": 40, "num_experts": 256,
+      "rope_theta": 10000000, "eos_token_id": 248044})"},
     Preset{"gpt-oss-20b", R"({
       "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
       "quantization_config": {"quant_method": "mxfp4"},

@@ -84,7 +84,7 @@ void ReadSavedModules(const ConfigKeys& keys, const ModelDescription& base,
     return keys.Refuse(
         kKey, fmt::format("it must be a list of up to {} names", kMostEntries));
   for (std::string entry : list.get<std::set<std::string>>()) {
-    if (!base.shape.wrapper().empty()) entry = ModuleNameOf(entry);
+    if (!base.shape.wrapper().empty()) entry = WrappedNameOf(entry);
     if (std::ranges::any_of(
             base.inventory.model_tensors(), [&](const HfTensor& tensor) {
               return SavesTensor(entry, tensor, base.shape.tied_head());

@@ -31,4 +31,21 @@ inline std::string PublishedNameOf(std::string name) {
   return name;
 }
 
+// transformers also loads the language model alone from such a checkpoint. Its
+// adapters then lack the wrapper's names, and its saved weights keep them.
+inline std::string WrappedNameOf(std::string name) {
+  for (const std::string_view start :
+       {"model.layers.", "model.embed_tokens", "model.norm"}) {
+    if (name.starts_with(start))
+      return name.insert(name.find('.'), ".language_model");
+  }
+  return ModuleNameOf(std::move(name));
+}
+
+inline std::string UnwrappedNameOf(std::string name) {
+  const std::string_view start = kWrappedNames.front().second;
+  return name.starts_with(start) ? name.replace(0, start.size(), "model.")
+                                 : name;
+}
+
 }  // namespace lockstep

@@ -102,7 +102,8 @@ class MemoryPlan {
   std::vector<Buffer> offloaded_inputs;
   int64_t offloaded_bytes = 0;
 
-  Buffer logits;  // For one chunk of the tokens.
+  Buffer delta_workspace;  // For linear attention. The engine sizes it.
+  Buffer logits;           // For one chunk of the tokens.
   Buffer losses;
   std::vector<Buffer> rope_tables;  // As the model's `ropes`.
   // LongRoPE turns documents of up to so many tokens by other factors, whose

@@ -8,6 +8,7 @@
 #include "kernels/selftest/dropout_scenarios.h"
 #include "kernels/selftest/fp8_scenarios.h"
 #include "kernels/selftest/grouped_scenarios.h"
+#include "kernels/selftest/linear_attention_scenarios.h"
 #include "kernels/selftest/routing_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/sink_scenarios.h"
@@ -56,7 +57,14 @@ void AddLayerScenarios(const Architecture& model, DType compute,
         Nonlinearity(compute, ActivationOf(mlp), kFewTokens, mlp.width, 2));
   for (const ExpertsSpec& experts : model.Distinct<ExpertsSpec>())
     AddExpertsScenarios(experts, model.width, compute, all);
+  for (const GatedDeltaSpec& delta : model.Distinct<GatedDeltaSpec>())
+    std::ranges::move(
+        DeltaNetSelfTest(compute, delta.key_size, delta.value_size,
+                         delta.convolution_taps),
+        std::back_inserter(all));
   const AttentionSpec attention = model.All<AttentionSpec>().front();
+  if (attention.has_gate)
+    all.push_back(GatedValues(compute, kFewTokens, attention.head_size));
   if (attention.qk_norm != AttentionSpec::QkNorm::kNone)
     all.push_back(HeadNorm(compute, kFewTokens, attention.head_size));
   if (attention.has_sinks)

@@ -26,10 +26,15 @@ v1::ModelShape::Experts& ReadExperts(const ConfigKeys& keys,
     keys.Refuse("experts_per_token",
                 fmt::format("it must equal \"num_experts_per_tok\", {}",
                             experts.per_token()));
-  for (const char* key : {"shared_expert_intermediate_size", "n_shared_experts",
-                          "num_shared_experts"}) {
+  constexpr const char* kSharedWidth = "shared_expert_intermediate_size";
+  if (defaults.shared_width > 0) {
+    experts.set_shared_width(keys.Integer(kSharedWidth, defaults.shared_width));
+    return experts;
+  }
+  for (const char* key :
+       {kSharedWidth, "n_shared_experts", "num_shared_experts"}) {
     if (keys.Integer(key, 0, 0) > 0)
-      keys.Refuse(key, "Lockstep has no shared expert");
+      keys.Refuse(key, "this family has no shared expert");
   }
   return experts;
 }

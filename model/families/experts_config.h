@@ -9,6 +9,7 @@ namespace lockstep {
 struct ExpertDefaults {
   int count = 0;
   int per_token = 0;
+  int shared_width = 0;  // 0 for a family with no shared expert.
 };
 
 // The number of experts, under either of its names, and how many a token picks.

@@ -55,9 +55,10 @@ int ReadUnrotated(const ConfigKeys& keys, const ConfigKeys& own,
                   const RopeRules& rules, int head_size) {
   constexpr const char* kKey = "partial_rotary_factor";
   const ConfigKeys& holder = own[kKey].is_null() ? keys : own;
-  if (!rules.like_phi) holder.RequireDefault(kKey, 1);
-  const auto rotated =
-      static_cast<int>(head_size * std::min(2.0, holder.Number(kKey, 1)));
+  if (!rules.like_phi && rules.rotated_fraction == 1)
+    holder.RequireDefault(kKey, 1);
+  const auto rotated = static_cast<int>(
+      head_size * std::min(2.0, holder.Number(kKey, rules.rotated_fraction)));
   if (rotated > 0 && rotated <= head_size && rotated % 2 == 0)
     return head_size - rotated;
   holder.Refuse(kKey, fmt::format("it must leave an even part of a head of {}",

@@ -10,6 +10,9 @@ struct RopeRules {
   double theta = 10000;  // If the config has none.
   // Phi's: part of a head may be left unturned, and all scaling is LongRoPE.
   bool like_phi = false;
+  // The part of a head that is turned, if the config does not say. A family
+  // with less than all may have any.
+  double rotated_fraction = 1;
 };
 
 // Each needs the shape's heads and positions.

@@ -19,7 +19,8 @@ void DeclareQkNorms(AttentionLayer& layer, Declarer& declarer) {
   layer.q_norm = norm("q_norm", declarer.names().q_norm, spec.heads);
   layer.k_norm = norm("k_norm", declarer.names().k_norm, spec.key_value_heads);
   layer.normed_qk = declarer.Saved(
-      kCost, {.name = "attention.normed_qk", .cols = layer.k.end});
+      kCost,
+      {.name = "attention.normed_qk", .cols = layer.k.end - layer.q.begin});
 }
 
 void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
@@ -30,10 +31,15 @@ void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
                              {.name = "attention.input"}, declarer);
   layer.projected = declarer.Saved(
       kWholeBlock, {.name = "attention.projected", .cols = layer.v.end});
-  layer.attended =
-      declarer.Saved(kWholeBlock, {.name = "attention.attended",
-                                   .cols = queries,
-                                   .lora_cols = layer.out.weight->lora_cols});
+  layer.attended = declarer.Saved(
+      kWholeBlock,
+      {.name = "attention.attended",
+       .cols = queries,
+       .lora_cols = layer.spec.has_gate ? 0 : layer.out.weight->lora_cols});
+  layer.gated = layer.spec.has_gate
+                    ? DeclareInput(layer.out, kElementwise,
+                                   {.name = "attention.gated"}, declarer)
+                    : layer.attended;
   layer.log_sum_exp =
       declarer.Saved(kWholeBlock, {.name = "attention.log_sum_exp",
                                    .type = kFp32,
@@ -60,17 +66,24 @@ AttentionLayer Declare(const AttentionSpec& spec, Declarer& declarer) {
   const ModuleNames& names = declarer.names();
   const int64_t queries = spec.query_width();
   const int64_t keys = spec.key_width();
+  const int64_t gates = spec.has_gate ? queries : 0;
   AttentionLayer layer{.spec = spec,
-                       .q = {0, queries},
-                       .k = {queries, queries + keys},
-                       .v = {queries + keys, queries + 2 * keys}};
-  layer.qkv = DeclareLinear(
-      {.name = "qkv",
-       .modules = declarer.Fused(names.qkv, {queries, keys, keys}),
-       .inputs = declarer.width(),
-       .has_bias = spec.qkv_bias,
-       .initializer = declarer.Normal()},
-      declarer);
+                       .gate = {0, gates},
+                       .q = Range{0, queries}.Shifted(gates),
+                       .k = Range{0, keys}.Shifted(gates + queries),
+                       .v = Range{keys, 2 * keys}.Shifted(gates + queries)};
+  std::vector<Module> modules =
+      declarer.Fused(names.qkv, {gates + queries, keys, keys});
+  // transformers has each head's query and then its gate.
+  if (spec.has_gate)
+    modules.front().interleaving = {.run = spec.head_size,
+                                    .starts_with_second = true};
+  layer.qkv = DeclareLinear({.name = "qkv",
+                             .modules = modules,
+                             .inputs = declarer.width(),
+                             .has_bias = spec.qkv_bias,
+                             .initializer = declarer.Normal()},
+                            declarer);
   if (spec.qk_norm != AttentionSpec::QkNorm::kNone)
     DeclareQkNorms(layer, declarer);
   if (spec.has_sinks)

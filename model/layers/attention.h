@@ -14,13 +14,14 @@ struct AttentionLayer {
   NormLayer k_norm;
   const Parameter* sinks = nullptr;
   LinearLayer out;
-  // The columns of `projected` that hold queries, keys and values.
-  Range q, k, v;
+  // The columns of `projected` that hold any gates, queries, keys and values.
+  Range gate, q, k, v;
 
   BufferId input;
   BufferId projected;
-  BufferId normed_qk;  // Only with query and key norms.
+  BufferId normed_qk;  // Only with their norms. It has no gates' columns.
   BufferId attended;
+  BufferId gated;  // What `out` reads: without gates, that same buffer.
   BufferId log_sum_exp;
   BufferId d_attended;
   BufferId d_projected;

@@ -13,7 +13,8 @@ struct BranchNames {
 };
 
 BranchNames NamesOf(const LayerSpec& layer, const ModuleNames& names) {
-  if (std::holds_alternative<AttentionSpec>(layer))
+  if (std::holds_alternative<AttentionSpec>(layer) ||
+      std::holds_alternative<GatedDeltaSpec>(layer))
     return {"attention", names.attention_norm, names.after_attention_norm};
   return {"mlp", names.mlp_norm, names.after_mlp_norm};
 }

@@ -4,6 +4,7 @@
 
 #include "model/layers/attention.h"
 #include "model/layers/experts.h"
+#include "model/layers/gated_delta.h"
 #include "model/layers/mlp.h"
 
 namespace lockstep {
@@ -21,7 +22,7 @@ struct Branch {
   bool is_added_as_is() const { return !norm_after.present() && !scale; }
 
   NormLayer norm_before;
-  std::variant<AttentionLayer, MlpLayer, ExpertsLayer> layer;
+  std::variant<AttentionLayer, GatedDeltaLayer, MlpLayer, ExpertsLayer> layer;
   NormLayer norm_after;
   std::optional<float> scale;
   BufferId result;    // The layer's, if a norm comes after.

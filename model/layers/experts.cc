@@ -1,5 +1,7 @@
 #include "model/layers/experts.h"
 
+#include <algorithm>
+
 namespace lockstep {
 namespace {
 
@@ -9,7 +11,9 @@ std::vector<Module> ExpertModules(const std::vector<std::string>& names,
   std::vector<Module> modules = declarer.Fused(names, outputs);
   for (Module& module : modules) {
     module.form = declarer.names().experts_form;
-    module.interleaves = modules.size() < outputs.size();
+    if (module.form == Module::Form::kFusedExperts &&
+        modules.size() < outputs.size())
+      module.interleaving.run = 1;
   }
   return modules;
 }
@@ -48,8 +52,34 @@ MlpLayer DeclareExpertMlps(const ExpertsSpec& spec, Declarer& declarer) {
                                   .rows = rows,
                                   .cols = declarer.width(),
                                   .lora_cols = layer.in.weight->lora_cols});
-  DeclareHiddenBuffers(layer, rows, declarer);
+  DeclareHiddenBuffers(layer, "mlp", rows, declarer);
   return layer;
+}
+
+SharedExpert DeclareSharedExpert(const MlpSpec& spec, Declarer& declarer) {
+  const ModuleNames& names = declarer.names();
+  SharedExpert shared;
+  shared.gate = DeclareLinear(
+      {.name = "shared_expert_gate",
+       .modules = {{declarer.Theirs(names.shared_expert_gate), 1}},
+       .inputs = declarer.width(),
+       .initializer = declarer.Normal(),
+       .is_router = true},
+      declarer);
+  shared.mlp = DeclareMlp(
+      spec, {"shared_expert", names.shared_expert_in, names.shared_expert_out},
+      declarer);
+  shared.gate_logit =
+      declarer.Saved(TokenBuffer::Cost::kCannotRecompute,
+                     {.name = "shared_expert.gate_logit",
+                      .cols = 1,
+                      .lora_cols = shared.gate.weight->lora_cols});
+  shared.output =
+      declarer.Saved(TokenBuffer::Cost::kMlpMatMul,
+                     {.name = "shared_expert.output",
+                      .cols = declarer.width(),
+                      .lora_cols = shared.mlp.out.weight->lora_cols});
+  return shared;
 }
 
 // It is small, and keeping it means that recomputation cannot route otherwise.
@@ -90,10 +120,18 @@ ExpertsLayer Declare(const ExpertsSpec& spec, Declarer& declarer) {
        .is_router = true},
       declarer);
   layer.experts = DeclareExpertMlps(spec, declarer);
-  layer.input = declarer.Saved(TokenBuffer::Cost::kElementwise,
-                               {.name = "experts.input",
-                                .cols = declarer.width(),
-                                .lora_cols = layer.router.weight->lora_cols});
+  int64_t lora_cols = layer.router.weight->lora_cols;
+  if (spec.shared) {
+    const SharedExpert& shared =
+        layer.shared.emplace(DeclareSharedExpert(*spec.shared, declarer));
+    lora_cols = std::max({lora_cols, shared.gate.weight->lora_cols,
+                          shared.mlp.in.weight->lora_cols});
+  }
+  layer.input =
+      declarer.Saved(TokenBuffer::Cost::kElementwise, {.name = "experts.input",
+                                                       .cols = declarer.width(),
+                                                       .lora_cols = lora_cols});
+  if (layer.shared) layer.shared->mlp.input = layer.input;
   DeclareRouting(layer, declarer);
   layer.experts.in.group_tokens = layer.experts.out.group_tokens = layer.tokens;
   layer.outputs =

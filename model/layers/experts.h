@@ -4,18 +4,33 @@
 
 namespace lockstep {
 
+// An MLP for every token, whose result is scaled by a sigmoid of its own.
+struct SharedExpert {
+  LinearLayer gate;
+  MlpLayer mlp;
+
+  // Backward replaces both by their gradients.
+  BufferId gate_logit;
+  BufferId output;
+};
+
 // transformers' sparse MoE block: a router, and an MLP for each expert. A token
 // has a row for each of the k experts that it picks, so R = N·k.
 struct ExpertsLayer {
   std::vector<const LinearLayer*> linear_layers() const {
-    return {&router, &experts.in, &experts.out};
+    if (!shared) return {&router, &experts.in, &experts.out};
+    // The shared expert's gradient is not the layer's, so it is not last.
+    return {&router,          &shared->gate, &shared->mlp.in,
+            &shared->mlp.out, &experts.in,   &experts.out};
   }
 
   ExpertsSpec spec;
   int index = 0;  // Among the model's layers of experts.
   LinearLayer router;
   MlpLayer experts;  // All of them, over the R rows in their sorted order.
+  std::optional<SharedExpert> shared;
 
+  // The router and the shared expert take turns in its LoRA columns.
   BufferId input;
   // The routing, as kernels/ops/experts.h names it.
   BufferId probabilities;

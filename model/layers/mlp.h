@@ -20,8 +20,18 @@ struct MlpLayer {
 
 MlpLayer Declare(const MlpSpec& spec, Declarer& declarer);
 
+struct MlpNames {
+  std::string ours;  // It starts the names of the parameters and the buffers.
+  std::vector<std::string> in;
+  std::string out;
+};
+
+// For an MLP within another layer, which gives it its `input`.
+MlpLayer DeclareMlp(const MlpSpec& spec, const MlpNames& names,
+                    Declarer& declarer);
+
 // The buffers between the two linear layers.
-void DeclareHiddenBuffers(MlpLayer& layer, TokenBuffer::Rows rows,
-                          Declarer& declarer);
+void DeclareHiddenBuffers(MlpLayer& layer, const std::string& name,
+                          TokenBuffer::Rows rows, Declarer& declarer);
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@ root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
 python=${PYTHON:-python3}
 # The most telling come first, in case time runs out.
-readonly all_stages=(hopper selftest speed jobs parquet ranks experts fusions large run overlap engines pytorch llmq sanitizer)
+readonly all_stages=(hopper selftest speed jobs parquet ranks experts qwen3_5 fusions large run overlap engines pytorch llmq sanitizer)
 stages=("${all_stages[@]}")
 toy=()
 budget_seconds=
@@ -131,6 +131,7 @@ time_step() {
   if is_toy; then model=$root/tests/golden/$(sed 's/[.-].*//; s/llama3/llama/' <<<"$1"); fi
   if is_toy && [[ $1 == gpt-oss* ]]; then model=$root/tests/golden/gpt_oss; fi
   if is_toy && [[ $1 == *-a3b ]]; then model=$root/tests/golden/qwen3_moe; fi
+  if is_toy && [[ $1 == qwen3.5* ]]; then model=$root/tests/golden/qwen3_5_moe_text; fi
   # The other toys' sides are no multiples of 16.
   if is_toy && [[ ${4:-} == *FP8* ]]; then model=$root/tests/golden/gpt2; fi
   attempt "a step of $*" $(($2 * $3 > 1 << 18 ? 240 : 100)) "$bin/$speed" "$model" "${@:2}"
@@ -173,6 +174,13 @@ stage_experts() {
   attempt "the experts' kernels" 60 "$bin/lockstep" selftest --device cuda --only "$cases"
   time_step gpt-oss-20b "${batch[@]}" "model {lora {rank: 32}}"
   time_step qwen3-30b-a3b "${batch[@]}" "model {lora {rank: 8}}"
+}
+
+stage_qwen3_5() {
+  needs_gpu || return
+  local batch=(8 4096)
+  if is_toy; then batch=(1 16); fi
+  time_step qwen3.5-4b "${batch[@]}" "model {lora {}}"
 }
 
 # Each optional fusion on and off, with a model that has it. Each step's table of ops tells them apart.

@@ -66,6 +66,9 @@ class PairLossTest(ModelCase):
     def test_orpo_on_experts_with_an_adapter(self) -> None:
         self.check("orpo_experts")
 
+    def test_dpo_on_linear_attention_with_an_adapter(self) -> None:
+        self.check("dpo_linear_attention")
+
     def test_a_weight_of_0_is_plain_dpo_and_any_other_is_another_job(self) -> None:
         self.write_job(CASES["dpo_sft"])
         self.train("training.dpo.sft_weight=null", "training.steps=2")

@@ -246,8 +246,8 @@ TEST(HfConfig, RefusesByNameWhatItWouldComputeDifferently) {
   EXPECT_TRUE(FailsWith(Config("qwen2_moe", R"("num_experts": 60)"),
                         {"qwen2_moe", "mixture of experts"}));
   EXPECT_TRUE(FailsWith(
-      Config("qwen3_5", R"("text_config": {"linear_num_value_heads": 32})"),
-      {"qwen3_5", "linear attention"}));
+      Config("qwen3_next", R"("text_config": {"linear_num_value_heads": 32})"),
+      {"qwen3_next", "linear attention"}));
   EXPECT_TRUE(
       FailsWith(Config("gemma3_text", R"("final_logit_softcapping": 30.0)"),
                 {"final_logit_softcapping"}));
@@ -293,6 +293,10 @@ TEST(Presets, HaveThePublishedParameterCounts) {
         {"llama-13b", 13'015'864'320},
         {"mixtral-8x7b", 46'702'792'704},
         {"qwen3-30b-a3b", 30'532'122'624},
+        {"qwen3.5-0.8b", 752'393'024},
+        {"qwen3.5-4b", 4'205'751'296},
+        {"qwen3.5-27b", 26'895'998'464},
+        {"qwen3.5-35b-a3b", 34'660'610'688},
         {"gpt-oss-20b", 20'914'757'184},
         {"gpt-oss-120b", 116'829'156'672}}) {
     EXPECT_EQ(

@@ -45,7 +45,7 @@ void ExpectLogitsOfWholeSequences(const std::string& family, Device& device) {
 }
 
 TEST(CachedDecoding, GivesTheLogitsOfWholeSequences) {
-  for (const char* family : {"gpt2", "mistral", "gemma3"})
+  for (const char* family : {"gpt2", "mistral", "gemma3", "qwen3_5"})
     ExpectLogitsOfWholeSequences(family, *EmulatedGpu());
 }
 

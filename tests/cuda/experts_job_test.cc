@@ -8,7 +8,8 @@ class GpuExpertsJob : public GpuJob,
                       public testing::WithParamInterface<std::string> {};
 
 INSTANTIATE_TEST_SUITE_P(Each, GpuExpertsJob,
-                         testing::Values("qwen3_moe", "mixtral", "gpt_oss"),
+                         testing::Values("qwen3_moe", "mixtral", "gpt_oss",
+                                         "qwen3_5_moe_text"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(GpuExpertsJob, StartsAsPyTorchAndResumesToTheSameBits) {
@@ -17,7 +18,8 @@ TEST_P(GpuExpertsJob, StartsAsPyTorchAndResumesToTheSameBits) {
   const std::map<std::string, std::string> tunings = {
       {"qwen3_moe", "tuning={sharding: weights, recompute: blocks}"},
       {"mixtral", "tuning={sharding: gradients, recompute: activations}"},
-      {"gpt_oss", "tuning={sharding: optimizer, recompute: none}"}};
+      {"gpt_oss", "tuning={sharding: optimizer, recompute: none}"},
+      {"qwen3_5_moe_text", "tuning={sharding: weights, recompute: mlp}"}};
   const Arguments job = {"model.path=" + Golden(family), tunings.at(family),
                          "training={precision: bf16, steps: 4}",
                          "checkpoint.every_steps=2"};
@@ -30,6 +32,22 @@ TEST_P(GpuExpertsJob, StartsAsPyTorchAndResumesToTheSameBits) {
   RollBackTo(2);
   ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 2"}));
   EXPECT_TRUE(Weights() == undisturbed);
+}
+
+TEST_F(GpuJob, LinearAttentionUnderAnAdapterResumesToTheSameBits) {
+  const Arguments job = {"model.path=" + Golden("qwen3_5"),
+                         "model.lora={rank: 2}", "tuning.cuda_graph=true",
+                         "training={precision: bf16, steps: 4}",
+                         "checkpoint.every_steps=2"};
+  const auto adapter = [&] {
+    return Contents(folder_.Path("out/adapter/adapter_model.safetensors"));
+  };
+  ASSERT_TRUE(Succeeded(Train(job)));
+  EXPECT_NEAR(Column("loss")[0], Losses("qwen3_5")[0], 2e-2);
+  const std::string undisturbed = adapter();
+  RollBackTo(2);
+  ASSERT_TRUE(Exited(Train(job), 0, {"Resuming from step 2"}));
+  EXPECT_TRUE(adapter() == undisturbed);
 }
 
 TEST_F(OneGpuJob, UnderFp8ExpertsStayInBf16AndTheJobSaysSo) {

@@ -157,6 +157,7 @@ TEST(GpuStep, ExpertsFollowTheReferenceWithTheSameBitsGraphOrNot) {
   for (const auto& [family, changes] :
        {std::pair{"qwen3_moe", "tuning {sharding: SHARDING_WEIGHTS}"},
         {"mixtral", "training {micro_batch_size: 1}"},
+        {"qwen3_5_moe_text", "tuning {sharding: SHARDING_GRADIENTS}"},
         {"gpt_oss",
          "model {lora {rank: 4}} tuning {recompute: RECOMPUTE_MLP}"}}) {
     LocalRendezvous unused;

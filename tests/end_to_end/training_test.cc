@@ -37,7 +37,8 @@ INSTANTIATE_TEST_SUITE_P(Each, Family,
                                          "qwen3", "gemma3", "gemma3_text",
                                          "granite", "mistral3", "olmo2",
                                          "olmo3", "phi3", "smollm3",
-                                         "qwen3_moe", "mixtral", "gpt_oss"),
+                                         "qwen3_moe", "mixtral", "gpt_oss",
+                                         "qwen3_5", "qwen3_5_moe_text"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Family, DecodesFromItsCacheAsFromTheWholeSequence) {

@@ -22,6 +22,7 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "granite": {"r": 2, "lora_alpha": 4, "target_modules": ["o_proj", "down_proj"]},
     "olmo2": {"r": 3, "lora_alpha": 4, "target_modules": "all-linear"},
     "phi3": {"r": 2, "lora_alpha": 4, "target_modules": "all-linear"},
+    "qwen3_5": {"r": 2, "lora_alpha": 4, "target_modules": r".*language_model.*_proj(_.+)?"},
 }
 
 # Some of a fused matrix and of its bias, a norm, and all below the last block.
@@ -53,6 +54,7 @@ def round_to_nf4(model: Any) -> None:
         if (
             name == "lm_head"
             or "vision" in name
+            or "visual" in name
             or not isinstance(module, torch.nn.Linear | Conv1D)
         ):
             continue

@@ -54,6 +54,36 @@ _VISION = {
     "image_size": 4,
     "patch_size": 2,
 }
+_QWEN3_5 = _LLAMA_LIKE | {
+    "intermediate_size": 48,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    # The norm of so small a head would magnify rounding, where its result is near 0.
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 0]},
+}
+_QWEN3_5_MOE = _QWEN3_5 | {
+    "linear_conv_kernel_dim": 3,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 16,
+    "num_experts": 10,
+    "num_experts_per_tok": 2,
+}
+_QWEN3_5_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+    "patch_size": 2,
+}
 
 # Between them they use every option that the model has.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -156,8 +186,27 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 2,
         "rope_parameters": _YARN | {"truncate": False},
     },
+    "qwen3_5": {
+        "text_config": _QWEN3_5
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "attention_bias": True,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 8,
+            "tie_word_embeddings": True,
+        },
+        "vision_config": _QWEN3_5_VISION,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
 }
-WITH_EXPERTS = ("qwen3_moe", "mixtral", "gpt_oss")
+WITH_EXPERTS = ("qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe_text")
+# These differ from a family above only in being wrapped, or not, and have no goldens.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN3_5_VISION},
+}
 
 
 @dataclass
@@ -197,7 +246,7 @@ def to_mxfp4(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def write_model(family: str, folder: Path) -> None:
     """Every parameter is perturbed, so that no norm is 1 and no bias is 0."""
     torch.manual_seed(len(family))
-    keys = copy.deepcopy(FAMILIES[family])
+    keys = copy.deepcopy((FAMILIES | VARIANTS)[family])
     keys.get("text_config", keys).update(vocab_size=VOCAB_SIZE, bos_token_id=0, eos_token_id=0)
     config = transformers.AutoConfig.for_model(family, **keys)
     model = auto_class(config).from_config(config)
@@ -207,6 +256,8 @@ def write_model(family: str, folder: Path) -> None:
         for module in model.modules():
             if hasattr(module, "experts"):
                 shape_experts(module)
+            if hasattr(module, "A_log"):
+                module.A_log.sub_(4)  # Or the state would forget all within a token.
     model.to(torch.bfloat16).save_pretrained(folder)
     (folder / "generation_config.json").unlink()
 
@@ -250,7 +301,8 @@ def make_optimizer(model: Any, learning_rate: float, fused: bool = False) -> Any
     """AdamW with Lockstep's defaults."""
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (0.1, 0.0)]
     for name, parameter in model.named_parameters():
-        groups[parameter.dim() < 2 or name.endswith("bias")]["params"].append(parameter)
+        is_vector = parameter.dim() < 2 or name.endswith(("bias", "conv1d.weight"))
+        groups[is_vector]["params"].append(parameter)
     return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95), eps=1e-8, fused=fused)
 
 

@@ -22,6 +22,10 @@ ADAPTERS: dict[str, dict[str, Any]] = {
         "target_modules": ["q_proj", "v_proj"],
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"],
     },
+    "qwen3_5_moe_text/adapter": {
+        "target_modules": r".*(_proj(_.+)?|shared_expert_gate)",
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"],
+    },
     "mixtral/lone_adapter": {
         "target_modules": [],
         "target_parameters": ["1.mlp.experts.gate_up_proj", "1.mlp.gate.weight"],

@@ -25,6 +25,11 @@ CASES: dict[str, tuple[str, bool, dict[str, Any]]] = {
     "dpo_sft": ("qwen3", False, {"objective": "dpo", "dpo": {"beta": 0.1, "sft_weight": 0.7}}),
     "orpo": ("qwen3", False, {"objective": "orpo", "orpo": {"beta": 0.6}}),
     "simpo": ("qwen3", False, {"objective": "simpo", "simpo": {"beta": 2.5, "gamma": 0.3}}),
+    "dpo_linear_attention": (
+        "qwen3_5",
+        True,
+        {"objective": "dpo", "dpo": {"beta": 0.1, "sft_weight": 0.2}},
+    ),
     "orpo_experts": ("qwen3_moe", True, {"objective": "orpo", "orpo": {"beta": 0.6}}),
 }
 PAIRS = make_pairs(as_chats=False)

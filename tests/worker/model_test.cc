@@ -139,7 +139,6 @@ void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
   for (const Parameter& parameter : described.parameters()) {
     if (parameter.storage != Storage::kTrainable) continue;
     // The slope along a random direction depends on every element's gradient.
-    constexpr double kStep = 1e-6;
     std::vector<double> direction(parameter.size());
     for (double& component : direction) component = random.Normal();
     const auto loss_after_moving = [&](double distance) {
@@ -147,13 +146,15 @@ void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
         model.Weights(parameter)[i] += distance * direction[i];
       return model.Loss(/*backward=*/false);
     };
-    const double above = loss_after_moving(kStep);
-    const double below = loss_after_moving(-2 * kStep);
-    loss_after_moving(kStep);
     const double slope = std::inner_product(direction.begin(), direction.end(),
                                             model.Gradients(parameter), 0.0);
+    // Where the loss is steep, it curves sharply too.
+    const double step = 1e-6 * std::min(1.0, 50 / std::abs(slope));
+    const double above = loss_after_moving(step);
+    const double below = loss_after_moving(-2 * step);
+    loss_after_moving(step);
     EXPECT_GT(std::abs(slope), 1e-5) << parameter.name;
-    EXPECT_NEAR(slope, (above - below) / (2 * kStep),
+    EXPECT_NEAR(slope, (above - below) / (2 * step),
                 1e-7 + 1e-6 * std::abs(slope))
         << parameter.name;
   }
@@ -259,6 +260,38 @@ TEST(ExpertsBackwardPass, MatchesFiniteDifferencesWithTheBalanceLoss) {
   }
 }
 
+// With the usual epsilon, the norm of a head whose result is near 0 curves too
+// sharply for finite differences.
+TEST(Qwen35BackwardPass, MatchesFiniteDifferences) {
+  int trial = 0;
+  for (const std::string type : {"qwen3_5_text", "qwen3_5_moe_text"}) {
+    const v1::ModelShape shape =
+        ExpertsShape(R"("model_type": ")" + type + R"(",
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+        "linear_key_head_dim": 7, "linear_value_head_dim": 3,
+        "rms_norm_eps": 0.01,
+        "partial_rotary_factor": 0.5, "shared_expert_intermediate_size": 5)");
+    for (
+        const char* text :
+        {"", R"(lora {rank: 3 alpha: 2 targets: "all-linear"})",
+         R"(lora {rank: 2 alpha: 1 targets: ["in_proj_z", "up_proj", "gate", "shared_expert_gate", "o_proj"]})",
+         R"(lora {rank: 2 alpha: 1 dropout: 0.3 targets: ["all-linear", "gate", "shared_expert_gate"] modules_to_save: ["conv1d", "q_proj"]})",
+         R"(freeze: ["*.in_proj_qkv.*", "*.conv1d.*", "*.A_log", "*.out_proj.*", "*.k_proj.*", "*.gate_proj.*"])"}) {
+      SCOPED_TRACE(type + " " + text);
+      v1::ModelSpec spec;
+      ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec));
+      ++trial;
+      for (const int recompute : {trial % 4, (trial + 2) % 4})
+        ExpectFiniteDifferences(ModelDescription(shape, spec),
+                                {.on_gpu = trial % 3 == 0,
+                                 .recompute = static_cast<Recompute>(recompute),
+                                 .narrow_residual = recompute < 2,
+                                 .fuses = trial % 3 == 0});
+    }
+  }
+}
+
 TEST(DropoutBackwardPass, MatchesFiniteDifferencesBesideSavedModules) {
   v1::ModelSpec spec;
   ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
@@ -306,7 +339,8 @@ void ExpectSameGradients(const ModelDescription& described, Workload work) {
 TEST(TilesAndOffloading, LeaveEveryGradientAsItWas) {
   int trial = 0;
   for (const std::string family :
-       {"gpt2", "llama", "gemma3", "granite", "olmo3", "mixtral", "gpt_oss"}) {
+       {"gpt2", "llama", "gemma3", "granite", "olmo3", "mixtral", "gpt_oss",
+        "qwen3_5_moe_text"}) {
     v1::ModelShape shape =
         ValueOf(ReadModelConfig(SourcePath("tests/golden/" + family))).shape;
     shape.set_layers(4);

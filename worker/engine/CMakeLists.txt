@@ -3,13 +3,14 @@ lockstep_library(layers
   SOURCES activation_offloader.cc
           dry_run.cc layer_context.cc layers/attention.cc layers/balance_loss.cc
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
+          layers/gated_delta.cc layers/shared_expert.cc
           layers/residual.cc layers/rope_table.cc linear/fp8_operands.cc linear/fusion.cc
           linear/linear.cc linear/weight_assembler.cc objective/classifier.cc
           objective/distillation.cc
           objective/next_token.cc objective/objective.cc objective/policy.cc
           objective/preference.cc op_cost.cc
           stores/bucket_shard.cc transformer.cc update/adamw_rule.cc
-  DEPS lockstep_plan)
+  DEPS lockstep_kernels lockstep_plan)
 
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine

@@ -1,6 +1,7 @@
 #include "worker/engine/parameter_source.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <vector>
 
@@ -28,6 +29,16 @@ absl::StatusOr<std::vector<float>> MeanOfRows(const ParameterSource& source,
   }
   for (double& sum : sums) sum /= static_cast<double>(rows);
   return std::vector<float>(sums.begin(), sums.end());
+}
+
+double Draw(const Initializer& initializer, Random& random) {
+  constexpr double kLeastUnderLog = 0.01;  // As in transformers.
+  const double scale = initializer.scale;
+  if (initializer.kind == Initializer::Kind::kNormal)
+    return random.Normal() * scale;
+  if (initializer.kind == Initializer::Kind::kUniform)
+    return (2 * random.Uniform() - 1) * scale;
+  return std::log(std::lerp(kLeastUnderLog, scale, random.Uniform()));
 }
 
 struct StartingSource {
@@ -88,9 +99,9 @@ struct StartingSource {
 
 ParameterSource RandomParameters(uint64_t seed) {
   return [seed](const Parameter& parameter, Range elements, float* out) {
-    const auto& [kind, scale, zero_row] = parameter.initializer;
-    if (kind == Initializer::Kind::kConstant) {
-      std::fill_n(out, elements.size(), static_cast<float>(scale));
+    const Initializer& initializer = parameter.initializer;
+    if (initializer.kind == Initializer::Kind::kConstant) {
+      std::fill_n(out, elements.size(), static_cast<float>(initializer.scale));
       return absl::OkStatus();
     }
     const uint64_t parameter_seed =
@@ -100,12 +111,10 @@ ParameterSource RandomParameters(uint64_t seed) {
       Random random(DeriveSeed(parameter_seed, row));
       for (int64_t i = row * parameter.cols;
            i < std::min(elements.end, (row + 1) * parameter.cols); ++i) {
-        const double drawn = kind == Initializer::Kind::kNormal
-                                 ? random.Normal()
-                                 : 2 * random.Uniform() - 1;
+        const double drawn = Draw(initializer, random);
         if (i >= elements.begin)
           out[i - elements.begin] =
-              row == zero_row ? 0 : static_cast<float>(drawn * scale);
+              row == initializer.zero_row ? 0 : static_cast<float>(drawn);
       }
     }
     return absl::OkStatus();

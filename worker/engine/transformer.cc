@@ -5,6 +5,7 @@
 #include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/layers/embedding.h"
 #include "worker/engine/layers/experts.h"
+#include "worker/engine/layers/gated_delta.h"
 #include "worker/engine/layers/mlp.h"
 #include "worker/engine/layers/residual.h"
 #include "worker/engine/layers/rope_table.h"

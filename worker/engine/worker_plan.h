@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "worker/engine/layers/gated_delta.h"
 #include "worker/engine/objective/objective.h"
 #include "worker/engine/update/adamw_rule.h"
 
@@ -21,9 +22,11 @@ struct WorkerPlan {
   WorkerPlan(const ModelDescription& model, const Workload& work)
       : memory(model, work, AdamWRule::kStateNames),
         objective(Objective::Create(work, memory)) {
-    if (model.teacher)
-      teacher = MemoryPlan(*model.teacher, TeachersWorkload(work),
-                           /*state_names=*/{});
+    AddDeltaWorkspace(model, work, memory);
+    if (!model.teacher) return;
+    teacher = MemoryPlan(*model.teacher, TeachersWorkload(work),
+                         /*state_names=*/{});
+    AddDeltaWorkspace(*model.teacher, work, *teacher);
   }
 
   int64_t bytes() const {

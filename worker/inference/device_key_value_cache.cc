@@ -8,17 +8,35 @@ DeviceKeyValueCache::Allocate(const ModelDescription& model, DType compute,
   auto cache = std::make_unique<DeviceKeyValueCache>();
   for (const TransformerBlock& block : model.blocks) {
     for (const Branch& branch : block) {
+      if (const auto* delta = std::get_if<GatedDeltaLayer>(&branch.layer)) {
+        const GatedDeltaSpec& spec = delta->spec;
+        RecurrentState& own = cache->recurrent_[delta];
+        ASSIGN_OR_RETURN(own.tail,
+                         cache->NewTensor(compute, spec.convolution_taps - 1,
+                                          delta->v.end, device));
+        ASSIGN_OR_RETURN(
+            own.state,
+            cache->NewTensor(DType::kF32, spec.value_heads * spec.key_size,
+                             spec.value_size, device));
+      }
       const auto* layer = std::get_if<AttentionLayer>(&branch.layer);
       if (layer == nullptr) continue;
-      Tensor both =
-          Tensor::Dense(nullptr, compute, 2 * most_tokens, layer->k.size());
-      ASSIGN_OR_RETURN(Memory memory, device.Allocate(both.bytes()));
-      both.data = memory.get();
-      cache->layers_[layer] = {std::move(memory), both.Rows({0, most_tokens}),
+      ASSIGN_OR_RETURN(
+          const Tensor both,
+          cache->NewTensor(compute, 2 * most_tokens, layer->k.size(), device));
+      cache->layers_[layer] = {both.Rows({0, most_tokens}),
                                both.Rows({most_tokens, both.rows})};
     }
   }
   return cache;
+}
+
+absl::StatusOr<Tensor> DeviceKeyValueCache::NewTensor(DType dtype, int64_t rows,
+                                                      int64_t cols,
+                                                      Device& device) {
+  ASSIGN_OR_RETURN(Memory memory, device.Allocate(rows * cols * SizeOf(dtype)));
+  return Tensor::Dense(memory_.emplace_back(std::move(memory)).get(), dtype,
+                       rows, cols);
 }
 
 void DeviceKeyValueCache::Attend(const AttentionLayer& layer,

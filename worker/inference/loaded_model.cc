@@ -5,6 +5,7 @@
 
 #include "base/logging.h"
 #include "kernels/selftest/decode_scenarios.h"
+#include "kernels/selftest/linear_attention_scenarios.h"
 #include "worker/engine/layers/rope_table.h"
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/stores/upload.h"
@@ -72,10 +73,11 @@ absl::StatusOr<std::vector<float>> LoadedModel::Predict(
   if ((std::ssize(tokens) > border) != (std::ssize(cached_tokens_) > border))
     cached_tokens_.clear();
   // The last token always runs, since its logits are not kept.
-  const auto first_new =
+  auto [first_new, first_dropped] =
       std::mismatch(tokens.begin(), tokens.end() - 1, cached_tokens_.begin(),
-                    cached_tokens_.end())
-          .first;
+                    cached_tokens_.end());
+  if (first_dropped != cached_tokens_.end() && !cache_->CanKeepSome())
+    first_new = tokens.begin();
   const auto known = static_cast<int32_t>(first_new - tokens.begin());
   const int64_t count = tokens.end() - first_new;
   // Nothing is scored, so any targets will do.
@@ -104,10 +106,18 @@ absl::Status LoadedModel::PrepareToPredict() {
       model_->architecture.All<AttentionSpec>().front().head_size;
   const Workload& work = context_.work();
   // Enough keys for a GPU to cut them into parts, and then too few.
-  const absl::Status decodes =
-      CheckScenarios({Decoding(work.compute, {2, 70, 4, 2, head_size, 66}),
-                      Decoding(work.compute, {1, 9, 2, 1, head_size})},
-                     {&device_});
+  std::vector<Scenario> scenarios = {
+      Decoding(work.compute, {2, 70, 4, 2, head_size, 66}),
+      Decoding(work.compute, {1, 9, 2, 1, head_size})};
+  for (const GatedDeltaSpec& delta :
+       model_->architecture.Distinct<GatedDeltaSpec>()) {
+    scenarios.push_back(DeltaRuleInPieces(
+        work.compute, {1, 6, 1, 2, delta.key_size, delta.value_size}, {5, 1}));
+    scenarios.push_back(Convolution(
+        work.compute,
+        {9, delta.key_size, delta.convolution_taps, delta.key_size}));
+  }
+  const absl::Status decodes = CheckScenarios(scenarios, {&device_});
   if (decodes.ok()) {
     ASSIGN_OR_RETURN(
         cache_, DeviceKeyValueCache::Allocate(*model_, work.compute,

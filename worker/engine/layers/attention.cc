@@ -16,7 +16,14 @@ std::array<std::pair<NormLayer, Range>, 2> HeadNormsOf(
 
 Tensor QueriesAndKeys(const AttentionLayer& layer,
                       const LayerContext& context) {
-  return context[layer.q_norm.present() ? layer.normed_qk : layer.projected];
+  return layer.q_norm.present()
+             ? context[layer.normed_qk]
+             : context[layer.projected].Cols({layer.q.begin, layer.k.end});
+}
+
+// Where some columns of `projected` are in those.
+Range AmongQueriesAndKeys(const AttentionLayer& layer, Range cols) {
+  return cols.Shifted(-layer.q.begin);
 }
 
 Tensor RopeTableOf(const AttentionLayer& layer, const LayerContext& context) {
@@ -46,7 +53,7 @@ void Rotate(const AttentionLayer& layer, LayerContext& context,
             const Tensor& qk, bool inverse) {
   const Tensor table = RopeTableOf(layer, context);
   if (!table.present() || NormsRotate(layer, context)) return;
-  context.stream().Run(Rope{.x = qk.Cols({0, layer.k.end}),
+  context.stream().Run(Rope{.x = qk,
                             .positions = context.batch().rope_positions(),
                             .table = table,
                             .inverse = inverse,
@@ -56,8 +63,8 @@ void Rotate(const AttentionLayer& layer, LayerContext& context,
 AttentionForward AttentionOf(const AttentionLayer& layer,
                              const LayerContext& context) {
   const Tensor qk = QueriesAndKeys(layer, context);
-  return {.q = qk.Cols(layer.q),
-          .k = qk.Cols(layer.k),
+  return {.q = qk.Cols(AmongQueriesAndKeys(layer, layer.q)),
+          .k = qk.Cols(AmongQueriesAndKeys(layer, layer.k)),
           .v = context[layer.projected].Cols(layer.v),
           .positions = context.batch().positions,
           .sequence_length = context.batch().sequence_length,
@@ -74,6 +81,24 @@ ApplySinks SinksOf(const AttentionLayer& layer, LayerContext& context) {
           context[layer.log_sum_exp]};
 }
 
+void ApplyAttentionGate(const AttentionLayer& layer, LayerContext& context) {
+  if (!layer.spec.has_gate) return;
+  context.stream().Run(
+      GateForward{.x = context[layer.attended],
+                  .gate = context[layer.projected].Cols(layer.gate),
+                  .out = context[layer.gated]});
+}
+
+void BackwardAttentionGate(const AttentionLayer& layer, LayerContext& context) {
+  if (!layer.spec.has_gate) return;
+  context.stream().Run(
+      GateBackward{.x = context[layer.attended],
+                   .gate = context[layer.projected].Cols(layer.gate),
+                   .d_out = context[layer.d_attended],
+                   .d_x = context[layer.d_attended],
+                   .d_gate = context[layer.d_projected].Cols(layer.gate)});
+}
+
 }  // namespace
 
 void Forward(const AttentionLayer& layer, LayerContext& context,
@@ -82,40 +107,44 @@ void Forward(const AttentionLayer& layer, LayerContext& context,
           {.a = context[layer.input], .out = context[layer.projected]});
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
     if (!norm.present()) continue;
-    Forward(norm, context,
-            WithFusedRotation(
-                layer, context,
-                NormForward{.x = context[layer.projected].Cols(cols),
-                            .out = context[layer.normed_qk].Cols(cols)}));
+    Forward(
+        norm, context,
+        WithFusedRotation(layer, context,
+                          NormForward{.x = context[layer.projected].Cols(cols),
+                                      .out = context[layer.normed_qk].Cols(
+                                          AmongQueriesAndKeys(layer, cols))}));
   }
   Rotate(layer, context, QueriesAndKeys(layer, context), /*inverse=*/false);
   AttentionForward op = AttentionOf(layer, context);
   if (context.cache() != nullptr) {
     context.cache()->Attend(layer, op, context.stream());
   } else {
-    // Sinks change the result afterwards.
-    if (layer.sinks == nullptr)
+    // Sinks and gates change the result afterwards.
+    if (layer.sinks == nullptr && !layer.spec.has_gate)
       op.fp8 = FuseConversion(layer.out, context, Fp8Operand::kInput);
     context.stream().Run(op);
   }
   if (layer.sinks != nullptr) context.stream().Run(SinksOf(layer, context));
+  ApplyAttentionGate(layer, context);
   Forward(layer.out, context,
-          {.a = context[layer.attended], .out = out, .addend = addend});
+          {.a = context[layer.gated], .out = out, .addend = addend});
 }
 
 void RecomputeActivations(const AttentionLayer& layer, LayerContext& context) {
   if (layer.qkv.weight->needs_gradient())
     PrepareInput(layer.qkv, context, context[layer.input]);
-  if (layer.out.weight->needs_gradient() &&
-      !NeedsInputValues(layer.out, context))
-    PrepareInput(layer.out, context, context[layer.attended]);
+  if (!layer.out.weight->needs_gradient()) return;
+  ApplyAttentionGate(layer, context);
+  if (layer.spec.has_gate || !NeedsInputValues(layer.out, context))
+    PrepareInput(layer.out, context, context[layer.gated]);
 }
 
 void Backward(const AttentionLayer& layer, LayerContext& context,
               const Tensor& d_out, const Tensor& d_input) {
   const Tensor d_projected = context[layer.d_projected];
-  Backward(layer.out, context, context[layer.attended],
+  Backward(layer.out, context, context[layer.gated],
            {.a = d_out, .out = context[layer.d_attended]});
+  BackwardAttentionGate(layer, context);
   if (const Tensor d_sinks = context.Gradient(layer.sinks); d_sinks.present())
     context.stream().Run(SinkGradient{SinksOf(layer, context),
                                       context[layer.d_attended], d_sinks});
@@ -126,7 +155,8 @@ void Backward(const AttentionLayer& layer, LayerContext& context,
                         .d_k = d_projected.Cols(layer.k),
                         .d_v = d_projected.Cols(layer.v),
                         .workspace = context[layer.workspace]});
-  Rotate(layer, context, d_projected, /*inverse=*/true);
+  Rotate(layer, context, d_projected.Cols({layer.q.begin, layer.k.end}),
+         /*inverse=*/true);
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
     if (!norm.present()) continue;
     Backward(

@@ -2,6 +2,7 @@
 
 #include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/layers/mlp.h"
+#include "worker/engine/layers/shared_expert.h"
 #include "worker/engine/linear/linear.h"
 
 namespace lockstep {
@@ -54,8 +55,11 @@ void BackwardRouter(const ExpertsLayer& layer, LayerContext& context,
                           .d_weights = context[layer.d_weights],
                           .d_probabilities = BalanceLossGradient(context),
                           .d_logits = context[layer.d_logits]});
+  if (layer.shared) ProjectInput(layer.router, context, context[layer.input]);
   Backward(layer.router, context, context[layer.input],
-           {.a = context[layer.d_logits], .out = d_input});
+           {.a = context[layer.d_logits],
+            .out = d_input,
+            .accumulate = layer.shared.has_value()});
 }
 
 }  // namespace
@@ -69,11 +73,16 @@ void Forward(const ExpertsLayer& layer, LayerContext& context,
                                       .weights = context[layer.weights],
                                       .addend = addend,
                                       .out = out});
+  if (layer.shared) Forward(*layer.shared, context, out);
 }
 
 // The router's gradient needs the experts' outputs, so they run to the end.
 void RecomputeActivations(const ExpertsLayer& layer, LayerContext& context) {
-  ProjectInput(layer.router, context, context[layer.input]);
+  if (layer.shared) {
+    RecomputeActivations(*layer.shared, context);
+  } else {
+    ProjectInput(layer.router, context, context[layer.input]);
+  }
   if (context.work().recompute >= Recompute::kMlp)
     return RunExperts(layer, context);
   if (layer.experts.in.weight->needs_gradient()) GatherTokens(layer, context);
@@ -84,6 +93,7 @@ void Backward(const ExpertsLayer& layer, LayerContext& context,
               const Tensor& d_out, const Tensor& d_input) {
   const MlpLayer& experts = layer.experts;
   const Tensor by_row = context[layer.outputs];
+  if (layer.shared) Backward(*layer.shared, context, d_out, d_input);
   if (context.work().recompute == Recompute::kNone &&
       experts.in.weight->needs_gradient()) {
     GatherTokens(layer, context);

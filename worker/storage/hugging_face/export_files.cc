@@ -145,7 +145,8 @@ absl::StatusOr<ExportFiles> ExportFiles::Read(const JobData& data,
   RETURN_IF_ERROR(AddTemplates(data, text, files));
   RETURN_IF_ERROR(AddGenerationConfig(data, text, files));
   // A vision tower needs these.
-  for (const char* name : {"preprocessor_config.json", "processor_config.json"})
+  for (const char* name : {"preprocessor_config.json", "processor_config.json",
+                           "video_preprocessor_config.json"})
     RETURN_IF_ERROR(CopyIfPresent(text.model_dir, name, files));
   return files;
 }

@@ -74,17 +74,19 @@ absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
                                          Wrapping& wrapping) {
   ASSIGN_OR_RETURN(const std::set<std::string> files, WeightFiles(folder));
   const std::string prefix = BodyNameOf(shape);
+  const bool is_wrapped = !shape.wrapper().empty();
   FoundTensors found;
   for (const std::string& file_name : files) {
     ASSIGN_OR_RETURN(const SafetensorsFile file,
                      SafetensorsFile::Open(JoinPath(folder, file_name)));
     for (const auto& [name, stored] : file.tensors) {
       if (IsHfBuffer(name)) continue;
-      std::string full = shape.wrapper().empty() ? name : ModuleNameOf(name);
-      if (full != name) wrapping.has_published_names = true;
+      std::string full =
+          is_wrapped ? ModuleNameOf(name) : UnwrappedNameOf(name);
+      if (is_wrapped && full != name) wrapping.has_published_names = true;
       const bool is_language =
           full.starts_with(prefix) || full.starts_with("lm_head.");
-      if (!is_language && !shape.wrapper().empty()) {
+      if (!is_language && is_wrapped) {
         wrapping.other_tensors.emplace(name, FileTensor{file.file, stored});
         continue;
       }
@@ -294,6 +296,36 @@ absl::Status CutFusedExperts(const std::vector<HfTensor>& wanted,
   return absl::OkStatus();
 }
 
+// It may also save a module for each expert of a family that is published with
+// them stacked. This is `tensors`, as the files have them.
+std::vector<HfTensor> SplitStackedExperts(const std::vector<HfTensor>& tensors,
+                                          const FoundTensors& found) {
+  std::vector<HfTensor> wanted;
+  for (const HfTensor& tensor : tensors) {
+    if (tensor.layout != HfTensor::Layout::kStackedExperts ||
+        !found.contains(ExpertsModuleOf(tensor.name) + ".0.down_proj.weight")) {
+      wanted.push_back(tensor);
+      continue;
+    }
+    const auto add = [&](const char* projection, Range outputs) {
+      const Module module{
+          .name = ExpertsModuleOf(tensor.name) + ".{}." + projection,
+          .form = Module::Form::kEachExpert};
+      std::ranges::move(
+          TensorsOf(module, *tensor.parameter, outputs, /*transposed=*/false),
+          std::back_inserter(wanted));
+    };
+    const int64_t outputs = tensor.parameter->outputs();
+    if (tensor.name.ends_with(kFusedGateAndUp)) {
+      add("gate_proj", {0, outputs / 2});
+      add("up_proj", {outputs / 2, outputs});
+    } else {
+      add("down_proj", {0, outputs});
+    }
+  }
+  return wanted;
+}
+
 // The file has one tensor of rows for a table, in the order of its list of
 // tokens. This cuts it into the stretches that each lie in one of our overlays.
 absl::Status CutTokenRows(const std::string& name, const Parameter& table,
@@ -347,7 +379,8 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   if (shape.has_added_tokens())
     stored.set_vocab_size(shape.added_tokens().stored_vocab_size());
   const ModelDescription model(stored);
-  const std::vector<HfTensor>& tensors = model.inventory.model_tensors();
+  const std::vector<HfTensor> tensors =
+      SplitStackedExperts(model.inventory.model_tensors(), found);
   if (adapter != nullptr && !adapter->tables.empty()) {
     if (shape.tied_head()) {
       found.erase(kHfHeadName);

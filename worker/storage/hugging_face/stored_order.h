@@ -18,9 +18,12 @@ class StoredOrder {
   // Among the tensor's elements, in either order.
   Range SlabOf(int64_t matrix) const;
   int64_t StoredOutput(int64_t output) const {
-    if (!interleaves_) return output;
+    const auto [run, starts_with_second] = interleaving_;
+    if (run == 0) return output;
     const int64_t half = outputs_ / 2;
-    return output < half ? 2 * output : 2 * (output - half) + 1;
+    const int64_t within = output % half;
+    const bool comes_first = (output >= half) == starts_with_second;
+    return within + within / run * run + (comes_first ? 0 : run);
   }
 
   // Both copy some of a matrix's rows, of elements that have 2 or 4 bytes.
@@ -31,11 +34,11 @@ class StoredOrder {
 
  private:
   template <typename Copy>
-  void ForEachElement(int64_t matrix, Range rows, Copy copy) const;
+  void ForEachRun(int64_t matrix, Range rows, Copy copy) const;
 
   int64_t cols_;
   int64_t outputs_;
-  bool interleaves_;
+  Interleaving interleaving_;
   int64_t matrices_per_slab_ = 1;
   int64_t output_stride_ = 1;
   int64_t col_stride_;
