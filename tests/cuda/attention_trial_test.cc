@@ -104,6 +104,18 @@ TEST_F(AttentionStartUp, AnEngineThatIsWrongOnlyOnFewBlocksIsLeftOut) {
   EXPECT_TRUE(Mentions(notices_, {"failed its self-test"}));
 }
 
+TEST_F(AttentionStartUp, BothHopperEnginesPassForEachKindOfLayer) {
+  const auto gpu = EmulatedGpu();
+  ASSERT_OK(ChooseAttention(JobOf("gpt_oss"), *gpu, cuda::AttentionCandidates(),
+                            preparation_));
+  for (const char* key :
+       {"milliseconds hopper for heads of 8",
+        "milliseconds hopper_fused for heads of 8",
+        "milliseconds hopper_fused for heads of 8 with a window"})
+    EXPECT_TRUE(preparation_.choices.contains(key)) << key;
+  EXPECT_TRUE(gpu->attention().WritesFp8());
+}
+
 TEST_F(AttentionStartUp, ATrialThatHasNoRoomCostsOnlyANotice) {
   const auto gpu = EmulatedGpuOf("memory_mib=128");
   // The trial's stream fits, and its operands do not.

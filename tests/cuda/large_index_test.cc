@@ -109,6 +109,16 @@ TEST_F(LargeIndexes, CompactTable) {
               Each(12));
 }
 
+TEST_F(LargeIndexes, GradientNorm) {
+  // Blocks take spans of 8,192 in turn, and the eighth has the last.
+  harness::RunOnlyEdgeBlocks(8);
+  const Tensor total = Small(DType::kF64, 0, 1, 1);
+  EXPECT_THAT(After(Sum{Flat(Huge(DType::kBF16, 3)), /*squares=*/true,
+                        total.As<double>()},
+                    total),
+              Each(9 * kWidth));
+}
+
 TEST_F(LargeIndexes, Logits) {
   constexpr int64_t kTokens = 32'770;
   constexpr int64_t kVocab = 131'072;
