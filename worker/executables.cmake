@@ -13,7 +13,7 @@ endif()
 lockstep_library(cuda_backend
   SOURCES cuda/attention_choice.cc cuda/attention_benchmark.cc cuda/checked_matmuls.cc
           cuda/cuda_backend.cc cuda/dropout_trial.cc cuda/fp8_outputs.cc cuda/fusion_trial.cc
-          cuda/grouped_check.cc cuda/grouped_choice.cc
+          cuda/delta_rule_trial.cc cuda/grouped_check.cc cuda/grouped_choice.cc
           cuda/job_matmuls.cc cuda/kernel_trial.cc cuda/known_matmuls.cc
           cuda/matmul_check.cc cuda/matmul_choice.cc cuda/numa.cc cuda/stale_choices.cc
   DEPS lockstep_engine lockstep_nccl lockstep_self_test)

@@ -14,7 +14,7 @@ if(LOCKSTEP_HAVE_CUDA)
   add_executable(step-speed-cuda)
   target_link_libraries(step-speed-cuda PRIVATE step_speed lockstep_cuda_backend lockstep_cuda)
 
-  add_library(attention_speed OBJECT attention_speed.cc)
+  add_library(attention_speed OBJECT attention_speed.cc delta_rule_speed.cc)
   target_link_libraries(attention_speed PUBLIC lockstep_cuda_host)
   add_executable(attention-speed-cuda)
   target_link_libraries(attention-speed-cuda PRIVATE attention_speed lockstep_cuda)

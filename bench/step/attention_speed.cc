@@ -1,8 +1,10 @@
 // attention-speed ENGINE [--toy]
 // One attention engine alone, in BF16 on the first GPU: whether it is right,
-// and its TFLOP/s beside the built-in engine's.
+// and its TFLOP/s beside the built-in engine's. `delta_rule` is linear
+// attention.
 #include <numeric>
 
+#include "bench/step/delta_rule_speed.h"
 #include "bench/step/packed_positions.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/attention/trial.h"
@@ -65,9 +67,13 @@ absl::Status MeasureEngine(const std::vector<std::string>& arguments) {
       std::ranges::find(engines, arguments.empty() ? "" : arguments[0],
                         &cuda::AttentionCandidate::name);
   const bool toy = arguments.size() == 2 && arguments[1] == "--toy";
-  if (engine == engines.end() || arguments.size() != (toy ? 2 : 1))
+  const bool is_well_formed = arguments.size() == (toy ? 2 : 1);
+  if (is_well_formed && arguments[0] == "delta_rule")
+    return MeasureDeltaRule(toy);
+  if (engine == engines.end() || !is_well_formed)
     return InvalidArgument(
-        "Usage: attention-speed builtin|hopper|hopper_fused|cudnn [--toy]");
+        "Usage: attention-speed builtin|hopper|hopper_fused|cudnn|delta_rule "
+        "[--toy]");
   const std::vector<BenchShape> shapes =
       toy ? std::vector<BenchShape>{{1, 64, 2, 1, 128, 20},
                                     {2, 32, 1, 1, 64, 0}}

@@ -30,7 +30,7 @@ list(TRANSFORM fp8_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 lockstep_compile_cuda(fp8_objects FROM 89 SOURCES ${fp8_sources})
 list(APPEND sources ${fp8_sources})
 list(APPEND objects ${fp8_objects})
-lockstep_library(cuda_kernels SOURCES ${objects} ${hopper_objects} DEPS lockstep_nvidia)
+lockstep_library(cuda_kernels SOURCES ${objects} ${hopper_objects} DEPS lockstep_nvidia lockstep_kernels)
 set_target_properties(lockstep_cuda_kernels PROPERTIES LINKER_LANGUAGE CXX
   CUDA_SOURCES "${sources};${hopper_sources}" CUDA_OBJECTS "${objects};${hopper_objects}")
 

@@ -57,6 +57,11 @@ class CudaDevice final : public Device {
   void UseTensorCoresForDeltaRule(bool use) {
     state_.delta_rule_on_tensor_cores = use;
   }
+  // `check` is called once, and may use the device.
+  void BeforeFirstDeltaRule(
+      std::function<void(const DeltaRuleForward&)> check) {
+    state_.before_first_delta_rule = std::move(check);
+  }
 
   MatMulEngine& matmul() { return *state_.matmul; }
   GroupedEngine& grouped() { return state_.grouped; }

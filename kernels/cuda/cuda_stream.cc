@@ -89,6 +89,10 @@ CudaStream::~CudaStream() {
 
 void CudaStream::Run(const Op& op) {
   if (!state_.health.Update(CheckOp(op))) return;
+  if (const auto* rule = std::get_if<DeltaRuleForward>(&op)) {
+    if (const auto check = std::exchange(state_.before_first_delta_rule, {}))
+      check(*rule);
+  }
   state_.health.Update(std::visit(
       [&]<typename Typed>(const Typed& typed) {
         if constexpr (kCanAddFp8Output<Typed>) {

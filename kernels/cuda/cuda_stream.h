@@ -29,6 +29,7 @@ struct DeviceState {
   bool fuses_fp8_outputs = true;
   bool dropout_on_tensor_cores = true;
   bool delta_rule_on_tensor_cores = true;
+  std::function<void(const DeltaRuleForward&)> before_first_delta_rule;
   std::map<const std::byte*, int64_t> allocations;  // With their sizes.
   // Numbers the capture in progress from 1; 0 when there is none.
   int capture = 0;

@@ -191,10 +191,10 @@ Scenario GatedValues(DType compute, int64_t tokens, int64_t width) {
   };
 }
 
-// Three chunks reuse every buffer, and the second document spans them all.
-std::vector<Scenario> DeltaRuleSelfTest(DType compute, int64_t key_size,
-                                        int64_t value_size) {
-  return {DeltaRule(compute, {1, 136, 1, 2, key_size, value_size, {50}})};
+// Three chunks reuse every buffer, and documents start within them.
+Scenario DeltaRuleSelfTest(DType compute, int64_t key_size,
+                           int64_t value_size) {
+  return DeltaRule(compute, {1, 136, 1, 2, key_size, value_size, {20, 100}});
 }
 
 std::vector<Scenario> DeltaNetSelfTest(DType compute, int64_t key_size,

@@ -36,8 +36,7 @@ Scenario GatesOfDeltaRule(DType compute, int64_t tokens, int64_t heads);
 Scenario GatedValues(DType compute, int64_t tokens, int64_t width);
 
 // The delta rule on the kernels that heads of these sizes take.
-std::vector<Scenario> DeltaRuleSelfTest(DType compute, int64_t key_size,
-                                        int64_t value_size);
+Scenario DeltaRuleSelfTest(DType compute, int64_t key_size, int64_t value_size);
 
 // Every op of such a layer.
 std::vector<Scenario> DeltaNetSelfTest(DType compute, int64_t key_size,

@@ -8,7 +8,7 @@ root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
 python=${PYTHON:-python3}
 # The most telling come first, in case time runs out.
-readonly all_stages=(hopper selftest speed jobs parquet ranks experts qwen3_5 fusions large run overlap engines pytorch llmq sanitizer)
+readonly all_stages=(hopper selftest speed jobs parquet ranks experts delta qwen3_5 fusions large run overlap engines pytorch llmq sanitizer)
 stages=("${all_stages[@]}")
 toy=()
 budget_seconds=
@@ -181,6 +181,15 @@ stage_qwen3_5() {
   local batch=(8 4096)
   if is_toy; then batch=(1 16); fi
   time_step qwen3.5-4b "${batch[@]}" "model {lora {}}"
+}
+
+stage_delta() {
+  needs_gpu || return
+  local cases=Delta
+  if is_toy; then cases=DeltaRuleFromAState; fi
+  attempt "the DeltaNet's kernels" 60 "$bin/lockstep" selftest --device cuda --only "$cases"
+  attempt "the delta rule alone" 60 "$bin/attention-speed-cuda" delta_rule "${toy[@]}"
+  quote '^delta_rule: '
 }
 
 # Each optional fusion on and off, with a model that has it. Each step's table of ops tells them apart.

@@ -10,13 +10,14 @@ endif()
 get_target_property(kernels lockstep_cuda_kernels CUDA_SOURCES)
 lockstep_library(emulated_kernels SOURCES ${kernels})
 lockstep_emulate(lockstep_emulated_kernels)
+target_link_libraries(lockstep_emulated_kernels INTERFACE lockstep_kernels)
 target_compile_options(lockstep_emulated_kernels PRIVATE -O1)
 add_library(lockstep_emulated_cuda INTERFACE)
 target_link_libraries(lockstep_emulated_cuda INTERFACE
   lockstep_no_cudnn lockstep_cuda_host lockstep_emulated_kernels)
 
 lockstep_test(cuda_kernels
-  SOURCES attention_schedule_test.cc conformance_test.cc grouped_matmul_test.cc
+  SOURCES attention_schedule_test.cc conformance_test.cc delta_rule_test.cc grouped_matmul_test.cc
           hopper_matmul_test.cc large_index_test.cc traffic_test.cc
   DEPS lockstep_attention_replay lockstep_conformance lockstep_emulated_cuda)
 
@@ -42,6 +43,8 @@ target_compile_options(lockstep_planted PRIVATE -O1)
 lockstep_emulate(lockstep_planted)
 target_link_options(lockstep_planted INTERFACE
   LINKER:--wrap=cudaStreamWaitEvent,--wrap=cudaMemcpyAsync,--wrap=cublasLtMatrixLayoutCreate
+  LINKER:--wrap=_ZN8lockstep4cuda11RunInChunksERKNS_16DeltaRuleForwardERKNS0_5QueueE
+  LINKER:--wrap=_ZN8lockstep4cuda11RunInChunksERKNS_17DeltaRuleBackwardERKNS0_5QueueE
   LINKER:--wrap=_ZN8lockstep4cuda6RunMmaERKNS_13GroupedMatMulERKNS0_5QueueE
   LINKER:--wrap=_ZN8lockstep4cuda6RunMmaERKNS_21GroupedWeightGradientERKNS0_5QueueE)
 
@@ -57,7 +60,8 @@ lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc distillat
               DEPS lockstep_gpu_ranks lockstep_inference)
 
 lockstep_test(cuda_step
-  SOURCES cudnn_engine_test.cc grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
+  SOURCES cudnn_engine_test.cc delta_rule_faults_test.cc
+          grouped_faults_test.cc machine_code_test.cc planted_faults_test.cc
           policy_step_test.cc preference_step_test.cc step_test.cc wgmma_registers.cc
           planted_turns_test.cc wgmma_registers_test.cc
   DEPS lockstep_planted lockstep_gpu_ranks)

@@ -11,7 +11,9 @@ set(copied attention/schedule.h tensor_cores/fragment.h tensor_cores/swizzled_ti
            matmul/hopper_schedule.h
            matmul/hopper_mainloop.h matmul/hopper_epilogue.h matmul/hopper_matmul.cu
            matmul/grouped_tiles.h matmul/grouped_mma.cu dequantize.cu elementwise.cu
-           experts/sort_picks.cu)
+           experts/sort_picks.cu linear_attention/chunk_tiles.h linear_attention/chunk_matrices.h
+           linear_attention/chunk_sweeps.h linear_attention/chunk_gradients.h
+           linear_attention/chunked_delta_rule.cu)
 set(text "")
 foreach(name ${copied})
   file(READ ${FROM}/${name} part)
@@ -100,5 +102,11 @@ plant("row < rows.end; row += step"
        row += step")
 plant("RowsOfExpert(a.ends, expert).size() == 0"
       "(RowsOfExpert(a.ends, expert).size() == 0 && !Planted(Fault::kEmptyGroupMissed))")
+
+plant("RunPass<kWideHead>(a, queue)" "cudaErrorInvalidValue")
+plant("decays.start[i] < 0 ?" "decays.start[i] < 0 || Planted(Fault::kStateNotReset) ?")
+plant("j >= start[i]" "j + Planted(Fault::kStateResetLate) >= start[i]")
+plant("if (i == kTokens)" "if (i == kTokens || Planted(Fault::kGradientNotReset))")
+plant("WaitCopies<kPending>();" "if (!Planted(Fault::kNoWaitForTile)) WaitCopies<kPending>();")
 file(WRITE ${TO} "// Made from \"tests/cuda/plant.cmake\"
 #include \"tests/cuda/planted_faults.h\"\n${text}")

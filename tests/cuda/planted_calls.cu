@@ -72,4 +72,16 @@ LOCKSTEP_WRAP_RUN_MMA(
     GroupedWeightGradient,
     _ZN8lockstep4cuda6RunMmaERKNS_21GroupedWeightGradientERKNS0_5QueueE)
 
+// So does the delta rule, whose copy has only narrow heads.
+#define LOCKSTEP_WRAP_RUN_IN_CHUNKS(Rule, symbol)                              \
+  extern "C" cudaError_t __wrap_##symbol(const Rule& op, const Queue& queue) { \
+    return faulty::RunInChunks(op, queue);                                     \
+  }
+LOCKSTEP_WRAP_RUN_IN_CHUNKS(
+    DeltaRuleForward,
+    _ZN8lockstep4cuda11RunInChunksERKNS_16DeltaRuleForwardERKNS0_5QueueE)
+LOCKSTEP_WRAP_RUN_IN_CHUNKS(
+    DeltaRuleBackward,
+    _ZN8lockstep4cuda11RunInChunksERKNS_17DeltaRuleBackwardERKNS0_5QueueE)
+
 }  // namespace lockstep::cuda

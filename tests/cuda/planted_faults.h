@@ -32,6 +32,9 @@ enum class Fault : uint8_t {
   kGroupEndsLate,
   kEmptyGroupMissed,
   kGapBetweenExpertsRead,
+  kStateNotReset,
+  kStateResetLate,
+  kGradientNotReset,
   kMissingEventWait,
   kWrongLeadingDimension,
   kFrozenScalar,
@@ -55,6 +58,8 @@ cudaError_t RunHopper(const MatMul& op, const Queue& queue);
 cudaError_t RunHopper(const GroupedMatMul& op, const Queue& queue);
 cudaError_t RunMma(const GroupedMatMul& op, const Queue& queue);
 cudaError_t RunMma(const GroupedWeightGradient& op, const Queue& queue);
+cudaError_t RunInChunks(const DeltaRuleForward& op, const Queue& queue);
+cudaError_t RunInChunks(const DeltaRuleBackward& op, const Queue& queue);
 cudaError_t Run(const SortPicks& op, const Queue& queue);
 cudaError_t Run(const GroupedAddRows& op, const Queue& queue);
 cudaError_t Run(const DequantizeStack& op, const Queue& queue);

@@ -58,11 +58,12 @@ class EveryStageTest(Check):
         self.assertEqual(status, 0)
         passed = set(re.findall(r"(?m)^ok +(\w+):", summary))
         stages = "hopper selftest speed jobs parquet ranks experts fusions large run engines llmq"
-        self.assertEqual(passed, {*stages.split(), "qwen3_5", "sanitizer"})
+        self.assertEqual(passed, {*stages.split(), "delta", "qwen3_5", "sanitizer"})
         skipped = re.findall(r"(?m)^skipped +(\w+):", summary)
         self.assertEqual(skipped, ["large", "overlap", "engines", "pytorch"])
         self.assertNotIn("SKIPPED", summary)
         self.assertRegex(summary, r"hopper: .* documents of about 20: forward \d+ TFLOP/s")
+        self.assertRegex(summary, r"delta_rule: 1 x 72 tokens, .*: forward [\d.]+ ms")
         for kind in ("text", "chats"):
             self.assertRegex(
                 summary,

@@ -5,9 +5,11 @@
 #include "comm/nccl_communicator.h"
 #include "kernels/cuda/attention/cudnn_plan.h"
 #include "model/layer_spec.h"
+#include "proto/job_models.h"
 #include "proto/worker_task.h"
 #include "worker/backend.h"
 #include "worker/cuda/attention_choice.h"
+#include "worker/cuda/delta_rule_trial.h"
 #include "worker/cuda/dropout_trial.h"
 #include "worker/cuda/fp8_outputs.h"
 #include "worker/cuda/fusion_trial.h"
@@ -36,6 +38,15 @@ absl::Status CheckGpuLimits(std::string_view role, const Architecture& model) {
       role, widest_norm, widest_head, cuda::kMaxNormWidth, cuda::kMaxHeadSize);
 }
 
+std::vector<GatedDeltaSpec> DeltaLayersOf(const v1::ResolvedJob& job) {
+  std::vector<GatedDeltaSpec> layers;
+  for (const v1::ModelShape* shape : ShapesOf(job)) {
+    const auto own = Architecture::Of(*shape).Distinct<GatedDeltaSpec>();
+    layers.insert(layers.end(), own.begin(), own.end());
+  }
+  return layers;
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(std::unique_ptr<cuda::CudaDevice> device)
@@ -50,6 +61,7 @@ class CudaBackend final : public Backend {
     const auto warn = [](const std::string& text) { LogWarning("{}", text); };
     checked_.emplace(*device_, warn);
     checked_grouped_.emplace(*device_, warn);
+    CheckDeltaRuleAtFirstUse(*device_, warn);
   }
 
   Device& device() override { return *device_; }
@@ -71,6 +83,7 @@ class CudaBackend final : public Backend {
     // The others serve a job only once they have passed their trial.
     device_->grouped().UseByDefault(cuda::GroupedKernel::kPlain);
     device_->UseTensorCoresForDropout(false);
+    device_->UseTensorCoresForDeltaRule(false);
     device_->UseAttention(cuda::CreatePlainWideAttention());
     // The self-tests' matmuls too, so that a wrong algorithm ends no job.
     CheckedMatMuls checked(*device_, [&](const std::string& text) {
@@ -87,6 +100,9 @@ class CudaBackend final : public Backend {
                                     cuda::AttentionCandidates(), preparation));
     RETURN_IF_ERROR(AllowSoundFp8Outputs(sound, *device_, preparation));
     RETURN_IF_ERROR(TryDropoutOnTensorCores(sound, *device_, preparation));
+    RETURN_IF_ERROR(TryDeltaRuleOnTensorCores(DeltaLayersOf(job),
+                                              WorkloadOf(job.spec()).compute,
+                                              *device_, preparation));
     return ChooseMatMuls(sound, *device_, checked, preparation);
   }
 
