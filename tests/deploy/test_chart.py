@@ -62,6 +62,17 @@ class ChartTest(unittest.TestCase):
             self.assertEqual(volumes["credentials"]["secret"]["secretName"], "keys")
             self.assertEqual(volumes["shared"]["persistentVolumeClaim"]["claimName"], "data")
 
+    def test_a_bucket_replaces_the_shared_volume_unless_a_claim_is_named(self) -> None:
+        bucket = ["bucket.path=s3://team/runs", "bucket.serviceAccountName=trainer"]
+        self.assertNotIn("shared", helm_template(*bucket).stdout)
+        objects = render(*bucket, "shared.existingClaim=data")
+        arguments = pod_of(objects, "coordinator")["containers"][0]["args"]
+        self.assertLessEqual(
+            {"--allow-path=s3://team/runs", "--allow-path=/shared", "--storage=s3://team/runs"},
+            set(arguments),
+        )
+        self.assertEqual(pod_of(objects, "agent")["serviceAccountName"], "trainer")
+
     def test_a_service_monitor_finds_each_service(self) -> None:
         objects = render("serviceMonitor.enabled=true")
         for name in ("lockstep-agent", "lockstep-coordinator"):

@@ -10,13 +10,15 @@ import re
 import signal
 import ssl
 import subprocess
+import unittest
 import urllib.request
 from pathlib import Path
 
 from chart import NAMESPACE, render
 from cluster import Cluster, Json, eventually
 from cluster_case import ClusterCase, main
-from network import Host
+from network import HEAD_ADDRESS, Host
+from object_store import ObjectStore
 from sandbox import isolate_or_skip, sandboxed
 
 
@@ -45,10 +47,14 @@ class Pod:
     def command(self) -> list[str]:
         """The start of a command line that runs in the container."""
         fields = {"metadata.name": self.name, "status.podIP": self.host.address}
+
+        def value_from(source: Json) -> str:
+            if secret := source.get("secretKeyRef"):
+                return str(self.objects[f"Secret/{secret['name']}"]["stringData"][secret["key"]])
+            return fields[source["fieldRef"]["fieldPath"]]
+
         self.environment = {
-            each["name"]: each["value"]
-            if "value" in each
-            else fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+            each["name"]: each["value"] if "value" in each else value_from(each["valueFrom"])
             for each in self.container["env"]
         }
         writable: dict[str, Path] = {}
@@ -133,6 +139,33 @@ class PodsTest(ClusterCase):
         self.assertTrue(cluster.weights("finished"))
         for line in cluster.log(agents[0].name).splitlines():
             self.assertIsInstance(json.loads(line), dict)
+
+    @unittest.skipUnless(ObjectStore.available(), "weed is not on the PATH")
+    def test_with_a_bucket_the_pods_share_no_volume(self) -> None:
+        cluster = self.cluster
+        store = ObjectStore(cluster.folder / "store", HEAD_ADDRESS)
+        self.addCleanup(store.close)
+        store.put_folder("team", cluster.shared)
+        objects = render(
+            "agent.gpus=0",
+            "bucket.path=s3://runs/team",
+            f"bucket.endpoint={store.environment['AWS_ENDPOINT_URL']}",
+            "bucket.credentialsSecret=keys",
+        )
+        objects["Secret/keys"] = {"stringData": store.environment}
+        head = Pod(cluster, objects, "lockstep-coordinator-0")
+        pods = [head, *(Pod(cluster, objects, f"lockstep-agent-{i}") for i in range(2))]
+        service = f"lockstep-coordinator.{NAMESPACE}.svc"
+        (cluster.folder / "hosts").write_text(f"{head.host.address} {service}\n")
+        for pod in pods:
+            pod.container["env"].append({"name": "AWS_EC2_METADATA_DISABLED", "value": "true"})
+            self.start_pod(pod)
+        eventually(lambda: all(pod.passes("readinessProbe") for pod in pods))
+        # The job file is read from the bucket too, and its paths are relative to it.
+        submit = ["lockstep", "submit", "s3://runs/team/job.yaml", "--set=training.steps=4"]
+        job = json.loads(subprocess.check_output([*head.command(), *submit, "--json"]))["id"]
+        subprocess.run([*head.command(), "lockstep", "wait", job], check=True)
+        self.assertIn("model.safetensors", store.model("team/out"))
 
     def assert_scrapes(self, monitor: Json, head: Pod) -> None:
         (endpoint,) = monitor["spec"]["endpoints"]

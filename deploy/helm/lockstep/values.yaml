@@ -23,7 +23,18 @@ policy: {}
 # A Secret whose key `token` is a Hugging Face token, for gated models.
 hubTokenSecret: ""
 
-# Data, models and output. Every pod has it at this path, and jobs may use no other.
+# Data, models, uploads and output in S3-compatible storage, in place of the shared volume.
+bucket:
+  path: ""  # s3://BUCKET/PREFIX. Jobs may use nothing outside it.
+  endpoint: ""  # Default: Amazon's.
+  region: ""
+  # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, pods use
+  # the role of this service account, or of their node.
+  credentialsSecret: ""
+  serviceAccountName: ""
+
+# Data, models and output. Every pod has it at this path, and jobs may use no other. Beside a
+# bucket there is none, unless you name a claim.
 shared:
   mountPath: /shared
   existingClaim: ""

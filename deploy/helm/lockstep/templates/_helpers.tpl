@@ -16,6 +16,11 @@
 {{ include "lockstep.name" . }}-coordinator.{{ .Release.Namespace }}.svc
 {{- end }}
 
+{{/* Empty if the pods have no shared volume. */}}
+{{- define "lockstep.sharedPath" -}}
+{{- if or (not .Values.bucket.path) .Values.shared.existingClaim }}{{ .Values.shared.mountPath }}{{ end -}}
+{{- end }}
+
 {{/* The rest take (list $ COMPONENT). */}}
 {{- define "lockstep.selector" -}}
 app.kubernetes.io/name: lockstep
@@ -43,6 +48,9 @@ annotations: {{ toJson (get (first .).Values (last .)).podAnnotations }}
 {{- $ := first . -}}
 {{- $own := get $.Values (last .) -}}
 automountServiceAccountToken: false
+{{- with $.Values.bucket.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false
 securityContext: {{ toJson $.Values.podSecurityContext }}
 imagePullSecrets: {{ toJson $.Values.image.pullSecrets }}
@@ -84,15 +92,30 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: token}
   {{- end }}
+  {{- with $.Values.bucket.endpoint }}
+  - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
+  {{- end }}
+  {{- with $.Values.bucket.region }}
+  - {name: AWS_REGION, value: {{ quote . }}}
+  {{- end }}
+  {{- with $secret := $.Values.bucket.credentialsSecret }}
+  {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
+  - name: {{ . }}
+    valueFrom:
+      secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}
+  {{- end }}
+  {{- end }}
   {{- range (get $.Values (last .)).extraEnv }}
   - {{ toJson . }}
   {{- end }}
 {{- end }}
 
 {{- define "lockstep.volumes" -}}
+- {name: cache, emptyDir: {}}
+- {name: tmp, emptyDir: {}}
+{{- if include "lockstep.sharedPath" . }}
 - name: shared
   persistentVolumeClaim:
     claimName: {{ .Values.shared.existingClaim | default (printf "%s-shared" (include "lockstep.name" .)) | quote }}
-- {name: cache, emptyDir: {}}
-- {name: tmp, emptyDir: {}}
+{{- end }}
 {{- end }}

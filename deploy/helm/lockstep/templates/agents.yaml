@@ -66,7 +66,9 @@ spec:
           resources: {{ toJson $resources }}
           volumeMounts:
             - {name: credentials, mountPath: /etc/lockstep, readOnly: true}
-            - {name: shared, mountPath: {{ quote .Values.shared.mountPath }}}
+            {{- with include "lockstep.sharedPath" . }}
+            - {name: shared, mountPath: {{ quote . }}}
+            {{- end }}
             - {name: cache, mountPath: /var/cache/lockstep}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}

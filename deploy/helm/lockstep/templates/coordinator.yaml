@@ -59,7 +59,10 @@ spec:
             {{- if .Values.policy }}
             - --policy=/etc/lockstep-policy/policy.yaml
             {{- end }}
-            - {{ printf "--allow-path=%s" .Values.shared.mountPath | quote }}
+            {{- range compact (list .Values.bucket.path (include "lockstep.sharedPath" .)) }}
+            - {{ printf "--allow-path=%s" . | quote }}
+            {{- end }}
+            - {{ printf "--storage=%s" (.Values.bucket.path | default .Values.shared.mountPath) | quote }}
             - --log-format={{ .Values.logFormat }}
             {{- range .Values.coordinator.extraArgs }}
             - {{ quote . }}
@@ -77,7 +80,9 @@ spec:
             {{- if .Values.policy }}
             - {name: policy, mountPath: /etc/lockstep-policy, readOnly: true}
             {{- end }}
-            - {name: shared, mountPath: {{ quote .Values.shared.mountPath }}}
+            {{- with include "lockstep.sharedPath" . }}
+            - {name: shared, mountPath: {{ quote . }}}
+            {{- end }}
             - {name: cache, mountPath: /var/cache/lockstep}
             - {name: tmp, mountPath: /tmp}
       volumes:

@@ -1,4 +1,4 @@
-{{- if not .Values.shared.existingClaim }}
+{{- if not (or .Values.shared.existingClaim .Values.bucket.path) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
