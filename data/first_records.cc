@@ -62,9 +62,12 @@ absl::Status CheckFirstRecords(const v1::ResolvedJob& job,
     for (int i = 0; i < sources.size(); ++i) {
       // Only the workers download a dataset.
       if (files[i].paths().empty()) continue;
-      const absl::Status status = checker.Check({job, sources[i], files[i]});
-      // The workers may run as a user who can read more.
-      if (status.ok() || absl::IsPermissionDenied(status)) continue;
+      const absl::Status status =
+          WithKeptBucketError(checker.Check({job, sources[i], files[i]}));
+      // The workers may run as a user who can read more, and wait for a store.
+      if (status.ok() || absl::IsPermissionDenied(status) ||
+          absl::IsUnavailable(status))
+        continue;
       return InvalidArgument("{}[{}]: {}", key, i, MessageOf(status));
     }
     return absl::OkStatus();

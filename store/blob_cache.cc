@@ -13,6 +13,7 @@
 #include "base/allowed_paths.h"
 #include "base/cache_folder.h"
 #include "base/file_lock.h"
+#include "base/sha256.h"
 #include "base/units.h"
 
 namespace lockstep {
@@ -88,7 +89,7 @@ absl::StatusOr<std::unique_ptr<CachedBlob>> OpenCopy(const S3Store& store,
   const std::string identity =
       fmt::format("{} {} {} {}", S3Endpoint(), blob.version, blob.size,
                   store.root().Child(blob.key).Path());
-  const std::string path = JoinPath(folder, Sha256Hex(identity));
+  const std::string path = JoinPath(folder, Sha256().Add(identity).Finish());
   ASSIGN_OR_RETURN(const UniqueFd lock,
                    WaitForLock(JoinPath(folder, kLockFileName)));
   const std::optional<FileStamp> found = FileStamp::Of(path);

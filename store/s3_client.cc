@@ -1,7 +1,6 @@
 #include "store/s3_client.h"
 
 #include <curl/curl.h>
-#include <openssl/sha.h>
 #include <tinyxml2.h>
 
 #include <algorithm>
@@ -11,11 +10,11 @@
 #include <random>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "base/buckets.h"
 #include "base/logging.h"
+#include "base/sha256.h"
 #include "base/text.h"
 #include "store/aws_settings.h"
 
@@ -240,7 +239,7 @@ class S3Exchange {
   }
 
   void Sign(const AwsCredentials& credentials, const std::string& region) {
-    AddHeader("x-amz-content-sha256: " + Sha256Hex(request_.body));
+    AddHeader("x-amz-content-sha256: " + Sha256().Add(request_.body).Finish());
     if (!credentials.session_token.empty())
       AddHeader("x-amz-security-token: " + credentials.session_token);
     curl_easy_setopt(curl_, CURLOPT_HTTPHEADER, headers_);
@@ -478,13 +477,6 @@ std::string S3Endpoint() {
   const absl::StatusOr<AwsSettings>& settings = S3Session::Get().settings();
   return settings.ok() && !settings->endpoint.empty() ? settings->endpoint
                                                       : "Amazon S3";
-}
-
-std::string Sha256Hex(std::string_view bytes) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-         digest.data());
-  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
 }
 
 std::vector<std::map<std::string, std::string>> XmlRecords(

@@ -73,8 +73,6 @@ void ExcludeThreadFromS3Activity();
 // Tells apart the stores that one machine may use.
 std::string S3Endpoint();
 
-std::string Sha256Hex(std::string_view bytes);
-
 // The text of the children of each `element` under the root of an XML answer,
 // by their names. For an `element` of "", of the root's own children.
 std::vector<std::map<std::string, std::string>> XmlRecords(

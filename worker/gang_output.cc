@@ -43,7 +43,7 @@ absl::Status AwaitMarker(const internal::TrainTask& task,
     }
     // Listing a folder makes NFS look again for what it had found missing.
     for (std::string folder = ParentFolder(marker);
-         folder.size() >= output.size() && folder != "/";
+         folder.size() >= output.size() && folder != ParentFolder(folder);
          folder = ParentFolder(folder))
       ListFolder(folder).IgnoreError();
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/buckets.h"
 #include "base/file.h"
 #include "base/storage_area.h"
 #include "output/exports.h"
@@ -121,7 +122,12 @@ v1::Job Cluster::Summarize(const JobRecord& record) const {
 std::string Cluster::ExplainQueued(const JobRecord& record) const {
   if (record.is_deferred()) {
     if (!record.hub_problem.empty())
-      return "It waits for the Hub, and keeps trying. " + record.hub_problem;
+      return fmt::format(
+          "It waits for {}, and keeps trying. {}",
+          record.hub_problem.find(kBucketScheme) == std::string::npos
+              ? "the Hub"
+              : "a bucket",
+          record.hub_problem);
     return record.stored.prerequisite() == StoredJob::MET
                ? "It waits for its model to be read."
                : fmt::format("It waits for {} to succeed.",

@@ -90,6 +90,14 @@ void EstimateSize(const AllowedPaths& allowed,
       });
 }
 
+// A client would take a bucket's UNAVAILABLE for the loss of the coordinator.
+absl::StatusOr<event::JobResolved> BlamingBucket(
+    absl::StatusOr<event::JobResolved> result) {
+  if (absl::IsUnavailable(result.status()) && BlameOf(result.status()))
+    return absl::FailedPreconditionError(result.status().message());
+  return result;
+}
+
 absl::Status CheckIsRepeat(const JobRecord& first,
                            const event::JobSubmitted& again,
                            const Caller& caller) {
@@ -307,9 +315,10 @@ absl::StatusOr<JobAdmission::Submission> JobAdmission::Prepare(
       policy_.FoldersFor(caller.name, caller.is_admin()));
   ASSIGN_OR_RETURN(
       event::JobResolved resolved,
-      request.after().empty()
-          ? Resolve(request.spec(), allowed, kDefaultsVersion, is_closed_)
-          : ResolveInAdvance(request.spec(), allowed));
+      BlamingBucket(
+          request.after().empty()
+              ? Resolve(request.spec(), allowed, kDefaultsVersion, is_closed_)
+              : ResolveInAdvance(request.spec(), allowed)));
   submitted.job = std::move(resolved.job);
   submitted.fitted = std::move(resolved.fitted);
   submitted.notices = std::move(resolved.notices);

@@ -92,6 +92,15 @@ class ObjectStore:
         self.process.kill()
         self.process.wait()
 
+    def reset(self, folder: str) -> None:
+        """For the next test. S3's API would leave the folder's empty subfolders listed."""
+        self.fault = lambda _: ""
+        self.requests.clear()
+        filer = http.client.HTTPConnection("127.0.0.1", self._ports[SERVICES.index("filer")])
+        with contextlib.closing(filer):
+            filer.request("DELETE", f"/buckets/{BUCKET}/{folder}?recursive=true")
+            filer.getresponse().read()
+
     def close(self) -> None:
         self.kill()
         self._proxy.shutdown()

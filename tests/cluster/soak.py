@@ -62,6 +62,10 @@ class Soak:
         self.cluster.start_coordinator()
         for name in NODES:
             self.cluster.start_agent(name, 2)
+        self.inject(faults)
+        self.judge()
+
+    def inject(self, faults: int) -> None:
         counts: collections.Counter[str] = collections.Counter()
         deck: list[Callable[[Json], None]] = []
         for number in range(1, faults + 1):
@@ -72,10 +76,15 @@ class Soak:
             fault(job)
             counts[fault.__name__] += 1
         print(dict(counts), dict(self.file_faults))
-        self.judge()
+
+    def close(self) -> None:
+        self.cluster.close()
 
     def settings(self, index: int, files: JobFiles) -> list[str]:
         return self.common + LAYOUTS[index % len(LAYOUTS)] + files.settings()
+
+    def output_of(self, files: JobFiles) -> str:
+        return files.output.name
 
     def lift_quarantines(self) -> None:
         """Faults come so thick here that sound nodes would be taken out of service."""
@@ -90,7 +99,7 @@ class Soak:
         if len(live) < 2:
             index = len(self.jobs)
             files = JobFiles(self.cluster.shared, f"job{index}")
-            job = self.cluster.submit(*self.settings(index, files), output=files.output.name)
+            job = self.cluster.submit(*self.settings(index, files), output=self.output_of(files))
             self.jobs[job] = files
         workers = self.cluster.workers()
         whole = [
@@ -218,7 +227,7 @@ class Soak:
             ended = cluster.ask("status", job)
             restarts += ended["restarts"]
             if ended["state"] == "SUCCEEDED":
-                got = self.results(files.output.name)
+                got = self.results(self.output_of(files))
                 assert got == undisturbed[index % len(LAYOUTS)], f"{job}: other results"
             else:
                 failed += 1
@@ -231,7 +240,7 @@ class Soak:
         )
 
 
-def main() -> None:
+def main(kind: type[Soak] = Soak) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--seed", type=int, default=1)
@@ -240,7 +249,7 @@ def main() -> None:
     networked = enter_namespaces()
     if not networked:
         print("This system allows no user namespaces, so there will be no partitions.")
-    soak = Soak(arguments.seed, arguments.steps, networked)
+    soak = kind(arguments.seed, arguments.steps, networked)
     try:
         soak.run(arguments.faults)
     except BaseException:
@@ -248,7 +257,7 @@ def main() -> None:
             print(f"--- {log.name}\n{soak.cluster.log(log.stem)[-8000:]}", file=sys.stderr)
         raise
     finally:
-        soak.cluster.close()
+        soak.close()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import reached  # noqa: E402
 NOT_SHIPPED = {"bench", "build", "runs", "tests"}
 NEVER_SANITIZED = {
     "kernels/cuda/attention/cudnn_plan.cc": "only the real cuDNN can run it",
+    "store/credentials_main.cc": "it only calls Arrow, which is not built with a sanitizer",
 }
 
 

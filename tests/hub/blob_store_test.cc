@@ -1,4 +1,4 @@
-// tests/cluster/test_buckets.py tests the S3 store, against a real server.
+// tests/buckets/test_buckets.py tests the S3 store, against a real server.
 #include "store/blob_store.h"
 
 #include <atomic>

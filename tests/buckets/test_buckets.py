@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
 import random
 import shutil
 import signal
 import subprocess
+import tempfile
 import threading
+import unittest
 from pathlib import Path
 
 from cluster import ROOT, Json, eventually
@@ -15,16 +18,22 @@ from object_store import KEY_ID, SECRET, ObjectStore, Request
 from seeded_rollouts import seeded_rollouts
 
 INPUTS = ["model.path=s3://runs/my inputs/a+b", "data.train=s3://runs/my inputs/*.bin"]
+COPIES = "cache/objects/*.blocks"
 SHORT = ["resources.workers=1", "training.steps=4"]
 
 
-class Buckets(ClusterCase):
+@unittest.skipUnless(ObjectStore.available(), "weed is not on the PATH")
+class BucketsTest(ClusterCase):
+    store: ObjectStore
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.store = ObjectStore(Path(cls.enterClassContext(tempfile.TemporaryDirectory())))
+        cls.addClassCleanup(cls.store.close)
+
     def setUp(self) -> None:
-        if not ObjectStore.available():
-            self.skipTest("weed is not on the PATH. Run scripts/install-tools.sh test.")
         super().setUp()
-        self.store = ObjectStore(self.cluster.folder / "store")
-        self.addCleanup(self.store.close)
+        self.store.reset("out")
         self.cluster.environment |= self.store.environment
         self.store.put_folder("my inputs/a+b", self.cluster.shared / "model")
         self.store.put("my inputs/tokens.bin", (self.cluster.shared / "tokens.bin").read_bytes())
@@ -102,7 +111,13 @@ class Buckets(ClusterCase):
             self.assertEqual(got["loss"], want["loss"], folder)
         self.assertIn(out, cluster.run("compare", out, local).stdout)
 
-        self.assert_exits(cluster.run("export", out, "--to", "s3://runs/copy"), 0)
+        # The job trains on, but keeps the checkpoint that is being exported.
+        arrived, released = self.hold_first("PUT", "copy/config.json")
+        export = cluster.spawn("export", "export", out, "--to", "s3://runs/copy")
+        self.assertTrue(arrived.wait(60))
+        self.assert_exits(self.train(*INPUTS, *settings, "training.steps=6", output=out), 0)
+        released.set()
+        self.assertEqual(export.wait(), 0)
         sums = self.store.get("copy/lockstep/SHA256SUMS").decode().splitlines()
         listed = {line[66:]: line[:64] for line in sums}
         self.assertEqual(
@@ -113,8 +128,7 @@ class Buckets(ClusterCase):
         )
         self.assert_exits(cluster.run("export", out, "--to", "s3://runs/copy"), 1, "not an empty")
 
-        # Training on removes the exports that no link leads to.
-        self.assert_exits(self.train(*INPUTS, *settings, "training.steps=6", output=out), 0)
+        # No link leads to the earlier exports.
         exports = {key.split("/")[0] for key in self.store.keys("out/models/")}
         self.assertEqual(exports, {"step-00000006-attempt-0002"})
         self.assertEqual([line["step"] for line in self.metrics("out")], [1, 2, 3, 4, 5, 6])
@@ -133,7 +147,12 @@ class Buckets(ClusterCase):
         tokens = bytearray(self.store.get("my inputs/tokens.bin"))
         tokens[-2] ^= 2
         self.store.put("my inputs/tokens.bin", bytes(tokens))
+        for blocks in cluster.folder.glob(COPIES):
+            os.utime(blocks.with_suffix(""), (0, 0))
+        cluster.environment["LOCKSTEP_CACHE_GIB"] = "0"
         self.assert_exits(cluster.run("run", *arguments), 1, "my inputs/tokens.bin")
+        sizes = [blocks.with_suffix("").stat().st_size for blocks in cluster.folder.glob(COPIES)]
+        self.assertEqual(sizes.count(len(tokens)), 1, "the cache keeps the old tokens")
 
     def test_a_stale_attempt_publishes_nothing_and_its_parts_are_removed(self) -> None:
         self.start("ab", "--lease-seconds=2")
@@ -180,7 +199,7 @@ class Buckets(ClusterCase):
         self.assert_exits(self.train(*settings, "data.train=s3://runs/notes", output=out), 0)
         self.assert_like_local(*settings, f"data.train={notes}")
         self.assertTrue(any("partNumber=4" in request.path for request in self.store.requests))
-        self.assertEqual(self.store.unfinished_uploads(""), [])
+        self.assertEqual(self.store.unfinished_uploads("out/checkpoints"), [])
         # These weights fill two of the cache's blocks.
         prompt = ["--prompt=Text", "--max-tokens=3", "--temperature=0"]
         got = cluster.run("sample", f"{out}/model", *prompt)
@@ -190,7 +209,12 @@ class Buckets(ClusterCase):
 
     def test_prefixes_confine_jobs_and_credentials_come_from_the_chain(self) -> None:
         cluster = self.cluster
-        self.start("", "--allow-path=s3://runs/my inputs/", "--allow-path=s3://runs/out")
+        policy = cluster.folder / "policy.yaml"
+        policy.write_text("default: {folders: ['s3://runs/my inputs', 's3://runs/out/$USER']}")
+        cluster.secure("127.0.0.1")
+        token = cluster.run("credentials", cluster.folder / "keys", "--add-user", "ann").stdout
+        allowed = ["--allow-path=s3://runs/my inputs/", "--allow-path=s3://runs/out"]
+        self.start("", *allowed, f"--policy={policy}")
 
         def check(
             *settings: str, output: str = "s3://runs/out/a"
@@ -205,6 +229,9 @@ class Buckets(ClusterCase):
             for key in ("model.path", "data.train", "data.tokenizer"):
                 self.assert_exits(check(f"{key}={outside}"), 1, "--allow-path")
         self.assertEqual([r.path for r in self.store.requests if "outer" in r.path], [])
+        cluster.environment["LOCKSTEP_TOKEN_FILE"] = token.strip()
+        self.assert_exits(check(output="s3://runs/out/ann/a"), 0)
+        self.assert_exits(check(output="s3://runs/out/anna"), 1, "policy")
 
         def plan(output: str = "s3://runs/out") -> subprocess.CompletedProcess[str]:
             return cluster.run("plan", *cluster.job_arguments(*INPUTS, output=output))
@@ -227,6 +254,12 @@ class Buckets(ClusterCase):
         Path(environment["AWS_CONFIG_FILE"]).write_text("[profile training]\nregion = eu-west-3\n")
         self.assert_exits(plan(), 0)
         self.assertIn("/eu-west-3/s3/", self.store.requests[-1].headers["Authorization"])
+
+    def test_a_store_that_is_down_is_named(self) -> None:
+        self.store.fault = lambda _: "throttle"
+        result = self.train(*INPUTS, output="s3://runs/out")
+        self.assert_exits(result, 1, "HTTP 503", self.store.environment["AWS_ENDPOINT_URL"])
+        self.assertLess(len(self.store.requests), 40)
 
     def test_a_policy_job_publishes_its_weights_in_a_bucket(self) -> None:
         self.start("a")
