@@ -68,7 +68,12 @@ absl::StatusOr<std::vector<Range>> ReplySpans(
     if (!reply || (!spans.empty() && reply->begin < spans.back().end)) {
       return CannotPlace(name, i);
     }
-    if (reply->size() > 0) spans.push_back(*reply);
+    const bool calls = messages[i].fields["tool_calls"].Truth() ||
+                       messages[i].fields["tool_responses"].Truth();
+    for (const Range part : calls ? layout.AroundResults(rendering.text, *reply)
+                                  : std::array<Range, 2>{*reply}) {
+      if (part.size() > 0) spans.push_back(part);
+    }
   }
   return spans;
 }

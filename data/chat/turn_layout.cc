@@ -72,6 +72,12 @@ Message ProbeCall() {
   return {"assistant", "", kFields};
 }
 
+Message ProbeResult(const char* words) {
+  static const Value kFields =
+      ProbeValue(R"({"name": "ProbeWords", "tool_call_id": "probe0001"})");
+  return {"tool", words, kFields};
+}
+
 // What follows "ProbeWords" in the turn of `reply`; "" if they are not printed.
 std::string ClosingOf(const Message& reply, const Value& tools,
                       const TurnLayout::Renderer& render) {
@@ -86,8 +92,6 @@ std::string ClosingOf(const Message& reply, const Value& tools,
 std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
                                       const Value& tools,
                                       std::string_view prompt) {
-  static const Value kWithCallId =
-      ProbeValue(R"({"name": "ProbeWords", "tool_call_id": "probe0001"})");
   const Message question = {"user", "ProbeQuestion"};
   const Message call = ProbeCall();
   std::vector<std::string> headers;
@@ -96,7 +100,7 @@ std::vector<std::string> OtherHeaders(const TurnLayout::Renderer& render,
         {question, call},
         {question,
          call,
-         {"tool", "ProbeResult", kWithCallId},
+         ProbeResult("ProbeResult"),
          {"assistant", "ProbeWords"}}}) {
     const auto rendering = render({messages, tools}, false);
     const auto turn =
@@ -113,6 +117,11 @@ std::string_view LeadingTag(std::string_view text) {
   return text.starts_with('<')
              ? text.substr(0, text.substr(0, kMaxTagBytes).find('>') + 1)
              : "";
+}
+
+std::string_view TrailingTag(std::string_view text) {
+  const size_t tag = text.rfind('<');
+  return tag != kNowhere && text.ends_with('>') ? text.substr(tag) : "";
 }
 
 // The offset just past the header that comes first in `turn`, or kNowhere.
@@ -177,6 +186,7 @@ absl::StatusOr<TurnLayout> TurnLayout::ProbeWith(const Value& tools,
     std::swap(layout.headers_[0], layout.headers_[1]);
   }
   layout.other_headers_ = OtherHeaders(render, tools, prompt);
+  layout.ProbeInlineResults(tools, render);
   for (const std::string_view ending :
        {Strip(middle->closing), Strip(last->closing), Strip(last->after),
         middle->closing}) {
@@ -207,10 +217,27 @@ void TurnLayout::ProbeChannels(const Value& tools, const Renderer& render,
            .starts_with(end_of_turn_))
     return;
   answer_opening_ = answer_opening;
+  end_of_call_ = TrailingTag(ClosingOf(ProbeCall(), tools, render));
+}
+
+// What lies between two results shows how one ends and the next starts.
+void TurnLayout::ProbeInlineResults(const Value& tools,
+                                    const Renderer& render) {
+  const auto rendering = render({{{"user", "ProbeQuestion"},
+                                  ProbeCall(),
+                                  ProbeResult("ProbeResultOne"),
+                                  ProbeResult("ProbeResultTwo")},
+                                 tools},
+                                false);
+  const auto turn =
+      rendering.ok() ? CutTurn(*rendering, 1, "ProbeResultOne") : std::nullopt;
+  if (!turn) return;
   const std::string call = ClosingOf(ProbeCall(), tools, render);
-  if (const size_t tag = call.rfind('<');
-      tag != kNowhere && call.ends_with('>'))
-    end_of_call_ = call.substr(tag);
+  const std::string_view start = TrailingTag(call);
+  const size_t next = turn->closing.find(start);
+  if (start.empty() || next >= turn->closing.find("ProbeResultTwo")) return;
+  end_of_result_ = TrailingTag(turn->closing.substr(0, next));
+  if (!end_of_result_.empty()) end_of_call_ = start;
 }
 
 std::vector<std::string> TurnLayout::stop_texts() const {
@@ -256,6 +283,22 @@ std::optional<Range> TurnLayout::Reply(std::string_view text,
   const size_t at = reply.rfind(end_of_turn_);
   if (at == kNowhere) return whole;
   return Range{begin, begin + static_cast<int64_t>(at) + terminator};
+}
+
+std::array<Range, 2> TurnLayout::AroundResults(std::string_view text,
+                                               Range reply) const {
+  const std::string_view own = text.substr(reply.begin, reply.size());
+  const size_t first =
+      end_of_result_.empty() ? kNowhere : FindText(own, end_of_call_);
+  if (first == kNowhere) return {reply};
+  const auto past = [&](size_t at, const std::string& tag) {
+    return reply.begin + static_cast<int64_t>(at + tag.size());
+  };
+  // The model writes the first tag, to hand over to the tools.
+  const Range calls{reply.begin, past(first, end_of_call_)};
+  const size_t last = own.rfind(end_of_result_);
+  if (last == kNowhere || last < own.rfind(end_of_call_)) return {calls};
+  return {calls, Range{past(last, end_of_result_), reply.end}};
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 // writes.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -42,6 +43,10 @@ class TurnLayout {
   // The part of an assistant's `turn` of `text` from after its header through
   // its terminator, or nullopt if it is not laid out as the probes were.
   std::optional<Range> Reply(std::string_view text, Range turn) const;
+  // What lies before and after the tools' results in such a reply, where the
+  // template prints them within the caller's turn, as Gemma 4's does. Either
+  // may be empty.
+  std::array<Range, 2> AroundResults(std::string_view text, Range reply) const;
 
  private:
   static absl::StatusOr<TurnLayout> ProbeWith(const Value& tools,
@@ -49,6 +54,7 @@ class TurnLayout {
                                               std::string_view name);
   void ProbeChannels(const Value& tools, const Renderer& render,
                      std::string_view answer_opening);
+  void ProbeInlineResults(const Value& tools, const Renderer& render);
 
   // Longest first. The last turn's may differ from the others'.
   std::vector<std::string> headers_;
@@ -58,9 +64,11 @@ class TurnLayout {
   std::string end_of_turn_;
   // What ends the last turn instead, if that lacks end_of_turn_.
   std::string end_of_chat_;
-  // Both are empty without channels. The first follows the header.
-  std::string answer_opening_;
+  std::string answer_opening_;  // With channels, it follows the header.
+  // With channels, or with results in the caller's turn. It then starts each
+  // result too, and the other ends it.
   std::string end_of_call_;
+  std::string end_of_result_;
   bool is_ended_by_next_turn_ = false;
 };
 
