@@ -11,6 +11,7 @@
 #include "config/experts.h"
 #include "config/lora_options.h"
 #include "model/description.h"
+#include "model/family.h"
 #include "model/peft.h"
 #include "output/saved_job.h"
 
@@ -161,9 +162,13 @@ absl::Status ResolveSavedTables(const PeftAdapter& adapter,
   v1::JobSpec& spec = *resolution.job.mutable_spec();
   v1::ModelShape& shape = *resolution.job.mutable_shape();
   const auto& [name, table] = *adapter.tables.begin();
+  const Architecture model = Architecture::Of(shape);
+  const PerLayerEmbeddingSpec& per_layer = model.embedding.per_layer;
+  const int64_t cols = name == PerLayerTableOf(shape)
+                           ? per_layer.blocks * per_layer.width
+                           : model.width;
   if (spec.model().init() == v1::ModelSpec::INIT_RANDOM ||
-      table.shape.size() != 2 ||
-      table.shape[1] != Architecture::Of(shape).width || table.shape[0] < 1 ||
+      table.shape.size() != 2 || table.shape[1] != cols || table.shape[0] < 1 ||
       table.shape[0] > shape.vocab_size() + kMostAddedTokens) {
     return InvalidArgument(
         "model.adapter holds a {} that is not for this model. Use the "

@@ -2,7 +2,7 @@ lockstep_library(safetensors SOURCES safetensors.cc DEPS lockstep_base)
 
 lockstep_library(model
   SOURCES description.cc expert_names.cc families/experts_config.cc families/gemma.cc
-          families/gpt2.cc
+          families/gemma4.cc families/gpt2.cc layers/mlp_and_experts.cc layers/per_layer_inputs.cc
           families/gpt_oss.cc families/granite.cc families/llama.cc families/llama_like.cc
           families/mistral.cc families/olmo.cc families/phi.cc families/qwen.cc
           families/qwen3_5.cc layers/gated_delta.cc

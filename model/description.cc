@@ -126,7 +126,7 @@ ModelDescription ModelDescription::FrozenWithAdapters(
 int64_t ModelDescription::ParameterCount() const {
   int64_t count = 0;
   for (const HfTensor& tensor : inventory.model_tensors())
-    count += tensor.elements.size();
+    count += tensor.parameter->is_constant ? 0 : tensor.elements.size();
   return count;
 }
 

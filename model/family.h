@@ -21,6 +21,9 @@ struct GatedDeltaNames {
   std::string out;
 };
 
+// The table of Gemma 4's per-layer embeddings, within the model's body.
+inline constexpr const char* kPerLayerTokensModule = "embed_tokens_per_layer";
+
 struct ModuleNames {
   std::string body;  // Comes before every name but the head's.
   std::string tokens;
@@ -66,6 +69,7 @@ struct Family {
 };
 
 Family Gemma3Family();
+Family Gemma4Family();
 Family Gpt2Family();
 Family GptOssFamily();
 Family GraniteFamily();
@@ -90,5 +94,8 @@ const Family* FindFamily(const std::string& model_type);
 // What comes before every name but the head's, as transformers names the
 // modules.
 std::string BodyNameOf(const v1::ModelShape& shape);
+
+// The per-layer embeddings' tensor, or "" if the model has none.
+std::string PerLayerTableOf(const v1::ModelShape& shape);
 
 }  // namespace lockstep

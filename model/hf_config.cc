@@ -91,12 +91,16 @@ void ReadConfig(const ConfigKeys& keys, ModelConfig& config) {
 // overflow.
 double RoughParameterCount(const ModelShape& shape) {
   const ModelShape::GatedDelta& delta = shape.gated_delta();
-  const double block = 5.0 * shape.heads() * shape.head_size() +
-                       5.0 * delta.value_heads() *
-                           std::max(delta.key_size(), delta.value_size()) +
-                       3.0 * shape.experts().shared_width() +
-                       3.0 * shape.mlp_width() +
-                       4.0 * shape.experts().count() * shape.experts().width();
+  const double block =
+      5.0 * shape.heads() *
+          std::max(shape.head_size(), shape.global_head_size()) +
+      3.0 * shape.borrowing_mlp_width() +
+      (3.0 + shape.vocab_size() / static_cast<double>(shape.width())) *
+          shape.per_layer_input_width() +
+      5.0 * delta.value_heads() *
+          std::max(delta.key_size(), delta.value_size()) +
+      3.0 * shape.experts().shared_width() + 3.0 * shape.mlp_width() +
+      4.0 * shape.experts().count() * shape.experts().width();
   return shape.width() * (block * shape.layers() + 2.0 * shape.vocab_size() +
                           (shape.has_rope() ? 0 : shape.max_positions()));
 }
@@ -179,6 +183,8 @@ absl::StatusOr<std::string> ExportModelConfig(const std::string& json,
   model["tie_word_embeddings"] = shape.tied_head();
   if (shape.has_added_tokens() || shape.adapter_holds_tables()) {
     model["vocab_size"] = shape.vocab_size();
+    if (shape.per_layer_input_width() > 0)
+      model["vocab_size_per_layer_input"] = shape.vocab_size();
     // A negative id counts from the end, which has moved.
     if (shape.has_padding_token())
       model["pad_token_id"] = shape.padding_token();

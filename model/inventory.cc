@@ -46,6 +46,12 @@ void SizeFor(const std::vector<Module>& modules, Parameter& parameter) {
                               : parameter.rows;
 }
 
+// Any but the head.
+bool IsInLinearLayer(const Parameter& parameter) {
+  return parameter.role == ParameterRole::kLinear &&
+         !parameter.has_row_for_each_token;
+}
+
 Module FusedExpertsOf(const Module& module) {
   return {.name = FusedNameOf(module.name),
           .form = Module::Form::kFusedExperts,
@@ -61,9 +67,10 @@ Inventory::Inventory(v1::ModelSpec spec, const v1::ModelShape& shape)
       new_tokens_(Range{0, shape.added_tokens().count()}.Shifted(
           shape.added_tokens().first_id())),
       // A saved table has grown by the new tokens, so the other must too.
-      adapter_holds_tables_(
-          shape.adapter_holds_tables() ||
-          (new_tokens_.size() > 0 && SavesATable(spec_.lora(), shape))),
+      adapter_holds_tables_(shape.adapter_holds_tables() ||
+                            (new_tokens_.size() > 0 &&
+                             (SavesATable(spec_.lora(), shape) ||
+                              SavesPerLayerTable(spec_.lora(), shape)))),
       has_tied_head_(shape.tied_head()),
       stores_transposed_(FindFamily(shape.family())->stores_transposed),
       experts_in_mxfp4_(shape.experts().in_mxfp4()),
@@ -73,8 +80,7 @@ const Parameter* Inventory::Add(Parameter parameter,
                                 const std::vector<Module>& modules) {
   Parameter& added = Register(std::move(parameter));
   SizeFor(modules, added);
-  const bool in_linear_layer =
-      added.role == ParameterRole::kLinear && block_ >= 0;
+  const bool in_linear_layer = IsInLinearLayer(added);
   std::vector<size_t> trained;
   std::vector<size_t> saved;
   for (size_t i = 0; i < modules.size(); ++i) {
@@ -83,6 +89,7 @@ const Parameter* Inventory::Add(Parameter parameter,
                   in_linear_layer && stores_transposed_);
     AddModelTensors(tensors);
     if (in_linear_layer) linear_modules_.push_back(modules[i].NameFor(0));
+    if (added.is_constant) continue;
     if (IsSaved(spec_.lora(), tensors.front(), has_tied_head_)) {
       saved.push_back(i);
     } else if ((in_linear_layer || !spec_.has_lora()) &&
@@ -161,8 +168,7 @@ bool Inventory::Trains(const Module& module,
 }
 
 Storage Inventory::FrozenStorageOf(const Parameter& parameter) const {
-  if (parameter.role != ParameterRole::kLinear || parameter.block < 0 ||
-      parameter.is_router)
+  if (!IsInLinearLayer(parameter) || parameter.is_router)
     return Storage::kFrozen;
   if (parameter.experts > 0 && experts_in_mxfp4_) return Storage::kMxfp4;
   return spec_.quantize() == v1::ModelSpec::QUANTIZE_NF4 ? Storage::kNf4
@@ -198,8 +204,7 @@ Parameter& Inventory::AddSlice(Parameter& frozen, const std::string& suffix,
 void Inventory::AddSavedModules(Parameter& parameter,
                                 const std::vector<Module>& modules,
                                 const std::vector<size_t>& saved) {
-  const bool is_transposed = stores_transposed_ && parameter.block >= 0 &&
-                             parameter.role == ParameterRole::kLinear;
+  const bool is_transposed = stores_transposed_ && IsInLinearLayer(parameter);
   for (const size_t i : saved) {
     const Parameter* trained = &parameter;
     Range outputs = parameter.parts[i];
@@ -214,7 +219,7 @@ void Inventory::AddSavedModules(Parameter& parameter,
       tensor.name = PeftTensorName(WithMlpRenamed(tensor.name), "");
       adapter_tensors_.push_back(std::move(tensor));
     }
-    if (has_tied_head_ && parameter.has_row_for_each_token)
+    if (has_tied_head_ && parameter.is_head())
       adapter_tensors_.push_back({PeftTensorName("lm_head", kPeftTable),
                                   &parameter,
                                   {0, parameter.size()}});

@@ -28,6 +28,10 @@ class Inventory {
   // modules give its other side.
   const Parameter* Add(Parameter parameter, const std::vector<Module>& modules);
   BufferId Add(TokenBuffer buffer);
+  // For one of transformers' modules that files may hold, and nothing reads.
+  void AddUnusedModule(const std::string& module) {
+    unused_modules_.push_back(module);
+  }
   // Overlays stay, as frozen parameters.
   void FreezeAll();
 
@@ -47,6 +51,9 @@ class Inventory {
   }
   const std::vector<std::string>& adapted_modules() const {
     return adapted_modules_;
+  }
+  const std::vector<std::string>& unused_modules() const {
+    return unused_modules_;
   }
   // Experts train alike. This is one of their modules that the job's `freeze`
   // or `lora.targets` treat otherwise than the first expert's, or "".
@@ -87,6 +94,7 @@ class Inventory {
   std::vector<HfTensor> adapter_tensors_;
   std::vector<std::string> linear_modules_;
   std::vector<std::string> adapted_modules_;
+  std::vector<std::string> unused_modules_;
   std::string singled_out_expert_;
 };
 

@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <type_traits>
 #include <variant>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "lockstep/v1/model_shape.pb.h"
 
 namespace lockstep {
@@ -29,10 +32,13 @@ struct RopeSpec {
 
 struct AttentionSpec {
   enum class QkNorm : uint8_t { kNone, kEachHead, kAllHeads };
+  // Of keys and values, between layers.
+  enum class Sharing : uint8_t { kNone, kLends, kBorrows, kBorrowsLast };
 
   bool operator==(const AttentionSpec&) const = default;
   int64_t query_width() const { return heads * head_size; }
   int64_t key_width() const { return key_value_heads * head_size; }
+  bool borrows() const { return sharing >= Sharing::kBorrows; }
 
   int64_t heads = 0;
   int64_t key_value_heads = 0;
@@ -46,6 +52,10 @@ struct AttentionSpec {
   bool output_bias = false;
   bool has_sinks = false;
   bool has_gate = false;  // A sigmoid on each element of the heads' results.
+  bool keys_are_values = false;  // One projection gives both.
+  bool norms_values = false;     // By head, with no weight.
+  Sharing sharing = Sharing::kNone;
+  int lender = -1;  // With any, the block that lends.
 };
 
 // Linear attention: Qwen3.5's gated DeltaNet.
@@ -88,10 +98,23 @@ struct ExpertsSpec {
   bool router_bias = false;
   MlpSpec expert;
   std::optional<MlpSpec> shared;  // For every token, behind a sigmoid gate.
+  // Gemma 4's router has an input of its own, and a factor for each expert.
+  bool has_scaled_router = false;
+};
+
+struct MlpAndExpertsSpec {
+  MlpSpec mlp;
+  ExpertsSpec experts;
+  NormSpec norm;
+};
+
+struct PerLayerInputSpec {
+  Range columns;  // Of the per-layer embedding.
 };
 
 using LayerSpec =
-    std::variant<AttentionSpec, GatedDeltaSpec, MlpSpec, ExpertsSpec>;
+    std::variant<AttentionSpec, GatedDeltaSpec, MlpSpec, ExpertsSpec,
+                 MlpAndExpertsSpec, PerLayerInputSpec>;
 
 // residual += scale · norm_after(layer(norm_before(residual)))
 struct ResidualBranchSpec {
@@ -99,6 +122,13 @@ struct ResidualBranchSpec {
   LayerSpec layer;
   std::optional<NormSpec> norm_after;
   std::optional<float> scale;
+  bool has_scalar = false;  // Which then multiplies the whole residual.
+};
+
+struct PerLayerEmbeddingSpec {
+  int64_t blocks = 0;
+  int64_t width = 0;  // For each of them; 0 if the model has none.
+  NormSpec norm;
 };
 
 struct EmbeddingSpec {
@@ -106,17 +136,19 @@ struct EmbeddingSpec {
   int64_t learned_positions = 0;
   std::optional<float> scale;
   int32_t padding_token = -1;  // Its row gets no gradient from the lookup.
+  PerLayerEmbeddingSpec per_layer;
 };
 
 struct HeadSpec {
   bool is_tied = false;
   std::optional<float> logit_scale;
+  float logit_cap = 0;  // 0 for none.
 };
 
 struct Architecture {
   static Architecture Of(const v1::ModelShape& shape);
 
-  // In the order that forward runs them.
+  // In the order that forward runs them, with those within other layers.
   template <typename Spec>
   std::vector<Spec> All() const {
     std::vector<Spec> found;
@@ -124,6 +156,11 @@ struct Architecture {
       for (const ResidualBranchSpec& branch : block) {
         if (const auto* spec = std::get_if<Spec>(&branch.layer))
           found.push_back(*spec);
+        const auto* both = std::get_if<MlpAndExpertsSpec>(&branch.layer);
+        if (both == nullptr) continue;
+        if constexpr (std::is_same_v<Spec, MlpSpec>) found.push_back(both->mlp);
+        if constexpr (std::is_same_v<Spec, ExpertsSpec>)
+          found.push_back(both->experts);
       }
     }
     return found;
@@ -137,6 +174,8 @@ struct Architecture {
     }
     return found;
   }
+  // Of attention, with no two alike.
+  std::set<int64_t> HeadSizes() const;
 
   int64_t width = 0;
   EmbeddingSpec embedding;

@@ -54,6 +54,8 @@ struct Parameter {
   Range ElementsOf(Range some) const {
     return is_vector() ? some : Range{some.begin * cols, some.end * cols};
   }
+  // Or the embedding that is tied to it.
+  bool is_head() const { return has_row_for_each_token && is_multiplied; }
   bool is_quantized() const { return storage >= Storage::kNf4; }
   bool is_vector() const {
     return role == ParameterRole::kGain || role == ParameterRole::kBias;
@@ -83,6 +85,7 @@ struct Parameter {
   // Or another gate on experts. It is never quantized, and "all-linear" leaves
   // it out.
   bool is_router = false;
+  bool is_constant = false;  // Stored with the weights, but never trained.
   Initializer initializer;
 
   int index = 0;   // In the description's list.

@@ -81,7 +81,7 @@ std::vector<int64_t> ReadTrainedTokens(const ConfigKeys& keys) {
 std::string SavedTableOf(const std::string& name, const v1::ModelShape& shape) {
   for (const std::string& module :
        {BodyNameOf(shape) + FindFamily(shape.family())->modules.tokens,
-        std::string("lm_head")}) {
+        BodyNameOf(shape) + kPerLayerTokensModule, std::string("lm_head")}) {
     for (const std::string_view suffix :
          {kPeftTable, kPeftTableUnderRows,
           std::string_view(".original_module.weight"),
@@ -272,6 +272,9 @@ std::string PeftConfigOf(const ModelDescription& model,
   if (!model.embedding.tokens->overlays.empty())
     config["trainable_token_indices"]
           [FindFamily(model.shape.family())->modules.tokens] = ids;
+  if (const PerLayerEmbedding& per_layer = model.embedding.per_layer;
+      per_layer.present() && !per_layer.table->overlays.empty())
+    config["trainable_token_indices"][kPerLayerTokensModule] = ids;
   if (!model.shape.tied_head() && !model.head.weight->overlays.empty())
     config["trainable_token_indices"]["lm_head"] = ids;
   DescribeSavedModules(model, spec.lora(), config);

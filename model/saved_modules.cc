@@ -52,8 +52,7 @@ std::set<std::string> NamesForPeft(const ModelDescription& model,
 bool SavesTensor(const std::string& entry, const HfTensor& tensor,
                  bool has_tied_head) {
   return !ModuleNamedBy(entry, tensor.name).empty() ||
-         (has_tied_head && entry == kHeadModule &&
-          tensor.parameter->has_row_for_each_token);
+         (has_tied_head && entry == kHeadModule && tensor.parameter->is_head());
 }
 
 bool IsSaved(const v1::ModelSpec::Lora& lora, const HfTensor& tensor,
@@ -70,6 +69,14 @@ bool SavesATable(const v1::ModelSpec::Lora& lora, const v1::ModelShape& shape) {
         return entry == kHeadModule ||
                !ModuleNamedBy(entry, EmbeddingModuleOf(shape) + ".weight")
                     .empty();
+      });
+}
+
+bool SavesPerLayerTable(const v1::ModelSpec::Lora& lora,
+                        const v1::ModelShape& shape) {
+  return std::ranges::any_of(
+      lora.modules_to_save(), [&](const std::string& entry) {
+        return !ModuleNamedBy(entry, PerLayerTableOf(shape)).empty();
       });
 }
 

@@ -22,6 +22,8 @@ bool IsSaved(const v1::ModelSpec::Lora& lora, const HfTensor& tensor,
 
 // Whether the embedding or the head is among them.
 bool SavesATable(const v1::ModelSpec::Lora& lora, const v1::ModelShape& shape);
+bool SavesPerLayerTable(const v1::ModelSpec::Lora& lora,
+                        const v1::ModelShape& shape);
 
 // Takes those of adapter_config.json that name something in `base`.
 void ReadSavedModules(const ConfigKeys& keys, const ModelDescription& base,

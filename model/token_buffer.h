@@ -18,6 +18,7 @@ struct TokenBuffer {
   enum class Lifetime : uint8_t {
     kLayer,  // Its layer's forward pass, or its backward pass.
     kUntilBackward,
+    kWholePass,  // All layers that declare its name mean the same values.
   };
   // What it takes to compute its values again, the cheapest first.
   enum class Cost : uint8_t {

@@ -34,8 +34,8 @@ inline std::string PublishedNameOf(std::string name) {
 // transformers also loads the language model alone from such a checkpoint. Its
 // adapters then lack the wrapper's names, and its saved weights keep them.
 inline std::string WrappedNameOf(std::string name) {
-  for (const std::string_view start :
-       {"model.layers.", "model.embed_tokens", "model.norm"}) {
+  for (const std::string_view start : {"model.layers.", "model.embed_tokens",
+                                       "model.norm", "model.per_layer_"}) {
     if (name.starts_with(start))
       return name.insert(name.find('.'), ".language_model");
   }

@@ -10,5 +10,6 @@ if (($# > 0)); then exec "$root/scripts/python.sh" peer "$root/tests/peer/compar
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_training.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_adapters.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_experts.py"
+"$root/scripts/python.sh" peer "$root/tests/peer/compare_gemma4.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_qwen3_5.py"
 "$root/scripts/python.sh" peer "$root/tests/peer/compare_datasets.py"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/units.h"
 #include "kernels/selftest/distillation_scenarios.h"
@@ -10,6 +11,7 @@
 #include "kernels/selftest/grouped_scenarios.h"
 #include "kernels/selftest/linear_attention_scenarios.h"
 #include "kernels/selftest/routing_scenarios.h"
+#include "kernels/selftest/scaling_scenarios.h"
 #include "kernels/selftest/scenarios.h"
 #include "kernels/selftest/sink_scenarios.h"
 #include "kernels/selftest/suite.h"
@@ -28,6 +30,7 @@ constexpr int64_t kMostProductSide = 128;
 constexpr int64_t kMostAttentionTokens = 136;
 constexpr int64_t kSmallestTile = 16;
 constexpr int64_t kLargestTile = 128;
+constexpr int64_t kCappedVocabSize = 2500;
 
 double MatMulNoiseOf(const v1::JobSpec& spec) {
   return spec.tuning().tf32() ? Epsilon(DType::kF16) : 1e-5;
@@ -47,6 +50,33 @@ void AddExpertsScenarios(const ExpertsSpec& spec, int64_t width, DType compute,
               SumsOfGroups(compute, group_rows, width),
               StackCopies(compute, 3, kFewTokens, kFewTokens),
               StackExpansions(compute, group_rows, kFewTokens, 128)});
+  if (spec.has_scaled_router)
+    all.insert(all.end(), {PickScaling(compute, routing),
+                           NarrowResidual(compute, NormKind::kRmsNorm,
+                                          kFewTokens, width)});
+}
+
+// For each size of head.
+void AddHeadScenarios(const Architecture& model, DType compute,
+                      std::vector<Scenario>& all) {
+  std::set<int64_t> seen;
+  for (const AttentionSpec& attention : model.All<AttentionSpec>()) {
+    const int64_t size = attention.head_size;
+    if (!seen.insert(size).second) continue;
+    if (attention.has_gate)
+      all.push_back(GatedValues(compute, kFewTokens, size));
+    if (attention.qk_norm != AttentionSpec::QkNorm::kNone)
+      all.push_back(HeadNorm(compute, kFewTokens, size));
+    if (attention.norms_values)
+      all.push_back(OffsetNorm(compute, kFewTokens, size));
+    if (attention.has_sinks)
+      all.push_back(Sinks(compute, kFewTokens, attention.heads, size));
+    if (model.ropes.empty()) continue;
+    const RopeSpec& rope = model.ropes[std::max(attention.rope, 0)];
+    for (const bool inverse : {false, true})
+      all.push_back(
+          Rotation(compute, kFewTokens, size, inverse, size - rope.rotated));
+  }
 }
 
 // Those of the kinds of layer that the model has.
@@ -62,22 +92,21 @@ void AddLayerScenarios(const Architecture& model, DType compute,
         DeltaNetSelfTest(compute, delta.key_size, delta.value_size,
                          delta.convolution_taps),
         std::back_inserter(all));
-  const AttentionSpec attention = model.All<AttentionSpec>().front();
-  if (attention.has_gate)
-    all.push_back(GatedValues(compute, kFewTokens, attention.head_size));
-  if (attention.qk_norm != AttentionSpec::QkNorm::kNone)
-    all.push_back(HeadNorm(compute, kFewTokens, attention.head_size));
-  if (attention.has_sinks)
-    all.push_back(
-        Sinks(compute, kFewTokens, attention.heads, attention.head_size));
+  AddHeadScenarios(model, compute, all);
   if (model.final_norm.gain_offset != 0)
     all.push_back(OffsetNorm(compute, kFewTokens, model.width));
   if (model.embedding.scale || model.blocks.front().front().norm_after)
     all.push_back(ScaledAddition(compute, kFewTokens, model.width));
-  if (model.ropes.empty()) return;
-  for (const bool inverse : {false, true})
-    all.push_back(Rotation(compute, kFewTokens, attention.head_size, inverse,
-                           attention.head_size - model.ropes.front().rotated));
+  if (model.blocks.front().back().has_scalar)
+    all.push_back(StoredFactor(compute, kFewTokens, model.width));
+  if (const PerLayerEmbeddingSpec& own = model.embedding.per_layer;
+      own.width > 0)
+    all.insert(
+        all.end(),
+        {HeadNorm(compute, kFewTokens, own.width),
+         Nonlinearity(compute, Activation::kGeGlu, kFewTokens, own.width, 2),
+         Embedding(compute, kFewTokens, own.blocks * own.width,
+                   /*learned_positions=*/false)});
 }
 
 // Its attention and its fused ops come with the student's, and its matmuls are
@@ -108,6 +137,8 @@ void AddTeacherScenarios(const v1::ResolvedJob& job,
     all.push_back(NarrowResidual(compute, norm, kFewTokens, width));
   if (distill.teacher().quantize() == v1::ModelSpec::QUANTIZE_NF4)
     all.push_back(Dequantization(compute, kFewTokens, width));
+  if (layers.head.logit_cap > 0 || job.shape().logit_cap() > 0)
+    all.push_back(CappedDistillation(compute, 3, kCappedVocabSize));
   AddLayerScenarios(layers, compute, all);
 }
 
@@ -165,6 +196,8 @@ std::vector<Scenario> ScenariosOf(const v1::ResolvedJob& job) {
   for (Scenario& scenario : AttentionScenariosOf(job))
     all.push_back(std::move(scenario));
   if (work.narrow_gradients) all.push_back(Conversion(DType::kBF16, 1, width));
+  if (layers.head.logit_cap > 0)
+    all.push_back(CappedLogits(compute, 3, kCappedVocabSize));
   if (work.has_pairs)
     all.push_back(
         Preferences(compute, FormulaOf(work.training).kind, 3, kFewTokens));
@@ -218,11 +251,12 @@ std::vector<Scenario> FusedScenariosOf(const v1::ResolvedJob& job) {
   if (!work.fuses) return all;
   const Architecture layers = Architecture::Of(job.shape());
   for (const v1::ModelShape* shape : ShapesOf(job)) {
-    const AttentionSpec attention =
-        Architecture::Of(*shape).All<AttentionSpec>().front();
-    if (attention.qk_norm == AttentionSpec::QkNorm::kEachHead)
-      all.push_back(
-          RotatedHeadNorm(work.compute, kFewTokens, attention.head_size));
+    const Architecture model = Architecture::Of(*shape);
+    if (model.All<AttentionSpec>().front().qk_norm !=
+        AttentionSpec::QkNorm::kEachHead)
+      continue;
+    for (const int64_t head_size : model.HeadSizes())
+      all.push_back(RotatedHeadNorm(work.compute, kFewTokens, head_size));
   }
   for (const MlpSpec& mlp : layers.Distinct<MlpSpec>()) {
     if (work.fp8) all.push_back(SwiGluInFp8(kFp8Multiple, mlp.width));

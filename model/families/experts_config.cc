@@ -14,10 +14,10 @@ v1::ModelShape::Experts& ReadExperts(const ConfigKeys& keys,
   experts.set_count(keys.Integer("num_experts", local, 1, kMostExperts));
   if (!keys["num_local_experts"].is_null() && local != experts.count())
     keys.Refuse("num_experts", "it must equal \"num_local_experts\"");
-  experts.set_per_token(keys.Integer("num_experts_per_tok", defaults.per_token,
+  experts.set_per_token(keys.Integer(defaults.per_token_key, defaults.per_token,
                                      1, kMostPerToken));
   if (experts.per_token() > experts.count())
-    keys.Refuse("num_experts_per_tok",
+    keys.Refuse(defaults.per_token_key,
                 fmt::format("a token cannot pick {} of {} experts",
                             experts.per_token(), experts.count()));
   // gpt-oss's config has this too, which transformers ignores.

@@ -10,6 +10,7 @@ struct ExpertDefaults {
   int count = 0;
   int per_token = 0;
   int shared_width = 0;  // 0 for a family with no shared expert.
+  const char* per_token_key = "num_experts_per_tok";
 };
 
 // The number of experts, under either of its names, and how many a token picks.

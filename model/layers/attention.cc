@@ -17,7 +17,9 @@ void DeclareQkNorms(AttentionLayer& layer, Declarer& declarer) {
   };
   declarer.inventory().NextStage();
   layer.q_norm = norm("q_norm", declarer.names().q_norm, spec.heads);
-  layer.k_norm = norm("k_norm", declarer.names().k_norm, spec.key_value_heads);
+  if (!spec.borrows())
+    layer.k_norm =
+        norm("k_norm", declarer.names().k_norm, spec.key_value_heads);
   layer.normed_qk = declarer.Saved(
       kCost,
       {.name = "attention.normed_qk", .cols = layer.k.end - layer.q.begin});
@@ -60,20 +62,58 @@ void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
                             .phases = TokenBuffer::kMixerBackward});
 }
 
+void DeclareValueNormBuffers(AttentionLayer& layer, Declarer& declarer) {
+  constexpr TokenBuffer::Cost kCost = TokenBuffer::Cost::kWholeBlock;
+  const AttentionSpec& spec = layer.spec;
+  layer.normed_v = declarer.Saved(
+      kCost, {.name = "attention.normed_v", .cols = spec.key_width()});
+  layer.v_stats = declarer.Saved(kCost, {.name = "v_norm.stats",
+                                         .type = TokenBuffer::Type::kFp32,
+                                         .cols = 2 * spec.key_value_heads});
+  layer.zero_weight = declarer.Scratch({.name = "v_norm.weight",
+                                        .rows = {.per_token = 0, .fixed = 1},
+                                        .cols = spec.head_size});
+}
+
+void DeclareKeysAndValues(AttentionLayer& layer, Declarer& declarer) {
+  const AttentionSpec& spec = layer.spec;
+  const int64_t keys = spec.key_width();
+  if (spec.norms_values && !spec.borrows())
+    DeclareValueNormBuffers(layer, declarer);
+  if (spec.borrows() || spec.keys_are_values)
+    layer.d_unprojected =
+        declarer.ForBackward({.name = "attention.d_unprojected",
+                              .cols = spec.borrows() ? 2 * keys : keys});
+  if (spec.lender < 0) return;
+  const std::string lender = std::to_string(spec.lender);
+  layer.lent = declarer.ForWholePass(
+      {.name = "attention.lent." + lender, .cols = 2 * keys});
+  layer.d_lent = declarer.ForWholePass({.name = "attention.d_lent." + lender,
+                                        .type = TokenBuffer::Type::kFp32,
+                                        .cols = 2 * keys,
+                                        .only_for_backward = true});
+  if (!spec.borrows()) return;
+  const ModuleNames& names = declarer.names();
+  for (const std::string& module : {names.qkv[1], names.qkv[2], names.k_norm})
+    declarer.inventory().AddUnusedModule(declarer.Theirs(module));
+}
+
 }  // namespace
 
 AttentionLayer Declare(const AttentionSpec& spec, Declarer& declarer) {
   const ModuleNames& names = declarer.names();
   const int64_t queries = spec.query_width();
-  const int64_t keys = spec.key_width();
+  const int64_t keys = spec.borrows() ? 0 : spec.key_width();
+  const int64_t values = spec.keys_are_values ? 0 : keys;
   const int64_t gates = spec.has_gate ? queries : 0;
   AttentionLayer layer{.spec = spec,
                        .gate = {0, gates},
                        .q = Range{0, queries}.Shifted(gates),
                        .k = Range{0, keys}.Shifted(gates + queries),
-                       .v = Range{keys, 2 * keys}.Shifted(gates + queries)};
-  std::vector<Module> modules =
-      declarer.Fused(names.qkv, {gates + queries, keys, keys});
+                       .v = Range{0, keys}.Shifted(gates + queries + values)};
+  std::vector<int64_t> outputs = {gates + queries, keys, values};
+  std::erase(outputs, 0);
+  std::vector<Module> modules = declarer.Fused(names.qkv, outputs);
   // transformers has each head's query and then its gate.
   if (spec.has_gate)
     modules.front().interleaving = {.run = spec.head_size,
@@ -100,6 +140,7 @@ AttentionLayer Declare(const AttentionSpec& spec, Declarer& declarer) {
        .initializer = declarer.ResidualNormal()},
       declarer);
   DeclareAttentionBuffers(layer, declarer);
+  DeclareKeysAndValues(layer, declarer);
   return layer;
 }
 

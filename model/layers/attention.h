@@ -15,6 +15,7 @@ struct AttentionLayer {
   const Parameter* sinks = nullptr;
   LinearLayer out;
   // The columns of `projected` that hold any gates, queries, keys and values.
+  // The last two may be the same, and a borrower's are empty.
   Range gate, q, k, v;
 
   BufferId input;
@@ -26,6 +27,16 @@ struct AttentionLayer {
   BufferId d_attended;
   BufferId d_projected;
   BufferId workspace;
+
+  // Only with a norm on values.
+  BufferId normed_v;
+  BufferId v_stats;
+  BufferId zero_weight;
+  // Shared keys and then values, and the sum of their borrowers' gradients.
+  BufferId lent;
+  BufferId d_lent;
+  // The gradient of those keys and values that `d_projected` has no place for.
+  BufferId d_unprojected;
 };
 
 AttentionLayer Declare(const AttentionSpec& spec, Declarer& declarer);

@@ -16,12 +16,16 @@ BranchNames NamesOf(const LayerSpec& layer, const ModuleNames& names) {
   if (std::holds_alternative<AttentionSpec>(layer) ||
       std::holds_alternative<GatedDeltaSpec>(layer))
     return {"attention", names.attention_norm, names.after_attention_norm};
+  if (std::holds_alternative<PerLayerInputSpec>(layer))
+    return {"per_layer", "", "post_per_layer_input_norm"};
   return {"mlp", names.mlp_norm, names.after_mlp_norm};
 }
 
 bool WorksTokenByToken(const LayerSpec& layer) {
   return std::holds_alternative<MlpSpec>(layer) ||
-         std::holds_alternative<ExpertsSpec>(layer);
+         std::holds_alternative<ExpertsSpec>(layer) ||
+         std::holds_alternative<MlpAndExpertsSpec>(layer) ||
+         std::holds_alternative<PerLayerInputSpec>(layer);
 }
 
 bool NeedsWholeForward(const TokenBuffer& buffer) {
@@ -43,6 +47,15 @@ BufferId DeclareResidual(const std::string& name, bool is_first,
   if (std::ranges::all_of(rest, WorksTokenByToken, &ResidualBranchSpec::layer))
     buffer.phases = TokenBuffer::kOutsideMixerBackward;
   return declarer.Saved(TokenBuffer::Cost::kWholeBlock, buffer);
+}
+
+const Parameter* DeclareLayerScalar(Declarer& declarer) {
+  return declarer.inventory().Add(
+      {.name = declarer.Ours("layer_scalar.weight"),
+       .role = ParameterRole::kGain,
+       .is_constant = true,
+       .initializer = {.scale = 1}},
+      {{declarer.Theirs("layer_scalar"), 1, Module::Form::kTensor}});
 }
 
 }  // namespace
@@ -76,6 +89,7 @@ TransformerBlock DeclareBlock(const std::vector<ResidualBranchSpec>& branches,
       branch.result = declarer.Saved(
           cost, {.name = names.ours + ".result", .cols = declarer.width()});
     }
+    if (spec.has_scalar) branch.scalar = DeclareLayerScalar(declarer);
     branch.recomputes_in_whole = std::ranges::any_of(
         std::span(inventory.buffers()).subspan(first_buffer),
         NeedsWholeForward);

@@ -6,6 +6,8 @@
 #include "model/layers/experts.h"
 #include "model/layers/gated_delta.h"
 #include "model/layers/mlp.h"
+#include "model/layers/mlp_and_experts.h"
+#include "model/layers/per_layer_inputs.h"
 
 namespace lockstep {
 
@@ -19,14 +21,19 @@ struct Branch {
   BufferId input() const {
     return std::visit([](const auto& own) { return own.input; }, layer);
   }
-  bool is_added_as_is() const { return !norm_after.present() && !scale; }
+  bool is_added_as_is() const {
+    return !norm_after.present() && !scale && scalar == nullptr;
+  }
 
   NormLayer norm_before;
-  std::variant<AttentionLayer, GatedDeltaLayer, MlpLayer, ExpertsLayer> layer;
+  std::variant<AttentionLayer, GatedDeltaLayer, MlpLayer, ExpertsLayer,
+               MlpAndExpertsLayer, PerLayerInputLayer>
+      layer;
   NormLayer norm_after;
   std::optional<float> scale;
-  BufferId result;    // The layer's, if a norm comes after.
-  BufferId residual;  // As it enters.
+  const Parameter* scalar = nullptr;  // On the residual, with this added.
+  BufferId result;                    // The layer's, if a norm comes after.
+  BufferId residual;                  // As it enters.
   // No token's result depends on another's, so it can run in tiles.
   bool is_tokenwise = false;
   // Backward reads some values that only running all of it again would give.

@@ -49,6 +49,11 @@ BufferId Declarer::Saved(TokenBuffer::Cost cost, TokenBuffer buffer) {
   return inventory_.Add(std::move(buffer));
 }
 
+BufferId Declarer::ForWholePass(TokenBuffer buffer) {
+  buffer.lifetime = TokenBuffer::Lifetime::kWholePass;
+  return inventory_.Add(std::move(buffer));
+}
+
 BufferId Declarer::ForBackward(TokenBuffer buffer) {
   buffer.only_for_backward = true;
   return inventory_.Add(std::move(buffer));

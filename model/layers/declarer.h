@@ -40,6 +40,8 @@ class Declarer {
   }
   BufferId Saved(TokenBuffer::Cost cost, TokenBuffer buffer);
   BufferId ForBackward(TokenBuffer buffer);
+  // For values that pass from one block to others.
+  BufferId ForWholePass(TokenBuffer buffer);
 
   int NextFp8Index() { return fp8_layers_++; }
   int NextExpertsIndex() { return experts_layers_++; }

@@ -16,6 +16,8 @@ EmbeddingLayer DeclareEmbedding(const EmbeddingSpec& spec, const HeadSpec& head,
        .is_multiplied = head.is_tied,
        .initializer = initializer},
       {{declarer.Theirs(declarer.names().tokens), spec.vocab_size}});
+  if (spec.per_layer.width > 0)
+    layer.per_layer = DeclarePerLayerEmbedding(spec, declarer);
   if (spec.learned_positions == 0) return layer;
   inventory.NextStage();
   layer.positions = inventory.Add(

@@ -2,11 +2,14 @@
 
 #include "model/layer_spec.h"
 #include "model/layers/linear.h"
+#include "model/layers/per_layer_inputs.h"
 
 namespace lockstep {
 
 struct EmbeddingLayer {
-  bool Trains() const {
+  bool Trains() const { return TablesTrain() || per_layer.Trains(); }
+  // Those whose rows start the residual stream.
+  bool TablesTrain() const {
     return tokens->needs_gradient() ||
            (positions != nullptr && positions->needs_gradient());
   }
@@ -14,6 +17,7 @@ struct EmbeddingLayer {
   EmbeddingSpec spec;
   const Parameter* tokens = nullptr;
   const Parameter* positions = nullptr;
+  PerLayerEmbedding per_layer;
 };
 
 EmbeddingLayer DeclareEmbedding(const EmbeddingSpec& spec, const HeadSpec& head,

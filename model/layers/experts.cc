@@ -107,6 +107,24 @@ void DeclareRouting(ExpertsLayer& layer, Declarer& declarer) {
                             .lora_cols = layer.router.weight->lora_cols});
 }
 
+void DeclareScaledRouter(ExpertsLayer& layer, Declarer& declarer) {
+  layer.expert_scales =
+      declarer.inventory().Add({.name = declarer.Ours("expert_scales.weight"),
+                                .role = ParameterRole::kGain,
+                                .initializer = {.scale = 1}},
+                               {{declarer.Theirs("router.per_expert_scale"),
+                                 layer.spec.count, Module::Form::kTensor}});
+  layer.router_input =
+      DeclareInput(layer.router, TokenBuffer::Cost::kElementwise,
+                   {.name = "router.input"}, declarer);
+  layer.d_router_input = declarer.ForBackward(
+      {.name = "router.d_input", .cols = declarer.width()});
+  layer.scaled_weights = declarer.Saved(TokenBuffer::Cost::kCannotRecompute,
+                                        {.name = "router.scaled_weights",
+                                         .type = TokenBuffer::Type::kFp32,
+                                         .cols = layer.spec.per_token});
+}
+
 }  // namespace
 
 ExpertsLayer Declare(const ExpertsSpec& spec, Declarer& declarer) {
@@ -133,6 +151,9 @@ ExpertsLayer Declare(const ExpertsSpec& spec, Declarer& declarer) {
                                                        .lora_cols = lora_cols});
   if (layer.shared) layer.shared->mlp.input = layer.input;
   DeclareRouting(layer, declarer);
+  layer.router_input = layer.input;
+  layer.scaled_weights = layer.weights;
+  if (spec.has_scaled_router) DeclareScaledRouter(layer, declarer);
   layer.experts.in.group_tokens = layer.experts.out.group_tokens = layer.tokens;
   layer.outputs =
       declarer.Saved(TokenBuffer::Cost::kMlpMatMul,

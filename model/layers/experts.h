@@ -29,13 +29,17 @@ struct ExpertsLayer {
   LinearLayer router;
   MlpLayer experts;  // All of them, over the R rows in their sorted order.
   std::optional<SharedExpert> shared;
+  const Parameter* expert_scales = nullptr;
 
   // The router and the shared expert take turns in its LoRA columns.
   BufferId input;
+  BufferId router_input;    // The same buffer, unless the router is scaled.
+  BufferId d_router_input;  // Only if it is.
   // The routing, as kernels/ops/experts.h names it.
   BufferId probabilities;
   BufferId picks;
   BufferId weights;
+  BufferId scaled_weights;  // The same buffer, if there are no scales.
   BufferId rows;
   BufferId tokens;
   // [R, width]. Backward replaces it by its gradient, and then by that of the

@@ -16,7 +16,7 @@ LinearLayer DeclareLinear(const LinearSpec& spec, Declarer& declarer) {
     layer.dropout = declarer.inventory().dropout();
   if (spec.has_bias)
     layer.bias = DeclareBias(spec.name, spec.modules, spec.experts, declarer);
-  if (spec.experts > 0 || spec.is_router) return layer;
+  if (spec.experts > 0 || spec.is_router || !spec.takes_fp8) return layer;
   layer.fp8_index = declarer.NextFp8Index();
   const TokenBuffer input{.name = spec.name + ".fp8_input",
                           .type = TokenBuffer::Type::kFp8,

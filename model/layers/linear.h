@@ -27,6 +27,7 @@ struct LinearSpec {
   Initializer initializer;
   int64_t experts = 0;
   bool is_router = false;
+  bool takes_fp8 = true;  // Experts and routers never do.
 };
 
 LinearLayer DeclareLinear(const LinearSpec& spec, Declarer& declarer);

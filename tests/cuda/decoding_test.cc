@@ -45,7 +45,8 @@ void ExpectLogitsOfWholeSequences(const std::string& family, Device& device) {
 }
 
 TEST(CachedDecoding, GivesTheLogitsOfWholeSequences) {
-  for (const char* family : {"gpt2", "mistral", "gemma3", "qwen3_5"})
+  for (const char* family :
+       {"gpt2", "mistral", "gemma3", "gemma4_e4b", "qwen3_5"})
     ExpectLogitsOfWholeSequences(family, *EmulatedGpu());
 }
 

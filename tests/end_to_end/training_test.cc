@@ -35,8 +35,8 @@ class Family : public JobTest, public testing::WithParamInterface<std::string> {
 INSTANTIATE_TEST_SUITE_P(Each, Family,
                          testing::Values("gpt2", "llama", "mistral", "qwen2",
                                          "qwen3", "gemma3", "gemma3_text",
-                                         "granite", "mistral3", "olmo2",
-                                         "olmo3", "phi3", "smollm3",
+                                         "gemma4_e2b", "granite", "mistral3",
+                                         "olmo2", "olmo3", "phi3", "smollm3",
                                          "qwen3_moe", "mixtral", "gpt_oss",
                                          "qwen3_5", "qwen3_5_moe_text"),
                          [](const auto& test) { return test.param; });

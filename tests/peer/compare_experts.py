@@ -30,10 +30,10 @@ CASES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-def main() -> int:
+def compare_exports(cases: list[tuple[str, dict[str, Any]]]) -> int:
     warnings.filterwarnings("error", message=".*missing adapter keys")
     verdicts = Verdicts()
-    for name, keys in CASES:
+    for name, keys in cases:
         with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
             data, output = Path(scratch) / "tokens.bin", Path(scratch) / "out"
             tokens = reference.write_tokens(data)
@@ -57,4 +57,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(compare_exports(CASES))

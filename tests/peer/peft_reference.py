@@ -33,10 +33,13 @@ FROZEN = {
 
 
 def write_adapter(family: str, model_folder: Path, folder: Path) -> None:
-    """B is perturbed, since PEFT's zeros would hide a mistake in the first step."""
     torch.manual_seed(len(family))
     config = peft.LoraConfig(task_type="CAUSAL_LM", **ADAPTERS[family])
-    model = peft.get_peft_model(reference.load_model(model_folder), config)
+    save_perturbed(peft.get_peft_model(reference.load_model(model_folder), config), folder)
+
+
+def save_perturbed(model: Any, folder: Path) -> None:
+    """B is perturbed, since PEFT's zeros would hide a mistake in the first step."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_B" in name:

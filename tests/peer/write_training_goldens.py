@@ -41,21 +41,27 @@ def write_chats(path: Path) -> list[tuple[list[int], list[bool]]]:
     return examples
 
 
+def write_expected(
+    folder: Path, tokens: torch.Tensor, chats: list[tuple[list[int], list[bool]]]
+) -> None:
+    model = reference.load_model(folder)
+    expected: dict[str, object] = {"chats": reference.score_one_by_one(model, chats)}
+    expected |= dataclasses.asdict(reference.train(model, tokens))
+    prompt = tokens[None, : reference.SEQUENCE_LENGTH]
+    with torch.no_grad():
+        loss = reference.stream_loss(model, tokens, reference.SEQUENCE_LENGTH)
+        expected["trained_loss"] = loss.item()
+        expected["prompt"] = prompt[0].tolist()
+        expected["trained_logits"] = [round(x, 6) for x in model(prompt).logits[0, -1].tolist()]
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 def main() -> None:
     tokens = reference.write_tokens(GOLDEN / "tokens.bin")
     chats = write_chats(GOLDEN / "chats.jsonl")
     for family in sys.argv[1:] or reference.FAMILIES:
         reference.write_model(family, GOLDEN / family)
-        model = reference.load_model(GOLDEN / family)
-        expected: dict[str, object] = {"chats": reference.score_one_by_one(model, chats)}
-        expected |= dataclasses.asdict(reference.train(model, tokens))
-        prompt = tokens[None, : reference.SEQUENCE_LENGTH]
-        with torch.no_grad():
-            loss = reference.stream_loss(model, tokens, reference.SEQUENCE_LENGTH)
-            expected["trained_loss"] = loss.item()
-            expected["prompt"] = prompt[0].tolist()
-            expected["trained_logits"] = [round(x, 6) for x in model(prompt).logits[0, -1].tolist()]
-        (GOLDEN / family / "expected.json").write_text(json.dumps(expected) + "\n")
+        write_expected(GOLDEN / family, tokens, chats)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 #include <google/protobuf/text_format.h>
+#include <gtest/gtest-spi.h>
 
 #include <cmath>
 #include <numeric>
@@ -10,6 +11,7 @@
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 #include "worker/engine/activation_offloader.h"
+#include "worker/engine/dry_run.h"
 #include "worker/engine/layers/balance_loss.h"
 #include "worker/engine/objective/next_token.h"
 #include "worker/engine/parameter_source.h"
@@ -60,14 +62,37 @@ class HostParameters final : public WeightAccess, public GradientAccess {
   Values gradients_;
 };
 
+// Changes an op before it runs.
+using OpFault = std::function<void(Op&, const LayerContext&)>;
+
+struct StreamWithFault final : DryRunStream {
+  void Run(const Op& op) override {
+    Op own = op;
+    if (fault) fault(own, *context);
+    real->Run(own);
+  }
+  void Copy(const void* from, void* to, int64_t bytes) override {
+    real->Copy(from, to, bytes);
+  }
+  absl::Status Synchronize() override { return real->Synchronize(); }
+
+  std::unique_ptr<Stream> real;
+  OpFault fault;
+  const LayerContext* context = nullptr;
+};
+
 // The whole model in FP64 on the reference, whose memory the host can touch.
 // The batch has two sequences, a document boundary and untrained tokens.
 class ReferenceModel {
  public:
-  ReferenceModel(const ModelDescription& model, const Workload& work)
+  ReferenceModel(const ModelDescription& model, const Workload& work,
+                 const OpFault& fault = {})
       : arena_(ValueOf(Arena::Allocate(*device_, PlanMemory(model, work)))),
         parameters_(model),
         context_(model, work, arena_, parameters_, &parameters_, *stream_) {
+    stream_->real = device_->CreateStream(StreamRole::kCompute);
+    stream_->fault = fault;
+    stream_->context = &context_;
     EXPECT_OK(PrepareTransformer(context_));
     offloader_ = ValueOf(ActivationOffloader::Create(arena_.plan(), *device_));
     context_.UseOffloader(offloader_.get());
@@ -122,18 +147,20 @@ class ReferenceModel {
 
  private:
   std::unique_ptr<Device> device_ = CreateReferenceDevice();
-  std::unique_ptr<Stream> stream_ = device_->CreateStream(StreamRole::kCompute);
+  std::unique_ptr<StreamWithFault> stream_ =
+      std::make_unique<StreamWithFault>();
   Arena arena_;
   HostParameters parameters_;
   LayerContext context_;
   std::unique_ptr<ActivationOffloader> offloader_;
 };
 
-void ExpectFiniteDifferences(const ModelDescription& described, Workload work) {
+void ExpectFiniteDifferences(const ModelDescription& described, Workload work,
+                             const OpFault& fault = {}) {
   work.compute = DType::kF64;
   work.sequence_length = 8;
   work.micro_batch_size = work.batch_size = 2;
-  ReferenceModel model(described, work);
+  ReferenceModel model(described, work, fault);
   model.Loss(/*backward=*/true);
   Random random(2);
   for (const Parameter& parameter : described.parameters()) {
@@ -292,6 +319,78 @@ TEST(Qwen35BackwardPass, MatchesFiniteDifferences) {
   }
 }
 
+// Layers 0 and 1 lend, and the first has two borrowers.
+v1::ModelShape Gemma4Shape(const std::string& keys) {
+  return ValueOf(ParseModelConfig(R"({"model_type": "gemma4_text",
+      "vocab_size": 261, "vocab_size_per_layer_input": 261, "hidden_size": 6,
+      "intermediate_size": 4, "head_dim": 4, "global_head_dim": 6,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3,
+      "rms_norm_eps": 0.1, "pad_token_id": null, "final_logit_softcapping": 2,
+      "num_hidden_layers": 5, "num_kv_shared_layers": 3, "layer_types": [
+        "sliding_attention", "full_attention", "sliding_attention",
+        "sliding_attention", "full_attention"], )" +
+                                      keys + "}",
+                                  "config.json"))
+      .shape;
+}
+
+TEST(Gemma4BackwardPass, MatchesFiniteDifferences) {
+  int trial = 0;
+  for (const char* keys :
+       {R"("hidden_size_per_layer_input": 3, "use_double_wide_mlp": true)",
+        R"("hidden_size_per_layer_input": 0, "attention_k_eq_v": true,
+           "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2,
+           "moe_intermediate_size": 3)"}) {
+    for (
+        const char* text :
+        {"",
+         R"(lora {rank: 2 alpha: 1 dropout: 0.3 targets: ["all-linear", "proj"]})",
+         R"(freeze: ["*embed_tokens.*", "*projection*", "*.experts.*", "*k_proj*"])",
+         R"(freeze: ["*embed*", "model.per_layer*", "*.0.*"])"}) {
+      SCOPED_TRACE(std::string(keys) + " " + text);
+      v1::ModelSpec spec;
+      ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &spec));
+      ++trial;
+      for (const int recompute : {trial % 4, (trial + 2) % 4})
+        ExpectFiniteDifferences(ModelDescription(Gemma4Shape(keys), spec),
+                                {.on_gpu = trial % 3 != 0,
+                                 .recompute = static_cast<Recompute>(recompute),
+                                 .narrow_residual = recompute < 2,
+                                 .fuses = trial % 3 != 0});
+    }
+  }
+}
+
+// Neither changes a loss.
+TEST(Gemma4BackwardPass, FaultsInTheSharedKeysGradientAreCaught) {
+  v1::ModelSpec spec;
+  spec.add_freeze("*mlp*");
+  spec.add_freeze("*norm*");
+  const ModelDescription model(
+      Gemma4Shape(R"("hidden_size_per_layer_input": 0)"), spec);
+  const BufferId sum =
+      std::get<AttentionLayer>(model.blocks[0][0].layer).d_lent;
+  const OpFault borrower_overwrites = [&](Op& op, const LayerContext& context) {
+    auto* add = std::get_if<Convert>(&op);
+    if (add != nullptr && add->out.data == context[sum].data) add->addend = {};
+  };
+  const OpFault lender_drops_keys = [&](Op& op, const LayerContext& context) {
+    auto* add = std::get_if<Convert>(&op);
+    if (add != nullptr && add->in.data == context[sum].data) add->scale = 0;
+  };
+  for (const OpFault& fault : {borrower_overwrites, lender_drops_keys}) {
+    testing::TestPartResultArray failures;
+    {
+      const testing::ScopedFakeTestPartResultReporter reporter(&failures);
+      ExpectFiniteDifferences(model, {.recompute = Recompute::kBlocks}, fault);
+    }
+    // The embedding's, and then the lender's own.
+    ASSERT_EQ(failures.size(), 2);
+    EXPECT_THAT(failures.GetTestPartResult(1).message(),
+                testing::HasSubstr("blocks.0.qkv.weight"));
+  }
+}
+
 TEST(DropoutBackwardPass, MatchesFiniteDifferencesBesideSavedModules) {
   v1::ModelSpec spec;
   ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
@@ -340,7 +439,7 @@ TEST(TilesAndOffloading, LeaveEveryGradientAsItWas) {
   int trial = 0;
   for (const std::string family :
        {"gpt2", "llama", "gemma3", "granite", "olmo3", "mixtral", "gpt_oss",
-        "qwen3_5_moe_text"}) {
+        "qwen3_5_moe_text", "gemma4_e4b", "gemma4_a4b"}) {
     v1::ModelShape shape =
         ValueOf(ReadModelConfig(SourcePath("tests/golden/" + family))).shape;
     shape.set_layers(4);

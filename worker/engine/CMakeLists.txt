@@ -4,6 +4,7 @@ lockstep_library(layers
           dry_run.cc layer_context.cc layers/attention.cc layers/balance_loss.cc
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
           layers/gated_delta.cc layers/shared_expert.cc
+          layers/keys_and_values.cc layers/mlp_and_experts.cc layers/per_layer_inputs.cc
           layers/residual.cc layers/rope_table.cc linear/fp8_operands.cc linear/fusion.cc
           linear/linear.cc linear/weight_assembler.cc objective/classifier.cc
           objective/distillation.cc

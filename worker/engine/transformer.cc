@@ -7,6 +7,8 @@
 #include "worker/engine/layers/experts.h"
 #include "worker/engine/layers/gated_delta.h"
 #include "worker/engine/layers/mlp.h"
+#include "worker/engine/layers/mlp_and_experts.h"
+#include "worker/engine/layers/per_layer_inputs.h"
 #include "worker/engine/layers/residual.h"
 #include "worker/engine/layers/rope_table.h"
 

@@ -6,6 +6,7 @@ absl::StatusOr<std::unique_ptr<DeviceKeyValueCache>>
 DeviceKeyValueCache::Allocate(const ModelDescription& model, DType compute,
                               int64_t most_tokens, Device& device) {
   auto cache = std::make_unique<DeviceKeyValueCache>();
+  std::map<int, Entries> by_lender;
   for (const TransformerBlock& block : model.blocks) {
     for (const Branch& branch : block) {
       if (const auto* delta = std::get_if<GatedDeltaLayer>(&branch.layer)) {
@@ -21,11 +22,15 @@ DeviceKeyValueCache::Allocate(const ModelDescription& model, DType compute,
       }
       const auto* layer = std::get_if<AttentionLayer>(&branch.layer);
       if (layer == nullptr) continue;
+      if (layer->spec.borrows()) {
+        cache->layers_[layer] = by_lender.at(layer->spec.lender);
+        continue;
+      }
       ASSIGN_OR_RETURN(
           const Tensor both,
           cache->NewTensor(compute, 2 * most_tokens, layer->k.size(), device));
-      cache->layers_[layer] = {both.Rows({0, most_tokens}),
-                               both.Rows({most_tokens, both.rows})};
+      by_lender[layer->spec.lender] = cache->layers_[layer] = {
+          both.Rows({0, most_tokens}), both.Rows({most_tokens, both.rows})};
     }
   }
   return cache;
@@ -43,8 +48,10 @@ void DeviceKeyValueCache::Attend(const AttentionLayer& layer,
                                  const AttentionForward& op, Stream& stream) {
   const Entries& entries = layers_.at(&layer);
   const Range added{kept_, kept_ + op.k.rows};
-  stream.Run(Convert{op.k, entries.keys.Rows(added)});
-  stream.Run(Convert{op.v, entries.values.Rows(added)});
+  if (!layer.spec.borrows()) {
+    stream.Run(Convert{op.k, entries.keys.Rows(added)});
+    stream.Run(Convert{op.v, entries.values.Rows(added)});
+  }
   // A prompt is a whole sequence, for which there are faster kernels.
   if (kept_ == 0) return stream.Run(op);
   stream.Run(DecodeAttention{.q = op.q,

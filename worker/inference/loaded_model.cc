@@ -1,6 +1,7 @@
 #include "worker/inference/loaded_model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/logging.h"
@@ -98,17 +99,22 @@ absl::StatusOr<std::vector<float>> LoadedModel::Predict(
   std::vector<float> values(logits.cols);
   ConvertElements(logits_staging_.get(), logits.dtype, values.data(),
                   DType::kF32, logits.cols);
+  if (const float cap = model_->architecture.head.logit_cap; cap > 0) {
+    // An overflow stays one, for the caller to report.
+    for (float& value : values)
+      value = std::isfinite(value) ? cap * std::tanh(value / cap) : value;
+  }
   return values;
 }
 
 absl::Status LoadedModel::PrepareToPredict() {
-  const int64_t head_size =
-      model_->architecture.All<AttentionSpec>().front().head_size;
   const Workload& work = context_.work();
+  std::vector<Scenario> scenarios;
   // Enough keys for a GPU to cut them into parts, and then too few.
-  std::vector<Scenario> scenarios = {
-      Decoding(work.compute, {2, 70, 4, 2, head_size, 66}),
-      Decoding(work.compute, {1, 9, 2, 1, head_size})};
+  for (const int64_t head_size : model_->architecture.HeadSizes())
+    scenarios.insert(scenarios.end(),
+                     {Decoding(work.compute, {2, 70, 4, 2, head_size, 66}),
+                      Decoding(work.compute, {1, 9, 2, 1, head_size})});
   for (const GatedDeltaSpec& delta :
        model_->architecture.Distinct<GatedDeltaSpec>()) {
     scenarios.push_back(DeltaRuleInPieces(

@@ -61,7 +61,7 @@ absl::Status OpenFrozenWeights(const std::string& output_dir,
   v1::ResolvedJob job = kept.job;
   const v1::ModelSpec& spec = job.spec().model();
   if (!spec.has_lora() && spec.freeze().empty() &&
-      job.shape().wrapper().empty())
+      job.shape().wrapper().empty() && !job.shape().layer_scalars())
     return absl::OkStatus();
   if (!job.shape().adapter_holds_tables())
     job.mutable_spec()->mutable_model()->clear_adapter();

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "worker/engine/layers/keys_and_values.h"
 #include "worker/engine/layers/norm.h"
 #include "worker/engine/linear/fusion.h"
 #include "worker/engine/linear/linear.h"
@@ -24,6 +25,11 @@ Tensor QueriesAndKeys(const AttentionLayer& layer,
 // Where some columns of `projected` are in those.
 Range AmongQueriesAndKeys(const AttentionLayer& layer, Range cols) {
   return cols.Shifted(-layer.q.begin);
+}
+
+Tensor OwnKeysOf(const AttentionLayer& layer, const LayerContext& context) {
+  return QueriesAndKeys(layer, context)
+      .Cols(AmongQueriesAndKeys(layer, layer.k));
 }
 
 Tensor RopeTableOf(const AttentionLayer& layer, const LayerContext& context) {
@@ -63,9 +69,11 @@ void Rotate(const AttentionLayer& layer, LayerContext& context,
 AttentionForward AttentionOf(const AttentionLayer& layer,
                              const LayerContext& context) {
   const Tensor qk = QueriesAndKeys(layer, context);
+  const auto [k, v] =
+      KeysAndValuesOf(layer, context, OwnKeysOf(layer, context));
   return {.q = qk.Cols(AmongQueriesAndKeys(layer, layer.q)),
-          .k = qk.Cols(AmongQueriesAndKeys(layer, layer.k)),
-          .v = context[layer.projected].Cols(layer.v),
+          .k = k,
+          .v = v,
           .positions = context.batch().positions,
           .sequence_length = context.batch().sequence_length,
           .head_size = layer.spec.head_size,
@@ -115,6 +123,7 @@ void Forward(const AttentionLayer& layer, LayerContext& context,
                                           AmongQueriesAndKeys(layer, cols))}));
   }
   Rotate(layer, context, QueriesAndKeys(layer, context), /*inverse=*/false);
+  FinishKeysAndValues(layer, context, OwnKeysOf(layer, context));
   AttentionForward op = AttentionOf(layer, context);
   if (context.cache() != nullptr) {
     context.cache()->Attend(layer, op, context.stream());
@@ -148,13 +157,15 @@ void Backward(const AttentionLayer& layer, LayerContext& context,
   if (const Tensor d_sinks = context.Gradient(layer.sinks); d_sinks.present())
     context.stream().Run(SinkGradient{SinksOf(layer, context),
                                       context[layer.d_attended], d_sinks});
+  const auto [d_k, d_v] = KeyAndValueGradients(layer, context);
   context.stream().Run(
       AttentionBackward{.forward = AttentionOf(layer, context),
                         .d_out = context[layer.d_attended],
                         .d_q = d_projected.Cols(layer.q),
-                        .d_k = d_projected.Cols(layer.k),
-                        .d_v = d_projected.Cols(layer.v),
+                        .d_k = d_k,
+                        .d_v = d_v,
                         .workspace = context[layer.workspace]});
+  BackwardSharing(layer, context);
   Rotate(layer, context, d_projected.Cols({layer.q.begin, layer.k.end}),
          /*inverse=*/true);
   for (const auto& [norm, cols] : HeadNormsOf(layer)) {
@@ -166,6 +177,7 @@ void Backward(const AttentionLayer& layer, LayerContext& context,
                                        .d_out = d_projected.Cols(cols),
                                        .d_x = d_projected.Cols(cols)}));
   }
+  BackwardValueNorm(layer, context);
   Backward(layer.qkv, context, context[layer.input],
            {.a = d_projected, .out = d_input});
 }

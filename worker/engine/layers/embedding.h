@@ -10,4 +10,9 @@ void Forward(const EmbeddingLayer& layer, LayerContext& context,
 void Backward(const EmbeddingLayer& layer, LayerContext& context,
               const Tensor& d_out);
 
+// Fills in the op's tokens and the gradient of `table`, or of its rows that
+// train, and queues it.
+void BackwardLookup(const Parameter& table, LayerContext& context,
+                    EmbeddingBackward op);
+
 }  // namespace lockstep

@@ -5,6 +5,16 @@
 #include "worker/engine/linear/linear.h"
 
 namespace lockstep {
+namespace {
+
+void ApplyScalar(const Branch& branch, LayerContext& context,
+                 const Tensor& rows) {
+  if (branch.scalar == nullptr) return;
+  context.stream().Run(Convert{
+      .in = rows, .out = rows, .factor = context.Weight(branch.scalar)});
+}
+
+}  // namespace
 
 Residual SumResidual(const Residual& residual, LayerContext& context) {
   const auto& [value, addend, sum] = residual;
@@ -69,11 +79,13 @@ Residual FinishBranch(const Branch& branch, LayerContext& context,
   if (branch.norm_after.present())
     Forward(branch.norm_after, context,
             {.x = context[branch.result], .out = added});
-  if (!context.work().narrow_residual && !branch.scale)
+  if (!context.work().narrow_residual && !branch.scale &&
+      branch.scalar == nullptr)
     return {residual, added, context[to]};
   if (!branch.is_added_as_is())
     context.stream().Run(
         Convert{added, context[to], residual, branch.scale.value_or(1)});
+  ApplyScalar(branch, context, context[to]);
   return {context[to]};
 }
 
@@ -81,6 +93,8 @@ Tensor BackwardFinishBranch(const Branch& branch, LayerContext& context) {
   constexpr Fp8Operand kOperand = Fp8Operand::kOutputGradient;
   const Tensor d_result = context[context.model().d_result];
   Tensor gradient = context[context.model().d_branch];
+  ApplyScalar(branch, context, ResidualGradient(context));
+  if (!context.work().narrow_residual) ApplyScalar(branch, context, gradient);
   if (branch.scale) {
     context.stream().Run(
         Convert{.in = gradient, .out = d_result, .scale = *branch.scale});

@@ -38,6 +38,7 @@ double UndividedShare(const RopeShape& rope, double frequency, int64_t pair,
 
 double Frequency(const RopeShape& rope, int pair, int64_t pairs,
                  int64_t length) {
+  if (pair >= pairs - rope.still_pairs()) return 0;
   const double plain = std::pow(
       rope.theta(), -static_cast<double>(pair) / static_cast<double>(pairs));
   if (rope.original_positions() == 0) return plain / rope.factor();

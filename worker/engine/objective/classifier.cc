@@ -70,6 +70,7 @@ void Classifier::Classify(CrossEntropy loss, Range chunk,
                           const Tensor& logits) {
   loss.logits = logits;
   loss.vocab_size = context_.model().embedding.spec.vocab_size;
+  loss.logit_cap = context_.model().architecture.head.logit_cap;
   loss.targets = targets_.Cols(chunk);
   loss.losses = losses_.Cols(chunk);
   if (loss.weights.present()) loss.weights = loss.weights.Cols(chunk);

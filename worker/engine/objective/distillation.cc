@@ -61,6 +61,8 @@ class DistillationObjective final : public Objective {
     loss.vocab_size = context.model().embedding.spec.vocab_size;
     loss.shared_vocab_size = std::min<int64_t>(
         loss.vocab_size, of_teacher.model().embedding.spec.vocab_size);
+    loss.logit_cap = context.model().architecture.head.logit_cap;
+    loss.teacher_logit_cap = of_teacher.model().architecture.head.logit_cap;
     loss.temperature = static_cast<float>(temperature_);
     loss.reverse = reverse_;
     loss.divergence_weight = static_cast<float>(divergence_weight_);

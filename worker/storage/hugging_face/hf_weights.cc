@@ -101,6 +101,15 @@ absl::StatusOr<FoundTensors> FindTensors(const std::string& folder,
   return found;
 }
 
+FoundTensors TakeTensorsOf(const std::string& module, FoundTensors& found) {
+  const std::string start = module + ".";
+  FoundTensors taken;
+  for (auto next = found.lower_bound(start);
+       next != found.end() && next->first.starts_with(start);)
+    taken.insert(found.extract(next++));
+  return taken;
+}
+
 // A tied model's files may hold the embedding, the head or both.
 absl::Status MergeTiedHead(const std::string& embedding,
                            const std::string& folder, FoundTensors& found) {
@@ -382,7 +391,10 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   const std::vector<HfTensor> tensors =
       SplitStackedExperts(model.inventory.model_tensors(), found);
   if (adapter != nullptr && !adapter->tables.empty()) {
-    if (shape.tied_head()) {
+    const bool saves_tied_table =
+        adapter->tables.contains(kHfHeadName) ||
+        adapter->tables.contains(tensors.front().name);
+    if (shape.tied_head() && saves_tied_table) {
       found.erase(kHfHeadName);
       found.erase(tensors.front().name);
     } else if (adapter->unties_head) {
@@ -399,6 +411,9 @@ absl::StatusOr<HfWeights> OpenHfWeights(const std::string& folder,
   if (shape.tied_head())
     RETURN_IF_ERROR(MergeTiedHead(tensors.front().name, folder, found));
   RETURN_IF_ERROR(CutFusedExperts(tensors, found));
+  // transformers ignores them, but other readers insist on them.
+  for (const std::string& module : model.inventory.unused_modules())
+    wrapping.other_tensors.merge(TakeTensorsOf(module, found));
   ASSIGN_OR_RETURN(HfWeights weights,
                    MatchAll(tensors, {std::move(found), folder, "config.json",
                                       StoresExpertsInMxfp4(shape)}));
@@ -411,6 +426,8 @@ absl::StatusOr<HfWeights> OpenPeftWeights(const PeftAdapter& adapter,
   FoundTensors found;
   for (const auto& [name, stored] : adapter.tensors)
     found.emplace(name, FileTensor{adapter.file, stored});
+  for (const std::string& module : model.inventory.unused_modules())
+    TakeTensorsOf(PeftTensorName(module, ""), found);
   std::vector<HfTensor> wanted;
   for (const HfTensor& tensor : model.inventory.adapter_tensors()) {
     const Parameter& parameter = *tensor.parameter;
