@@ -1,7 +1,10 @@
 #include "base/incoming_file.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <unistd.h>
+
+#include <mutex>
 
 #include "base/input_file.h"
 
@@ -9,6 +12,10 @@ namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<IncomingFile>> IncomingFile::Open(
     const std::string& path) {
+  // gRPC holds up to 32 MiB for a reader that is slower than the network. In
+  // glibc's heaps those buffers come to take three times that.
+  static std::once_flag mapped;
+  std::call_once(mapped, [] { mallopt(M_MMAP_THRESHOLD, 64 << 10); });
   std::unique_ptr<IncomingFile> file(new IncomingFile);
   file->path_ = path;
   ASSIGN_OR_RETURN(file->fd_, OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
@@ -21,25 +28,33 @@ absl::StatusOr<std::unique_ptr<IncomingFile>> IncomingFile::Open(
 }
 
 absl::Status IncomingFile::Append(std::string bytes) {
-  constexpr int64_t kFlushBytes = 16 << 20;
-  RETURN_IF_ERROR(WriteAll(fd_.get(), bytes, path_));
-  size_ += std::ssize(bytes);
-  if (size_ - flushed_ >= kFlushBytes) {
-    // Only a hint: Finish reports what the disk could not take.
-    sync_file_range(fd_.get(), flushed_, size_ - flushed_,
-                    SYNC_FILE_RANGE_WRITE);
-    flushed_ = size_;
-  }
-  if (hashing_.valid()) hashing_.get();
-  hashing_ = std::async(std::launch::async, [this, piece = std::move(bytes)] {
-    digest_.Add(piece);
-  });
+  RETURN_IF_ERROR(AwaitWrites());
+  piece_ = std::move(bytes);
+  size_ += std::ssize(piece_);
+  writing_ = std::async(std::launch::async, &IncomingFile::WritePiece, this);
+  hashing_ = std::async(std::launch::async, [this] { digest_.Add(piece_); });
   return absl::OkStatus();
 }
 
+absl::Status IncomingFile::WritePiece() {
+  constexpr int64_t kFlushBytes = 16 << 20;
+  RETURN_IF_ERROR(WriteAll(fd_.get(), piece_, path_));
+  if (size_ - flushed_ < kFlushBytes) return absl::OkStatus();
+  // Only a hint: Finish reports what the disk could not take.
+  sync_file_range(fd_.get(), flushed_, size_ - flushed_, SYNC_FILE_RANGE_WRITE);
+  flushed_ = size_;
+  return absl::OkStatus();
+}
+
+absl::Status IncomingFile::AwaitWrites() {
+  if (!writing_.valid()) return absl::OkStatus();
+  hashing_.get();
+  return writing_.get();
+}
+
 absl::StatusOr<std::string> IncomingFile::Finish() {
+  RETURN_IF_ERROR(AwaitWrites());
   if (fsync(fd_.get()) != 0) return SystemError("sync", path_);
-  if (hashing_.valid()) hashing_.get();
   return digest_.Finish();
 }
 

@@ -9,8 +9,8 @@
 
 namespace lockstep {
 
-// A file that arrives over a network. It is hashed and flushed while the next
-// piece comes, and what has arrived stays if the transfer breaks.
+// A file that arrives over a network. A piece is written and hashed while the
+// next comes, and what has arrived stays if the transfer breaks.
 // Threading: one thread at a time.
 // Errors: after one, drop it and open the file again.
 class IncomingFile {
@@ -21,19 +21,27 @@ class IncomingFile {
 
   int64_t size() const { return size_; }
 
+  // An error may be the previous piece's.
   absl::Status Append(std::string bytes);
+  // Waits until all that was appended is in the file.
+  absl::Status AwaitWrites();
   // Syncs the file, and gives its SHA-256.
   absl::StatusOr<std::string> Finish();
 
  private:
   IncomingFile() = default;
 
+  absl::Status WritePiece();
+
   std::string path_;
   UniqueFd fd_;
   int64_t size_ = 0;
   int64_t flushed_ = 0;
   Sha256 digest_;
-  std::future<void> hashing_;  // Last, so that it ends first.
+  std::string piece_;
+  // Last, so that they end first.
+  std::future<absl::Status> writing_;
+  std::future<void> hashing_;
 };
 
 }  // namespace lockstep

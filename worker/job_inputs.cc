@@ -50,7 +50,7 @@ absl::StatusOr<Downloads> DownloadInputs(v1::ResolvedJob& job,
 // Or a job with no other inputs would train into a folder of this node's own.
 absl::Status CheckSeesStorage(const std::string& marker) {
   if (marker.empty()) return absl::OkStatus();
-  const absl::Status read = ReadFile(marker, 1 << 20).status();
+  absl::Status read = ReadFile(marker, 1 << 20).status();
   if (read.ok()) return read;
   if (absl::IsUnavailable(read)) return WithBlame(Blame::kNobody, read);
   return FailedPrecondition(

@@ -67,7 +67,7 @@ absl::StatusOr<std::string> FindExport(const v1::DownloadModelRequest& request,
     return serves && PathExists(best) ? RealPath(best) : "";
   }
   const std::string result = RealPath(ResultPath(job.spec()));
-  const std::string folder = is_merged ? result : ParentFolder(result);
+  std::string folder = is_merged ? result : ParentFolder(result);
   const int step =
       job.spec().evaluation().has_patience() ? job.best_step() : job.step();
   if (is_last_job || FileName(folder).starts_with(ExportPrefix(step)))

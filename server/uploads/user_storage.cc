@@ -107,7 +107,7 @@ std::string StoredFolderOf(const std::string& path) {
   for (const char* kind : {"/inputs/", "/outputs/"}) {
     const std::string prefix = area + kind;
     if (area.empty() || !path.starts_with(prefix)) continue;
-    const std::string folder = path.substr(0, path.find('/', prefix.size()));
+    std::string folder = path.substr(0, path.find('/', prefix.size()));
     const std::string id = folder.substr(prefix.size());
     if (id.size() == kIdDigits &&
         id.find_first_not_of("0123456789abcdef") == std::string::npos)
@@ -343,12 +343,20 @@ absl::Status UserStorage::CheckDiskSpace(
 absl::Status UserStorage::Receive(
     const std::function<bool(v1::FilePiece&)>& read) {
   const ScopedFileConfinement confinement(OwnPaths());
-  std::shared_ptr<Arrival> arrival;
-  for (v1::FilePiece piece; read(piece);) {
-    if (!arrival || arrival->sha256 != piece.sha256()) {
-      ASSIGN_OR_RETURN(arrival, Expect(piece.sha256()));
-    }
-    RETURN_IF_ERROR(Take(piece, *arrival));
+  v1::FilePiece piece;
+  for (bool has_piece = read(piece); has_piece;) {
+    ASSIGN_OR_RETURN(const auto arrival, Expect(piece.sha256()));
+    absl::Status taken;
+    do {
+      taken = Take(piece, *arrival);
+      has_piece = taken.ok() && read(piece);
+    } while (has_piece && piece.sha256() == arrival->sha256);
+    // The next call to open the file must find all that this one took.
+    const MutexLock lock(arrival->mutex);
+    if (arrival->file) taken.Update(arrival->file->AwaitWrites());
+    if (taken.ok()) continue;
+    arrival->file.reset();
+    return taken;
   }
   return absl::OkStatus();
 }

@@ -93,8 +93,27 @@ class Uploads(ClusterCase):
         job = self.train(*settings)
         got = self.download(job)["model.safetensors"]
         self.assertEqual(got, (here / "model/model.safetensors").read_bytes())
+        in_place = cluster.submit(*SHORT, *settings, output="here")
+        cluster.ask("wait", in_place)
+        self.assertEqual(self.download(in_place), contents(here / "model"))
         names = sorted(path.name for path in self.area.glob("inputs/*/shared/*"))
         self.assertEqual(names, ["held out [1].bin", "link.bin", "same again.bin"])
+
+    def test_a_job_resumes_when_submitted_again_and_branches_from_either_side(self) -> None:
+        cluster, steps = self.cluster, ["training.steps=6", "schedule.kind=constant"]
+        self.train_here(steps[1], output="parent")
+        want = (self.train_here(*steps) / "model/model.safetensors").read_bytes()
+        self.start("a")
+        first = self.train(steps[1])
+        jobs = [
+            self.train(*steps, f"branch_from.output_dir={cluster.shared / parent}", output=output)
+            for parent, output in [("parent", "from here"), ("out", "from there")]
+        ]
+        for job in [*jobs, self.train(*steps)]:
+            self.assertEqual(self.steps_watched(job), [5, 6])
+            self.assertEqual(self.download(job)["model.safetensors"], want)
+        result = cluster.run("download", first, "--to", cluster.folder / "stale")
+        self.assert_exits(result, 1, "has trained on")
 
     def test_jobs_follow_and_compare_and_their_files_go_with_the_last(self) -> None:
         cluster, shared = self.cluster, self.cluster.shared
