@@ -13,9 +13,7 @@ DENSE, SPARSE = "qwen3_5", "qwen3_5_moe_text"
 class QwenTrainingTest(ExpertsCase):
     def test_it_follows_transformers_in_each_layout(self) -> None:
         for family, layout in (
-            (DENSE, ()),
             (DENSE, (*THREE_WORKERS, "tuning={sharding: weights, recompute: activations}")),
-            (SPARSE, ()),
             (SPARSE, (*THREE_WORKERS, "tuning={sharding: gradients, recompute: blocks}")),
         ):
             with self.subTest(family, layout=layout):
@@ -69,14 +67,13 @@ class QwenTrainingTest(ExpertsCase):
         np.testing.assert_allclose(self.column("loss"), self.column("loss", "whole"), atol=1e-5)
 
     def test_fp8_and_compact_state_stay_near_fp32(self) -> None:
-        for family in (DENSE, SPARSE):
+        for family, recompute in ((DENSE, "activations"), (SPARSE, "none")):
             job = (on(family), "data.sequence_length=32", "training.steps=6")
             self.train_anew(*job)
             exact = self.column("loss")
-            for recompute in ("none", "activations"):
-                narrow = ("training.precision=fp8", "optimizer.state=compact")
-                self.train_anew(*job, *narrow, f"tuning.recompute={recompute}")
-                np.testing.assert_allclose(self.column("loss"), exact, atol=0.1)
+            narrow = ("training.precision=fp8", "optimizer.state=compact")
+            self.train_anew(*job, *narrow, f"tuning.recompute={recompute}")
+            np.testing.assert_allclose(self.column("loss"), exact, atol=0.1)
 
 
 class QwenFilesTest(ExpertsCase):

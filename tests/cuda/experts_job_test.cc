@@ -40,7 +40,8 @@ TEST_F(GpuJob, LinearAttentionUnderAnAdapterResumesToTheSameBits) {
                          "training={precision: bf16, steps: 4}",
                          "checkpoint.every_steps=2"};
   const auto adapter = [&] {
-    return Contents(folder_.Path("out/adapter/adapter_model.safetensors"));
+    return Contents(
+        folder_.Path("out/model/adapter/adapter_model.safetensors"));
   };
   ASSERT_TRUE(Succeeded(Train(job)));
   EXPECT_NEAR(Column("loss")[0], Losses("qwen3_5")[0], 2e-2);

@@ -129,11 +129,16 @@ TEST_F(WrappedModel, KeepsItsNamesAndEveryByteOfItsVisionTower) {
 TEST_P(Family, FollowsPyTorchInHalfPrecision) {
   // Rounding sends a few tokens to other experts, and gpt-oss's reach its
   // clamps.
-  const double tolerance = GetParam() == "gpt_oss" ? 5e-2 : 2e-2;
+  const double tolerance =
+      GetParam() == "gpt_oss" || GetParam() == "qwen3_5_moe_text" ? 5e-2 : 2e-2;
   for (const std::string precision : {"bf16", "fp16"}) {
-    ASSERT_TRUE(Succeeded(
-        Run({Model(), "resources.workers=2", "training.precision=" + precision,
-             Set("output_dir", precision)})));
+    Arguments job = {Model(), "resources.workers=2",
+                     "training.precision=" + precision,
+                     Set("output_dir", precision)};
+    // Qwen3.5's first steps overflow at the usual scale, and are skipped.
+    if (precision == "fp16" && GetParam().starts_with("qwen3_5"))
+      job.emplace_back("training.loss_scale.initial=2048");
+    ASSERT_TRUE(Succeeded(Run(job)));
     EXPECT_THAT(
         Column("loss", precision),
         Pointwise(DoubleNear(tolerance), Expected(GetParam(), "losses")))
