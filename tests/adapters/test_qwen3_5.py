@@ -50,11 +50,14 @@ class QwenTrainingTest(ExpertsCase):
         texts = ["".join(rng.choice(list("abcdefgh"), n // 2)) for n in range(2 * 56, 2 * 72)]
         self.write_records("pairs.jsonl", [{"prompt": t[0], "completion": t[1:]} for t in texts])
         results = []
-        for data in ("sequence_length: 150", "sequence_length: 80, packing: false"):
+        for rows, data in (
+            (17, "sequence_length: 150"),
+            (32, "sequence_length: 80, packing: false"),
+        ):
             self.train_anew(
                 on(DENSE),
                 f"data={{train: pairs.jsonl, tokenizer: bytes, {data}}}",
-                "training={steps: null, epochs: 1, global_batch_size: 32}",
+                f"training={{steps: null, epochs: 1, global_batch_size: {rows}}}",
             )
             results.append([self.column(key) for key in ("tokens", "loss", "grad_norm")])
         np.testing.assert_allclose(results[0], results[1], rtol=2e-6)
@@ -86,7 +89,7 @@ class QwenFilesTest(ExpertsCase):
         self.lockstep("export", "out", "--to", "again")
         before = read_tensors(model / WEIGHTS)
         for export in (self.folder / "out/model", self.folder / "again"):
-            after = {}
+            after: dict[str, np.ndarray] = {}
             for path in export.glob("*.safetensors"):
                 after |= read_tensors(path)
             self.assertEqual(after.keys(), before.keys())
