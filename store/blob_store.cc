@@ -30,7 +30,7 @@ absl::StatusOr<std::string> BlobStore::ReadAll(const std::string& key,
                              FormatBytes(max_bytes));
     }
     std::string bytes;
-    const absl::Status status =
+    absl::Status status =
         Read(*blob, {0, blob->size}, [&](std::string_view piece) {
           bytes += piece;
           return absl::OkStatus();

@@ -96,7 +96,7 @@ struct BucketKey {
     if (!blob) return "";
     ASSIGN_OR_RETURN(const std::string text,
                      store.ReadAll(link.key, kMaxTargetBytes));
-    const std::string target(absl::StripTrailingAsciiWhitespace(text));
+    std::string target(absl::StripTrailingAsciiWhitespace(text));
     RETURN_IF_ERROR(WithContext(link.Path(), CheckBlobKey(target)));
     return target;
   }
@@ -196,7 +196,7 @@ class S3Buckets : public Buckets {
     for (int tries = 1;; ++tries) {
       ASSIGN_OR_RETURN(const BlobInfo blob, place.Find());
       std::string bytes;
-      const absl::Status status =
+      absl::Status status =
           ReaderOf(place.store, blob)
               ->Scan({0, std::min(blob.size, max_bytes)},
                      [&](std::string_view piece) { bytes += piece; });

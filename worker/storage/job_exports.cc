@@ -80,7 +80,7 @@ absl::StatusOr<std::string> JobExports::Write(
     return RenameDurably(partial, PathOf(name));
   };
   RETURN_IF_ERROR(RemoveUnfinished());
-  const absl::Status published = write_and_publish();
+  absl::Status published = write_and_publish();
   if (published.ok()) return PathOf(name);
   // Its name is this attempt's alone, and it may be what fills the disk.
   RemoveRecursively(partial).IgnoreError();
