@@ -98,7 +98,7 @@ endif()
 # The same jobs twice: in bin/ on real GPUs, if there are any, and in emulated/,
 # where a copy of `lockstep` finds the worker that is built on the harness.
 lockstep_test(gpu_jobs
-  SOURCES experts_job_test.cc distillation_jobs_test.cc job_faults_test.cc jobs_test.cc pair_loss_jobs_test.cc ../end_to_end/command.cc
+  SOURCES experts_job_test.cc distillation_jobs_test.cc gemma4_jobs_test.cc job_faults_test.cc jobs_test.cc pair_loss_jobs_test.cc ../end_to_end/command.cc
   DEPS lockstep_gpus)
 add_dependencies(gpu_jobs_test lockstep)
 if(TARGET lockstep_fake_nvml)

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from compare_experts import compare_exports
-from write_gemma4_goldens import GOLDEN, VARIANTS
+from write_gemma4_goldens import VARIANTS
+from write_training_goldens import GOLDEN
 
 CASES: list[tuple[str, dict[str, Any]]] = [
     *((variant, {}) for variant in VARIANTS),

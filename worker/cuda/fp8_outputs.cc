@@ -24,10 +24,11 @@ absl::Status CheckFp8Outputs(const Architecture& model,
   };
   std::vector<Scenario> scenarios = {
       crowded(NormsInFp8(NormKindOf(model.final_norm), kTokens, model.width))};
-  const int64_t head_size = model.All<AttentionSpec>().front().head_size;
-  if (device.attention().WritesFp8() && head_size % 8 == 0)
-    scenarios.push_back(
-        crowded(AttentionInFp8(kTokens, /*heads=*/2, head_size)));
+  for (const int64_t head_size : model.HeadSizes()) {
+    if (device.attention().WritesFp8() && head_size % 8 == 0)
+      scenarios.push_back(
+          crowded(AttentionInFp8(kTokens, /*heads=*/2, head_size)));
+  }
   absl::Status status = CheckScenarios(scenarios, {&device});
   device.SetCollectiveMultiprocessors(reserved);
   return status;

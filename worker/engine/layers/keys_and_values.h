@@ -1,7 +1,6 @@
 // What Gemma 4 does to an attention layer's keys and values: values that are
 // normed, that may come from the keys' projection, and that later layers may
-// borrow with the keys. None of it queues anything for a layer with none of
-// these.
+// borrow with the keys. For other layers these functions queue nothing.
 #pragma once
 
 #include "worker/engine/layer_context.h"
