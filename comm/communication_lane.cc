@@ -39,6 +39,22 @@ void CommunicationLane::AllGather(Among among, const Tensor& data, int bucket) {
   Queue({"all-gather", &Communicator::AllGather, 1}, among, data, bucket);
 }
 
+void CommunicationLane::AllToAll(const PeerTransfers& transfers) {
+  if (muted_) {
+    for (const PeerTensor& receive : transfers.receives)
+      stream_.Run(Zero{receive.data});
+    return;
+  }
+  int64_t bytes = 0;
+  for (const auto& [peer, data] : transfers.sends)
+    bytes += peer == rank() ? 0 : data.bytes();
+  stream_.Begin({.name = "all-to-all",
+                 .kind = Activity::Kind::kCollective,
+                 .bytes = bytes});
+  communicator_.AllToAll(transfers, stream_.native());
+  stream_.EndPhase();
+}
+
 Communicator& CommunicationLane::Of(Among among) const {
   if (among == Among::kAll || !has_groups()) return communicator_;
   return among == Among::kShardGroup ? *groups_.group : *groups_.replicas;

@@ -32,6 +32,8 @@ class CommunicationLane {
   void AllReduce(Among among, const Tensor& data, int bucket = -1);
   void ReduceScatter(Among among, const Tensor& data, int bucket);
   void AllGather(Among among, const Tensor& data, int bucket = -1);
+  // Its peers are ranks of the whole gang. While muted, it receives zeros.
+  void AllToAll(const PeerTransfers& transfers);
 
   // An event that lives as long as the lane.
   Event& NewEvent();

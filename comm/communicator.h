@@ -3,11 +3,25 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
 #include "kernels/device.h"
 
 namespace lockstep {
+
+// A dense tensor that goes to one rank, or comes from it. It is not empty.
+struct PeerTensor {
+  int peer = 0;
+  Tensor data;
+};
+
+// A rank's side of an all-to-all. Its n-th send to a peer, which may be itself,
+// has as many bytes as that peer's n-th receive from it.
+struct PeerTransfers {
+  std::vector<PeerTensor> sends;
+  std::vector<PeerTensor> receives;  // They overlap nothing.
+};
 
 // Collectives among the ranks of a job, in place, on dense tensors. Each is
 // queued on a stream like an op. All ranks must queue the same ones in the same
@@ -32,6 +46,10 @@ class Communicator {
 
   // Every part gets its owner's value.
   virtual void AllGather(const Tensor& data, Stream& stream) = 0;
+
+  // Only the ranks that are named take part, each at the same place among its
+  // collectives.
+  virtual void AllToAll(const PeerTransfers& transfers, Stream& stream) = 0;
 };
 
 // Where a gang shards within groups: a rank's own group, and the ranks that

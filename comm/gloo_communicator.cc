@@ -3,7 +3,9 @@
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <stdexcept>
 #include <vector>
 
@@ -70,6 +72,14 @@ class GlooCommunicator final : public Communicator {
     });
   }
 
+  void AllToAll(const PeerTransfers& transfers, Stream& stream) override {
+    stream.Call([this, transfers] {
+      ++collectives_entered;
+      CopyToSelf(transfers);
+      return Catching([&] { SendAndReceive(transfers); });
+    });
+  }
+
  private:
   static constexpr int64_t kSegmentBytes = 1 << 20;
 
@@ -125,6 +135,34 @@ class GlooCommunicator final : public Communicator {
         source->waitSend();
       }
     }
+  }
+
+  void CopyToSelf(const PeerTransfers& transfers) const {
+    auto receive = transfers.receives.begin();
+    for (const auto& [peer, data] : transfers.sends) {
+      if (peer != rank()) continue;
+      receive = std::ranges::find(receive, transfers.receives.end(), peer,
+                                  &PeerTensor::peer);
+      std::memcpy(receive++->data.data, data.data, data.bytes());
+    }
+  }
+
+  // All start before any is awaited, so full sockets cannot block two ranks.
+  void SendAndReceive(const PeerTransfers& transfers) {
+    std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> in;
+    std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> out;
+    for (const auto& [peer, data] : transfers.receives) {
+      if (peer == rank()) continue;
+      in.push_back(context_->createUnboundBuffer(data.data, data.bytes()));
+      in.back()->recv(peer, /*slot=*/0);
+    }
+    for (const auto& [peer, data] : transfers.sends) {
+      if (peer == rank()) continue;
+      out.push_back(context_->createUnboundBuffer(data.data, data.bytes()));
+      out.back()->send(peer, /*slot=*/0);
+    }
+    for (const auto& buffer : in) buffer->waitRecv();
+    for (const auto& buffer : out) buffer->waitSend();
   }
 
   GangOptions options_;

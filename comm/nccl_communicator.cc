@@ -172,6 +172,21 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  // ncclAlltoAll would need equal parts, and NCCL 2.28. A call that fails
+  // inside a group is reported by its end.
+  void AllToAll(const PeerTransfers& transfers, Stream& stream) override {
+    Complete([&] {
+      ncclGroupStart();
+      for (const auto& [peer, data] : transfers.sends)
+        ncclSend(data.data, data.bytes(), ncclUint8, peer, communicator_,
+                 Native(stream));
+      for (const auto& [peer, data] : transfers.receives)
+        ncclRecv(data.data, data.bytes(), ncclUint8, peer, communicator_,
+                 Native(stream));
+      return ncclGroupEnd();
+    });
+  }
+
  private:
   static cudaStream_t Native(Stream& stream) {
     return static_cast<cuda::CudaStream&>(stream).native();

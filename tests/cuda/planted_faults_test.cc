@@ -267,6 +267,9 @@ class SwappingCommunicator final : public Communicator {
   void AllGather(const Tensor& data, Stream& stream) override {
     real_.AllGather(data, stream);
   }
+  void AllToAll(const PeerTransfers& transfers, Stream& stream) override {
+    real_.AllToAll(transfers, stream);
+  }
 
  private:
   Communicator& real_;

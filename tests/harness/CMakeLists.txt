@@ -7,8 +7,8 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 lockstep_library(harness
   SOURCES device_memory.cc fake_machine.cc fiber.cc harness.cc lt_descriptors.cc
           lt_matmul.cc lt_problem.cc lt_product.cc nccl_algorithms.cc
-          nccl_collective.cc nccl_communicator.cc peer_mesh.cc process_state.cc
-          request_log.cc runtime_devices.cc runtime_launch.cc runtime_memory.cc
+          nccl_collective.cc nccl_communicator.cc nccl_transfers.cc peer_mesh.cc
+          process_state.cc request_log.cc runtime_devices.cc runtime_launch.cc runtime_memory.cc
           simt_block.cc simt_mbarrier.cc simt_memory.cc simt_warp.cc simt_wgmma.cc
           streams.cc tensor_map.cc tile_product.cc work_queue.cc
   DEPS lockstep_cuda_headers absl::symbolize Boost::context Threads::Threads)

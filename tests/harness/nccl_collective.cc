@@ -43,6 +43,7 @@ class CollectiveTask {
         self_(std::move(self)),
         captured_(captured),
         turn_(self_->queued++),
+        number_(turn_ - self_->transfer_groups),
         token_(self_->rank_count > 1 ? State().collective_token : nullptr) {}
 
   Progress operator()() {
@@ -95,7 +96,7 @@ class CollectiveTask {
     if (input == nullptr) return Progress::kDone;
     own_message_ =
         Printed("%s %ld (count %zu, type %d, op %d, %s, %s)",
-                kNcclFunctionNames[c.function], turn_, c.count, c.type, c.op,
+                kNcclFunctionNames[c.function], number_, c.count, c.type, c.op,
                 c.algorithm == NcclAlgorithm::kTree ? "tree" : "ring",
                 captured_ ? "captured" : "not captured");
     own_message_.resize(kDescriptionBytes);
@@ -151,6 +152,7 @@ class CollectiveTask {
   std::shared_ptr<NcclRank> self_;
   bool captured_;
   int64_t turn_;
+  int64_t number_;  // The same on every rank.
   std::shared_ptr<int> token_;
   std::string own_message_;
   std::optional<std::vector<std::string>> messages_;

@@ -27,6 +27,8 @@ struct NcclRank {
   // Collectives run in the order they were queued, whatever their streams.
   int64_t queued = 0;
   int64_t finished = 0;
+  // Of those queued, the sends and receives, which not all ranks join.
+  int64_t transfer_groups = 0;
   // Each captured collective holds a copy of this.
   std::shared_ptr<int> graph_token = std::make_shared<int>();
   std::thread::id owner = std::this_thread::get_id();

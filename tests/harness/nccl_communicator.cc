@@ -15,6 +15,7 @@
 
 #include "base/environment.h"
 #include "tests/harness/nccl_collective.h"
+#include "tests/harness/nccl_transfers.h"
 #include "tests/harness/process_state.h"
 #include "tests/harness/split_text.h"
 
@@ -296,20 +297,87 @@ ncclResult_t RemoveCommunicator(ncclComm_t handle, Communicator& comm) {
   return graphs;
 }
 
-ncclResult_t SubmitCollective(const Collective& collective,
-                              const std::shared_ptr<NcclRank>& self,
-                              cudaStream_t stream) {
+// Makes a call's work, given whether it is being captured.
+using MakeWork = std::function<Work(bool)>;
+
+ncclResult_t SubmitCall(const MakeWork& make_work, const NcclRank& self,
+                        cudaStream_t stream) {
   StreamFacts facts;
   if (CheckUsable() != cudaSuccess ||
       InspectStream(stream, facts) != cudaSuccess) {
     return ncclUnhandledCudaError;
   }
-  if (facts.device != self->device) {
+  if (facts.device != self.device) {
     return Refuse(ncclUnhandledCudaError, "the stream is on another device");
   }
   ++State().calls.collectives;
-  Submit(stream, CollectiveWork(collective, self, facts.capturing));
+  Submit(stream, make_work(facts.capturing));
   return ncclSuccess;
+}
+
+ncclResult_t LaunchCall(Communicator& comm, const MakeWork& make_work,
+                        cudaStream_t stream) {
+  if (comm.clustered) ++State().calls.collectives_in_clusters;
+  // The first one connects to the peers, so it is never immediate.
+  const bool first = !std::exchange(comm.has_run, true);
+  int64_t polls = comm.blocking ? 0 : State().random.Between(first, 2);
+  if (polls == 0)
+    return comm.self->async_error = SubmitCall(make_work, *comm.self, stream);
+  return BeginCall(comm,
+                   [make_work, self = comm.self, stream, polls]() mutable {
+                     if (--polls > 0) return ncclInProgress;
+                     return SubmitCall(make_work, *self, stream);
+                   });
+}
+
+// This thread's calls since ncclGroupStart.
+struct OpenGroup {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  ncclComm_t handle = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<NcclTransfer> transfers;
+};
+thread_local OpenGroup open_group;
+
+ncclResult_t AddToGroup(const NcclTransfer& transfer, ncclComm_t handle,
+                        cudaStream_t stream, Communicator& comm) {
+  HARNESS_TRY(CheckIdle(comm));
+  if (comm.finalized) return Refuse(ncclInvalidUsage, "it is finalized");
+  HARNESS_TRY(CheckTransfer(transfer, *comm.self));
+  if (!open_group.transfers.empty() &&
+      (open_group.handle != handle || open_group.stream != stream))
+    return Refuse(
+        ncclInvalidUsage,
+        "a group of several communicators or streams is not emulated");
+  open_group.handle = handle;
+  open_group.stream = stream;
+  open_group.transfers.push_back(transfer);
+  return ncclSuccess;
+}
+
+ncclResult_t EndGroup() {
+  if (--open_group.depth > 0) return ncclSuccess;
+  const OpenGroup group = std::exchange(open_group, {});
+  if (group.error != ncclSuccess || group.transfers.empty()) return group.error;
+  return NcclCallOn(group.handle, [&](Communicator& comm) {
+    HARNESS_TRY(CheckTransferGroup(group.transfers));
+    return LaunchCall(comm,
+                      std::bind_front(TransferWork, group.transfers, comm.self),
+                      group.stream);
+  });
+}
+
+// Outside a group, it is one of its own.
+ncclResult_t CallTransfer(const NcclTransfer& transfer, ncclComm_t handle,
+                          cudaStream_t stream,
+                          const char* name = __builtin_FUNCTION()) {
+  ++open_group.depth;
+  const ncclResult_t added = NcclCallOn(
+      handle, std::bind_front(AddToGroup, transfer, handle, stream), name);
+  if (added != ncclSuccess) open_group.error = added;
+  const ncclResult_t ended = EndGroup();
+  return added != ncclSuccess ? added : ended;
 }
 
 ncclResult_t CallCollective(Collective collective, ncclComm_t handle,
@@ -320,6 +388,8 @@ ncclResult_t CallCollective(Collective collective, ncclComm_t handle,
       [&](Communicator& comm) {
         HARNESS_TRY(CheckIdle(comm));
         if (comm.finalized) return Refuse(ncclInvalidUsage, "it is finalized");
+        if (open_group.depth > 0)
+          return Refuse(ncclInvalidUsage, "in a group, it is not emulated");
         HARNESS_TRY(CheckCollective(collective, *comm.self));
         if (collective.count == 0) return ncclSuccess;
         collective.algorithm = comm.algorithms[collective.function];
@@ -329,19 +399,9 @@ ncclResult_t CallCollective(Collective collective, ncclComm_t handle,
                      Refuse(ncclInvalidUsage,
                             "NCCL_ALGO leaves this function no algorithm");
         }
-        if (comm.clustered) ++State().calls.collectives_in_clusters;
-        // The first one connects to the peers, so it is never immediate.
-        const bool first = !std::exchange(comm.has_run, true);
-        int64_t polls = comm.blocking ? 0 : State().random.Between(first, 2);
-        if (polls == 0) {
-          return comm.self->async_error =
-                     SubmitCollective(collective, comm.self, stream);
-        }
-        return BeginCall(
-            comm, [collective, self = comm.self, stream, polls]() mutable {
-              if (--polls > 0) return ncclInProgress;
-              return SubmitCollective(collective, self, stream);
-            });
+        return LaunchCall(
+            comm, std::bind_front(CollectiveWork, collective, comm.self),
+            stream);
       },
       name);
 }
@@ -524,6 +584,29 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff,
                            ncclComm_t comm, cudaStream_t stream) {
   return CallCollective({kAllGather, sendbuff, recvbuff, sendcount, datatype},
                         comm, stream);
+}
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count,
+                      ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return CallTransfer({/*sends=*/true, sendbuff, count, datatype, peer}, comm,
+                      stream);
+}
+
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype,
+                      int peer, ncclComm_t comm, cudaStream_t stream) {
+  return CallTransfer({/*sends=*/false, recvbuff, count, datatype, peer}, comm,
+                      stream);
+}
+
+ncclResult_t ncclGroupStart() {
+  ++open_group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (open_group.depth > 0) return EndGroup();
+  return NcclCall([] { return Refuse(ncclInvalidUsage, "no group is open"); });
 }
 
 }  // extern "C"

@@ -119,6 +119,44 @@ TEST_F(NcclTest, ScattersAndGathersInPlace) {
   }
 }
 
+// Ranks 0 and 1 swap `count` values, in the opposite order of calls.
+ncclResult_t Swap(const TestRank& self, int rank, int* data, size_t count) {
+  ncclGroupStart();
+  for (const bool sends : {rank == 0, rank != 0}) {
+    sends ? ncclSend(data, count, ncclInt32, 1 - rank, self.comm, self.stream)
+          : ncclRecv(data + 2, count, ncclInt32, 1 - rank, self.comm,
+                     self.stream);
+  }
+  return Settle(self.comm, ncclGroupEnd());
+}
+
+TEST_F(NcclTest, SomeRanksSwapValuesBeforeACollectiveOfAll) {
+  ASSERT_CUDA(Join(3));
+  std::vector<int*> data(3);
+  OnEachRank([&](TestRank& self, int rank) {
+    data[rank] = Upload<int>({rank + 1, 10 * rank, 0, 0}, self.stream);
+    if (rank < 2) {
+      EXPECT_CUDA(Swap(self, rank, data[rank], 2));
+    }
+    EXPECT_CUDA(Sum(self, data[rank], 1, ncclInt32));
+  });
+  const std::vector<std::vector<int>> want = {
+      {6, 0, 2, 10}, {6, 10, 1, 0}, {6, 20, 0, 0}};
+  OnEachRank([&](TestRank& self, int rank) {
+    EXPECT_EQ(Download(data[rank], 4, self.stream), want[rank]);
+  });
+}
+
+TEST_F(NcclTest, TransfersThatOverlapOrDisagreeFail) {
+  ASSERT_CUDA(Join(2));
+  OnEachRank([&](TestRank& self, int rank) {
+    int* data = Upload<int>({1, 2, 3, 4, 5}, self.stream);
+    EXPECT_EQ(Swap(self, rank, data, 3), ncclInvalidArgument);
+    EXPECT_CUDA(Swap(self, rank, data, 1 + rank));
+  });
+  EXPECT_EQ(cudaStreamSynchronize(ranks_[0].stream), cudaErrorLaunchFailure);
+}
+
 TEST_F(NcclTest, RoundsBf16AtEachAdditionInAnOrderThatFollowsTheGpus) {
   // The exact sum is 260, and above 256 BF16 holds only even numbers.
   const std::vector<float> values = {2, 256, 1, 1};

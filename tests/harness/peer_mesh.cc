@@ -63,17 +63,20 @@ std::string PeerMesh::RankAddress(const std::string& name, int rank) {
   return name + "/" + std::to_string(rank);
 }
 
-void PeerMesh::SendToAll(const std::string& message) {
+void PeerMesh::Send(int rank, const std::string& message) {
   const std::lock_guard lock(mutex_);
   const uint64_t bytes = message.size();
-  for (int i = 0; i < std::ssize(peers_); ++i) {
-    if (i == rank_) continue;
-    peers_[i].unsent.append(reinterpret_cast<const char*>(&bytes),
-                            sizeof(bytes));
-    peers_[i].unsent += message;
-    Transfer(peers_[i]);
-  }
+  Peer& peer = peers_[rank];
+  peer.unsent.append(reinterpret_cast<const char*>(&bytes), sizeof(bytes));
+  peer.unsent += message;
+  Transfer(peer);
   Wake();
+}
+
+void PeerMesh::SendToAll(const std::string& message) {
+  for (int i = 0; i < std::ssize(peers_); ++i) {
+    if (i != rank_) Send(i, message);
+  }
 }
 
 bool PeerMesh::Flushed() {
@@ -97,10 +100,23 @@ std::optional<std::vector<std::string>> PeerMesh::ReceiveFromAll() {
   return messages;
 }
 
-int PeerMesh::LostPeer() {
+std::optional<std::string> PeerMesh::Receive(int rank) {
   const std::lock_guard lock(mutex_);
+  std::deque<std::string>& messages = peers_[rank].messages;
+  if (messages.empty()) return std::nullopt;
+  std::string message = std::move(messages.front());
+  messages.pop_front();
+  return message;
+}
+
+bool PeerMesh::IsLost(int rank) {
+  const std::lock_guard lock(mutex_);
+  return peers_[rank].hung_up && peers_[rank].messages.empty();
+}
+
+int PeerMesh::LostPeer() {
   for (int i = 0; i < std::ssize(peers_); ++i) {
-    if (peers_[i].hung_up && peers_[i].messages.empty()) return i;
+    if (IsLost(i)) return i;
   }
   return -1;
 }

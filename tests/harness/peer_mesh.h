@@ -26,6 +26,7 @@ class PeerMesh {
 
   static std::string RankAddress(const std::string& name, int rank);
 
+  void Send(int rank, const std::string& message);
   void SendToAll(const std::string& message);
 
   // Whether all that was sent has left this process, or never can.
@@ -35,6 +36,11 @@ class PeerMesh {
   // entry is empty.
   std::optional<std::vector<std::string>> ReceiveFromAll();
 
+  // That peer's next message, if it has come.
+  std::optional<std::string> Receive(int rank);
+
+  // Whether that peer has hung up and has no message waiting.
+  bool IsLost(int rank);
   // A rank that has hung up and has no message waiting, or -1.
   int LostPeer();
 

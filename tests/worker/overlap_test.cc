@@ -21,6 +21,8 @@ class WatchedCommunicator final : public Communicator {
     AllReduce(data, stream);
   }
   void AllGather(const Tensor& /*data*/, Stream& /*stream*/) override {}
+  void AllToAll(const PeerTransfers& /*transfers*/,
+                Stream& /*stream*/) override {}
 
   std::function<void(const Tensor&)> on_bucket;
 };

@@ -19,6 +19,8 @@ class AbsentPeers final : public Communicator {
   void AllReduce(const Tensor& /*data*/, Stream& /*stream*/) override {}
   void ReduceScatter(const Tensor& /*data*/, Stream& /*stream*/) override {}
   void AllGather(const Tensor& /*data*/, Stream& /*stream*/) override {}
+  void AllToAll(const PeerTransfers& /*transfers*/,
+                Stream& /*stream*/) override {}
 
  private:
   const int rank_;
