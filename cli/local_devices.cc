@@ -68,8 +68,9 @@ absl::StatusOr<GpuInventory> ChooseGpus(JobFile& file) {
     const int sequences = training.has_global_batch_size()
                               ? training.global_batch_size()
                               : kUsualGlobalBatchSize;
-    file.SetWorkers(
-        std::max({1, resources.min_workers(), std::min(most, sequences)}));
+    const int degree = std::max(1, file.spec().tuning().context_parallel());
+    file.SetWorkers(std::max({degree, resources.min_workers(),
+                              std::min(most / degree, sequences) * degree}));
   }
   const int needed = LeastWorkers(file.spec());
   if (needed <= most) return found;

@@ -29,6 +29,12 @@ std::string DescribeRecompute(const v1::Plan& plan) {
   return text;
 }
 
+std::string DescribeSharing(const v1::Plan& plan) {
+  if (plan.context_parallel() == 1) return "";
+  return fmt::format(", {} to a sequence (context_parallel)",
+                     plan.context_parallel());
+}
+
 std::string DescribeHostMemory(const v1::Plan& plan) {
   std::string text = FormatBytes(std::llround(plan.host_bytes_per_worker())) +
                      " more for each worker";
@@ -63,7 +69,8 @@ std::string Describe(const v1::Plan& plan, const v1::ResolvedJob& job) {
                             SpellEnum(spec.training().precision()))},
       {"trained", FormatCount(plan.trained_parameters()) + " parameters"},
       {"hardware", fmt::format("{} on {}", Plural(plan.workers(), "worker"),
-                               plan.hardware())},
+                               plan.hardware()) +
+                       DescribeSharing(plan)},
       {"step", DescribeBatch(spec)},
       {"learning rate", DescribeRates(spec)},
       {"micro_batch_size", std::to_string(plan.micro_batch_size())},
@@ -213,11 +220,12 @@ absl::Status Plan(const JobArguments& job, const PlanArguments& options,
       PlanWholeJob(spec, *steps, plan);
   }
   if (const int batch = spec.training().global_batch_size();
-      plan.workers() > batch)
+      plan.workers() / plan.context_parallel() > batch)
     PrintRemark(fmt::format(
         "{} would have nothing to compute, since training.global_batch_size is "
-        "{}. Raise it, or lower resources.workers.",
-        Plural(plan.workers() - batch, "worker"), batch));
+        "{}. Raise it or tuning.context_parallel, or lower resources.workers.",
+        Plural(plan.workers() - batch * plan.context_parallel(), "worker"),
+        batch));
   PrintResult(json ? ToJson(plan, JsonLayout::kIndented)
                    : Describe(plan, resolution.job));
   return plan.fits() ? absl::OkStatus()

@@ -105,8 +105,11 @@ absl::Status RunOnThisMachine(RunSettings settings) {
   const Endpoint endpoint{.address = server->address().ToString()};
   settings.agent.coordinator = endpoint;
   settings.agent.advertise_address = "127.0.0.1";
-  settings.agent.cpu_slots =
-      std::clamp(settings.file.spec().resources().workers(), 1, kMaxWorkers);
+  const v1::JobSpec& spec = settings.file.spec();
+  // The degree is the default for the workers.
+  settings.agent.cpu_slots = std::clamp(
+      std::max(spec.resources().workers(), spec.tuning().context_parallel()), 1,
+      kMaxWorkers);
   const auto agent = Agent::Start(settings.agent);
   return TrainOn(*server, *agent, endpoint, settings);
 }

@@ -185,7 +185,8 @@ JobSpec DefaultsFor(const JobSpec& given) {
   }
   spec.mutable_schedule()->set_final_fraction(0);
   spec.mutable_resources()->set_device(v1::ResourcesSpec::DEVICE_AUTO);
-  spec.mutable_resources()->set_workers(1);
+  spec.mutable_resources()->set_workers(
+      std::max(1, given.tuning().context_parallel()));
   spec.mutable_resources()->set_priority(0);
   spec.mutable_resources()->set_max_restarts(10);
   v1::TuningSpec& tuning = *spec.mutable_tuning();

@@ -19,6 +19,7 @@
 #include "config/spec_fields.h"
 #include "hub/hub_download.h"
 #include "model/hf_config.h"
+#include "model/layer_spec.h"
 #include "model/peft.h"
 #include "model/presets.h"
 #include "output/exports.h"
@@ -84,6 +85,7 @@ constexpr Bounds kBounds[] = {
     {"resources.max_hours", 0, 1e6, true},
     {"tuning.bucket_mib", 0, 1e6, true},
     {"tuning.shard_group", 1, kMaxWorkers},
+    {"tuning.context_parallel", 1, kMaxWorkers},
     {"tuning.tile_tokens", 0, kNoLimit},
     {"checkpoint.every_steps", 0, kNoLimit},
     {"checkpoint.every_minutes", 0, 1e6},
@@ -140,7 +142,23 @@ absl::Status CheckTilesAndOffload(const v1::TuningSpec& tuning) {
       offloads ? "offload" : "tile_tokens", SpellEnum(tuning.recompute()));
 }
 
+absl::Status CheckContextParallel(const JobSpec& spec) {
+  if (!spec.tuning().has_context_parallel()) return absl::OkStatus();
+  const int degree = spec.tuning().context_parallel();
+  for (const auto& [key, workers] :
+       {std::pair{"workers", spec.resources().workers()},
+        {"min_workers", spec.resources().min_workers()}}) {
+    if (workers % degree == 0) continue;
+    return InvalidArgument(
+        "tuning.context_parallel is {}, but must divide resources.{}, {}. Set "
+        "that to {}, or remove the degree, which the plan then chooses.",
+        degree, key, workers, workers - workers % degree + degree);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckTuning(const JobSpec& spec) {
+  RETURN_IF_ERROR(CheckContextParallel(spec));
   const v1::TuningSpec& tuning = spec.tuning();
   RETURN_IF_ERROR(CheckTilesAndOffload(tuning));
   if (!tuning.has_shard_group()) return absl::OkStatus();
@@ -361,7 +379,8 @@ std::string DefaultName(const std::string& output_dir) {
 ModelConfig WithPositionsFor(const JobSpec& spec, ModelConfig config) {
   const int length = spec.data().sequence_length();
   if (spec.model().init() != v1::ModelSpec::INIT_RANDOM ||
-      !config.shape.has_rope() || length <= config.shape.max_positions())
+      Architecture::Of(config.shape).ropes.empty() ||
+      length <= config.shape.max_positions())
     return config;
   Json keys =
       ParseJsonObject(config.json, "config.json").value_or(Json::object());
@@ -386,7 +405,7 @@ absl::Status ResolveBatch(const v1::ModelShape& shape, JobSpec& spec) {
         "less.{}",
         data.sequence_length(), model.path() + model.hub() + model.preset(),
         shape.max_positions(), shape.max_positions(),
-        shape.has_rope()
+        !Architecture::Of(shape).ropes.empty()
             ? " To extend the model, raise max_position_embeddings or add "
               "rope_scaling in its config.json."
             : "");

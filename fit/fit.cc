@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "base/units.h"
 #include "fit/layout_choice.h"
@@ -94,7 +95,13 @@ void EstimateSpeed(const ModelDescription& model, const v1::JobSpec& spec,
   plan.set_flops_per_step((FlopsOf(ops.teacher) + FlopsOf(ops.forward) +
                            FlopsOf(ops.classifier) + FlopsOf(ops.backward)) /
                           static_cast<double>(work.micro_batch_size) *
-                          spec.training().global_batch_size());
+                          spec.training().global_batch_size() *
+                          work.context_parallel);
+  plan.set_wire_bytes_per_step(
+      WireBytesPerStep(model, work) +
+      std::round(ops.exchanges.sent_bytes /
+                 static_cast<double>(work.micro_batch_size) *
+                 static_cast<double>(work.batch_size)));
   const StepSpeeds speeds = AssumedSpeeds(ops, work, hardware);
   plan.set_assumed_flops(AssumedFlops(hardware, work));
   plan.set_assumed_link_bytes_per_second(speeds.all.bytes_per_second);
@@ -120,10 +127,9 @@ std::string DescribeShortage(const v1::Plan& plan, const Hardware& hardware) {
       bytes(OffloadRoom(hardware, plan.workers())));
 }
 
-}  // namespace
-
-bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
-                       const Hardware& hardware) {
+// At the spec's own degree of context parallelism.
+bool ChooseLayoutAtDegree(const ModelDescription& model, v1::JobSpec& spec,
+                          const Hardware& hardware) {
   constexpr double kShareLeftFree = 0.03;
   Hardware smaller = hardware;
   smaller.memory_bytes *= 1 - kShareLeftFree;
@@ -135,6 +141,41 @@ bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
   return choose(smaller, Savings::kAsGiven) ||
          choose(hardware, Savings::kAsGiven) ||
          choose(smaller, Savings::kAny) || choose(hardware, Savings::kAny);
+}
+
+// Whether it is worth showing as the smallest layout of a job that fits none.
+bool IsMuchSmaller(const ModelDescription& model, const v1::JobSpec& split,
+                   const v1::JobSpec& whole) {
+  const auto bytes = [&](const v1::JobSpec& spec) {
+    return WorkerPlan(model, WorkloadOf(spec)).bytes();
+  };
+  return bytes(split) < bytes(whole) / 10 * 9;
+}
+
+}  // namespace
+
+bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
+                       const Hardware& hardware) {
+  const v1::JobSpec given = spec;
+  if (ChooseLayoutAtDegree(model, spec, hardware)) return true;
+  if (given.tuning().has_context_parallel()) return false;
+  const int workers = given.resources().workers();
+  std::optional<double> best_seconds;
+  // Each smaller degree takes more memory.
+  for (int degree = workers; degree > 1; --degree) {
+    if (workers % degree != 0) continue;
+    v1::JobSpec split = given;
+    split.mutable_tuning()->set_context_parallel(degree);
+    if (!ChooseLayoutAtDegree(model, split, hardware)) {
+      if (!best_seconds && IsMuchSmaller(model, split, spec)) spec = split;
+      break;
+    }
+    const double seconds = EstimatedSeconds(model, split, hardware);
+    if (best_seconds && seconds > *best_seconds) continue;
+    best_seconds = seconds;
+    spec = split;
+  }
+  return best_seconds.has_value();
 }
 
 void PlanWholeJob(const v1::JobSpec& spec, int steps, v1::Plan& plan) {
@@ -175,12 +216,12 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware) {
   plan.set_micro_batch_size(spec.training().micro_batch_size());
   plan.set_sharding(spec.tuning().sharding());
   plan.set_shard_group(work.shard_group);
+  plan.set_context_parallel(work.context_parallel);
   plan.set_recompute(spec.tuning().recompute());
   plan.set_offload(spec.tuning().offload());
   plan.set_tile_tokens(spec.tuning().tile_tokens());
   plan.set_tokens_per_step(static_cast<double>(
-      spec.training().global_batch_size() * work.sequence_length));
-  plan.set_wire_bytes_per_step(WireBytesPerStep(model, work));
+      spec.training().global_batch_size() * work.whole_length()));
   EstimateSpeed(model, spec, hardware, plan);
   if (spec.training().has_steps())
     PlanWholeJob(spec, spec.training().steps(), plan);

@@ -15,7 +15,8 @@ v1::Plan FitJob(v1::ResolvedJob& job, const Hardware& hardware);
 
 // ChooseLayout, but with 3% of the memory left free where some layout does,
 // since what the runtime takes is only an allowance. It adds tiles or
-// offloading only if nothing fits without.
+// offloading only if nothing fits without, and splits sequences among the
+// workers only if nothing fits even then.
 bool ChooseRoomyLayout(const ModelDescription& model, v1::JobSpec& spec,
                        const Hardware& hardware);
 

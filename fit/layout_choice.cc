@@ -46,8 +46,7 @@ RingSpeed RingOf(int size, int spacing, const Hardware& hardware, int workers) {
 std::vector<int> MicroBatchSizes(const JobSpec& spec,
                                  const Hardware& hardware) {
   const v1::TrainingSpec& training = spec.training();
-  const int64_t share =
-      CeilDiv(training.global_batch_size(), spec.resources().workers());
+  const int64_t share = WorkloadOf(spec).batch_size;
   int limit =
       training.has_micro_batch_size()
           ? training.micro_batch_size()
@@ -223,6 +222,12 @@ StepSpeeds AssumedSpeeds(const StepOps& ops, const Workload& work,
           ? fullness * ops.offloaded_bytes /
                 (kShareOfNominalSpeed * hardware.host_link_bytes_per_second)
           : 0;
+  // An all-to-all sends to each peer once, as a lap of a ring does.
+  const RingSpeed peers =
+      RingOf(work.context_parallel, 1, hardware, work.workers);
+  const double exchange_seconds =
+      static_cast<double>(ops.exchanges.count) * peers.lap_latency_seconds +
+      fullness * ops.exchanges.sent_bytes / peers.bytes_per_second;
   return {
       .forward_seconds = std::max(pass_seconds(ops.forward), offload_seconds),
       .classifier_seconds = pass_seconds(ops.classifier),
@@ -232,7 +237,17 @@ StepSpeeds AssumedSpeeds(const StepOps& ops, const Workload& work,
       .group = RingOf(work.shard_group, 1, hardware, work.workers),
       .replicas =
           RingOf(work.replicas(), work.shard_group, hardware, work.workers),
-      .teacher_seconds = pass_seconds(ops.teacher)};
+      .teacher_seconds = pass_seconds(ops.teacher),
+      .exchange_seconds = exchange_seconds};
+}
+
+double EstimatedSeconds(const ModelDescription& model, const JobSpec& spec,
+                        const Hardware& hardware) {
+  const Workload work = WorkloadOf(spec);
+  const StepSpeeds speeds =
+      AssumedSpeeds(CountStepOps(model, work), work, hardware);
+  return EstimateStep(model, work, spec.tuning().overlap(), speeds)
+      .step_seconds();
 }
 
 bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
@@ -252,10 +267,7 @@ bool ChooseLayout(const ModelDescription& model, JobSpec& spec,
       spec.mutable_training()->set_micro_batch_size(size);
       const Workload work = WorkloadOf(spec);
       if (!FitsInMemory(model, work, hardware)) continue;
-      const StepSpeeds speeds =
-          AssumedSpeeds(CountStepOps(model, work), work, hardware);
-      const double seconds =
-          EstimateStep(model, work, tuning.overlap(), speeds).step_seconds();
+      const double seconds = EstimatedSeconds(model, spec, hardware);
       if (!best || seconds < margin * best_seconds) {
         best = spec;
         best_seconds = seconds;

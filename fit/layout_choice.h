@@ -21,6 +21,9 @@ double AssumedFlops(const Hardware& hardware, const Workload& work);
 StepSpeeds AssumedSpeeds(const StepOps& ops, const Workload& work,
                          const Hardware& hardware);
 
+double EstimatedSeconds(const ModelDescription& model, const v1::JobSpec& spec,
+                        const Hardware& hardware);
+
 // Whether a search may turn on tiles and offloading, or keeps to the job's.
 enum class Savings : uint8_t { kAsGiven, kAny };
 

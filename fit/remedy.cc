@@ -7,6 +7,7 @@
 #include "config/precision.h"
 #include "config/spec_fields.h"
 #include "fit/fit.h"
+#include "plan/workload.h"
 #include "proto/job_models.h"
 
 namespace lockstep {
@@ -27,6 +28,10 @@ std::optional<std::string> FirstThatFits(const v1::ResolvedJob& job,
     if (!ChooseRoomyLayout(ModelDescription(SameModelsWith(job, spec)), spec,
                            hardware))
       continue;
+    const Workload work = WorkloadOf(spec);
+    if (work.workers > given.resources().workers() &&
+        work.data_ranks() > spec.training().global_batch_size())
+      continue;
     for (const auto& [key, value] : Flatten(spec, "")) {
       const auto old = before.find(key);
       if (old != before.end() && old->second != value)
@@ -34,6 +39,8 @@ std::optional<std::string> FirstThatFits(const v1::ResolvedJob& job,
     }
     if (given.tuning().has_shard_group() && !spec.tuning().has_shard_group())
       options += " --set tuning.shard_group=null";
+    if (given.tuning().has_context_parallel() && !work.splits_sequences())
+      options += " --set tuning.context_parallel=null";
     return options;
   }
   return std::nullopt;
@@ -48,7 +55,8 @@ Change WithWorkers(const v1::JobSpec& open, int workers) {
   return change;
 }
 
-// Those that the batch keeps busy as it is.
+// Those that the batch keeps busy as it is, if need be by sharing its
+// sequences.
 std::vector<Change> OtherWorkerCounts(const v1::JobSpec& open,
                                       const Hardware& hardware) {
   const int now = open.resources().workers();
@@ -57,6 +65,13 @@ std::vector<Change> OtherWorkerCounts(const v1::JobSpec& open,
   for (int workers = 2; workers < 2 * most && !hardware.shared; workers *= 2) {
     if (std::min(workers, most) > now)
       changes.push_back(WithWorkers(open, std::min(workers, most)));
+  }
+  for (int workers = 2 * most; workers <= kMaxWorkers && !hardware.shared;
+       workers *= 2) {
+    if (workers > now)
+      changes.emplace_back(Change{open})
+          .spec.mutable_resources()
+          ->set_workers(workers);
   }
   for (int workers = std::min(now / 2, most); workers > 0 && hardware.shared;
        workers /= 2)
@@ -127,6 +142,7 @@ std::string Remedy(const v1::ResolvedJob& job, const v1::JobSpec& given,
   open.mutable_tuning()->clear_sharding();
   open.mutable_tuning()->clear_shard_group();
   open.mutable_tuning()->clear_recompute();
+  open.mutable_tuning()->clear_context_parallel();
   open.mutable_tuning()->clear_offload();
   open.mutable_tuning()->clear_tile_tokens();
   if (const auto tuned = FirstThatFits(job, given, {{open}}, hardware))

@@ -117,6 +117,7 @@ class StepPlayer {
       const double sent_before = sent_bytes_;
       if (plan_.teacher) ForwardTeacher();
       Forward();
+      computed_ += speeds_.exchange_seconds;
       Backward(/*last=*/pass == played);
       if (pass + 1 != played) continue;
       unplayed_seconds = unplayed * (computed_ - start);

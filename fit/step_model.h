@@ -25,6 +25,8 @@ struct StepSpeeds {
   RingSpeed group;
   RingSpeed replicas;
   double teacher_seconds = 0;  // Of one micro-batch.
+  // Of its all-to-alls, which nothing hides.
+  double exchange_seconds = 0;
 };
 
 // Plays the step as the worker queues it: the same buckets, on a stream that
@@ -33,7 +35,7 @@ v1::Plan::StepEstimate EstimateStep(const ModelDescription& model,
                                     const Workload& work, bool overlap,
                                     const StepSpeeds& speeds);
 
-// What a worker sends in a step.
+// What a worker sends in a step, of gradients and weights.
 double WireBytesPerStep(const ModelDescription& model, const Workload& work);
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fit/hardware.h"
+#include "worker/engine/context/peers.h"
 #include "worker/engine/dry_run.h"
 #include "worker/engine/transformer.h"
 #include "worker/engine/worker_plan.h"
@@ -88,6 +89,19 @@ class OpCounter final : public DryRunStream {
   std::vector<CountedOp> ops_;
 };
 
+// The first worker, which has heads in every round.
+class ExchangeCounter final : public ContextPeers {
+ public:
+  int index() const override { return 0; }
+  void AllToAll(PeerTransfers transfers) override {
+    ++counted.count;
+    for (const auto& [peer, data] : transfers.sends)
+      counted.sent_bytes += peer == 0 ? 0 : static_cast<double>(data.bytes());
+  }
+
+  Exchanges counted;
+};
+
 // A model whose ops are only counted.
 struct CountedModel {
   CountedModel(const ModelDescription& model, const Workload& workload,
@@ -117,6 +131,8 @@ StepOps CountMicroBatch(CountedModel& model,
     MicroBatch batch = MicroBatch::Over(arena[plan.batch].Cols({0, tokens}),
                                         work.sequence_length);
     batch.dropout_keys = arena[plan.dropout_keys].Cols({0, tokens});
+    batch.whole_sequences =
+        arena[plan.whole_sequences].Cols({0, tokens * work.context_parallel});
     return batch;
   };
   const int64_t tokens = work.micro_batch_size * work.sequence_length;
@@ -177,11 +193,14 @@ StepOps CountStepOps(const ModelDescription& model, const Workload& workload) {
   const Workload work = WithFewTiles(workload);
   WorkerPlan plan(model, work);
   CountedModel own(model, work, std::move(plan.memory));
+  ExchangeCounter exchanges;
+  own.context.UsePeers(&exchanges);
   std::optional<CountedModel> teacher;
   if (plan.teacher) {
     teacher.emplace(*model.teacher, TeachersWorkload(work),
                     *std::move(plan.teacher));
     own.context.UseTeacher(&teacher->context);
+    teacher->context.UsePeers(&exchanges);
   }
   const Arena& arena = own.arena;
   own.context.fp8().Use(arena[arena.plan().fp8_scalings].As<Fp8Scaling>());
@@ -189,7 +208,9 @@ StepOps CountStepOps(const ModelDescription& model, const Workload& workload) {
   // the second is the usual one.
   if (arena.plan().keeps_fp8_weights)
     CountMicroBatch(own, teacher, *plan.objective);
+  exchanges.counted = {};
   StepOps ops = CountMicroBatch(own, teacher, *plan.objective);
+  ops.exchanges = exchanges.counted;
   ops.offloaded_bytes = static_cast<double>(arena.plan().offloaded_bytes);
   ops.update = CountUpdate(arena, work, own.counter);
   return ops;
@@ -200,6 +221,7 @@ UsefulFlops::UsefulFlops(const ModelDescription& model, Workload work,
   // One sequence, with nothing computed twice. A CPU would redo its adapters'
   // projections, and DPO its logits.
   work.sequence_length = work.longest_document();
+  work.context_parallel = 1;
   work.micro_batch_size = work.batch_size = 1;
   work.recompute = Recompute::kNone;
   work.offloads = false;

@@ -20,6 +20,12 @@ struct CountedOp {
 // finds again.
 double FlopsOf(const std::vector<CountedOp>& ops);
 
+// A worker's all-to-alls, where workers split sequences.
+struct Exchanges {
+  int64_t count = 0;
+  double sent_bytes = 0;
+};
+
 struct StepOps {
   // Of one full micro-batch, with every token trained. The classifier goes
   // both ways, and backward includes recomputation.
@@ -32,6 +38,7 @@ struct StepOps {
   std::vector<CountedOp> update;
   // What goes to the host in a micro-batch's forward, and back in its backward.
   double offloaded_bytes = 0;
+  Exchanges exchanges;  // Of one micro-batch, on the busiest worker.
 };
 
 // It needs no device, and no memory for the model.

@@ -63,6 +63,9 @@ struct TokenBuffer {
   unsigned phases = kAllPhases;  // Those that need its values.
   // A tokenwise branch's buffers hold one tile at a time, unless they say this.
   bool spans_tiles = false;
+  // Only work on whole sequences needs it. Workers that split them do that in
+  // the room of their exchange.
+  bool needs_whole_sequences = false;
   bool can_offload = false;  // The job may keep it on the host until backward.
   // The inventory sets these two.
   bool of_tokenwise_branch = false;

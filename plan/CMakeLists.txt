@@ -1,3 +1,4 @@
 lockstep_library(plan
-  SOURCES bucket_plan.cc memory_plan.cc parameter_layout.cc phase_sharing.cc workload.cc
+  SOURCES bucket_plan.cc head_split.cc
+          memory_plan.cc parameter_layout.cc phase_sharing.cc workload.cc
   DEPS lockstep_config)

@@ -4,6 +4,7 @@
 #include <bit>
 #include <optional>
 
+#include "plan/head_split.h"
 #include "plan/phase_sharing.h"
 
 namespace lockstep {
@@ -67,6 +68,15 @@ unsigned PhasesOf(BufferId id, const ModelDescription& model,
              : buffer.phases;
 }
 
+PhasedBlock ExchangeBlockOf(const ModelDescription& model, const Workload& work,
+                            bool has_backward) {
+  // The balance loss comes with the head.
+  const unsigned phases = TokenBuffer::kForward | TokenBuffer::kMixerBackward |
+                          (model.routing.layers > 0 ? TokenBuffer::kHead : 0);
+  return {.bytes = ExchangeRoomBytes(model, work, has_backward),
+          .phases = work.tiles() ? phases : TokenBuffer::kAllPhases};
+}
+
 DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
   using Type = TokenBuffer::Type;
   if (buffer.type == Type::kFp8) return DType::kU8;
@@ -108,6 +118,12 @@ MemoryPlan::MemoryPlan(const ModelDescription& model, const Workload& work,
     dropout_keys = Add(kPart, DType::kI32, 1, batch.cols);
   if (work.shard_weights)
     idle_batch = Add(kPart, DType::kI32, 3, work.sequence_length);
+  if (!work.splits_sequences()) return;
+  whole_sequences =
+      Add(kPart, DType::kI32, 2,
+          (batch.cols + work.sequence_length) * work.context_parallel);
+  if (model.routing.layers > 0)
+    padding_marks = Add(kPart, DType::kI32, 2, batch.cols);
 }
 
 int64_t MemoryPlan::BytesOf(MemoryPart part) const {
@@ -258,6 +274,7 @@ void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
                .cols = wanted.cols,
                .stride = StrideOf(wanted.cols, wanted.lora_cols)});
     if ((wanted.only_for_backward && buckets.empty()) ||
+        (wanted.needs_whole_sequences && work.splits_sequences()) ||
         (wanted.type == TokenBuffer::Type::kFp8 && !work.fp8))
       continue;
     if (work.offloads && wanted.can_offload) {
@@ -286,9 +303,16 @@ void MemoryPlan::AddSharedBuffers(
       block.phases |= PhasesOf({i}, model, work);
     }
   }
+  if (work.splits_sequences())
+    blocks.push_back(ExchangeBlockOf(model, work, !buckets.empty()));
   const int64_t start =
       Add(MemoryPart::kActivations, DType::kU8, 1, PlaceByPhases(blocks))
           .offset;
+  if (work.splits_sequences()) {
+    const PhasedBlock& room = blocks.back();
+    exchange_room = {start + room.offset, DType::kU8, 1, room.bytes,
+                     room.bytes};
+  }
   auto block = blocks.begin();
   for (const auto& [name, sharers] : groups) {
     for (const int i : sharers)

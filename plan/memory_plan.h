@@ -115,6 +115,12 @@ class MemoryPlan {
   Buffer trained_rows;  // The three rows of TrainedRows, for the batch.
   Buffer dropout_keys;  // One for each of the batch's tokens.
   Buffer idle_batch;    // For a rank with no sequence, which must still fetch.
+  // Where workers split sequences: two rows for each of MicroBatch's tensors of
+  // these names, and the bytes in which they trade tokens for heads. The first
+  // ends with a sequence of padding, for an idle pass.
+  Buffer whole_sequences;
+  Buffer padding_marks;
+  Buffer exchange_room;
   // What one collective sums over the ranks: StepTotals, and then the next two.
   Buffer totals;
   Buffer balance_loss;  // Its sum over the documents.

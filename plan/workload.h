@@ -16,6 +16,7 @@ enum class Recompute : uint8_t { kNone, kActivations, kMlp, kBlocks };
 struct Workload {
   DType compute = DType::kF32;
   bool on_gpu = false;
+  // Of this worker's part of a sequence, which is usually all of it.
   int64_t sequence_length = 0;
   int64_t micro_batch_size = 0;
   // This worker's most sequences in one step.
@@ -35,6 +36,10 @@ struct Workload {
   bool has_pairs = false;
   bool compact_state = false;
   int workers = 1;
+  // So many neighbouring ranks read the same sequences, and each takes a part
+  // of every one. `unsplit_length` counts only then.
+  int context_parallel = 1;
+  int64_t unsplit_length = 0;
   // Each needs the one before it.
   bool shard_optimizer = false;
   bool shard_gradients = false;
@@ -56,8 +61,17 @@ struct Workload {
   DType StateType(bool is_vector) const {
     return compact_state && !is_vector ? compute : fp32();
   }
+  bool splits_sequences() const { return context_parallel > 1; }
+  int64_t whole_length() const {
+    return splits_sequences() ? unsplit_length : sequence_length;
+  }
+  // A worker's part of a row of so many tokens, with any padding.
+  int64_t PartLength(int64_t whole) const;
+  // The global batch is divided among so many sets of ranks.
+  int data_ranks() const { return workers / context_parallel; }
+  int DataRankOf(int rank) const { return rank / context_parallel; }
   int64_t longest_document() const {
-    return has_pairs ? sequence_length / 2 : sequence_length;
+    return has_pairs ? whole_length() / 2 : whole_length();
   }
   bool tiles() const { return tile_tokens > 0; }
   // Micro-batches in a step.

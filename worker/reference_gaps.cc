@@ -14,7 +14,7 @@ class ReferenceScorer {
  public:
   ReferenceScorer(const ReferenceScoring& scoring, Memory staging)
       : scoring_(scoring),
-        workers_(scoring.spec.resources().workers()),
+        work_(scoring.trainer.work()),
         gaps_(*scoring.inputs.data.reference_gaps),
         staging_(std::move(staging)) {}
 
@@ -26,7 +26,7 @@ class ReferenceScorer {
       gaps_ = std::move(file.gaps);
     ASSIGN_OR_RETURN(const auto counts,
                      scoring_.trainer.exchange().AllGather(gaps_.size()));
-    if (std::ranges::count(counts, gaps_.size()) < workers_) gaps_.clear();
+    if (std::ranges::count(counts, gaps_.size()) < work_.workers) gaps_.clear();
     kept_ = gaps_.size();
     return absl::OkStatus();
   }
@@ -41,7 +41,8 @@ class ReferenceScorer {
     for (int64_t i = 0; i < batches; ++i) {
       ASSIGN_OR_RETURN(const Batch batch,
                        dataset.ReadBatch(Block(pairs, batch_size, i),
-                                         scoring_.rank, workers_, arrays));
+                                         work_.DataRankOf(scoring_.rank),
+                                         work_.data_ranks(), arrays));
       if (std::ranges::all_of(batch.pair_hashes, [&](uint64_t hash) {
             return gaps_.contains(hash);
           }))
@@ -102,7 +103,8 @@ class ReferenceScorer {
     using Message =
         std::array<Scored, sizeof(RankExchange::Message) / sizeof(Scored)>;
     constexpr size_t kAtOnce = std::tuple_size_v<Message>;
-    const size_t most = CeilDiv(std::ssize(batch.pair_hashes), workers_);
+    const size_t most =
+        CeilDiv(std::ssize(batch.pair_hashes), work_.data_ranks());
     for (size_t first = 0; first < most; first += kAtOnce) {
       Message message;
       for (size_t i = first; i < std::min(own.size(), first + kAtOnce); ++i)
@@ -124,7 +126,7 @@ class ReferenceScorer {
   }
 
   const ReferenceScoring& scoring_;
-  const int workers_;
+  const Workload& work_;
   ReferenceGaps& gaps_;
   Memory staging_;
   Stopwatch since_kept_;

@@ -147,7 +147,7 @@ void AddAttentionScenarios(const AttentionSpec& attention, const Workload& work,
   // The widest heads have tiles of half the size at most, and cost the most.
   const int64_t shrink = attention.head_size > 256 ? 2 : 1;
   const int64_t length =
-      std::min(work.sequence_length, kMostAttentionTokens / shrink);
+      std::min(work.whole_length(), kMostAttentionTokens / shrink);
   all.push_back(
       Attention(work.compute,
                 {.sequences = 1,
@@ -161,7 +161,7 @@ void AddAttentionScenarios(const AttentionSpec& attention, const Workload& work,
   // Tensor Cores' kernels have shortcuts for whole tiles.
   if (work.compute != DType::kF32 && attention.head_size % 8 == 0)
     all.push_back(DocumentsAcrossEdge(work.compute, attention.head_size,
-                                      work.sequence_length > kLargestTile
+                                      work.whole_length() > kLargestTile
                                           ? kLargestTile / shrink
                                           : kSmallestTile));
 }

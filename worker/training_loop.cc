@@ -105,9 +105,10 @@ absl::StatusOr<int> TrainingLoop::Run() {
   } else {
     loader.emplace(Range{step_ + 1, total_steps_ + 1}, batch_tokens, ring.get(),
                    [&](int64_t step, const SequenceArrays& out) {
+                     const Workload& work = trainer_.work();
                      return inputs_.data.train->ReadBatch(
-                         inputs_.length.PositionsOf(step), rank_, workers_,
-                         out);
+                         inputs_.length.PositionsOf(step),
+                         work.DataRankOf(rank_), work.data_ranks(), out);
                    });
   }
   ReportBest();

@@ -33,6 +33,7 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
   const SequenceArrays arrays = SequenceArrays::Over(
       reinterpret_cast<int32_t*>(staging_.get()), trainer_.batch_tokens());
   const Objective& objective = trainer_.objective();
+  const Workload& work = trainer_.work();
   ValidationScore score;
   LossSums all;
   int64_t first = 0;
@@ -42,8 +43,8 @@ absl::StatusOr<std::optional<ValidationScore>> Validation::Run(
       before_batch();
       const Range positions = Block(part.size(), batch_size, i).Shifted(first);
       ASSIGN_OR_RETURN(const Batch batch,
-                       dataset_.ReadBatch(positions, rank_,
-                                          spec_.resources().workers(), arrays));
+                       dataset_.ReadBatch(positions, work.DataRankOf(rank_),
+                                          work.data_ranks(), arrays));
       ASSIGN_OR_RETURN(const StepTotals result, trainer_.Evaluate(batch));
       own.Add(batch, result);
       all.Add(batch, result);

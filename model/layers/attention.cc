@@ -55,11 +55,11 @@ void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
        .cols = layer.v.end,
        .lora_cols = layer.qkv.weight->lora_cols,
        .phases = TokenBuffer::kMixerBackward | TokenBuffer::kInputBackward});
-  layer.workspace =
-      declarer.ForBackward({.name = "attention.workspace",
-                            .type = kFp32,
-                            .cols = 2 * queries,
-                            .phases = TokenBuffer::kMixerBackward});
+  layer.workspace = declarer.ForBackward({.name = "attention.workspace",
+                                          .type = kFp32,
+                                          .cols = 2 * queries,
+                                          .phases = TokenBuffer::kMixerBackward,
+                                          .needs_whole_sequences = true});
 }
 
 void DeclareValueNormBuffers(AttentionLayer& layer, Declarer& declarer) {

@@ -38,14 +38,17 @@ void DeclareDeltaBuffers(GatedDeltaLayer& layer, Declarer& declarer) {
   const auto by_head = [&](const char* name) {
     return TokenBuffer{.name = name,
                        .type = TokenBuffer::Type::kFp32,
-                       .cols = layer.spec.value_heads};
+                       .cols = layer.spec.value_heads,
+                       .needs_whole_sequences = true};
   };
   layer.input = DeclareInput(layer.in, kElementwise,
                              {.name = "attention.input"}, declarer);
   layer.projected = declarer.Saved(
       kWholeBlock, {.name = "attention.projected", .cols = layer.a.end});
-  layer.convolved = declarer.Saved(
-      kElementwise, {.name = "attention.normed_qk", .cols = layer.v.end});
+  layer.convolved =
+      declarer.Saved(kElementwise, {.name = "attention.normed_qk",
+                                    .cols = layer.v.end,
+                                    .needs_whole_sequences = true});
   layer.log_decay = declarer.Saved(kElementwise, by_head("delta.log_decay"));
   layer.beta = declarer.Saved(kElementwise, by_head("delta.beta"));
   layer.attended = declarer.Saved(
@@ -63,7 +66,8 @@ void DeclareDeltaBuffers(GatedDeltaLayer& layer, Declarer& declarer) {
   layer.d_convolved =
       declarer.ForBackward({.name = "attention.workspace",
                             .cols = layer.v.end,
-                            .phases = TokenBuffer::kMixerBackward});
+                            .phases = TokenBuffer::kMixerBackward,
+                            .needs_whole_sequences = true});
   layer.d_projected = declarer.ForBackward(
       {.name = "attention.d_projected",
        .cols = layer.a.end,

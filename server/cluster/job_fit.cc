@@ -83,18 +83,23 @@ int LeastWorkers(const v1::JobSpec& spec) {
                                             : spec.resources().workers();
 }
 
+int WorkerMultiple(const v1::ResolvedJob& job) {
+  return std::max(1, job.spec().tuning().context_parallel());
+}
+
 PoolFit FitPool(const v1::ResolvedJob& job, const DevicePool& pool) {
   int enough = job.spec().resources().workers();
   if (const v1::Plan whole = FitTo(job, pool, enough).plan; !whole.fits())
     return {.revision = pool.revision, .advice = whole.advice()};
   // Fewer workers hold larger shards. Most jobs fit at their minimum, so the
   // search starts there.
+  const int multiple = WorkerMultiple(job);
   for (int least = LeastWorkers(job.spec()), tried = least; least < enough;
-       tried = (least + enough) / 2) {
+       tried = (least + enough) / 2 / multiple * multiple) {
     if (FitTo(job, pool, tried).plan.fits()) {
       enough = tried;
     } else {
-      least = tried + 1;
+      least = tried + multiple;
     }
   }
   return {.revision = pool.revision, .least_workers = enough};

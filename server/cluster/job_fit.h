@@ -30,6 +30,10 @@ std::optional<std::string> ShrinkLayout(const v1::ResolvedJob& job,
 // The workers that the job would settle for, memory aside.
 int LeastWorkers(const v1::JobSpec& spec);
 
+// An attempt's workers are a multiple of this: the degree of context
+// parallelism, if the job names one. The plan's own divides any number.
+int WorkerMultiple(const v1::ResolvedJob& job);
+
 struct PoolFit {
   int revision = 0;  // The pool's, or 0 if this is not worked out.
   // The fewest workers that it accepts and fits on; 0 if it does not fit.

@@ -28,6 +28,12 @@ int Reusable(const JobRecord& job) {
   return static_cast<int>(std::ranges::count_if(job.hosts, &NodeRecord::open));
 }
 
+// How many of so many devices the job would take.
+int Usable(const JobRecord& job, int devices) {
+  const int multiple = WorkerMultiple(job.resolved);
+  return std::min(devices, job.resources().workers()) / multiple * multiple;
+}
+
 // One walk down the line, in which each job takes its share of what the jobs
 // ahead of it have left.
 class SchedulingPass {
@@ -87,7 +93,7 @@ class SchedulingPass {
       const Supply& supply = supply_[pool];
       const std::tuple merit(
           supply.free >= least ? 3 : (supply.free + supply.soon >= least) + 1,
-          std::min(supply.free, job.resources().workers()), pool == job.pool);
+          Usable(job, supply.free), pool == job.pool);
       if (merit <= best) continue;
       best = merit;
       chosen = pool;
@@ -111,7 +117,7 @@ class SchedulingPass {
     Supply& supply = supply_[job.pool];
     const int reach = supply.free + supply.soon;
     if (reach >= LeastWorkers(job.stored.spec()))
-      supply.Reserve(std::min(reach, job.resources().workers()));
+      supply.Reserve(Usable(job, reach));
   }
 
   void VisitRunning(JobRecord& job) {
@@ -119,7 +125,7 @@ class SchedulingPass {
     const int held = Reusable(job);
     const int size = static_cast<int>(job.hosts.size());
     supply.behind -= held;
-    const int gain = std::min(job.resources().workers() - held, supply.free);
+    const int gain = Usable(job, held + supply.free) - held;
     if (held + gain <= size) return;
     supply.free -= gain;
     if (job.grows_after > now_) return ReconsiderAt(job.grows_after);

@@ -43,7 +43,7 @@ class RankCheck {
  private:
   int64_t SequencesOf(int rank) const {
     return EvenPart(inquiry_.spec.training().global_batch_size(),
-                    table_.ranks(), rank)
+                    inquiry_.work.data_ranks(), inquiry_.work.DataRankOf(rank))
         .size();
   }
   const GpuTrend& GpuOf(int rank) const {
@@ -232,7 +232,7 @@ class RankCheck {
       heavy.push_back(rank);
       seconds.push_back(table_.Mean(rank, &StepSample::compute));
     }
-    const int64_t even = most * table_.ranks();
+    const int64_t even = most * inquiry_.work.data_ranks();
     const double share = table_.ShareOf(LowerMedian(seconds) *
                                         static_cast<double>(even - global) /
                                         static_cast<double>(even));
@@ -241,13 +241,15 @@ class RankCheck {
         inquiry_.Report(
             v1::Finding::IMBALANCE, share,
             "More of the batch falls to " + inquiry_.Describe(heavy),
-            fmt::format("{} do not divide among {} workers: some take {}, and "
+            fmt::format("{} do not divide among {} {}: some take {}, and "
                         "the rest take {} and wait.",
-                        Plural(global, "sequence"), table_.ranks(), most,
-                        most - 1),
+                        Plural(global, "sequence"), inquiry_.work.data_ranks(),
+                        inquiry_.work.splits_sequences() ? "groups of workers"
+                                                         : "workers",
+                        most, most - 1),
             fmt::format("Set training.global_batch_size to {}, or "
                         "resources.workers to a divisor of {}.",
-                        even, global)),
+                        even, global * inquiry_.work.context_parallel)),
         heavy);
   }
 

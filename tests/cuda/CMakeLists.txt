@@ -56,7 +56,8 @@ lockstep_test(cuda_backend
           matmul_choice_test.cc nccl_communicator_test.cc
   DEPS lockstep_gpu_ranks)
 
-lockstep_test(cuda_layers SOURCES conversions_test.cc decoding_test.cc distillation_step_test.cc
+lockstep_test(cuda_layers SOURCES context_step_test.cc conversions_test.cc
+              decoding_test.cc distillation_step_test.cc
               DEPS lockstep_gpu_ranks lockstep_inference)
 
 lockstep_test(cuda_step

@@ -120,9 +120,9 @@ absl::StatusOr<Numbers> RunShortJob(
   const auto stream = std::make_shared<TokenStream>(
       std::vector{ValueOf(OpenTokenShard(job.train_files(0).paths(0))).tokens});
   const Dataset dataset({{.parts = {{.stream = stream, .total = 100}}}},
-                        {.sequence_length = work.sequence_length,
+                        {.sequence_length = work.whole_length(),
                          .vocab_size = job.shape().vocab_size()});
-  const int64_t tokens = work.batch_size * work.sequence_length;
+  const int64_t tokens = work.batch_size * work.whole_length();
   ASSIGN_OR_RETURN(const Memory staging,
                    device.AllocateStaging(3 * tokens * sizeof(int32_t)));
   ASSIGN_OR_RETURN(
@@ -136,8 +136,8 @@ absl::StatusOr<Numbers> RunShortJob(
     ASSIGN_OR_RETURN(
         Batch batch,
         dataset.ReadBatch(
-            Range{0, step == 4 ? 1 : 3}.Shifted(3 * step), communicator.rank(),
-            work.workers,
+            Range{0, step == 4 ? 1 : 3}.Shifted(3 * step),
+            work.DataRankOf(communicator.rank()), work.data_ranks(),
             SequenceArrays::Over(reinterpret_cast<int32_t*>(staging.get()),
                                  tokens)));
     if (prompts != Prompts::kNone)

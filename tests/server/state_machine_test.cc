@@ -272,6 +272,20 @@ TEST_F(StateMachine, AnElasticJobStartsSmallAndGrowsAheadOfLaterJobs) {
   EXPECT_EQ(JobOf("later").state(), Job::QUEUED);
 }
 
+TEST_F(StateMachine, AnElasticJobTakesWholeGroupsOfItsContextParallelDegree) {
+  Join({"a", 3});
+  v1::JobSpec spec = TinySpec(6);
+  spec.mutable_resources()->set_min_workers(2);
+  spec.mutable_tuning()->set_context_parallel(2);
+  EXPECT_EQ(Submit("job", spec).size(), 2);
+  internal::WorkerReport ready;
+  ready.mutable_ready();
+  Report(running_.at({"job", 0}), ready);
+  EXPECT_THAT(Wait(2), IsEmpty()) << "a third worker is of no use";
+  EXPECT_EQ(Join({"b", 2}).size(), 2) << "it saves, to grow";
+  EXPECT_EQ(ExitAll("job", WorkerOutcome::STOPPED).size(), 4);
+}
+
 TEST_F(StateMachine, TheQueueAndTheMemoryOfEndedJobsAreBounded) {
   const auto series = [&] {
     MetricSet metrics;

@@ -50,13 +50,13 @@ struct RandomRollout {
 // Rollouts go to the ranks in turn, so the last part leaves some with none.
 inline Batch RolloutPart(const std::vector<RandomRollout>& rollouts, Range part,
                          const Workload& work, int rank, std::byte* memory) {
-  const int64_t size = work.batch_size * work.sequence_length;
+  const int64_t size = work.batch_size * work.whole_length();
   auto* logprobs = reinterpret_cast<float*>(memory) + 3 * size;
   Batch batch{
       .data = SequenceArrays::Over(reinterpret_cast<int32_t*>(memory), size),
       .global_sequences = std::ssize(rollouts),
-      .row_length = work.sequence_length,
-      .trained_by_row = std::vector<std::vector<int64_t>>(work.workers),
+      .row_length = work.whole_length(),
+      .trained_by_row = std::vector<std::vector<int64_t>>(work.data_ranks()),
       .sampler_logprobs = logprobs,
       .advantages = logprobs + size,
       .step_documents = std::ssize(rollouts)};
@@ -64,9 +64,9 @@ inline Batch RolloutPart(const std::vector<RandomRollout>& rollouts, Range part,
     batch.trained_tokens += rollout.trained;
   for (int64_t i = part.begin; i < part.end; ++i) {
     const RandomRollout& rollout = rollouts[i];
-    batch.trained_by_row[i % work.workers].push_back(rollout.trained);
-    if (i % work.workers != rank) continue;
-    const int64_t first = batch.sequences++ * work.sequence_length;
+    batch.trained_by_row[i % work.data_ranks()].push_back(rollout.trained);
+    if (i % work.data_ranks() != work.DataRankOf(rank)) continue;
+    const int64_t first = batch.sequences++ * work.whole_length();
     std::ranges::copy(rollout.tokens, batch.data.tokens + first);
     std::ranges::copy(rollout.targets, batch.data.targets + first);
     std::ranges::copy(rollout.positions, batch.data.positions + first);

@@ -6,8 +6,10 @@
 
 #include "base/stopwatch.h"
 #include "kernels/cuda/attention/cudnn_plan.h"
+#include "plan/head_split.h"
 #include "plan/memory_plan.h"
 #include "worker/cuda/dry_warm_up.h"
+#include "worker/engine/context/sequence_part.h"
 #include "worker/engine/worker_plan.h"
 #include "worker/self_test.h"
 
@@ -101,25 +103,42 @@ absl::StatusOr<std::vector<AttentionBackward>> AttentionOpsOf(
     return std::make_unique<AttentionRecorder>(distinct);
   };
   RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kFirst, recorder));
-  if (job.spec().training().global_batch_size() % work.workers != 0)
+  if (job.spec().training().global_batch_size() % work.data_ranks() != 0)
     RETURN_IF_ERROR(DryRunWarmUp(job, DryRunRank::kLast, recorder));
   // Packed pairs fill any number of rows, and a plan for the most serves all.
   if (packed) {
     for (const AttentionBackward& op : distinct.Ops())
-      distinct.Add(
-          WithTokens(op, work.micro_batch_size * work.sequence_length));
+      distinct.Add(WithTokens(op, work.micro_batch_size * work.sequence_length *
+                                      work.context_parallel));
   }
   return distinct.Ops();
 }
 
-int64_t LayersLike(const AttentionForward& op, const v1::ModelShape& shape) {
-  return std::ranges::count_if(Architecture::Of(shape).All<AttentionSpec>(),
-                               [&](const AttentionSpec& layer) {
-                                 return layer.window == op.window &&
-                                        layer.head_size == op.head_size &&
-                                        layer.query_width() == op.q.cols &&
-                                        layer.key_width() == op.k.cols;
-                               });
+// A layer whose heads are split counts once for each round.
+int64_t LayersLike(const AttentionForward& op, const v1::ModelShape& shape,
+                   const Workload& work) {
+  int64_t count = 0;
+  for (const AttentionSpec& layer :
+       Architecture::Of(shape).All<AttentionSpec>()) {
+    const HeadSplit split = HeadSplit::ForAttention(
+        layer.heads, layer.key_value_heads, layer.head_size, work);
+    if (layer.window == op.window && layer.head_size == op.head_size &&
+        split.heads_of_part() * op.head_size == op.q.cols &&
+        split.key_heads_of_part() * op.head_size == op.k.cols)
+      count += split.rounds();
+  }
+  return count;
+}
+
+// Attention runs on all of a split row's parts, and so on their padding.
+std::vector<int32_t> WithPadding(const std::vector<int32_t>& positions,
+                                 const Workload& work) {
+  const SequencePart padded{work.whole_length(),
+                            work.sequence_length * work.context_parallel};
+  const int64_t rows = std::ssize(positions) / padded.whole_length;
+  std::vector<int32_t> result(rows * padded.length);
+  padded.Take(positions.data(), rows, 0, result.data());
+  return result;
 }
 
 }  // namespace
@@ -135,7 +154,10 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
   ASSIGN_OR_RETURN(benchmark.needs_.spare_bytes, SpareBytes(job, device));
   ASSIGN_OR_RETURN(const std::vector<AttentionBackward> ops,
                    AttentionOpsOf(job, !packed_positions.empty()));
-  std::vector<int32_t> positions = std::move(packed_positions);
+  const Workload work = WorkloadOf(job.spec());
+  std::vector<int32_t> positions = work.splits_sequences()
+                                       ? WithPadding(packed_positions, work)
+                                       : std::move(packed_positions);
   std::set<std::array<int64_t, 4>> timed;
   for (const AttentionBackward& op : ops) {
     if (cuda::AttentionKind::Of(op.forward) != kind) continue;
@@ -148,11 +170,9 @@ absl::StatusOr<AttentionBenchmark> AttentionBenchmark::Create(
     const AttentionForward& in = op.forward;
     if (!timed.insert({in.window, in.head_size, in.q.cols, in.k.cols}).second)
       continue;
-    shape.layers = LayersLike(in, job.shape());
+    shape.layers = LayersLike(in, job.shape(), work);
     if (job.has_teacher())
-      shape.teacher_layers = LayersLike(in, job.teacher().shape());
-    // Where workers share a sequence, an op has only some of a layer's heads.
-    if (shape.layers + shape.teacher_layers == 0) shape.layers = 1;
+      shape.teacher_layers = LayersLike(in, job.teacher().shape(), work);
   }
   benchmark.timeout_seconds_ = 10 + 20 * stopwatch.Seconds();
   return benchmark;

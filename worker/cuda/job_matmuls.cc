@@ -71,7 +71,7 @@ std::set<int64_t> MicroBatchSizesOf(const Workload& work,
   if (work.shard_weights) sizes.insert(1);
   for (const int64_t global : batch_sizes) {
     for (const int64_t own :
-         {global / work.workers, CeilDiv(global, work.workers)}) {
+         {global / work.data_ranks(), CeilDiv(global, work.data_ranks())}) {
       const int64_t passes = CeilDiv(own, work.micro_batch_size);
       if (passes > 0) sizes.insert({own / passes, CeilDiv(own, passes)});
     }
@@ -91,13 +91,14 @@ std::vector<BatchFeeder::Shape> MicroBatchShapesOf(
       shapes.push_back({size});
   } else if (!batch_sizes.empty()) {
     for (int64_t rows = 1; rows <= work.micro_batch_size; ++rows) {
-      for (const int64_t length : GpuRowLengths(work.sequence_length)) {
+      for (const int64_t length : GpuRowLengths(work.whole_length())) {
         // Two rows of half the length would have been one.
         const bool may_be_short =
             rows <= kMostShortRows &&
-            (rows == 1 || 2 * length > work.sequence_length);
-        if (may_be_short || length == work.sequence_length)
-          shapes.push_back({.sequences = rows, .row_length = length});
+            (rows == 1 || 2 * length > work.whole_length());
+        if (may_be_short || length == work.whole_length())
+          shapes.push_back(
+              {.sequences = rows, .row_length = work.PartLength(length)});
       }
     }
   }

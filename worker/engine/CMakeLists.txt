@@ -1,6 +1,8 @@
 # What queues a step's ops. It links no communication, since `lockstep` dry-runs it.
 lockstep_library(layers
   SOURCES activation_offloader.cc
+          context/attend.cc context/head_exchange.cc context/split_delta.cc
+          layers/delta_core.cc
           dry_run.cc layer_context.cc layers/attention.cc layers/balance_loss.cc
           layers/embedding.cc layers/experts.cc layers/mlp.cc layers/norm.cc
           layers/gated_delta.cc layers/shared_expert.cc
@@ -15,7 +17,8 @@ lockstep_library(layers
 
 # The step, with no files, data or RPCs: what the thread sanitizer watches.
 lockstep_library(engine
-  SOURCES batch_feeder.cc dropout_keys.cc model_instance.cc parameter_source.cc rank_streams.cc
+  SOURCES batch_feeder.cc context/batch_splitter.cc
+          dropout_keys.cc model_instance.cc parameter_source.cc rank_streams.cc
           router_stats.cc step_graphs.cc step_times.cc stores/block_fetcher.cc
           stores/fp8_scalings.cc stores/gradient_store.cc stores/upload.cc
           stores/weight_store.cc teacher.cc trainer.cc update/schedule.cc

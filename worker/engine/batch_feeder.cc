@@ -14,13 +14,14 @@ absl::StatusOr<std::unique_ptr<BatchFeeder>> BatchFeeder::Create(
     RankStreams& streams) {
   std::unique_ptr<BatchFeeder> feeder(
       new BatchFeeder(arena, work, objective, streams));
-  RETURN_IF_ERROR(feeder->Prepare(streams.device()));
+  RETURN_IF_ERROR(feeder->Prepare(streams));
   return feeder;
 }
 
 BatchFeeder::BatchFeeder(const Arena& arena, const Workload& work,
                          const Objective& objective, RankStreams& streams)
     : work_(work),
+      rank_(streams.lane().rank()),
       arena_(arena),
       objective_(objective),
       batch_(arena[arena.plan().batch]),
@@ -31,12 +32,13 @@ BatchFeeder::BatchFeeder(const Arena& arena, const Workload& work,
       transfer_(streams.transfer()),
       uploaded_(streams.device().CreateEvent()) {}
 
-absl::Status BatchFeeder::Prepare(Device& device) {
+absl::Status BatchFeeder::Prepare(RankStreams& streams) {
+  ASSIGN_OR_RETURN(splitter_, BatchSplitter::Create(arena_, work_, streams));
   const Tensor padding = batch_.Cols({0, work_.sequence_length});
   const int64_t own_bytes =
       trained_rows_.bytes() + padding.bytes() + rope_rows_.bytes();
-  ASSIGN_OR_RETURN(
-      staging_, device.AllocateStaging(own_bytes + objective_.StagingBytes()));
+  ASSIGN_OR_RETURN(staging_, streams.device().AllocateStaging(
+                                 own_bytes + objective_.StagingBytes()));
   staged_trained_rows_ = reinterpret_cast<int32_t*>(staging_.get());
   staged_padding_ = staged_trained_rows_ + trained_rows_.size();
   staged_rope_rows_ = staged_padding_ + padding.size();
@@ -50,7 +52,8 @@ absl::Status BatchFeeder::Prepare(Device& device) {
   return compute_.Synchronize();
 }
 
-BatchFeeder::Shape BatchFeeder::Upload(const Batch& batch) {
+BatchFeeder::Shape BatchFeeder::Upload(const Batch& whole) {
+  const Batch& batch = splitter_ ? splitter_->Split(whole) : whole;
   const Shape shape = ShapeOf(batch);
   const int64_t length = LengthOf(shape);
   const Range live{0, shape.sequences * length};
@@ -64,8 +67,9 @@ BatchFeeder::Shape BatchFeeder::Upload(const Batch& batch) {
   }
   if (shape.sequences > batch.sequences)
     UploadPadding({batch.sequences, shape.sequences}, length);
+  if (splitter_) splitter_->Upload(shape.sequences, transfer_);
   UploadForObjective(batch, shape);
-  if (rope_rows_.present()) UploadRopeRows(batch, shape);
+  if (rope_rows_.present()) UploadRopeRows(whole);
   transfer_.Settle();
   transfer_.Record(*uploaded_);
   compute_.Wait(*uploaded_);
@@ -77,8 +81,11 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   const int64_t length = LengthOf(shape);
   const int64_t needed = CeilDiv(shape.sequences, work_.micro_batch_size);
   const int64_t index = needed - passes_left;
-  if (index < 0 && work_.shard_weights)
-    return MicroBatch::Over(idle_batch_.Cols({0, length}), length);
+  if (index < 0 && work_.shard_weights) {
+    MicroBatch idle = MicroBatch::Over(idle_batch_.Cols({0, length}), length);
+    if (splitter_) splitter_->CompleteIdle(idle);
+    return idle;
+  }
   if (index < 0) return std::nullopt;
   const Range own = EvenPart(shape.sequences, needed, index);
   const Range tokens{own.begin * length, own.end * length};
@@ -87,6 +94,7 @@ std::optional<MicroBatch> BatchFeeder::MicroBatchOf(Shape shape,
   micro_batch.place = {.records = shape.records,
                        .first_token = tokens.begin,
                        .is_last = passes_left == 1};
+  if (splitter_) splitter_->Complete(micro_batch);
   if (shape.classified_parts == kParts) return micro_batch;
   // At least one, since the head's gradient must be written. A GPU gets whole
   // vectors of them, or it would load new kernels while collectives run.
@@ -144,6 +152,8 @@ BatchFeeder::Shape BatchFeeder::ShapeOf(const Batch& batch) const {
 
 // As many as the fullest micro-batch of any rank needs.
 int BatchFeeder::ClassifiedPartsOf(const Batch& batch, Shape shape) const {
+  // A pair's workers share their losses by the places of the tokens.
+  if (splitter_ && work_.has_pairs) return kParts;
   int64_t most = 1;
   const auto cover = [&](std::span<const int64_t> trained_by_sequence) {
     for (const Range part : Cut(std::ssize(trained_by_sequence))) {
@@ -162,8 +172,9 @@ int BatchFeeder::ClassifiedPartsOf(const Batch& batch, Shape shape) const {
   } else if (batch.trained_by_sequence.empty()) {
     return kParts;
   } else {
-    for (int rank = 0; rank < work_.workers; ++rank) {
-      const Range own = EvenPart(batch.global_sequences, work_.workers, rank);
+    for (int rank = 0; rank < work_.data_ranks(); ++rank) {
+      const Range own =
+          EvenPart(batch.global_sequences, work_.data_ranks(), rank);
       cover(
           std::span(batch.trained_by_sequence).subspan(own.begin, own.size()));
     }
@@ -180,17 +191,19 @@ void BatchFeeder::UploadPadding(Range rows, int64_t length) {
 }
 
 // Rows of padding keep what an earlier batch left, which is within the table.
-void BatchFeeder::UploadRopeRows(const Batch& batch, Shape shape) {
-  const Tensor live = rope_rows_.Cols({0, batch.sequences * LengthOf(shape)});
-  FindRopeRows(arena_.plan(),
-               {batch.data.positions, static_cast<size_t>(live.cols)},
-               staged_rope_rows_);
+void BatchFeeder::UploadRopeRows(const Batch& whole) {
+  const SequencePart part = PartOf(whole);
+  const Tensor live = rope_rows_.Cols({0, whole.sequences * part.length});
+  FindRopeRows(arena_.plan(), whole, part, staged_rope_rows_);
   transfer_.Copy(staged_rope_rows_, live.data, live.bytes());
 }
 
 void BatchFeeder::UploadForObjective(const Batch& batch, Shape shape) {
   const int64_t length = LengthOf(shape);
-  ClassifierLayout layout{.skips_untrained = shape.classified_parts < kParts};
+  ClassifierLayout layout{.skips_untrained = shape.classified_parts < kParts,
+                          .whole_targets = splitter_
+                                               ? splitter_->whole_targets()
+                                               : batch.data.targets};
   for (const Range part : Cut(shape.sequences))
     layout.micro_batches.push_back({part.begin * length, part.end * length});
   objective_.Upload(batch, layout, arena_, staged_for_objective_, transfer_);

@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "worker/engine/context/batch_splitter.h"
+#include "worker/engine/context/sequence_part.h"
 #include "worker/engine/objective/objective.h"
 #include "worker/engine/rank_streams.h"
 
@@ -37,8 +39,11 @@ class BatchFeeder {
       RankStreams& streams);
 
   // The last batch's work must be done. What is queued from here on waits for
-  // the copy.
-  Shape Upload(const Batch& batch);
+  // the copy. The shape is that of this rank's part of the rows.
+  Shape Upload(const Batch& whole);
+  SequencePart PartOf(const Batch& whole) const {
+    return SequencePart::Of(work_, rank_, whole);
+  }
 
   // None if this rank has too few sequences to need the pass, unless it must
   // join in fetching the weights. The empty passes come first, so that the
@@ -54,13 +59,12 @@ class BatchFeeder {
   }
   // A few of the uploaded batch's micro-batches, which are like the rest.
   Shape SampleOf(Shape shape) const;
-  int64_t batch_tokens() const { return batch_.cols; }
 
  private:
   BatchFeeder(const Arena& arena, const Workload& work,
               const Objective& objective, RankStreams& streams);
 
-  absl::Status Prepare(Device& device);
+  absl::Status Prepare(RankStreams& streams);
   // The sequences of each micro-batch.
   std::vector<Range> Cut(int64_t sequences) const;
   Shape ShapeOf(const Batch& batch) const;
@@ -69,9 +73,10 @@ class BatchFeeder {
                        const SequenceArrays& out);
   void UploadPadding(Range rows, int64_t length);
   void UploadForObjective(const Batch& batch, Shape shape);
-  void UploadRopeRows(const Batch& batch, Shape shape);
+  void UploadRopeRows(const Batch& whole);
 
   const Workload& work_;
+  const int rank_;
   const Arena& arena_;
   const Objective& objective_;
   const Tensor batch_;
@@ -80,6 +85,7 @@ class BatchFeeder {
   const Tensor rope_rows_;
   Stream& compute_;
   TimedStream& transfer_;
+  std::unique_ptr<BatchSplitter> splitter_;  // Null for whole sequences.
   Memory staging_;
   // Its parts.
   int32_t* staged_trained_rows_ = nullptr;

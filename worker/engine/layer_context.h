@@ -10,6 +10,7 @@
 namespace lockstep {
 
 class ActivationOffloader;
+class ContextPeers;
 
 // What layers work with while a micro-batch goes through them. Its methods only
 // queue work. Ownership: borrows all but the workload.
@@ -25,6 +26,8 @@ class LayerContext {
   void UseTeacher(LayerContext* teacher) { teacher_ = teacher; }
   // If the plan offloads, for the passes that go backward too.
   void UseOffloader(ActivationOffloader* offloader) { offloader_ = offloader; }
+  // For a workload that splits sequences.
+  void UsePeers(ContextPeers* peers) { peers_ = peers; }
   void Begin(const MicroBatch& batch);
   // From here on, a layer's Forward only recomputes.
   void BeginBackward() { in_backward_ = true; }
@@ -50,6 +53,7 @@ class LayerContext {
   KeyValueCache* cache() { return cache_; }
   LayerContext* teacher() { return teacher_; }
   ActivationOffloader* offloader() { return offloader_; }
+  ContextPeers& peers() { return *peers_; }
   WeightAssembler& weights() { return weights_; }
   GradientAccess& gradients() { return *gradients_; }
   Fp8Operands& fp8() { return fp8_; }
@@ -77,6 +81,7 @@ class LayerContext {
   Fp8Operands fp8_;
   KeyValueCache* cache_ = nullptr;
   LayerContext* teacher_ = nullptr;
+  ContextPeers* peers_ = nullptr;
   ActivationOffloader* offloader_ = nullptr;
   MicroBatch whole_batch_;
   MicroBatch batch_;

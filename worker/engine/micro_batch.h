@@ -24,7 +24,7 @@ struct PlaceInBatch {
   bool is_last = false;
 };
 
-// Whole sequences, as [N] I32 tensors on the device.
+// Sequences, or this worker's part of each, as [N] I32 tensors on the device.
 struct MicroBatch {
   // `rows` is [3, N], as UploadBatch fills it.
   static MicroBatch Over(const Tensor& rows, int64_t sequence_length) {
@@ -53,6 +53,11 @@ struct MicroBatch {
   PlaceInBatch place;
   Tensor rope_rows;     // Where the plan has them.
   Tensor dropout_keys;  // Without them, nothing is dropped.
+  // Where workers split sequences: the positions and targets of all parts.
+  Tensor whole_sequences;
+  // Then also, for experts, [2, N]: positions and targets by which TallyRouting
+  // tells padding without a token's neighbours.
+  Tensor padding_marks;
 };
 
 inline void UploadBatch(const SequenceArrays& host, const Tensor& rows,

@@ -33,8 +33,11 @@ ModelInstance::ModelInstance(
       weights_(arena_, shards_, work, overlap, streams.lane()),
       gradients_(arena_, shards_, overlap, streams.compute(), streams.lane()),
       fp8_(arena_, streams.compute(), streams.lane(), std::move(fp8_staging)),
+      peers_(streams.lane(), work.context_parallel),
       context_(*description_, work, arena_, weights_, &gradients_,
-               streams.compute()) {}
+               streams.compute()) {
+  context_.UsePeers(&peers_);
+}
 
 absl::Status ModelInstance::Load(const ParameterSource& start,
                                  const SavedState& saved) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "worker/engine/context/lane_peers.h"
 #include "worker/engine/layer_context.h"
 #include "worker/engine/parameter_source.h"
 #include "worker/engine/rank_streams.h"
@@ -44,6 +45,7 @@ class ModelInstance {
   GradientStore& gradients() { return gradients_; }
   Fp8Scalings& fp8() { return fp8_; }
   const Fp8Scalings& fp8() const { return fp8_; }
+  LanePeers& peers() { return peers_; }
   LayerContext& context() { return context_; }
 
  private:
@@ -58,6 +60,7 @@ class ModelInstance {
   WeightStore weights_;
   GradientStore gradients_;
   Fp8Scalings fp8_;
+  LanePeers peers_;
   LayerContext context_;
 };
 

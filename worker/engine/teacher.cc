@@ -26,12 +26,11 @@ absl::Status Teacher::Load(const ParameterSource& weights) {
   return absl::OkStatus();
 }
 
-void Teacher::Upload(const Batch& batch, int64_t row_length) {
+void Teacher::Upload(const Batch& batch, const SequencePart& part) {
   if (!rope_rows_.present()) return;
-  const Tensor live = rope_rows_.Cols({0, batch.sequences * row_length});
+  const Tensor live = rope_rows_.Cols({0, batch.sequences * part.length});
   auto* staged = reinterpret_cast<int32_t*>(staged_rope_rows_.get());
-  FindRopeRows(model_->arena().plan(),
-               {batch.data.positions, static_cast<size_t>(live.cols)}, staged);
+  FindRopeRows(model_->arena().plan(), batch, part, staged);
   context().stream().Copy(staged, live.data, live.bytes());
 }
 

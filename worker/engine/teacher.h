@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "worker/engine/context/sequence_part.h"
 #include "worker/engine/model_instance.h"
 
 namespace lockstep {
@@ -21,7 +22,7 @@ class Teacher {
 
   // What it needs of a batch beyond the student's copy. The last batch's work
   // must be done.
-  void Upload(const Batch& batch, int64_t row_length);
+  void Upload(const Batch& batch, const SequencePart& part);
   // Queues its ForwardTransformer, the same whatever came before.
   void Forward(MicroBatch micro_batch);
 

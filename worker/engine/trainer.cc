@@ -67,8 +67,9 @@ absl::Status Trainer::Allocate(const v1::ResolvedJob& job) {
 absl::Status Trainer::WarmUp(const v1::JobSpec& spec) {
   CommunicationLane& lane = streams_.lane();
   const int64_t global_sequences = spec.training().global_batch_size();
-  const int64_t sequences =
-      EvenPart(global_sequences, work_.workers, lane.rank()).size();
+  const int64_t sequences = EvenPart(global_sequences, work_.data_ranks(),
+                                     work_.DataRankOf(lane.rank()))
+                                .size();
   const bool has_graphs = spec.tuning().cuda_graph();
   if (has_graphs) model_->weights().DeferGathers();
   // Kernels first, and alone: loading one can wait for a running collective.
@@ -83,6 +84,7 @@ absl::Status Trainer::WarmUp(const v1::JobSpec& spec) {
   }
   RETURN_IF_ERROR(streams_.Drain());
   lane.SetMuted(false);
+  model_->peers().Connect(model_->arena()[model_->arena().plan().exchange]);
   QueueStep({}, FewPasses());
   model_->weights().AwaitGathers();
   lane.AwaitAll();
@@ -156,7 +158,7 @@ absl::Status Trainer::Accumulate(const Batch& part) {
 
 BatchFeeder::Shape Trainer::Feed(const Batch& batch) {
   const BatchFeeder::Shape shape = feeder_->Upload(batch);
-  if (teacher_) teacher_->Upload(batch, feeder_->LengthOf(shape));
+  if (teacher_) teacher_->Upload(batch, feeder_->PartOf(batch));
   return shape;
 }
 
@@ -169,9 +171,10 @@ absl::StatusOr<BatchFeeder::Shape> Trainer::Upload(const Batch& batch,
   // So that a short batch's gradients fit the scales that full ones left.
   host().fp8_loss_scale = host().inputs.trained_tokens;
   const BatchFeeder::Shape shape = Feed(batch);
-  if (router_stats_)
-    router_stats_->CountDocuments(batch,
-                                  batch.sequences * feeder_->LengthOf(shape));
+  // The first of a sequence's workers counts for them all.
+  if (const SequencePart part = feeder_->PartOf(batch); router_stats_)
+    router_stats_->CountDocuments(
+        batch, part.index == 0 ? batch.sequences * part.whole_length : 0);
   // A rank with no rows may still run one of padding.
   if (dropout_)
     dropout_->Upload(

@@ -67,8 +67,11 @@ class Trainer {
     QueueScoring(shape, /*passes=*/1);
   }
 
-  // The most that a batch may hold.
-  int64_t batch_tokens() const { return feeder_->batch_tokens(); }
+  // The most that a batch may hold. It has whole sequences, and is the same for
+  // all ranks that share them.
+  int64_t batch_tokens() const {
+    return work_.batch_size * work_.whole_length();
+  }
   const Workload& work() const { return work_; }
   const Objective& objective() const { return *objective_; }
   const UpdateState& update_state() const { return host().state; }

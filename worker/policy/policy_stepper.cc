@@ -39,10 +39,10 @@ absl::StatusOr<std::unique_ptr<PolicyStepper>> PolicyStepper::Create(
     const ReadyRank& ready) {
   const Workload& work = ready.trainer.work();
   const RolloutPacker::Options packing{
-      .row_length = work.sequence_length,
+      .row_length = work.whole_length(),
       .lengths = work.on_gpu ? RowLengths::kFew : RowLengths::kAny,
       .rows_per_part = work.batch_size,
-      .workers = work.workers};
+      .workers = work.data_ranks()};
   ASSIGN_OR_RETURN(Memory staging, ready.device.AllocateStaging(
                                        RolloutPacker::BytesOfPart(packing)));
   if (ready.output != nullptr)
@@ -116,7 +116,7 @@ absl::StatusOr<bool> PolicyStepper::AwaitStored(int step,
 }
 
 absl::StatusOr<StepResult> PolicyStepper::Train(double learning_rate) {
-  const int rank = ready_.task.id().rank();
+  const int rank = ready_.trainer.work().DataRankOf(ready_.task.id().rank());
   // The coordinator judges a hang by parts, since steps may differ vastly.
   for (int64_t part = 0;; ++part) {
     const Stopwatch training;

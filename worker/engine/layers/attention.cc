@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "worker/engine/context/attend.h"
 #include "worker/engine/layers/keys_and_values.h"
 #include "worker/engine/layers/norm.h"
 #include "worker/engine/linear/fusion.h"
@@ -131,7 +132,7 @@ void Forward(const AttentionLayer& layer, LayerContext& context,
     // Sinks and gates change the result afterwards.
     if (layer.sinks == nullptr && !layer.spec.has_gate)
       op.fp8 = FuseConversion(layer.out, context, Fp8Operand::kInput);
-    context.stream().Run(op);
+    Attend(op, context);
   }
   if (layer.sinks != nullptr) context.stream().Run(SinksOf(layer, context));
   ApplyAttentionGate(layer, context);
@@ -158,13 +159,13 @@ void Backward(const AttentionLayer& layer, LayerContext& context,
     context.stream().Run(SinkGradient{SinksOf(layer, context),
                                       context[layer.d_attended], d_sinks});
   const auto [d_k, d_v] = KeyAndValueGradients(layer, context);
-  context.stream().Run(
-      AttentionBackward{.forward = AttentionOf(layer, context),
-                        .d_out = context[layer.d_attended],
-                        .d_q = d_projected.Cols(layer.q),
-                        .d_k = d_k,
-                        .d_v = d_v,
-                        .workspace = context[layer.workspace]});
+  Attend(AttentionBackward{.forward = AttentionOf(layer, context),
+                           .d_out = context[layer.d_attended],
+                           .d_q = d_projected.Cols(layer.q),
+                           .d_k = d_k,
+                           .d_v = d_v,
+                           .workspace = context[layer.workspace]},
+         context);
   BackwardSharing(layer, context);
   Rotate(layer, context, d_projected.Cols({layer.q.begin, layer.k.end}),
          /*inverse=*/true);

@@ -1,36 +1,14 @@
 #include "worker/engine/layers/gated_delta.h"
 
 #include <algorithm>
-#include <array>
 
+#include "plan/head_split.h"
+#include "worker/engine/context/split_delta.h"
 #include "worker/engine/layers/norm.h"
 #include "worker/engine/linear/linear.h"
 
 namespace lockstep {
 namespace {
-
-// The part of the layer that looks across tokens. Each head's is its own.
-struct DeltaCore {
-  // Of queries and keys, and of values.
-  std::array<ConvolutionForward, 2> convolutions;
-  DeltaGatesForward gates;
-  DeltaRuleForward rule;
-};
-
-struct DeltaCoreGradients {
-  Tensor d_out;
-  // Room, each like what it is the gradient of.
-  std::array<Tensor, 2> d_convolved;
-  Tensor d_log_decay;
-  Tensor d_beta;
-  // The results. The parameters' are added to, and absent if they are frozen.
-  std::array<Tensor, 2> d_inputs;
-  Tensor d_a;
-  Tensor d_b;
-  std::array<Tensor, 2> d_taps;
-  Tensor d_a_log;
-  Tensor d_dt_bias;
-};
 
 // The convolution's weights or their gradients, with a row for each channel.
 Tensor TapsOf(const GatedDeltaLayer& layer, const Tensor& vector,
@@ -83,57 +61,19 @@ DeltaCore CoreOf(const GatedDeltaLayer& layer, LayerContext& context) {
 
 DeltaCoreGradients CoreGradientsOf(const GatedDeltaLayer& layer,
                                    LayerContext& context) {
-  const Tensor d_convolved = context[layer.d_convolved];
   const Tensor d_projected = context[layer.d_projected];
   const Tensor d_taps = context.Gradient(layer.convolution);
-  return {
-      .d_out = context[layer.d_attended],
-      .d_convolved = {d_convolved.Cols(layer.qk), d_convolved.Cols(layer.v)},
-      .d_log_decay = context[layer.d_log_decay],
-      .d_beta = context[layer.d_beta],
-      .d_inputs = {d_projected.Cols(layer.qk), d_projected.Cols(layer.v)},
-      .d_a = d_projected.Cols(layer.a),
-      .d_b = d_projected.Cols(layer.b),
-      .d_taps = {TapsOf(layer, d_taps, layer.qk),
-                 TapsOf(layer, d_taps, layer.v)},
-      .d_a_log = context.Gradient(layer.a_log),
-      .d_dt_bias = context.Gradient(layer.dt_bias)};
-}
-
-void MakeRuleInputs(const DeltaCore& core, Stream& stream) {
-  for (const ConvolutionForward& op : core.convolutions) stream.Run(op);
-  stream.Run(core.gates);
-}
-
-void ForwardCore(const DeltaCore& core, Stream& stream) {
-  MakeRuleInputs(core, stream);
-  stream.Run(core.rule);
-}
-
-// The rule's inputs must be in place.
-void BackwardCore(const DeltaCore& core, const DeltaCoreGradients& gradients,
-                  Stream& stream) {
-  const auto& [d_qk, d_v] = gradients.d_convolved;
-  stream.Run(DeltaRuleBackward{.forward = core.rule,
-                               .d_out = gradients.d_out,
-                               .d_q = d_qk.Cols({0, d_qk.cols / 2}),
-                               .d_k = d_qk.Cols({d_qk.cols / 2, d_qk.cols}),
-                               .d_v = d_v,
-                               .d_log_decay = gradients.d_log_decay,
-                               .d_beta = gradients.d_beta,
-                               .workspace = core.rule.workspace});
-  stream.Run(DeltaGatesBackward{.forward = core.gates,
-                                .d_log_decay = gradients.d_log_decay,
-                                .d_beta = gradients.d_beta,
-                                .d_a = gradients.d_a,
-                                .d_b = gradients.d_b,
-                                .d_a_log = gradients.d_a_log,
-                                .d_dt_bias = gradients.d_dt_bias});
-  for (size_t i = 0; i < core.convolutions.size(); ++i)
-    stream.Run(ConvolutionBackward{.forward = core.convolutions[i],
-                                   .d_out = gradients.d_convolved[i],
-                                   .d_in = gradients.d_inputs[i],
-                                   .d_weight = gradients.d_taps[i]});
+  return {.d_out = context[layer.d_attended],
+          .d_convolved = context[layer.d_convolved],
+          .d_log_decay = context[layer.d_log_decay],
+          .d_beta = context[layer.d_beta],
+          .d_inputs = {d_projected.Cols(layer.qk), d_projected.Cols(layer.v)},
+          .d_a = d_projected.Cols(layer.a),
+          .d_b = d_projected.Cols(layer.b),
+          .d_taps = {TapsOf(layer, d_taps, layer.qk),
+                     TapsOf(layer, d_taps, layer.v)},
+          .d_a_log = context.Gradient(layer.a_log),
+          .d_dt_bias = context.Gradient(layer.dt_bias)};
 }
 
 void NormalizeHeads(const GatedDeltaLayer& layer, LayerContext& context) {
@@ -155,7 +95,11 @@ void Forward(const GatedDeltaLayer& layer, LayerContext& context,
              const Tensor& out, const Tensor& addend) {
   Forward(layer.in, context,
           {.a = context[layer.input], .out = context[layer.projected]});
-  ForwardCore(CoreOf(layer, context), context.stream());
+  if (context.work().splits_sequences()) {
+    ForwardSplitCore(layer.spec, CoreOf(layer, context), context);
+  } else {
+    ForwardCore(CoreOf(layer, context), context.stream());
+  }
   NormalizeHeads(layer, context);
   GateHeads(layer, context);
   Forward(layer.out, context,
@@ -165,7 +109,8 @@ void Forward(const GatedDeltaLayer& layer, LayerContext& context,
 void RecomputeActivations(const GatedDeltaLayer& layer, LayerContext& context) {
   if (layer.in.weight->needs_gradient())
     PrepareInput(layer.in, context, context[layer.input]);
-  MakeRuleInputs(CoreOf(layer, context), context.stream());
+  if (!context.work().splits_sequences())
+    MakeRuleInputs(CoreOf(layer, context), context.stream());
   NormalizeHeads(layer, context);
   if (!layer.out.weight->needs_gradient()) return;
   GateHeads(layer, context);
@@ -188,7 +133,12 @@ void Backward(const GatedDeltaLayer& layer, LayerContext& context,
   Backward(layer.norm, context,
            {.x = context[layer.attended], .d_out = d_heads, .d_x = d_heads});
   const DeltaCore core = CoreOf(layer, context);
-  BackwardCore(core, CoreGradientsOf(layer, context), context.stream());
+  const DeltaCoreGradients gradients = CoreGradientsOf(layer, context);
+  if (context.work().splits_sequences()) {
+    BackwardSplitCore(layer.spec, core, gradients, context);
+  } else {
+    BackwardCore(core, gradients, context.stream());
+  }
   Backward(layer.in, context, context[layer.input],
            {.a = d_projected, .out = d_input});
 }
@@ -198,13 +148,14 @@ void AddDeltaWorkspace(const ModelDescription& model, const Workload& work,
   int64_t values = 0;
   for (const GatedDeltaSpec& spec :
        model.architecture.Distinct<GatedDeltaSpec>()) {
-    const DeltaRuleShape shape{
-        .tokens = work.micro_batch_size * work.sequence_length,
-        .sequence_length = work.sequence_length,
-        .key_heads = spec.key_heads,
-        .value_heads = spec.value_heads,
-        .key_size = spec.key_size,
-        .value_size = spec.value_size};
+    const HeadSplit split = HeadSplit::ForDelta(spec, work);
+    const int64_t length = work.sequence_length * work.context_parallel;
+    const DeltaRuleShape shape{.tokens = work.micro_batch_size * length,
+                               .sequence_length = length,
+                               .key_heads = split.key_heads_of_part(),
+                               .value_heads = split.heads_of_part(),
+                               .key_size = spec.key_size,
+                               .value_size = spec.value_size};
     values = std::max({values, shape.ForwardWorkspace(),
                        plan.buckets.empty() ? 0 : shape.BackwardWorkspace()});
   }

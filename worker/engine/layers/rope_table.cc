@@ -110,4 +110,12 @@ void FindRopeRows(const MemoryPlan& plan, std::span<const int32_t> positions,
   }
 }
 
+void FindRopeRows(const MemoryPlan& plan, const Batch& batch,
+                  const SequencePart& part, int32_t* rows) {
+  const std::span positions(batch.data.positions,
+                            batch.sequences * part.whole_length);
+  part.TakeFilled([&](int32_t* all) { FindRopeRows(plan, positions, all); },
+                  batch.sequences, rows);
+}
+
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "kernels/device.h"
 #include "plan/memory_plan.h"
+#include "worker/engine/context/sequence_part.h"
 
 namespace lockstep {
 
@@ -17,5 +18,8 @@ absl::Status UploadRopeTable(const RopeSpec::Frequencies& rope,
 // transformers would give it alone, whatever it is packed with.
 void FindRopeRows(const MemoryPlan& plan, std::span<const int32_t> positions,
                   int32_t* rows);
+// The same, for a part of each of a batch's rows.
+void FindRopeRows(const MemoryPlan& plan, const Batch& batch,
+                  const SequencePart& part, int32_t* rows);
 
 }  // namespace lockstep

@@ -36,6 +36,8 @@ struct LossCounts {
 struct ClassifierLayout {
   std::vector<Range> micro_batches;  // Of the rank's tokens.
   bool skips_untrained = false;      // Otherwise each token has a row.
+  // The targets that the batch's pairs lie among: those of whole sequences.
+  const int32_t* whole_targets = nullptr;
 };
 
 // What a job minimizes, after ForwardTransformer. An objective owns its

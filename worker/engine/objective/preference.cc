@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "proto/preference_job.h"
+#include "worker/engine/context/peers.h"
 #include "worker/engine/objective/classifier.h"
 
 namespace lockstep {
@@ -13,13 +14,17 @@ class PreferenceObjective final : public Objective {
   PreferenceObjective(const Workload& work, MemoryPlan& plan)
       : formula_(FormulaOf(work.training)),
         sft_weight_(SftWeightOf(work.training)),
+        parts_(work.context_parallel),
         bounds_(plan.Add(kPart, DType::kI32, work.batch_size, 3)),
         inputs_(plan.Add(kPart, DType::kF32, work.batch_size,
                          PreferenceLoss::kInputCount)),
         scores_(plan.Add(kPart, DType::kF32, PreferenceLoss::kScoreCount,
                          work.batch_size)),
-        token_losses_(plan.Add(kPart, DType::kF32, 1, plan.batch.cols)),
-        token_weights_(plan.Add(kPart, DType::kF32, 1, plan.batch.cols)) {}
+        token_losses_(
+            plan.Add(kPart, DType::kF32, 1, parts_ * plan.batch.cols)),
+        token_weights_(plan.Add(kPart, DType::kF32, 1, token_losses_.cols)),
+        part_weights_(plan.Add(kPart, DType::kF32, 1,
+                               parts_ > 1 ? plan.losses.cols : 0)) {}
 
   int64_t RecordsIn(const Batch& batch) const override {
     return std::ssize(batch.pairs);
@@ -36,7 +41,7 @@ class PreferenceObjective final : public Objective {
               Stream& transfer) const override {
     auto* bounds = reinterpret_cast<int32_t*>(staging);
     auto* inputs = reinterpret_cast<float*>(staging + bounds_.bytes());
-    const int32_t* targets = batch.data.targets;
+    const int32_t* targets = layout.whole_targets;
     const auto trained_in = [&](Range answer) {
       const int64_t untrained =
           std::count(targets + answer.begin, targets + answer.end, kNoTarget);
@@ -49,7 +54,8 @@ class PreferenceObjective final : public Objective {
     const auto sft_weight = static_cast<float>(
         sft_weight_ * counts.terms / std::max(1.0, counts.chosen_tokens));
     int64_t i = 0;
-    for (const Range part : layout.micro_batches) {
+    for (const Range micro_batch : layout.micro_batches) {
+      const Range part = WholeOf(micro_batch);
       int64_t token = part.begin;
       auto row = static_cast<int32_t>(token);
       const auto row_of = [&](int64_t wanted) {
@@ -135,6 +141,43 @@ class PreferenceObjective final : public Objective {
            std::max(1.0, counts.chosen_tokens);
   }
 
+  // Where a micro-batch lies among the tokens of all parts.
+  Range WholeOf(Range own) const {
+    return {own.begin * parts_, own.end * parts_};
+  }
+
+  // A pair's sums are over all of its tokens, so each of its workers gets every
+  // part's losses, and scores it.
+  void GatherLosses(const Tensor& own, const Tensor& whole,
+                    LayerContext& context) const {
+    if (parts_ == 1)
+      return context.stream().Copy(own.data, whole.data, own.bytes());
+    const int64_t length = context.batch().sequence_length;
+    PeerTransfers transfers;
+    for (int peer = 0; peer < parts_; ++peer) {
+      for (int64_t row = 0; row < own.cols / length; ++row) {
+        transfers.sends.push_back(
+            {peer, own.Cols(Block(own.cols, length, row))});
+        transfers.receives.push_back(
+            {peer, whole.Cols(Block(whole.cols, length, row * parts_ + peer))});
+      }
+    }
+    context.peers().AllToAll(std::move(transfers));
+  }
+
+  Tensor OwnWeightsOf(const Tensor& whole, LayerContext& context) const {
+    if (parts_ == 1) return whole;
+    const int64_t length = context.batch().sequence_length;
+    const Tensor own =
+        context.arena()[part_weights_].Cols({0, whole.cols / parts_});
+    const int64_t rows = own.cols / length;
+    context.stream().Run(Convert{
+        Tensor::Dense(whole.data, whole.dtype, rows, parts_ * length)
+            .Cols(Block(parts_ * length, length, context.peers().index())),
+        Tensor::Dense(own.data, own.dtype, rows, length)});
+    return own;
+  }
+
   // Returns the slope of the loss in each row's cross-entropy.
   //
   // Which pairs a micro-batch holds varies, and a graph's arguments cannot. So
@@ -146,14 +189,13 @@ class PreferenceObjective final : public Objective {
     Stream& stream = context.stream();
     const auto [pairs, first_token, is_last] = context.batch().place;
     const Tensor& losses = classifier.losses();
-    const Range own = Range{0, losses.cols}.Shifted(first_token);
-    const Tensor weights = arena[token_weights_].Cols(own);
+    const Range rows = WholeOf(Range{0, losses.cols}.Shifted(first_token));
+    const Tensor weights = arena[token_weights_].Cols(rows);
     classifier.Score();
     stream.Run(Zero{weights});
     stream.Run(Sum{.in = losses, .total = &totals->objective[kAnswerLosses]});
-    if (pairs == 0) return weights;
-    stream.Copy(losses.data, arena[token_losses_].Cols(own).data,
-                losses.bytes());
+    if (pairs == 0) return OwnWeightsOf(weights, context);
+    GatherLosses(losses, arena[token_losses_].Cols(rows), context);
     const Tensor scores = arena[scores_].Cols({0, pairs});
     stream.Run(PreferenceLoss{.token_losses = arena[token_losses_],
                               .bounds = arena[bounds_].Rows({0, pairs}),
@@ -161,8 +203,9 @@ class PreferenceObjective final : public Objective {
                               .formula = formula_,
                               .scores = scores,
                               .token_weights = arena[token_weights_]});
-    if (is_last) AddToTotals(scores, totals, stream);
-    return weights;
+    if (is_last && (parts_ == 1 || context.peers().index() == 0))
+      AddToTotals(scores, totals, stream);
+    return OwnWeightsOf(weights, context);
   }
 
   // One by one, so that no number of pairs calls for a kernel that is not yet
@@ -183,12 +226,16 @@ class PreferenceObjective final : public Objective {
 
   const PreferenceLoss::Formula formula_;
   const double sft_weight_;
+  const int parts_;  // Of a sequence.
   // PreferenceLoss's operands, for the whole batch.
   const Buffer bounds_;
   const Buffer inputs_;
   const Buffer scores_;
   const Buffer token_losses_;
   const Buffer token_weights_;
+  // This worker's of those weights for a micro-batch, if there are several
+  // parts.
+  const Buffer part_weights_;
 };
 
 }  // namespace
