@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/machine.h"
 #include "base/units.h"
 #include "kernels/cuda/cuda_graph.h"
 
@@ -100,6 +101,16 @@ absl::StatusOr<Memory> CudaDevice::Allocate(int64_t bytes) {
 
 absl::StatusOr<Memory> CudaDevice::AllocateStaging(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
+  // Pinned pages cannot be reclaimed, so the kernel would kill some process.
+  constexpr int64_t kLeastCheckedBytes = 256 << 20;
+  if (bytes >= kLeastCheckedBytes && bytes > AvailableMemoryBytes())
+    return WithBlame(
+        Blame::kNobody,
+        FailedPrecondition(
+            "{} of pinned host memory is needed, but the node has {} "
+            "available. Stop what else uses its memory, or lower "
+            "data.sequence_length.",
+            FormatBytes(bytes), FormatBytes(AvailableMemoryBytes())));
   void* data = nullptr;
   const cudaError_t error = cudaHostAlloc(&data, bytes, cudaHostAllocDefault);
   if (error == cudaErrorMemoryAllocation) cudaGetLastError();
