@@ -57,7 +57,7 @@ lockstep_test(cuda_backend
   DEPS lockstep_gpu_ranks)
 
 lockstep_test(cuda_layers SOURCES context_step_test.cc conversions_test.cc
-              decoding_test.cc distillation_step_test.cc
+              decoding_test.cc distillation_step_test.cc long_step_test.cc
               DEPS lockstep_gpu_ranks lockstep_inference)
 
 lockstep_test(cuda_step
