@@ -52,17 +52,19 @@ std::string Mark(std::span<const MarkedToken> tokens,
                  const Tokenizer* tokenizer) {
   std::string text;
   std::vector<int32_t> ids;
-  size_t decoded = 0;
   for (size_t i = 0; i < tokens.size();) {
     const MarkedToken trained = tokens[i] & kTrained;
+    const std::vector<int32_t> previous = ids;
     std::string run;
     for (; i < tokens.size() && (tokens[i] & kTrained) == trained; ++i) {
       ids.push_back(static_cast<int32_t>(tokens[i] & kIdMask));
       run += fmt::format("{}{}", run.empty() ? "" : " ", ids.back());
     }
-    // Decoded from the start, since a token's text can depend on its place.
-    if (tokenizer != nullptr) run = tokenizer->Decode(ids).substr(decoded);
-    decoded += run.size();
+    // Decoded after the previous run, since a token's text can depend on its
+    // place.
+    if (tokenizer != nullptr)
+      run = tokenizer->Decode(ids).erase(0, tokenizer->Decode(previous).size());
+    ids.erase(ids.begin(), ids.begin() + std::ssize(previous));
     text += trained != 0 ? "[[" + run + "]]" : run;
   }
   return Printable(text);

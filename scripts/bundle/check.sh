@@ -8,7 +8,7 @@ root=$(dirname "$(readlink -f "$0")")
 bin=$root/bin
 python=${PYTHON:-python3}
 # The most telling come first, in case time runs out.
-readonly all_stages=(hopper selftest speed jobs parquet ranks experts delta qwen3_5 fusions large run overlap engines pytorch llmq sanitizer)
+readonly all_stages=(hopper selftest speed jobs parquet ranks experts delta qwen3_5 fusions large run overlap engines pytorch llmq long sanitizer)
 stages=("${all_stages[@]}")
 toy=()
 budget_seconds=
@@ -134,7 +134,7 @@ time_step() {
   if is_toy && [[ $1 == qwen3.5* ]]; then model=$root/tests/golden/qwen3_5_moe_text; fi
   # The other toys' sides are no multiples of 16.
   if is_toy && [[ ${4:-} == *FP8* ]]; then model=$root/tests/golden/gpt2; fi
-  attempt "a step of $*" $(($2 * $3 > 1 << 18 ? 240 : 100)) "$bin/$speed" "$model" "${@:2}"
+  attempt "a step of $*" $(($3 >= 1 << 17 ? 1000 : $2 * $3 > 1 << 18 ? 240 : 100)) "$bin/$speed" "$model" "${@:2}"
   our_speed[$*]=$(tokens_per_second)
   quote '^lockstep: |The Hopper matmul|on the Hopper kernel'
 }
@@ -294,6 +294,21 @@ stage_llmq() {
   has_fp8 || return
   time_step qwen2.5-1.5b "${batch[@]}" "$fp8"
   time_step qwen2.5-7b "${batch[@]}" "optimizer {state: STATE_COMPACT} $fp8"
+}
+
+# Neither model needs offloading at this length on 80 GB, so it is asked for.
+stage_long() {
+  needs_gpu || return
+  local length=131072 tile=16384
+  if is_toy; then length=32 tile=16; fi
+  local changes="model {lora {}} tuning {tile_tokens: $tile offload: OFFLOAD_ACTIVATIONS}"
+  time_step qwen2.5-1.5b 1 "$length" "$changes"
+  # Each of its steps takes about a minute.
+  if ((budget_seconds - SECONDS < 800)); then
+    conclude skipped "$stage: llama3-8b needs more time. Run \`check --only $stage --seconds 1500\`."
+    return
+  fi
+  time_step llama3-8b 1 "$length" "$changes"
 }
 
 stage_sanitizer() {

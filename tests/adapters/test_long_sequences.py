@@ -50,6 +50,17 @@ class LongSequenceTest(ModelCase):
             self.column("router_balance_loss"), self.column("router_balance_loss", "plain"), 1e-5
         )
 
+    def test_a_chat_of_half_a_million_tokens_is_previewed_whole(self) -> None:
+        self.copy_deep_model("llama")
+        turns = [turn for i in range(12_500) for turn in chat(f"Is {i:5} odd?", "No...")["messages"]]
+        self.write_records("long.jsonl", [{"messages": turns}])
+        before = os.times().children_user
+        data = "data={train: long.jsonl, validation: null, sequence_length: 524288}"
+        shown = self.train(data, "evaluation.at_start=false", command="preview")
+        self.assertEqual(shown.count("[[No...<|im_end|>]]"), 12_500)
+        # Decoding it from the start for each turn takes minutes.
+        self.assertLess(os.times().children_user - before, 20)
+
     def test_peak_memory_is_within_a_tenth_of_the_plan(self) -> None:
         # Many narrow experts and a short window make a step cheap beside its memory.
         sizes = {"hidden_size": 256, "head_dim": 16, "intermediate_size": 48}

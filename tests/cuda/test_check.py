@@ -58,7 +58,7 @@ class EveryStageTest(Check):
         self.assertEqual(status, 0)
         passed = set(re.findall(r"(?m)^ok +(\w+):", summary))
         stages = "hopper selftest speed jobs parquet ranks experts fusions large run engines llmq"
-        self.assertEqual(passed, {*stages.split(), "delta", "qwen3_5", "sanitizer"})
+        self.assertEqual(passed, {*stages.split(), "delta", "qwen3_5", "long", "sanitizer"})
         skipped = re.findall(r"(?m)^skipped +(\w+):", summary)
         self.assertEqual(skipped, ["large", "overlap", "engines", "pytorch"])
         self.assertNotIn("SKIPPED", summary)
