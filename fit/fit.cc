@@ -73,11 +73,11 @@ void CountMemory(const ModelDescription& model, const v1::JobSpec& spec,
   plan.set_offloaded_bytes_per_worker(offloaded - beside_arena);
   memory.set_activations(bytes(MemoryPart::kActivations) + beside_arena);
   memory.set_logits(bytes(MemoryPart::kLogits));
-  memory.set_runtime(hardware.runtime_bytes);
+  memory.set_runtime(RuntimeBytes(model, WorkloadOf(spec), hardware));
   if (worker.teacher)
     memory.set_teacher(static_cast<double>(worker.teacher->bytes()));
   plan.set_bytes_per_worker(static_cast<double>(worker.bytes()) + beside_arena +
-                            hardware.runtime_bytes);
+                            memory.runtime());
   plan.set_available_bytes_per_worker(
       AvailableBytes(hardware, spec.resources().workers()));
   plan.set_host_bytes_per_worker(HostBytes(spec, buffers, hardware) +

@@ -135,8 +135,8 @@ std::vector<TuningSpec> RecomputesAndShardings(const TuningSpec& tuning,
 bool FitsInMemory(const ModelDescription& model, const Workload& work,
                   const Hardware& hardware) {
   const WorkerPlan plan(model, work);
-  const double room =
-      AvailableBytes(hardware, work.workers) - hardware.runtime_bytes;
+  const double room = AvailableBytes(hardware, work.workers) -
+                      RuntimeBytes(model, work, hardware);
   const auto own = static_cast<double>(plan.bytes());
   const auto offloaded = static_cast<double>(plan.memory.offloaded_bytes);
   if (hardware.shared) return own + offloaded <= room;
@@ -168,6 +168,20 @@ std::vector<TuningSpec> Tunings(const ModelDescription& model, JobSpec spec,
 
 double AvailableBytes(const Hardware& hardware, int workers) {
   return std::floor(hardware.memory_bytes / Sharers(hardware, workers));
+}
+
+double RuntimeBytes(const ModelDescription& model, const Workload& work,
+                    const Hardware& hardware) {
+  if (!hardware.shared) return hardware.runtime_bytes;
+  // The CPU's attention packs one head's keys and values for a whole sequence:
+  // two copies in forward, and five with their gradients in backward.
+  constexpr int64_t kPackedCopies = 7;
+  int64_t head_size = 0;
+  for (const AttentionSpec& attention : model.architecture.All<AttentionSpec>())
+    head_size = std::max(head_size, attention.head_size);
+  return hardware.runtime_bytes +
+         static_cast<double>(kPackedCopies * head_size * work.whole_length() *
+                             SizeOf(DType::kF32));
 }
 
 double OffloadRoom(const Hardware& hardware, int workers) {

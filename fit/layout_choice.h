@@ -11,6 +11,10 @@ namespace lockstep {
 // What one worker may take of its device, its runtime included.
 double AvailableBytes(const Hardware& hardware, int workers);
 
+// What it takes beside the buffers that its memory plan lists.
+double RuntimeBytes(const ModelDescription& model, const Workload& work,
+                    const Hardware& hardware);
+
 // What a worker on a GPU takes of its node's memory in any case, and may take
 // for offloaded activations.
 inline constexpr double kCudaProcessBytes = 2 * 0x1p30;

@@ -56,6 +56,8 @@ struct TokenBuffer {
   Rows rows;
   int64_t cols = 0;
   int64_t lora_cols = 0;  // After those, for an adapter's low-rank values.
+  // For a workspace whose other columns only speed up short ops on a GPU.
+  int64_t least_cols = 0;
   Lifetime lifetime = Lifetime::kLayer;
   Cost cost = Cost::kCannotRecompute;
   bool only_for_backward = false;

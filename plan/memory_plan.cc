@@ -77,6 +77,14 @@ PhasedBlock ExchangeBlockOf(const ModelDescription& model, const Workload& work,
           .phases = work.tiles() ? phases : TokenBuffer::kAllPhases};
 }
 
+int64_t ColsOf(const TokenBuffer& buffer, int64_t tokens,
+               const Workload& work) {
+  constexpr int64_t kMostTokensOfShortOp = 131072;
+  const bool gains_from_all = work.on_gpu && tokens <= kMostTokensOfShortOp;
+  return buffer.least_cols == 0 || gains_from_all ? buffer.cols
+                                                  : buffer.least_cols;
+}
+
 DType TypeOf(const TokenBuffer& buffer, const Workload& work) {
   using Type = TokenBuffer::Type;
   if (buffer.type == Type::kFp8) return DType::kU8;
@@ -268,11 +276,12 @@ void MemoryPlan::AddTokenBuffers(const ModelDescription& model,
   std::map<std::string, std::vector<int>> sharers_by_name;
   for (const TokenBuffer& wanted : model.inventory.buffers()) {
     const auto index = static_cast<int>(token_buffers_.size());
+    const int64_t cols = ColsOf(wanted, tokens, work);
     Buffer& buffer = token_buffers_.emplace_back(
         Buffer{.dtype = TypeOf(wanted, work),
                .rows = wanted.rows.For(wanted.holds_one_tile() ? tile : tokens),
-               .cols = wanted.cols,
-               .stride = StrideOf(wanted.cols, wanted.lora_cols)});
+               .cols = cols,
+               .stride = StrideOf(cols, wanted.lora_cols)});
     if ((wanted.only_for_backward && buckets.empty()) ||
         (wanted.needs_whole_sequences && work.splits_sequences()) ||
         (wanted.type == TokenBuffer::Type::kFp8 && !work.fp8))

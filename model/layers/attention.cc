@@ -1,5 +1,7 @@
 #include "model/layers/attention.h"
 
+#include <algorithm>
+
 namespace lockstep {
 namespace {
 
@@ -55,11 +57,17 @@ void DeclareAttentionBuffers(AttentionLayer& layer, Declarer& declarer) {
        .cols = layer.v.end,
        .lora_cols = layer.qkv.weight->lora_cols,
        .phases = TokenBuffer::kMixerBackward | TokenBuffer::kInputBackward});
-  layer.workspace = declarer.ForBackward({.name = "attention.workspace",
-                                          .type = kFp32,
-                                          .cols = 2 * queries,
-                                          .phases = TokenBuffer::kMixerBackward,
-                                          .needs_whole_sequences = true});
+  const int64_t group_width =
+      queries / layer.spec.key_width() * layer.spec.head_size;
+  const int64_t least_cols =
+      RoundUp(layer.spec.key_width() + group_width + 4 * layer.spec.heads, 4);
+  layer.workspace =
+      declarer.ForBackward({.name = "attention.workspace",
+                            .type = kFp32,
+                            .cols = 2 * queries,
+                            .least_cols = std::min(least_cols, 2 * queries),
+                            .phases = TokenBuffer::kMixerBackward,
+                            .needs_whole_sequences = true});
 }
 
 void DeclareValueNormBuffers(AttentionLayer& layer, Declarer& declarer) {

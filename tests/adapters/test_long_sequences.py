@@ -7,7 +7,7 @@ import unittest
 
 import numpy as np
 from cluster import LOCKSTEP
-from model_case import GOLDEN, ModelCase, update_json
+from model_case import GOLDEN, ModelCase, chat, update_json
 
 SAVINGS = "tuning={tile_tokens: 16, offload: activations}"
 
@@ -52,11 +52,14 @@ class LongSequenceTest(ModelCase):
 
     def test_a_chat_of_half_a_million_tokens_is_previewed_whole(self) -> None:
         self.copy_deep_model("llama")
-        turns = [turn for i in range(12_500) for turn in chat(f"Is {i:5} odd?", "No...")["messages"]]
+        turns = [
+            turn for i in range(12_500) for turn in chat(f"Is {i:5} odd?", "No...")["messages"]
+        ]
         self.write_records("long.jsonl", [{"messages": turns}])
         before = os.times().children_user
         data = "data={train: long.jsonl, validation: null, sequence_length: 524288}"
-        shown = self.train(data, "evaluation.at_start=false", command="preview")
+        settings = ["evaluation.at_start=false", "training.global_batch_size=1"]
+        shown = self.train(data, *settings, command="preview")
         self.assertEqual(shown.count("[[No...<|im_end|>]]"), 12_500)
         # Decoding it from the start for each turn takes minutes.
         self.assertLess(os.times().children_user - before, 20)

@@ -130,10 +130,13 @@ class Defaults(ClusterCase):
                 result.returncode == 0
             )
 
-        self.assertEqual(planned_length("h100"), 30080)
-        longest = planned_length("rtx4090")
+        self.assertEqual(planned_length("rtx4090"), 30080)
+        plain = "tuning={tile_tokens: 0, offload: none}"
+        longest = planned_length("rtx4090", plain)
         self.assertTrue(1024 < longest < 30000, longest)
-        self.assertEqual(planned_length("rtx4090", f"data.sequence_length={longest + 64}"), 0)
+        self.assertEqual(
+            planned_length("rtx4090", plain, f"data.sequence_length={longest + 64}"), 0
+        )
 
     def test_a_batch_that_is_named_stays_and_short_text_gets_a_smaller_one(self) -> None:
         named = self.command("preview", "training.global_batch_size=2")

@@ -36,6 +36,7 @@ TEST_F(LongPlan, FitsHalfAMillionTokensOnOneGpu) {
   EXPECT_TRUE(plan.fits()) << plan.advice();
   EXPECT_EQ(plan.offload(), v1::TuningSpec::OFFLOAD_ACTIVATIONS);
   EXPECT_EQ(plan.tile_tokens(), 16384);
+  EXPECT_LT(plan.memory().activations() / 524288, 100 << 10);
   // All but the last two of 32 blocks' inputs, in BF16.
   EXPECT_EQ(plan.offloaded_bytes_per_worker(), 30.0 * 524288 * 4096 * 2);
   EXPECT_GT(plan.host_bytes_per_worker(), plan.offloaded_bytes_per_worker());
