@@ -5,7 +5,8 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from model_case import LOCKSTEP, ModelCase, chat, write_tokenizer
+from cluster import LOCKSTEP
+from model_case import ModelCase, chat, write_tokenizer
 
 TEMPLATE = Path(__file__).parents[1] / "chat/templates/with_channels.jinja"
 TOKENS = ["<|return|>", "<|call|>", "<|end|>", "<|start|>", "<|channel|>"]

@@ -68,7 +68,7 @@ class Policy(ClusterCase):
     def test_dropout_is_the_same_however_a_step_is_cut_into_parts(self) -> None:
         self.start("a", slots=2)
         dropout = "model.lora.dropout=0.5"
-        norms = []
+        norms: list[float] = []
         for settings in ([dropout], [dropout, "resources.workers=2"], []):
             job = self.cluster.submit(
                 ADAPTER, "training.steps=1", *settings, output=f"{len(norms)}"

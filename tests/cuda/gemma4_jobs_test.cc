@@ -8,12 +8,8 @@ class GpuGemma4Job : public GpuJob,
                      public testing::WithParamInterface<std::string> {};
 
 INSTANTIATE_TEST_SUITE_P(Each, GpuGemma4Job,
-                         testing::Values("gemma4_e2b", "gemma4_a4b"),
-                         [](const auto& test) { return test.param; });
-// These have no other kinds of layer, so they wait for
-// --gtest_also_run_disabled_tests.
-INSTANTIATE_TEST_SUITE_P(DISABLED_Rest, GpuGemma4Job,
-                         testing::Values("gemma4_e4b", "gemma4_31b"),
+                         testing::Values("gemma4_e2b", "gemma4_e4b",
+                                         "gemma4_31b", "gemma4_a4b"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(GpuGemma4Job, StartsAsPyTorchInAGraphAndResumesToTheSameBits) {
