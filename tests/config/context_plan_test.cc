@@ -37,7 +37,7 @@ TEST(HeadSplit, GivesEachHeadOnceAndWithItsKeyHead) {
 }
 
 absl::StatusOr<v1::Plan> PlanLongJob(int length,
-                                     std::vector<std::string> settings) {
+                                     const std::vector<std::string>& settings) {
   const TempFolder folder;
   folder.Write("a.txt", "text");
   const std::string path = folder.Write("job.yaml", R"(

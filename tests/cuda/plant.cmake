@@ -61,8 +61,8 @@ plant("CU_TENSOR_MAP_SWIZZLE_128B"
       "Planted(Fault::kWrongSwizzle) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B")
 plant("AwaitSums<0>(d_weights);" "if (!Planted(Fault::kSumsReadEarly)) AwaitSums<0>(d_weights);")
 plant("-(first % chain_tokens_)" "(Planted(Fault::kTurnsOutOfOrder) ? first : -(first % chain_tokens_))")
-plant("constexpr bool kDealsFirst = !AddsInOrder<Work>"
-      "const bool kDealsFirst = !AddsInOrder<Work> || Planted(Fault::kFirstPiecesDealt) ||
+plant("const bool deals_first = !AddsInOrder<Work>"
+      "const bool deals_first = !AddsInOrder<Work> || Planted(Fault::kFirstPiecesDealt) ||
                                 Planted(Fault::kNoWaitForEarlierTile)")
 plant("WaitForCount(" "if (!Planted(Fault::kNoWaitForEarlierTile)) WaitForCount(")
 plant("WaitForBulkWrites();" "if (!Planted(Fault::kTurnPassedEarly)) WaitForBulkWrites();")

@@ -2,11 +2,11 @@
 #include "store/blob_store.h"
 
 #include <atomic>
-#include <random>
 #include <thread>
 
 #include "base/allowed_paths.h"
 #include "base/buckets.h"
+#include "base/random.h"
 #include "tests/support/files.h"
 #include "tests/support/status_matchers.h"
 
@@ -68,12 +68,12 @@ TEST(FolderStore, NoKeyLeadsOut) {
 TEST(BucketPaths, AreAllowedOnlyIfTheyEndUpUnderThePrefix) {
   const AllowedPaths allowed({"s3://b/a/"});
   const std::vector<std::string> parts = {"a", "ab", "..", ".", ""};
-  std::mt19937 random(1);
+  Random random(1);
   for (int i = 0; i < 500; ++i) {
     std::string path = "s3://b";
     std::vector<std::string> names;
     for (int depth = 0; depth < 4; ++depth) {
-      const std::string& part = parts[random() % parts.size()];
+      const std::string& part = parts[random.Bits() % parts.size()];
       path += "/" + part;
       if (part.starts_with('a')) names.push_back(part);
       if (part == ".." && !names.empty()) names.pop_back();

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <random>
 #include <set>
 
 namespace lockstep {
@@ -12,9 +11,9 @@ namespace {
 // and advantage.
 using Document = std::vector<std::tuple<int32_t, int32_t, float, float>>;
 
-Rollouts RandomRollouts(int count, int longest, std::mt19937& random) {
+Rollouts RandomRollouts(int count, int longest, Random& random) {
   const auto up_to = [&](int most) {
-    return std::uniform_int_distribution(1, most)(random);
+    return static_cast<int>(random.Between(1, most));
   };
   Rollouts rollouts;
   for (int i = 0; i < count; ++i) {
@@ -66,7 +65,7 @@ void CollectDocuments(const Batch& batch, int rank,
 }
 
 TEST(RolloutPackerTest, EveryRolloutIsTrainedWholeAndOnceOnAnyLayout) {
-  std::mt19937 random(1);
+  Random random(1);
   for (int trial = 0; trial < 120; ++trial) {
     SCOPED_TRACE(trial);
     const RolloutPacker::Options options{
@@ -75,8 +74,8 @@ TEST(RolloutPackerTest, EveryRolloutIsTrainedWholeAndOnceOnAnyLayout) {
         .rows_per_part = 1 + trial % 4,
         .workers = 1 + trial % 5};
     const Rollouts rollouts = RandomRollouts(
-        1 + static_cast<int>(random() % 30),
-        2 + static_cast<int>(random() % (options.row_length - 1)), random);
+        1 + static_cast<int>(random.Bits() % 30),
+        2 + static_cast<int>(random.Bits() % (options.row_length - 1)), random);
     std::multiset<Document> want;
     int64_t completion_tokens = 0;
     for (const v1::Rollout& rollout : rollouts) {
@@ -100,7 +99,7 @@ TEST(RolloutPackerTest, EveryRolloutIsTrainedWholeAndOnceOnAnyLayout) {
 }
 
 TEST(RolloutPackerTest, PadsLittleAndGivesEachRankAnEvenShare) {
-  std::mt19937 random(2);
+  Random random(2);
   const Rollouts rollouts = RandomRollouts(200, 40, random);
   const RolloutPacker::Options options{
       .row_length = 1024, .rows_per_part = 8, .workers = 4};

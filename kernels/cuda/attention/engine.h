@@ -59,7 +59,7 @@ struct AttentionCandidate {
       CudaDevice&, const AttentionNeeds&)>
       create;
   // A candidate whose kernels it runs too, and so is left out with, if any.
-  std::string builds_on = {};
+  std::string builds_on;
 };
 
 // The same engine, held to 1, 2 and 3 blocks in turn. A self-test has few

@@ -55,7 +55,7 @@ struct HopperFusedGradients {
   static_assert(kKeys == kBlockRows &&
                 kQueries * D == kConsumers * kBoxSide * kBoxSide);
   using Stage = HopperQueryStage<T, D>;
-  using Keys = typename Stage::Keys;
+  using Keys = Stage::Keys;
   using ScoreTile = SwizzledTile<T, kKeys, kQueries>;
 
   struct Shared {

@@ -73,9 +73,9 @@ __device__ __forceinline__ void RunPieces(const Args& args,
     if (threadIdx.x != 0) return;
     // A piece that others wait for must not go to a block that has yet to
     // start, and might find no room until they have ended.
-    constexpr bool kDealsFirst = !AddsInOrder<Work>;
+    const bool deals_first = !AddsInOrder<Work>;
     uint32_t number =
-        kDealsFirst ? blockIdx.x : FetchAndIncrement(schedule.taken());
+        deals_first ? blockIdx.x : FetchAndIncrement(schedule.taken());
 #pragma unroll 1
     for (uint32_t turn = 0;; ++turn) {
       // Read back from the ring, since the producer has few registers.
@@ -85,7 +85,7 @@ __device__ __forceinline__ void RunPieces(const Args& args,
       // Only now, when the block is about to be free. Timing decides who gets
       // which number, but no sum depends on that.
       number =
-          (kDealsFirst ? gridDim.x : 0) + FetchAndIncrement(schedule.taken());
+          (deals_first ? gridDim.x : 0) + FetchAndIncrement(schedule.taken());
     }
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();

@@ -77,7 +77,8 @@ struct DeltaRuleArgs {
 template <typename T>
 T* TakeScratch(float*& scratch, int64_t count) {
   T* const part = reinterpret_cast<T*>(scratch);
-  scratch += count * sizeof(T) / sizeof(float);
+  const int64_t floats = count * sizeof(T) / sizeof(float);
+  scratch += floats;
   return part;
 }
 
