@@ -137,7 +137,8 @@ void AddTeacherScenarios(const v1::ResolvedJob& job,
     all.push_back(NarrowResidual(compute, norm, kFewTokens, width));
   if (distill.teacher().quantize() == v1::ModelSpec::QUANTIZE_NF4)
     all.push_back(Dequantization(compute, kFewTokens, width));
-  if (layers.head.logit_cap > 0 || job.shape().logit_cap() > 0)
+  if (layers.head.logit_cap > 0 ||
+      Architecture::Of(job.shape()).head.logit_cap > 0)
     all.push_back(CappedDistillation(compute, 3, kCappedVocabSize));
   AddLayerScenarios(layers, compute, all);
 }

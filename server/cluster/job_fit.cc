@@ -67,7 +67,7 @@ std::optional<std::string> ShrinkLayout(const v1::ResolvedJob& job,
   (*stored.mutable_memory_limits())[pool.gpu.model()] = limit;
   return fmt::format(
       "It ran out of GPU memory with a layout of {} a worker, so it goes on "
-      "with one of {}: micro_batch_size {}, sharding {}, recompute {}{}{}.",
+      "with one of {}: micro_batch_size {}, sharding {}, recompute {}{}{}{}.",
       FormatBytes(std::llround(failed)),
       FormatBytes(std::llround(next.bytes_per_worker())),
       next.micro_batch_size(), SpellEnum(next.sharding()),
@@ -75,7 +75,10 @@ std::optional<std::string> ShrinkLayout(const v1::ResolvedJob& job,
       next.tile_tokens() > 0
           ? fmt::format(", tile_tokens {}", next.tile_tokens())
           : "",
-      next.offloaded_bytes_per_worker() > 0 ? ", offload activations" : "");
+      next.offloaded_bytes_per_worker() > 0 ? ", offload activations" : "",
+      next.context_parallel() > 1
+          ? fmt::format(", context_parallel {}", next.context_parallel())
+          : "");
 }
 
 int LeastWorkers(const v1::JobSpec& spec) {

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "base/random.h"
+
 namespace lockstep {
 namespace {
 

@@ -16,6 +16,14 @@ class OutOfMemory : public StateMachine {
     return spec;
   }
 
+  static v1::JobSpec JobThatNamesItsLayout() {
+    v1::JobSpec spec = LargeJob();
+    spec.mutable_training()->set_micro_batch_size(2);
+    spec.mutable_tuning()->set_sharding(v1::TuningSpec::SHARDING_NONE);
+    spec.mutable_tuning()->set_recompute(v1::TuningSpec::RECOMPUTE_NONE);
+    return spec;
+  }
+
   void RunOut() {
     internal::WorkerReport report;
     report.mutable_exited()->set_kind(internal::WorkerOutcome::FAILED);
@@ -52,12 +60,19 @@ TEST_F(OutOfMemory, EachRestartTakesLessUntilNothingSmallerIsLeft) {
   EXPECT_EQ(NodeOf("a").state(), v1::Node::READY);
 }
 
+TEST_F(OutOfMemory, WorkersShareSequencesIfNothingElseIsOpen) {
+  Join({.name = "a", .gpus = 2});
+  Submit("job", JobThatNamesItsLayout());
+  RunOut();
+  EXPECT_EQ(JobOf("job").state(), v1::Job::RUNNING);
+  EXPECT_THAT(JobOf("job").notices(),
+              testing::Contains(testing::HasSubstr("context_parallel 2")));
+}
+
 TEST_F(OutOfMemory, ALayoutThatTheJobNamesIsNotChanged) {
   Join({.name = "a", .gpus = 2});
-  v1::JobSpec spec = LargeJob();
-  spec.mutable_training()->set_micro_batch_size(2);
-  spec.mutable_tuning()->set_sharding(v1::TuningSpec::SHARDING_NONE);
-  spec.mutable_tuning()->set_recompute(v1::TuningSpec::RECOMPUTE_NONE);
+  v1::JobSpec spec = JobThatNamesItsLayout();
+  spec.mutable_tuning()->set_context_parallel(1);
   Submit("job", spec);
   RunOut();
   EXPECT_EQ(JobOf("job").state(), v1::Job::FAILED);

@@ -1,7 +1,10 @@
 #include "worker/storage/kept_model.h"
 
+#include <algorithm>
+
 #include "base/file_lock.h"
 #include "hub/hub_download.h"
+#include "model/description.h"
 #include "output/metrics_lines.h"
 #include "output/output_layout.h"
 #include "output/output_record.h"
@@ -61,7 +64,9 @@ absl::Status OpenFrozenWeights(const std::string& output_dir,
   v1::ResolvedJob job = kept.job;
   const v1::ModelSpec& spec = job.spec().model();
   if (!spec.has_lora() && spec.freeze().empty() &&
-      job.shape().wrapper().empty() && !job.shape().layer_scalars())
+      job.shape().wrapper().empty() &&
+      std::ranges::none_of(ModelDescription(job.shape()).parameters(),
+                           &Parameter::is_constant))
     return absl::OkStatus();
   if (!job.shape().adapter_holds_tables())
     job.mutable_spec()->mutable_model()->clear_adapter();
