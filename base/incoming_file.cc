@@ -1,10 +1,7 @@
 #include "base/incoming_file.h"
 
 #include <fcntl.h>
-#include <malloc.h>
 #include <unistd.h>
-
-#include <mutex>
 
 #include "base/input_file.h"
 
@@ -12,10 +9,6 @@ namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<IncomingFile>> IncomingFile::Open(
     const std::string& path) {
-  // gRPC holds up to 32 MiB for a reader that is slower than the network. In
-  // glibc's heaps those buffers come to take three times that.
-  static std::once_flag mapped;
-  std::call_once(mapped, [] { mallopt(M_MMAP_THRESHOLD, 64 << 10); });
   std::unique_ptr<IncomingFile> file(new IncomingFile);
   file->path_ = path;
   ASSIGN_OR_RETURN(file->fd_, OpenFile(path, O_WRONLY | O_CREAT | O_APPEND));
@@ -27,9 +20,9 @@ absl::StatusOr<std::unique_ptr<IncomingFile>> IncomingFile::Open(
   return file;
 }
 
-absl::Status IncomingFile::Append(std::string bytes) {
+absl::Status IncomingFile::Append(std::string& bytes) {
   RETURN_IF_ERROR(AwaitWrites());
-  piece_ = std::move(bytes);
+  piece_.swap(bytes);
   size_ += std::ssize(piece_);
   writing_ = std::async(std::launch::async, &IncomingFile::WritePiece, this);
   hashing_ = std::async(std::launch::async, [this] { digest_.Add(piece_); });

@@ -21,8 +21,9 @@ class IncomingFile {
 
   int64_t size() const { return size_; }
 
+  // Leaves a used buffer in `bytes`, since a new one costs more than its copy.
   // An error may be the previous piece's.
-  absl::Status Append(std::string bytes);
+  absl::Status Append(std::string& bytes);
   // Waits until all that was appended is in the file.
   absl::Status AwaitWrites();
   // Syncs the file, and gives its SHA-256.

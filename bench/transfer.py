@@ -37,6 +37,12 @@ def write_random(path: Path, size: int) -> str:
     return digest.hexdigest()
 
 
+def settle() -> None:
+    """A virtual machine hands freed pages back to its host, which slows their next use."""
+    os.sync()
+    time.sleep(10)
+
+
 def time_plain_copy(source: Path, target: Path) -> float:
     def send(address: tuple[str, int]) -> None:
         with socket.create_connection(address) as peer, source.open("rb", 0) as file:
@@ -108,8 +114,10 @@ def run(cluster: Cluster, size: int, rounds: int) -> bool:
         (exported / "large").unlink(missing_ok=True)
         os.link(large, exported / "large")
         (exported / "lockstep/SHA256SUMS").write_text(f"{sums}{digest}  large\n")
+        settle()
         seconds["plain copy"].append(time_plain_copy(large, cluster.folder / "copy"))
         for name, command in commands.items():
+            settle()
             took, peak, statuses = measure(cluster, job, *command)
             seconds[name].append(took)
             peaks[name].append(peak)

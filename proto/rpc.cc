@@ -24,6 +24,7 @@ grpc::ChannelArguments ClientSettings() {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
   arguments.SetMaxReceiveMessageSize(64 << 20);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  for (const auto& [name, value] : kFlowControl) arguments.SetInt(name, value);
   return arguments;
 }
 

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "base/file.h"
 #include "base/status.h"
@@ -22,6 +23,13 @@ namespace lockstep {
 
 // Both ends ping at this interval, so that a vanished peer is noticed.
 inline constexpr int kKeepAliveMilliseconds = 20'000;
+
+// Both ends take these. A stream may be 4 MiB ahead of its reader, which is
+// 80 MB/s at a round trip of 50 ms. Left to grow, that buffer passes 32 MiB.
+inline constexpr std::pair<const char*, int> kFlowControl[] = {
+    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20}};
 
 // Call before using gRPC, as OpenChannel does.
 void PrepareGrpc();

@@ -35,7 +35,7 @@ class FolderDownload {
       ASSIGN_OR_RETURN(file_, IncomingFile::Open(WaitingPath(piece.sha256())));
       open_ = piece.sha256();
     }
-    RETURN_IF_ERROR(file_->Append(std::move(*piece.mutable_data())));
+    RETURN_IF_ERROR(file_->Append(*piece.mutable_data()));
     received_[open_] += bytes;
     progress_->Add(bytes);
     if (file_->size() < listed->second->size()) return absl::OkStatus();

@@ -173,6 +173,8 @@ class GrpcServer final : public CoordinatorServer {
         GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
         kKeepAliveMilliseconds / 2);
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    for (const auto& [name, value] : kFlowControl)
+      builder.AddChannelArgument(name, value);
     const bool is_gated = !options.credentials && address_.IsLoopback();
     if (options.credentials) {
       AccessWatcher& watcher =

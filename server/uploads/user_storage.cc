@@ -390,7 +390,7 @@ absl::Status UserStorage::Take(v1::FilePiece& piece, Arrival& arrival) {
   }
   if (piece.offset() > file->size()) return NotAskedFor(arrival.sha256);
   data.erase(0, file->size() - piece.offset());
-  RETURN_IF_ERROR(file->Append(std::move(data)));
+  RETURN_IF_ERROR(file->Append(data));
   if (file->size() < arrival.size) {
     arrival.file = std::move(file);
     return absl::OkStatus();
