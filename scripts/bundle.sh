@@ -13,8 +13,10 @@ scripts/build.sh "${programs[@]}"
 root=build/lockstep-bundle
 rm -rf "$root"
 scripts/bundle/assemble.sh "$root" "${programs[@]/#/build/bin/}"
+# Three programs hold the same kernels, which a window of 64 MiB stores once.
+export XZ_OPT=-9
 for archive in "$root".tar.{gz,xz}; do
-  tar -C build -caf "$archive" --owner=0 --group=0 lockstep-bundle
+  tar -C build -caf "$archive" --sort=name --owner=0 --group=0 lockstep-bundle
   mib=$(du -m "$archive" | cut -f1)
   echo "$archive ($mib MiB)"
 done
