@@ -93,8 +93,9 @@ class Slurm(ClusterCase):
         stopped_at = len(cluster.metrics())
         self.assertLess(stopped_at, 30)
         self.assertIn(f"step-{stopped_at:08}", cluster.checkpoints()[-1])
-        # A requeued job would otherwise wait for two minutes.
-        self.slurm("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=60")
+        # A requeued job would otherwise wait for two minutes. Within the second in which its
+        # credential was revoked, a node refuses it.
+        self.slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3", "TimeLimit=60")
         eventually(lambda: "JobState=COMPLETED" in self.shown(job), seconds=200, pause=0.2)
         self.assertIn("Restarts=1", self.shown(job))
         self.assertEqual({line["workers"] for line in cluster.metrics()}, {2})
