@@ -1,6 +1,8 @@
 """`submit --upload`, `download`, and what the coordinator's storage keeps."""
 
+import glob
 import json
+import os
 import random
 import shutil
 import signal
@@ -17,6 +19,11 @@ SHORT = ["training.steps=4", "resources.workers=1"]
 def contents(folder: Path) -> dict[str, bytes]:
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def names_under(folder: Path) -> list[str]:
+    """Path's own globs fail on a folder that is being removed."""
+    return [name for _, _, names in os.walk(folder) for name in names]
 
 
 class Uploads(ClusterCase):
@@ -48,7 +55,7 @@ class Uploads(ClusterCase):
         return contents(self.fetched)
 
     def stored(self, kind: str) -> list[str]:
-        return sorted(path.name for path in self.area.glob(f"{kind}/*/*"))
+        return sorted(Path(path).name for path in glob.glob(f"{kind}/*/*", root_dir=self.area))
 
     def test_the_model_the_adapter_and_kept_steps_come_back_with_a_local_runs_bits(self) -> None:
         cluster, weights = self.cluster, "model.safetensors"
@@ -145,7 +152,7 @@ class Uploads(ClusterCase):
         cluster.start_coordinator()
         self.assertIn("model.safetensors", self.download(later))
         cluster.ask("delete", later)
-        eventually(lambda: list(contents(self.area)) == ["area.json"])
+        eventually(lambda: names_under(self.area) == ["area.json"])
 
     def test_broken_transfers_go_on(self) -> None:
         cluster = self.cluster
