@@ -132,7 +132,7 @@ absl::Status RunAsFirstTask(const SlurmStep& step, RunSettings settings) {
   RETURN_IF_ERROR(allocation.FitWorkers(settings.file));
   PrintRemark("To reach this job from another shell: export " +
               credentials->ClientVariables());
-  const absl::Status status = TrainOn(*server, *agent, endpoint, settings);
+  absl::Status status = TrainOn(*server, *agent, endpoint, settings);
   RETURN_IF_ERROR(allocation.StopWatching());
   return status;
 }
