@@ -1,7 +1,6 @@
 // Emulated GPUs that share each sequence.
 #include <unistd.h>
 
-#include "comm/nccl_communicator.h"
 #include "kernels/reference/reference_device.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
@@ -10,18 +9,6 @@
 
 namespace lockstep {
 namespace {
-
-using NcclBody = std::function<absl::StatusOr<Numbers>(Device&, Communicator&)>;
-
-std::vector<absl::StatusOr<Numbers>> OnNcclRanks(int size, uint64_t seed,
-                                                 const NcclBody& body) {
-  return OnGpuRanks(
-      size, seed, [&](cuda::CudaDevice& gpu, int rank, Rendezvous& rendezvous) {
-        const auto nccl =
-            ValueOf(ConnectNccl(gpu, {.rank = rank, .size = size}, rendezvous));
-        return body(gpu, *nccl);
-      });
-}
 
 v1::ResolvedJob OnReference(v1::ResolvedJob job) {
   job.mutable_spec()->mutable_resources()->set_device(
@@ -74,18 +61,7 @@ TEST(SplitGpuStep, IsOneLaunchInFp8WithShardedWeights) {
       "SHARDING_WEIGHTS}");
   job.mutable_spec()->mutable_training()->set_precision(
       v1::TrainingSpec::PRECISION_FP8);
-  const auto check = [](int step, const std::function<void()>& run) {
-    harness::ResetCalls();
-    run();
-    // The first also finds FP8's scales, and the fourth is short.
-    if (step == 1 || step == 4) return;
-    const harness::CallCounts calls = harness::Calls();
-    EXPECT_EQ(calls.graph_launches, 1);
-    EXPECT_EQ(calls.allocations + calls.kernel_launches + calls.collectives, 0);
-  };
-  for (const auto& rank : OnNcclRanks(2, 1, [&](Device&gpu, Communicator&nccl) {
-         return RunShortJob(job, gpu, nccl, check);
-       }))
+  for (const auto& rank : RunOnGpusAsAGraph(job))
     EXPECT_THAT(ValueOf(rank),
                 testing::Pointwise(testing::DoubleNear(0.05), want));
 }

@@ -1,5 +1,4 @@
 // A step with a teacher, on emulated GPUs.
-#include "comm/nccl_communicator.h"
 #include "kernels/reference/reference_device.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
@@ -32,24 +31,7 @@ TEST(DistillationStep, IsOneLaunchAndOneWaitInFp8WithAShardedTeacher) {
       TaughtJob("resources {workers: 2} tuning {sharding: SHARDING_WEIGHTS}");
   job.mutable_spec()->mutable_training()->set_precision(
       v1::TrainingSpec::PRECISION_FP8);
-  const auto check = [](int step, const std::function<void()>& run) {
-    harness::ResetCalls();
-    run();
-    // The first also finds FP8's scales, and the fourth is short.
-    if (step == 1 || step == 4) return;
-    const harness::CallCounts calls = harness::Calls();
-    EXPECT_EQ(calls.polled_waits, 1);
-    EXPECT_EQ(calls.graph_launches, 1);
-    EXPECT_EQ(calls.host_synchronizations + calls.allocations +
-                  calls.kernel_launches + calls.matmuls + calls.collectives,
-              0);
-  };
-  for (const auto& rank : OnGpuRanks(
-           2, 1, [&](cuda::CudaDevice&gpu, int index, Rendezvous&rendezvous) {
-             const auto nccl = ValueOf(
-                 ConnectNccl(gpu, {.rank = index, .size = 2}, rendezvous));
-             return RunShortJob(job, gpu, *nccl, check);
-           }))
+  for (const auto& rank : RunOnGpusAsAGraph(job))
     EXPECT_THAT(ValueOf(rank),
                 testing::Pointwise(testing::DoubleNear(0.05), want));
 }

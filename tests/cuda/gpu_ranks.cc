@@ -157,9 +157,10 @@ absl::StatusOr<Numbers> RunShortJob(
   return numbers;
 }
 
-std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
-                                               uint64_t seed, Prompts prompts) {
-  const int size = job.spec().resources().workers();
+std::vector<absl::StatusOr<Numbers>> OnNcclRanks(
+    int size, uint64_t seed,
+    const std::function<absl::StatusOr<Numbers>(Device&, Communicator&)>&
+        body) {
   return OnGpuRanks(
       size, seed,
       [&](cuda::CudaDevice& gpu, int rank,
@@ -167,8 +168,36 @@ std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
         ASSIGN_OR_RETURN(
             const auto nccl,
             ConnectNccl(gpu, {.rank = rank, .size = size}, rendezvous));
-        return RunShortJob(job, gpu, *nccl, {}, prompts);
+        return body(gpu, *nccl);
       });
+}
+
+std::vector<absl::StatusOr<Numbers>> RunOnGpus(const v1::ResolvedJob& job,
+                                               uint64_t seed, Prompts prompts) {
+  return OnNcclRanks(job.spec().resources().workers(), seed,
+                     [&](Device& gpu, Communicator& nccl) {
+                       return RunShortJob(job, gpu, nccl, {}, prompts);
+                     });
+}
+
+std::vector<absl::StatusOr<Numbers>> RunOnGpusAsAGraph(
+    const v1::ResolvedJob& job, uint64_t seed) {
+  const auto check = [](int step, const std::function<void()>& run) {
+    harness::ResetCalls();
+    run();
+    // The first may find FP8's scales, and the fourth is short.
+    if (step == 1 || step == 4) return;
+    const harness::CallCounts calls = harness::Calls();
+    EXPECT_EQ(calls.polled_waits, 1);
+    EXPECT_EQ(calls.graph_launches, 1);
+    EXPECT_EQ(calls.host_synchronizations + calls.allocations +
+                  calls.kernel_launches + calls.matmuls + calls.collectives,
+              0);
+  };
+  return OnNcclRanks(job.spec().resources().workers(), seed,
+                     [&](Device& gpu, Communicator& nccl) {
+                       return RunShortJob(job, gpu, nccl, check);
+                     });
 }
 
 Numbers RunOnReference(const std::string& family, Prompts prompts) {

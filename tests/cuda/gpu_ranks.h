@@ -20,6 +20,11 @@ std::vector<absl::StatusOr<Numbers>> OnGpuRanks(
     const std::function<absl::StatusOr<Numbers>(cuda::CudaDevice&, int rank,
                                                 Rendezvous&)>& body);
 
+// The same, with the ranks connected.
+std::vector<absl::StatusOr<Numbers>> OnNcclRanks(
+    int size, uint64_t seed,
+    const std::function<absl::StatusOr<Numbers>(Device&, Communicator&)>& body);
+
 // TinyJob for GPUs, with a global batch of 3.
 v1::ResolvedJob TinyGpuJob(const std::string& family,
                            const std::string& changes);
@@ -45,5 +50,9 @@ std::vector<absl::StatusOr<Numbers>> RunOnGpus(
     Prompts prompts = Prompts::kNone);
 Numbers RunOnReference(const std::string& family,
                        Prompts prompts = Prompts::kNone);
+
+// RunOnGpus, expecting each full step to be one graph and one wait.
+std::vector<absl::StatusOr<Numbers>> RunOnGpusAsAGraph(
+    const v1::ResolvedJob& job, uint64_t seed = 1);
 
 }  // namespace lockstep

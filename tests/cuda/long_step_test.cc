@@ -1,6 +1,5 @@
 // Tiles and offloading on emulated GPUs, whose streams run as late as their
 // events allow.
-#include "comm/nccl_communicator.h"
 #include "tests/cuda/emulated_gpu.h"
 #include "tests/cuda/gpu_ranks.h"
 
@@ -29,23 +28,8 @@ v1::ResolvedJob WithSavings(v1::ResolvedJob job, int tile_tokens) {
   return job;
 }
 
-void ExpectOneLaunch(int step, const std::function<void()>& run) {
-  harness::ResetCalls();
-  run();
-  // The first may find FP8's scales, and the fourth is short.
-  if (step == 1 || step == 4) return;
-  EXPECT_EQ(harness::Calls().graph_launches, 1);
-  EXPECT_EQ(harness::Calls().polled_waits, 1);
-}
-
 Numbers RunAsAGraph(const v1::ResolvedJob& job) {
-  const int size = job.spec().resources().workers();
-  return ValueOf(OnGpuRanks(
-      size, 2, [&](cuda::CudaDevice& gpu, int rank, Rendezvous& rendezvous) {
-        const auto nccl =
-            ValueOf(ConnectNccl(gpu, {.rank = rank, .size = size}, rendezvous));
-        return RunShortJob(job, gpu, *nccl, ExpectOneLaunch);
-      })[0]);
+  return ValueOf(RunOnGpusAsAGraph(job, /*seed=*/2)[0]);
 }
 
 void ExpectRelativelyNear(const Numbers& got, const Numbers& want,
